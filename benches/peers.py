@@ -1,0 +1,193 @@
+"""Times PyTorch, cuDNN and FlashInfer on the shapes of the `speed` benchmark, under its names.
+
+All data is random bf16. A figure is the median of 7 replays of a CUDA graph of 20 calls, and
+inputs that would fit the L2 cache rotate over several copies. FlashInfer compiles its kernels on
+first use; groups can do that side by side, but time them one at a time.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+BF16 = torch.bfloat16
+Q_HEADS, KV_HEADS, PAGE = 32, 8, 16
+CALLS, SAMPLES = 20, 7
+
+
+@dataclass
+class Case:
+    name: str
+    who: str
+    calls: Sequence[Callable[[], object]]
+    amount: int
+    unit: str = "TB/s"
+
+
+def rand(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=BF16)
+
+
+def ints(values: Sequence[int]) -> torch.Tensor:
+    return torch.as_tensor(values, dtype=torch.int32, device="cuda")
+
+
+def scratch() -> torch.Tensor:
+    return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+
+
+def copies(size: int) -> range:
+    return range(max(2, min(CALLS, 400_000_000 // size)))
+
+
+def microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for i in range(CALLS):
+            calls[i % len(calls)]()
+    times: list[float] = []
+    for _ in range(SAMPLES):
+        start, end = torch.cuda.Event(True), torch.cuda.Event(True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / CALLS)
+    return statistics.median(times)
+
+
+def torch_rows() -> Iterator[Case]:
+    x, y = rand(1 << 28), rand(1 << 28)
+    # A kernel, not copy_: inside a graph a large memcpy runs well under the memory's speed.
+    yield Case("copy 512 MiB", "PyTorch", [partial(torch.neg, x, out=y)], 4 * x.numel())
+    x = rand(16384, 4096)
+    call = partial(F.rms_norm, x, (4096,), rand(4096), 1e-5)
+    yield Case("row rms_norm 16384x4096", "PyTorch", [call], 4 * x.numel())
+    for rows, width in [(16384, 4096), (256, 128256), (1, 128256)]:
+        call = partial(rand(rows, width).softmax, -1)
+        yield Case(f"row softmax {rows}x{width}", "PyTorch", [call], 4 * rows * width)
+
+
+def torch_sdpa() -> Iterator[Case]:
+    causal = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    q, k, v = (rand(4, heads, 4096, 128) for heads in (Q_HEADS, KV_HEADS, KV_HEADS))
+    for name, who, backend in [
+        ("prefill 4x4096 mma.sync", "FlashAttention-2", SDPBackend.FLASH_ATTENTION),
+        ("sdpa 4x4096", "cuDNN", SDPBackend.CUDNN_ATTENTION),
+    ]:
+        with sdpa_kernel(backend):
+            call = partial(causal, q, k, v)
+            yield Case(f"attention {name}", who, [call], 2 * q.numel() * 4096, "TFLOP/s")
+    q, k, v = (rand(1, 128, 4096, dim) for dim in (192, 192, 128))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        call = partial(causal, q, k, v, enable_gqa=False)
+        yield Case("attention sdpa 1x4096 192/128", "cuDNN", [call], 128 * 4096**2 * 320, "TFLOP/s")
+
+
+def flashinfer_rows() -> Iterator[Case]:
+    import flashinfer as fi
+
+    call = partial(fi.silu_and_mul, rand(8192, 28672))
+    yield Case("row swiglu 8192x28672", "FlashInfer", [call], 6 * 8192 * 14336)
+    x, y, weight = rand(16384, 4096), rand(16384, 4096), rand(4096)
+    call = partial(fi.rmsnorm, x, weight)
+    yield Case("row rms_norm 16384x4096", "FlashInfer", [call], 4 * x.numel())
+    call = partial(fi.fused_add_rmsnorm, x, y, weight)
+    yield Case("row add_rms_norm 16384x4096", "FlashInfer", [call], 8 * x.numel())
+
+
+def shuffled_pages(lens: Sequence[int], page: int) -> tuple[int, torch.Tensor, torch.Tensor]:
+    starts = [0, *accumulate(length // page for length in lens)]
+    return starts[-1], ints(starts), ints(torch.randperm(starts[-1]).tolist())
+
+
+def decode_case(name: str, lens: Sequence[int], dim: int) -> Case:
+    import flashinfer as fi
+
+    count, starts, pages = shuffled_pages(lens, PAGE)
+    op = fi.BatchDecodeWithPagedKVCacheWrapper(scratch(), "NHD", use_tensor_cores=True)
+    op.plan(starts, pages, ints([PAGE] * len(lens)), Q_HEADS, KV_HEADS, dim, PAGE, q_data_type=BF16)
+    q, moved = rand(len(lens), Q_HEADS, dim), sum(lens) * KV_HEADS * dim * 4
+    calls = [partial(op.run, q, rand(count, 2, PAGE, KV_HEADS, dim)) for _ in copies(moved)]
+    return Case(f"attention decode {name}", "FlashInfer", calls, moved)
+
+
+def decode() -> Iterator[Case]:
+    for batch, length in [(64, 4096), (256, 1024), (8, 2048), (1, 32768), (1, 1024)]:
+        yield decode_case(f"{batch}x{length}", [length] * batch, 128)
+    yield decode_case("ragged 32768+63x512", [512] * 31 + [32768] + [512] * 32, 128)
+
+
+def decode_64() -> Iterator[Case]:
+    yield decode_case("64x4096 head 64", [4096] * 64, 64)
+
+
+def prefill(dim: int) -> Iterator[Case]:
+    import flashinfer as fi
+
+    batch, length = 4, 4096
+    count, starts, pages = shuffled_pages([length] * batch, PAGE)
+    op = fi.BatchPrefillWithPagedKVCacheWrapper(scratch(), "NHD", backend="fa3")
+    tables = ints(range(0, batch * length + 1, length)), starts, pages, ints([PAGE] * batch)
+    op.plan(*tables, Q_HEADS, KV_HEADS, dim, PAGE, causal=True, q_data_type=BF16)
+    q, cache = rand(batch * length, Q_HEADS, dim), rand(count, 2, PAGE, KV_HEADS, dim)
+    name = "attention prefill 4x4096" + ("" if dim == 128 else f" head {dim}")
+    yield Case(name, "FlashInfer", [partial(op.run, q, cache)], 2 * q.numel() * length, "TFLOP/s")
+
+
+def mla() -> Iterator[Case]:
+    import flashinfer as fi
+
+    batch, length, page = 64, 4096, 64
+    for heads, per_token, unit in [(16, 1152, "TB/s"), (128, 2 * 128 * 1088, "TFLOP/s")]:
+        count, starts, pages = shuffled_pages([length] * batch, page)
+        op = fi.mla.BatchMLAPagedAttentionWrapper(scratch(), backend="fa3")
+        tables = ints(range(batch + 1)), starts, pages, ints([length] * batch)
+        op.plan(*tables, heads, 512, 64, page, False, 576**-0.5, BF16, BF16)
+        queries = rand(batch, heads, 512), rand(batch, heads, 64)
+        call = partial(op.run, *queries, rand(count, page, 512), rand(count, page, 64))
+        name = f"attention mla 64x4096 {heads} heads"
+        yield Case(name, "FlashInfer", [call], batch * length * per_token, unit)
+
+
+GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
+    "torch_rows": torch_rows,
+    "torch_sdpa": torch_sdpa,
+    "rows": flashinfer_rows,
+    "decode": decode,
+    "decode_64": decode_64,
+    "prefill": partial(prefill, 128),
+    "prefill_64": partial(prefill, 64),
+    "mla": mla,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(sorted(unknown))}")
+    for group in args.groups or GROUPS:
+        for case in GROUPS[group]():
+            us = microseconds(case.calls)
+            rate = case.amount / us / 1e6
+            row = {"name": case.name, "who": case.who, "us": us, "rate": rate, "unit": case.unit}
+            line = f"{case.name:<44} {case.who:<16} {us:>8.1f} us {rate:>8.3f} {case.unit}"
+            hardware = {"hardware": torch.cuda.get_device_name()}
+            print(json.dumps(row | hardware) if args.json else line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

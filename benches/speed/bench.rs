@@ -1,0 +1,151 @@
+//! Timing and reporting.
+
+use crate::Args;
+use anyhow::Result;
+use candle_core::{DType, Device, Shape, Tensor};
+use serde_json::json;
+use std::time::Instant;
+
+pub const OURS: &str = "candle-fused";
+const CALLS: usize = 20;
+const SAMPLES: usize = 7;
+
+/// What one call does, and so which ceiling it is held against.
+#[derive(Clone, Copy)]
+pub enum Work {
+    /// Bytes read and written in like amounts.
+    Copied(usize),
+    /// Bytes that are almost all read.
+    Read(usize),
+    Flops(usize),
+    Tokens(usize),
+}
+
+/// The machine's limits, each for one microsecond.
+#[derive(Clone, Copy)]
+pub struct Ceilings {
+    pub copied: f64,
+    pub read: f64,
+    pub flops: f64,
+}
+
+pub struct Bench {
+    pub device: Device,
+    hardware: String,
+    ceilings: Option<Ceilings>,
+    args: Args,
+}
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+impl Bench {
+    pub fn new(device: Device, args: Args) -> Result<Self> {
+        let hardware = format!("CPU, {} threads", candle_core::utils::get_num_threads());
+        let bench = Self { device, hardware, ceilings: None, args };
+        #[cfg(feature = "cuda")]
+        if let (Device::Cuda(cuda), false) = (&bench.device.clone(), bench.args.once) {
+            let bench = Self { hardware: cuda.cuda_stream().context().name()?, ..bench };
+            return Ok(Self { ceilings: Some(crate::ceilings::measure(&bench, cuda)?), ..bench });
+        }
+        Ok(bench)
+    }
+
+    pub fn wants(&self, name: &str) -> bool {
+        self.args.filters.is_empty() || self.args.filters.iter().any(|part| name.contains(part))
+    }
+
+    pub fn random(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        Ok(Tensor::randn(0f32, 1., shape, &self.device)?.to_dtype(dtype)?)
+    }
+
+    /// How many copies of an input of `bytes` it takes to keep them out of the L2 cache.
+    pub fn copies(&self, bytes: usize) -> usize {
+        if self.device.is_cuda() { (400_000_000 / bytes).clamp(2, CALLS) } else { 1 }
+    }
+
+    /// Times `call(i)` for rising `i`, and reports it. Returns microseconds a call.
+    pub fn time<T>(
+        &self,
+        name: &str,
+        who: &str,
+        work: Work,
+        call: impl Fn(usize) -> candle_core::Result<T>,
+    ) -> Result<f64> {
+        if self.args.once {
+            call(0)?;
+            return Ok(self.device.synchronize().map(|()| f64::NAN)?);
+        }
+        let calls = || (0..CALLS).try_for_each(|i| call(i).map(drop));
+        let micros = match &self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(cuda) => replayed(cuda, calls)?,
+            _ => self.eagerly(calls)?,
+        } / CALLS as f64;
+        self.report(name, who, work, micros);
+        Ok(micros)
+    }
+
+    /// The median time of `calls` as the host sees it, in microseconds.
+    pub fn eagerly(&self, mut calls: impl FnMut() -> candle_core::Result<()>) -> Result<f64> {
+        let mut sample = |_| {
+            self.device.synchronize()?;
+            let start = Instant::now();
+            calls()?;
+            self.device.synchronize()?;
+            Ok(start.elapsed().as_secs_f64() * 1e6)
+        };
+        sample(0)?;
+        Ok(median((0..SAMPLES).map(sample).collect::<Result<_>>()?))
+    }
+
+    pub fn report(&self, name: &str, who: &str, work: Work, micros: f64) {
+        let (amount, scale, unit, ceiling) = match work {
+            Work::Copied(bytes) => (bytes, 1e-6, "TB/s", self.ceilings.map(|c| (c.copied, "copy"))),
+            Work::Read(bytes) => (bytes, 1e-6, "TB/s", self.ceilings.map(|c| (c.read, "read"))),
+            Work::Flops(flops) => {
+                (flops, 1e-6, "TFLOP/s", self.ceilings.map(|c| (c.flops, "cuBLAS")))
+            }
+            Work::Tokens(tokens) => (tokens, 1e6, "tokens/s", None),
+        };
+        let per_micro = amount as f64 / micros;
+        let (rate, share) = (per_micro * scale, ceiling.map(|(limit, of)| (per_micro / limit, of)));
+        if self.args.json {
+            let (share, ceiling) = share.unzip();
+            let row = json!({
+                "name": name, "who": who, "us": micros, "rate": rate, "unit": unit,
+                "share": share, "ceiling": ceiling, "hardware": self.hardware,
+            });
+            println!("{row}");
+        } else {
+            let digits = if rate >= 100. { 0 } else { 3 };
+            let share = share.map_or(String::new(), |(share, of)| format!("{share:.2} x {of}"));
+            println!("{name:<44} {who:<12} {micros:>10.1} us {rate:>8.digits$} {unit:<8} {share}");
+        }
+    }
+}
+
+/// The median time of a CUDA graph of `calls`, in microseconds.
+#[cfg(feature = "cuda")]
+fn replayed(
+    cuda: &candle_core::CudaDevice,
+    calls: impl Fn() -> candle_core::Result<()>,
+) -> Result<f64> {
+    use anyhow::Context;
+    use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
+    let (stream, _uploads) = (cuda.cuda_stream(), cuda.enable_cuda_graph_htod_cache());
+    calls()?;
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    calls()?;
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags)?.context("nothing was captured")?;
+    let sample = |_| {
+        let mark = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
+        let start = mark()?;
+        graph.launch()?;
+        Ok(f64::from(start.elapsed_ms(&mark()?)?) * 1e3)
+    };
+    Ok(median((0..SAMPLES).map(sample).collect::<Result<_>>()?))
+}

@@ -1,0 +1,36 @@
+//! Times the kernels and whole models. `docs/benchmarks.md` gives the method and the figures.
+
+mod attention;
+mod bench;
+#[cfg(feature = "cuda")]
+mod ceilings;
+mod row_ops;
+
+use candle_core::Device;
+use clap::Parser;
+
+#[derive(Parser)]
+struct Args {
+    /// Run only what has one of these in its name
+    filters: Vec<String>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Use the CPU even if there is a GPU
+    #[arg(long)]
+    cpu: bool,
+    /// Run each kernel once and don't time it, for a profiler
+    #[arg(long)]
+    once: bool,
+    /// Passed by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    let device = if args.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
+    let bench = bench::Bench::new(device, args)?;
+    row_ops::run(&bench)?;
+    attention::run(&bench)
+}

@@ -1,0 +1,53 @@
+// SiLU and GELU, alone or as the gate of a product.
+//
+// Contract: out = activation(gate), times up if there is one. Inputs have any strides, and the
+// output is contiguous.
+// Tiling: a block takes consecutive packs of the output; a thread loads all of its ACTIVATION_PACKS
+// before it computes any.
+#include "common/index.cuh"
+#include "common/sync.cuh"
+#include "common/vec.cuh"
+
+DEVICE float silu(float x) { return x * sigmoid(x); }
+
+// 0.5 (1 + tanh(u)) is sigmoid(2u), which doesn't cancel for negative x.
+DEVICE float gelu_tanh(float x) {
+  constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216057308f;
+  return x * sigmoid(TWICE_SQRT_2_OVER_PI * x * (1.f + 0.044715f * x * x));
+}
+
+DEVICE float gelu_erf(float x) { return 0.5f * x * (1.f + erff(x * 0.7071067811865476f)); }
+
+template <class T, int N> DEVICE void activation(const ActivationParams &p) {
+  using Values = Pack<T, N>;
+  const uint64_t first = uint64_t(blockIdx.x) * MAP_THREADS * ACTIVATION_PACKS + threadIdx.x;
+  Address gate_at[ACTIVATION_PACKS], up_at[ACTIVATION_PACKS];
+  UNROLL for (int i = 0; i < ACTIVATION_PACKS; ++i) {
+    // Threads past the end read the last pack again, which spares the loads a branch.
+    const uint64_t pack = min(first + i * MAP_THREADS, p.packs - 1);
+    const uint64_t row = divide(pack, p.packs_per_row), column = pack - row * p.packs_per_row.value;
+    gate_at[i] = row_address(p.gate, row) + column * pack_stride<T, N>(p.gate.column_stride);
+    up_at[i] = row_address(p.up, row) + column * pack_stride<T, N>(p.up.column_stride);
+  }
+  await_previous_kernel();
+
+  Values gate[ACTIVATION_PACKS], up[ACTIVATION_PACKS];
+  UNROLL for (int i = 0; i < ACTIVATION_PACKS; ++i) {
+    gate[i] = Values::load(gate_at[i]);
+    up[i] = Values::of([](int) { return 1.f; });
+    if (p.up.data) up[i] = Values::load(up_at[i]);
+  }
+
+  const auto finish = [&](auto function) {
+    UNROLL for (int i = 0; i < ACTIVATION_PACKS; ++i) {
+      const uint64_t pack = first + i * MAP_THREADS;
+      const auto result = Values::of([&](int j) { return function(gate[i][j]) * up[i][j]; });
+      if (pack < p.packs) result.store(p.out + pack * Values::BYTES);
+    }
+  };
+  if (p.activation == ACTIVATION_SILU) finish([](float x) { return silu(x); });
+  else if (p.activation == ACTIVATION_GELU_TANH) finish([](float x) { return gelu_tanh(x); });
+  else finish([](float x) { return gelu_erf(x); });
+}
+
+PACKED_KERNELS(activation, ActivationParams, MAP_THREADS)

@@ -1,0 +1,142 @@
+// Latent attention, with wgmma (sm_90a).
+//
+// Contract: as the latent kernels of decode.cu, without a mask. V is the leading columns of K.
+// Tiling: a block has 64 rows, and steps through 64 keys at a time with two buffers. One warpgroup
+// copies. The output is too wide for one warpgroup's registers, so two share it: the left one also
+// does Q K^T and the softmax, and hands the probabilities to the right one through shared memory.
+#include "attention/online_softmax.cuh"
+#include "attention/pages.cuh"
+#include "attention/results.cuh"
+#include "common/pipeline.cuh"
+#include "common/wgmma.cuh"
+
+enum NamedBarrier { HANDED = 1, TAKEN };
+
+template <class Shape> struct Shared {
+  using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
+  using KeyTile = Tile<Shape::KEYS, Shape::KEY_DIM>;
+  static constexpr int STEPS = Shape::KEYS / 16;
+
+  char query_bytes[QueryTile::BYTES];
+  char key_bytes[Shape::STAGES][KeyTile::BYTES];
+  // A thread of the right warpgroup reads what the same thread of the left one wrote.
+  union {
+    uint4 probabilities[STEPS][WARPGROUP];
+    ExpSum totals[2][WARPGROUP];
+  };
+  float2 factors[WARPGROUP];
+  Ring<Shape::STAGES> keys;
+
+  DEVICE QueryTile query_tile() { return {shared_address(query_bytes)}; }
+  DEVICE KeyTile key_tile(uint32_t n) { return {shared_address(key_bytes[n % Shape::STAGES])}; }
+};
+
+template <class Shape>
+DEVICE void produce(const AttentionParams &p, const Work &work, Shared<Shape> &shared) {
+  const int first_row = 16 * warp_id(), row = first_row + lane_id() % 16;
+  KeyPlace place(p, work, work.first_key + row);
+  // Q arrives with the first K.
+  copy_rows_async<16>(shared.query_tile(), first_row, query_row(p, work, row), 0, p.key_dim);
+#pragma unroll 1
+  for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
+    const Address from = key_row(p, p.keys, work.kv_head, place);
+    place = KeyPlace(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
+    shared.keys.await_empty(n);
+    copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
+    shared.keys.publish(n);
+  }
+  commit_copies();
+  await_copies<0>();
+}
+
+template <class T, class Shape, bool ADJUSTED, bool LEFT>
+DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &shared) {
+  constexpr int STEPS = Shared<Shape>::STEPS, COLUMNS = Shape::VALUE_DIM / 2, STRIP = 128;
+  constexpr int FIRST_COLUMN = LEFT ? 0 : COLUMNS;
+  const int thread = threadIdx.x % WARPGROUP, first_row = warp_id() % 4 * 16;
+  OnlineSoftmax<ADJUSTED> softmax;
+  float out[COLUMNS / STRIP][STRIP / 8][4] = {};
+  if constexpr (!LEFT) named_arrive(TAKEN, 2 * WARPGROUP);
+
+#pragma unroll 1
+  for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
+    Fragment probabilities[STEPS];
+    bool moved;
+    shared.keys.await_full(n);
+    if constexpr (LEFT) {
+      float scores[Shape::KEYS / 8][4];
+      start_multiply_transposed<T, Shape::KEY_DIM>(scores, shared.query_tile(), shared.key_tile(n));
+      await_products<0>(scores);
+      moved = softmax.step(p, work, first_row, work.first_key + n * Shape::KEYS, scores);
+      to_fragments<T>(probabilities, scores);
+      named_sync(TAKEN, 2 * WARPGROUP);
+      UNROLL for (int s = 0; s < STEPS; ++s) {
+        const Fragment &f = probabilities[s];
+        shared.probabilities[s][thread] = {f[0], f[1], f[2], f[3]};
+      }
+      shared.factors[thread] = {softmax.factor[0], softmax.factor[1]};
+      named_arrive(HANDED, 2 * WARPGROUP);
+    } else {
+      named_sync(HANDED, 2 * WARPGROUP);
+      UNROLL for (int s = 0; s < STEPS; ++s) {
+        const uint4 words = shared.probabilities[s][thread];
+        Fragment &f = probabilities[s];
+        f[0] = words.x, f[1] = words.y, f[2] = words.z, f[3] = words.w;
+      }
+      const float2 factors = shared.factors[thread];
+      softmax.factor[0] = factors.x, softmax.factor[1] = factors.y;
+      moved = __any_sync(ALL_LANES, factors.x != 1.f || factors.y != 1.f);
+      named_arrive(TAKEN, 2 * WARPGROUP);
+    }
+
+    if (moved) {
+      UNROLL for (auto &strip : out) rescale(strip, softmax.factor);
+    }
+    UNROLL for (auto &strip : out) pin(strip);
+    UNROLL for (int s = 0; s < COLUMNS / STRIP; ++s) {
+      auto values = shared.key_tile(n);
+      values.base += (FIRST_COLUMN + s * STRIP) / PANEL_COLUMNS * values.PANEL_BYTES;
+      start_multiply<T>(out[s], probabilities, values);
+    }
+    UNROLL for (auto &strip : out) await_products<0>(strip);
+    shared.keys.release(n);
+  }
+
+  ExpSum totals[2];
+  if constexpr (LEFT) {
+    softmax.totals(p, totals);
+    named_sync(TAKEN, 2 * WARPGROUP);
+    shared.totals[0][thread] = totals[0], shared.totals[1][thread] = totals[1];
+    named_arrive(HANDED, 2 * WARPGROUP);
+  } else {
+    named_sync(HANDED, 2 * WARPGROUP);
+    totals[0] = shared.totals[0][thread], totals[1] = shared.totals[1][thread];
+  }
+  UNROLL for (int s = 0; s < COLUMNS / STRIP; ++s) {
+    store_accumulator<T, true>(p, work, first_row, FIRST_COLUMN + s * STRIP, out[s], totals);
+  }
+}
+
+template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const AttentionParams &p) {
+  static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
+  extern __shared__ __align__(1024) char bytes[];
+  auto &shared = *reinterpret_cast<Shared<Shape> *>(bytes);
+  if (threadIdx.x == 0) shared.keys.init(8);
+  __syncthreads();
+  await_previous_kernel();
+  const Work work = find_work(p, blockIdx.x, Shape::ROWS, Shape::KEYS);
+  if (work.rows <= 0) return;
+
+  const int warpgroup = warp_id() / 4;
+  if (warpgroup == 0) {
+    RegisterSplit<2>::become_producer();
+    produce(p, work, shared);
+  } else {
+    RegisterSplit<2>::become_consumer();
+    if (warpgroup == 1) consume<T, Shape, ADJUSTED, true>(p, work, shared);
+    else consume<T, Shape, ADJUSTED, false>(p, work, shared);
+  }
+}
+
+#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, __VA_ARGS__)
+HOPPER_LATENT_TILINGS(HOPPER_LATENT)

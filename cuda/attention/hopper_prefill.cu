@@ -1,0 +1,193 @@
+// Attention for many query rows, with wgmma (sm_90a).
+//
+// Contract: as prefill.cu, without a mask.
+// Tiling: blocks are persistent, and draw items from a counter. One warpgroup finds the work and
+// copies Q, K and V, running ahead into the next item. Each of the others owns 64 rows. These take
+// turns to start their products, so that one's softmax runs under another's, and each also overlaps
+// its softmax with its own previous P V.
+#include "attention/online_softmax.cuh"
+#include "attention/pages.cuh"
+#include "attention/results.cuh"
+#include "common/pipeline.cuh"
+#include "common/wgmma.cuh"
+
+enum NamedBarrier { PRODUCERS = 1, FIRST_TURN };
+
+template <class Shape> struct Shared {
+  using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
+  using KeyTile = Tile<Shape::KEYS, Shape::KEY_DIM>;
+  using ValueTile = Tile<Shape::KEYS, Shape::VALUE_DIM>;
+
+  char query_bytes[QueryTile::BYTES];
+  char key_bytes[Shape::STAGES][KeyTile::BYTES];
+  char value_bytes[Shape::STAGES][ValueTile::BYTES];
+  Ring<1> queries;
+  Ring<Shape::STAGES> keys, values;
+  // The consumers still read one while the producer writes the next. No rows means no more work.
+  Work work[2];
+  Barrier work_ready;
+  uint32_t drawn[2];
+
+  DEVICE QueryTile query_tile() { return {shared_address(query_bytes)}; }
+  DEVICE KeyTile key_tile(uint32_t n) { return {shared_address(key_bytes[n % Shape::STAGES])}; }
+  DEVICE ValueTile value_tile(uint32_t n) {
+    return {shared_address(value_bytes[n % Shape::STAGES])};
+  }
+};
+
+template <class Shape> DEVICE void produce(const AttentionParams &p, Shared<Shape> &shared) {
+  constexpr int WARP_KEYS = Shape::KEYS / 4;
+  const int warp = warp_id();
+  uint32_t works = 0, tiles = 0, draws = 0;
+  const auto announce = [&](const Work &work) {
+    shared.queries.await_empty(works);
+    if (threadIdx.x == 0) {
+      shared.work[works % 2] = work;
+      shared.work_ready.arrive();
+    }
+  };
+
+  for (uint32_t item = blockIdx.x; item < p.items; ++draws) {
+    const Work work = long_work(p, item, Shape::ROWS);
+    const auto look_up = [&](int key) {
+      return KeyPlace(p, work, key + warp * WARP_KEYS + lane_id() % WARP_KEYS);
+    };
+    const auto fetch = [&](auto &ring, uint32_t n, auto tile, const Heads &cache, KeyPlace place,
+                           int dim) {
+      const Address row = key_row(p, cache, work.kv_head, place);
+      ring.await_empty(n);
+      copy_rows_async<WARP_KEYS>(tile, warp * WARP_KEYS, row, 0, dim);
+      ring.publish(n);
+    };
+
+    if (work.rows > 0) {
+      KeyPlace place = look_up(work.first_key);
+      if (work.first_key < work.end_key)
+        fetch(shared.keys, tiles, shared.key_tile(tiles), p.keys, place, p.key_dim);
+      KeyPlace next = look_up(work.first_key + Shape::KEYS);
+      announce(work);
+#pragma unroll 1
+      for (int row = 16 * warp; row < Shape::ROWS; row += 64) {
+        const Address from = query_row(p, work, row + lane_id() % 16);
+        copy_rows_async<16>(shared.query_tile(), row, from, 0, p.key_dim);
+      }
+      shared.queries.publish(works++);
+
+      // The consumers want each K before the V that precedes it.
+#pragma unroll 1
+      for (int key = work.first_key; key < work.end_key; key += Shape::KEYS, ++tiles) {
+        const KeyPlace after_next = look_up(key + 2 * Shape::KEYS);
+        if (key + Shape::KEYS < work.end_key)
+          fetch(shared.keys, tiles + 1, shared.key_tile(tiles + 1), p.keys, next, p.key_dim);
+        fetch(shared.values, tiles, shared.value_tile(tiles), p.values, place, p.value_dim);
+        place = next, next = after_next;
+      }
+    }
+    if (!p.next_item) break;
+    if (threadIdx.x == 0)
+      shared.drawn[draws % 2] = gridDim.x + atomicAdd(&global<uint32_t>(p.next_item), 1);
+    named_sync(PRODUCERS, WARPGROUP);
+    item = shared.drawn[draws % 2];
+  }
+  announce(Work{});
+  commit_copies();
+  await_copies<0>();
+}
+
+template <class T, class Shape, bool ADJUSTED>
+DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
+  constexpr int CONSUMERS = Shape::ROWS / 64;
+  const int warp = warp_id() - 4, consumer = warp / 4, first_row = 16 * warp;
+  auto queries = shared.query_tile();
+  queries.base += consumer * 64 * PANEL_ROW_BYTES;
+  const auto await_turn = [&] { named_sync(FIRST_TURN + consumer, 2 * WARPGROUP); };
+  const auto pass_turn = [&] {
+    named_arrive(FIRST_TURN + (consumer + 1 == CONSUMERS ? 0 : consumer + 1), 2 * WARPGROUP);
+  };
+  if (consumer == CONSUMERS - 1) pass_turn();
+
+  uint32_t tile = 0;
+  for (uint32_t works = 0;; ++works) {
+    shared.work_ready.wait(works % 2);
+    const Work &work = shared.work[works % 2];
+    if (work.rows <= 0) break;
+    const int first_key = work.first_key, end_key = work.end_key;
+    OnlineSoftmax<ADJUSTED> softmax;
+    float out[Shape::VALUE_DIM / 8][4] = {};
+    shared.queries.await_full(works);
+
+    if (first_key < end_key) {
+      float scores[Shape::KEYS / 8][4];
+      Fragment probabilities[Shape::KEYS / 16];
+      shared.keys.await_full(tile);
+      await_turn();
+      start_multiply_transposed<T, Shape::KEY_DIM>(scores, queries, shared.key_tile(tile));
+      pass_turn();
+      await_products<0>(scores);
+      shared.keys.release(tile);
+      if (first_key + Shape::KEYS >= end_key) shared.queries.release(works);
+      softmax.step(p, work, first_row, first_key, scores);
+      to_fragments<T>(probabilities, scores);
+      if (first_key + Shape::KEYS < end_key) shared.keys.await_full(tile + 1);
+
+#pragma unroll 1
+      for (int key = first_key + Shape::KEYS; key < end_key; key += Shape::KEYS, ++tile) {
+        await_turn();
+        start_multiply_transposed<T, Shape::KEY_DIM>(scores, queries, shared.key_tile(tile + 1));
+        shared.values.await_full(tile);
+        start_multiply<T>(out, probabilities, shared.value_tile(tile));
+        pass_turn();
+        await_products<1>(scores);
+        shared.keys.release(tile + 1);
+        if (key + Shape::KEYS >= end_key) shared.queries.release(works);
+        const bool moved = softmax.step(p, work, first_row, key, scores);
+        pin(scores);
+        // The branch also stops ptxas from hoisting the next wait above the softmax.
+        if (key + Shape::KEYS < end_key) shared.keys.await_full(tile + 2);
+        await_products<0>(out);
+        shared.values.release(tile);
+        if (moved) rescale(out, softmax.factor);
+        to_fragments<T>(probabilities, scores);
+      }
+
+      shared.values.await_full(tile);
+      start_multiply<T>(out, probabilities, shared.value_tile(tile));
+      await_products<0>(out);
+      shared.values.release(tile++);
+    } else {
+      shared.queries.release(works);
+    }
+
+    ExpSum totals[2];
+    softmax.totals(p, totals);
+    store_accumulator<T, false>(p, work, first_row, 0, out, totals);
+  }
+  // Takes up the turn that was passed last, so that no barrier is left half reached.
+  if (consumer == 0) await_turn();
+}
+
+template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_prefill(const AttentionParams &p) {
+  constexpr int CONSUMERS = Shape::ROWS / 64;
+  static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
+  extern __shared__ __align__(1024) char bytes[];
+  auto &shared = *reinterpret_cast<Shared<Shape> *>(bytes);
+  if (threadIdx.x == 0) {
+    shared.queries.init(4 * CONSUMERS);
+    shared.keys.init(4 * CONSUMERS);
+    shared.values.init(4 * CONSUMERS);
+    shared.work_ready.init(1);
+  }
+  __syncthreads();
+  await_previous_kernel();
+
+  if (warp_id() < 4) {
+    RegisterSplit<CONSUMERS>::become_producer();
+    produce(p, shared);
+  } else {
+    RegisterSplit<CONSUMERS>::become_consumer();
+    consume<T, Shape, ADJUSTED>(p, shared);
+  }
+}
+
+#define HOPPER_PREFILL(...) ATTENTION_KERNELS(hopper_prefill, __VA_ARGS__)
+HOPPER_PREFILL_TILINGS(HOPPER_PREFILL)

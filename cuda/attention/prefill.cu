@@ -1,0 +1,77 @@
+// Attention for many query rows, with mma.sync (sm_80).
+//
+// Contract: AttentionParams on the long schedule, in f16 or bf16, with 16-byte aligned rows and a
+// positive scale.
+// Tiling: four warps share tiles of 64 keys, and each owns a quarter of the block's rows. K and V
+// have one buffer each and load in turn: V during Q K^T, and the next K during the softmax and P V.
+#include "attention/online_softmax.cuh"
+#include "attention/pages.cuh"
+#include "attention/results.cuh"
+#include "common/mma.cuh"
+
+template <class T, class Shape, bool ADJUSTED> DEVICE void prefill(const AttentionParams &p) {
+  using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
+  using KeyTile = Tile<Shape::KEYS, Shape::KEY_DIM>;
+  using ValueTile = Tile<Shape::KEYS, Shape::VALUE_DIM>;
+  constexpr int WARPS = Shape::THREADS / WARP;
+  constexpr int WARP_ROWS = Shape::ROWS / WARPS, SLABS = WARP_ROWS / 16;
+  constexpr int WARP_KEYS = Shape::KEYS / WARPS;
+  static_assert(QueryTile::BYTES + KeyTile::BYTES + ValueTile::BYTES == Shape::SHARED_BYTES);
+  extern __shared__ __align__(128) char shared[];
+
+  await_previous_kernel();
+  const Work work = long_work(p, blockIdx.x, Shape::ROWS);
+  if (work.rows <= 0) return;
+
+  const int warp = warp_id(), first_row = warp * WARP_ROWS;
+  const QueryTile queries{shared_address(shared) + first_row * PANEL_ROW_BYTES};
+  const KeyTile keys{shared_address(shared) + QueryTile::BYTES};
+  const ValueTile values{keys.base + KeyTile::BYTES};
+  const auto look_up = [&](int first_key) {
+    return KeyPlace(p, work, first_key + warp * WARP_KEYS + lane_id() % WARP_KEYS);
+  };
+  const auto fetch = [&](auto tile, const Heads &cache, KeyPlace place, int dim) {
+    const Address row = key_row(p, cache, work.kv_head, place);
+    copy_rows_async<WARP_KEYS>(tile, warp * WARP_KEYS, row, 0, dim);
+    commit_copies();
+  };
+  const auto await_tile = [] {
+    await_copies<0>();
+    __syncthreads();
+  };
+
+  KeyPlace place = look_up(work.first_key);
+  copy_rows_async<WARP_ROWS>(queries, 0, query_row(p, work, first_row + lane_id()), 0, p.key_dim);
+  fetch(keys, p.keys, place, p.key_dim);
+
+  OnlineSoftmax<ADJUSTED> softmax[SLABS];
+  float out[SLABS][Shape::VALUE_DIM / 8][4] = {};
+  for (int key = work.first_key; key < work.end_key; key += Shape::KEYS) {
+    await_tile();
+    fetch(values, p.values, place, p.value_dim);
+    place = look_up(key + Shape::KEYS);
+    float scores[SLABS][Shape::KEYS / 8][4] = {};
+    multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
+
+    await_tile();
+    if (key + Shape::KEYS < work.end_key) fetch(keys, p.keys, place, p.key_dim);
+    Fragment probabilities[SLABS][Shape::KEYS / 16];
+    UNROLL for (int s = 0; s < SLABS; ++s) {
+      if (softmax[s].step(p, work, first_row + 16 * s, key, scores[s]))
+        rescale(out[s], softmax[s].factor);
+      to_fragments<T>(probabilities[s], scores[s]);
+    }
+    multiply<T>(out, probabilities, values);
+  }
+  // With no keys at all, the first copies are still in flight.
+  await_copies<0>();
+
+  UNROLL for (int s = 0; s < SLABS; ++s) {
+    ExpSum totals[2];
+    softmax[s].totals(p, totals);
+    store_accumulator<T, false>(p, work, first_row + 16 * s, 0, out[s], totals);
+  }
+}
+
+#define PREFILL(...) ATTENTION_KERNELS(prefill, __VA_ARGS__)
+PREFILL_TILINGS(PREFILL)

@@ -1,0 +1,222 @@
+// Which queries and keys a block attends to. Lengths are read here, on the device, so a launch
+// depends only on capacities and can be replayed.
+//
+// A row is one query token in one head of a KV head's group; a sequence's rows run through the
+// heads first. Sequences of at most `short_len` queries are on the short schedule, which splits
+// their contexts in proportion to their share of the batch's keys. The others are on the long
+// schedule, in tiles of rows. Every function here must be called by a whole warp.
+#pragma once
+#include "common/index.cuh"
+
+struct Sequence {
+  int first_token, query_len, context_len;
+  // False if a length or a start is out of range. Such a sequence has no keys and yields NaN.
+  bool valid;
+
+  // The keys that query `token` may see are [first_key, end_key).
+  DEVICE int end_key(const AttentionParams &p, int token) const {
+    return p.causal ? max(context_len - query_len + token + 1, 0) : context_len;
+  }
+  DEVICE int first_key(const AttentionParams &p, int token) const {
+    return p.window ? max(end_key(p, token) - p.window, 0) : 0;
+  }
+  DEVICE bool is_short(const AttentionParams &p) const { return query_len <= p.short_len; }
+};
+
+// Forces the starts to cover the query tensor exactly, whatever they hold.
+DEVICE int query_start(const AttentionParams &p, int seq, bool &valid) {
+  const RawIndex raw = load_index(p.query_starts, seq);
+  const int start = seq == 0 ? 0 : seq < p.seqs && raw.below(p.tokens) ? raw.low : p.tokens;
+  valid &= raw.high == 0 && raw.low == start;
+  return start;
+}
+
+DEVICE Sequence load_sequence(const AttentionParams &p, int seq) {
+  Sequence sequence{0, p.query_len, p.capacity, true};
+  if (p.context_lens.data) {
+    const RawIndex len = load_index(p.context_lens, seq);
+    sequence.context_len = len.low;
+    sequence.valid = len.below(p.capacity + 1);
+  }
+  if (p.query_starts.data) {
+    sequence.first_token = query_start(p, seq, sequence.valid);
+    sequence.query_len = max(query_start(p, seq + 1, sequence.valid) - sequence.first_token, 0);
+  }
+  if (!sequence.valid) sequence.context_len = 0;
+  return sequence;
+}
+
+constexpr int UNSPLIT = -1;
+
+struct Work {
+  Sequence sequence;
+  int seq, kv_head, value_slice;
+  // No rows, no work.
+  int first_row, rows;
+  int first_key, end_key;
+  // Keys in [first_common_key, end_common_key) are visible to every row.
+  int first_common_key, end_common_key;
+  // Where a part of a split context leaves its result.
+  int slot;
+
+  DEVICE void select_rows(const AttentionParams &p, int tile, int tile_rows) {
+    first_row = tile * tile_rows;
+    rows = min(sequence.query_len * int(p.group.value) - first_row, tile_rows);
+    const int first_token = divide(first_row, p.group);
+    const int last_token = divide(first_row + max(rows - 1, 0), p.group);
+    first_key = sequence.first_key(p, first_token);
+    end_key = sequence.end_key(p, last_token);
+    first_common_key = sequence.first_key(p, last_token);
+    end_common_key = sequence.end_key(p, first_token);
+    slot = UNSPLIT;
+  }
+
+  DEVICE int key_tiles(int tile_keys) const { return ceil_div(end_key - first_key, tile_keys); }
+};
+
+// A row of a Work, as a token of its sequence and a query head.
+struct QueryRow {
+  int token, head;
+
+  DEVICE QueryRow(const AttentionParams &p, const Work &work, int row) {
+    token = divide(work.first_row + row, p.group);
+    head = work.first_row + row + (work.kv_head - token) * int(p.group.value);
+  }
+  DEVICE Address in(const Heads &tensor, const Work &work) const {
+    return head_address(tensor, work.seq, work.sequence.first_token + token, head);
+  }
+};
+
+// How the short schedule cuts up contexts. Parts take consecutive slots, in sequence order.
+struct Splits {
+  const AttentionParams &p;
+  float slots_per_key = 0.f;
+  bool any = false;
+
+  DEVICE explicit Splits(const AttentionParams &p) : p(p) {
+    if (p.split_slots == 0) return;
+    float total = 0.f;
+    int longest = 0;
+#pragma unroll 4
+    for (int seq = lane_id(); seq < p.seqs; seq += WARP) {
+      const int keys = span(seq);
+      total += keys;
+      longest = max(longest, keys);
+    }
+    UNROLL for (int step = WARP / 2; step > 0; step /= 2) {
+      total += __shfl_xor_sync(ALL_LANES, total, step);
+    }
+    // The half slot absorbs rounding in both directions: an even share is not missed by a hair,
+    // and the whole parts still add up to no more than the slots.
+    slots_per_key = __fdividef(p.split_slots + 0.5f, fmaxf(total, 1.f));
+    any = __any_sync(ALL_LANES, parts_of(longest) > 0);
+  }
+
+  DEVICE int span(int seq) const {
+    const Sequence sequence = load_sequence(p, seq);
+    const bool ours = sequence.query_len > 0 && sequence.is_short(p);
+    return ours ? sequence.context_len - sequence.first_key(p, 0) : 0;
+  }
+
+  // Zero for a context that stays whole.
+  DEVICE int parts_of(int keys) const {
+    const int parts = min(int(keys * slots_per_key), ceil_div(keys, p.min_split_keys));
+    return parts > 1 ? parts : 0;
+  }
+
+  struct Found {
+    int seq, first_slot, parts;
+  };
+
+  // Finds the split sequence that owns slot `wanted` or, with BY_RANK, the `wanted`th split
+  // sequence. If there is none, `parts` is zero and `first_slot` counts the slots in use.
+  template <bool BY_RANK> DEVICE Found find(int wanted) const {
+    int slots = 0, rank = 0;
+    for (int first = 0; any && first < p.seqs; first += WARP) {
+      const int seq = first + lane_id(), parts = seq < p.seqs ? parts_of(span(seq)) : 0;
+      int end = parts;
+      UNROLL for (int step = 1; step < WARP; step *= 2) {
+        const int before = __shfl_up_sync(ALL_LANES, end, step);
+        if (lane_id() >= step) end += before;
+      }
+      end += slots;
+      const unsigned split = __ballot_sync(ALL_LANES, parts > 0);
+      const int ranks = rank + __popc(split << (WARP - 1 - lane_id()));
+      if (const unsigned past = __ballot_sync(ALL_LANES, (BY_RANK ? ranks : end) > wanted)) {
+        const int owner = __ffs(past) - 1;
+        return {first + owner, __shfl_sync(ALL_LANES, end - parts, owner),
+                __shfl_sync(ALL_LANES, parts, owner)};
+      }
+      slots = __shfl_sync(ALL_LANES, end, WARP - 1);
+      rank += __popc(split);
+    }
+    return {0, slots, 0};
+  }
+};
+
+// Parts of split contexts come first, being the longest items, then the whole ones. Items that
+// read the same pages are neighbours. Parts begin on multiples of `key_step`.
+DEVICE Work short_work(const AttentionParams &p, uint32_t item, int tile_rows, int key_step) {
+  Work work{};
+  work.value_slice = item % p.value_slices, item /= p.value_slices;
+  const int tile = item % p.row_tiles;
+  item /= p.row_tiles;
+  work.kv_head = item % p.kv_heads, item /= p.kv_heads;
+
+  const Splits splits(p);
+  const Splits::Found found = splits.find<false>(item);
+  work.seq = found.parts ? found.seq : item - found.first_slot;
+  if (work.seq >= p.seqs) return work;
+  work.sequence = load_sequence(p, work.seq);
+  const int start = work.sequence.first_key(p, 0), span = work.sequence.context_len - start;
+  if (!work.sequence.is_short(p) || (!found.parts && splits.parts_of(span))) return work;
+
+  work.select_rows(p, tile, tile_rows);
+  if (found.parts) {
+    const int steps = ceil_div(span, key_step), part = item - found.first_slot;
+    const int each = steps / found.parts, extra = steps % found.parts;
+    const auto edge = [&](int i) { return start + (i * each + min(i, extra)) * key_step; };
+    work.first_key = max(work.first_key, edge(part));
+    work.end_key = max(min(work.end_key, edge(part + 1)), work.first_key);
+    work.end_common_key = min(work.end_common_key, work.end_key);
+    work.slot = item;
+  }
+  return work;
+}
+
+// A section of KV heads is finished before the next begins, so that its keys stay in the L2 cache.
+// Within it a sequence's last tiles, which see the most keys, come first.
+DEVICE Work long_work(const AttentionParams &p, uint32_t item, int tile_rows) {
+  Work work{};
+  work.value_slice = item % p.value_slices, item /= p.value_slices;
+  work.kv_head = item % p.section_heads, item /= p.section_heads;
+  work.kv_head += item / p.row_tiles * p.section_heads;
+  int tile = p.row_tiles - 1 - item % p.row_tiles;
+
+  if (p.query_starts.data) {
+    // One spare tile for each sequence makes this monotonic without a prefix sum.
+    const auto first_tile = [&](int seq) {
+      bool valid = true;
+      return query_start(p, seq, valid) * int(p.group.value) / tile_rows + seq;
+    };
+    for (int count = p.seqs; count > 1;) {
+      const int step = ceil_div(count, WARP), offset = lane_id() * step;
+      const bool reached = offset < count && first_tile(work.seq + offset) <= tile;
+      const int skipped = (WARP - 1 - __clz(__ballot_sync(ALL_LANES, reached))) * step;
+      work.seq += skipped;
+      count = min(step, count - skipped);
+    }
+    tile -= first_tile(work.seq);
+  } else {
+    const int tiles = p.row_tiles / p.seqs;
+    work.seq = tile / tiles, tile %= tiles;
+  }
+  work.sequence = load_sequence(p, work.seq);
+  if (!work.sequence.is_short(p)) work.select_rows(p, tile, tile_rows);
+  return work;
+}
+
+DEVICE Work find_work(const AttentionParams &p, uint32_t item, int tile_rows, int key_step) {
+  return p.schedule == SCHEDULE_SHORT ? short_work(p, item, tile_rows, key_step)
+                                      : long_work(p, item, tile_rows);
+}

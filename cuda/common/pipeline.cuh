@@ -1,0 +1,75 @@
+// Handing buffers in shared memory from producer warps to consumer warps (sm_90a).
+#pragma once
+#include "common/tile.cuh"
+
+constexpr int WARPGROUP = 4 * WARP;
+
+struct Barrier {
+  uint64_t state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Arrives once all of this thread's asynchronous copies so far have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  DEVICE void wait(uint32_t parity) {
+    asm volatile("{\n.reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n}" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// STAGES buffers that one warpgroup fills by asynchronous copies. Both sides number the fills from
+// zero, and fill n uses buffer n % STAGES.
+template <int STAGES> struct Ring {
+  Barrier full[STAGES], empty[STAGES];
+
+  DEVICE void init(int consumer_warps) {
+    for (int stage = 0; stage < STAGES; ++stage) {
+      full[stage].init(WARPGROUP);
+      empty[stage].init(consumer_warps);
+    }
+  }
+  DEVICE void await_empty(uint32_t n) { empty[n % STAGES].wait(~(n / STAGES) & 1); }
+  DEVICE void publish(uint32_t n) { full[n % STAGES].arrive_after_copies(); }
+
+  DEVICE void await_full(uint32_t n) {
+    full[n % STAGES].wait(n / STAGES & 1);
+    // wgmma reads through another proxy than the one that the copies wrote through.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  // Once for each warp.
+  DEVICE void release(uint32_t n) {
+    __syncwarp();
+    if (lane_id() == 0) empty[n % STAGES].arrive();
+  }
+};
+
+// Barriers among some of a block's threads. Number 0 is __syncthreads'.
+DEVICE void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// The producer needs few registers, and gives the rest of the block's to the consumers.
+template <int CONSUMERS> struct RegisterSplit {
+  static constexpr int PRODUCER = CONSUMERS == 2 ? 56 : 32, CONSUMER = CONSUMERS == 2 ? 224 : 160;
+
+  static DEVICE void become_producer() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER));
+  }
+  static DEVICE void become_consumer() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER));
+  }
+};

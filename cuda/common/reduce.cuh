@@ -1,0 +1,115 @@
+// Reductions over lanes, and over the rows of a RowTiling.
+//
+// A thread holds ROW_PACKS packs of a row. A row has a power of two of threads, so several narrow
+// rows share a warp; a row too wide for one block is cut into slices, one block each. Every merge
+// runs in a fixed order, so results repeat bit for bit.
+#pragma once
+#include "common/index.cuh"
+#include "common/sync.cuh"
+
+// Over each aligned group of `lanes` lanes, a power of two.
+DEVICE float lanes_sum(float x, int lanes = WARP) {
+  UNROLL for (int step = WARP / 2; step > 0; step /= 2) {
+    if (step < lanes) x += __shfl_xor_sync(ALL_LANES, x, step);
+  }
+  return x;
+}
+
+DEVICE float lanes_max(float x, int lanes = WARP) {
+  UNROLL for (int step = WARP / 2; step > 0; step /= 2) {
+    if (step < lanes) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, step));
+  }
+  return x;
+}
+
+struct Sum {
+  float sum;
+
+  static DEVICE Sum empty() { return {0.f}; }
+  DEVICE Sum merged(Sum other) const { return {sum + other.sum}; }
+  DEVICE Sum over_lanes(int lanes) const { return {lanes_sum(sum, lanes)}; }
+};
+
+// A softmax's denominator so far: the sum of exp(x - max). Starting `max` at the lowest finite
+// number, not at -inf, keeps inf - inf out of every formula.
+struct alignas(8) ExpSum {
+  float max, sum;
+
+  static DEVICE ExpSum empty() { return {-FLT_MAX, 0.f}; }
+
+  // What turns a term measured from this maximum into one measured from `larger`.
+  DEVICE float factor_to(float larger) const { return fast_exp(max - larger); }
+
+  DEVICE ExpSum merged(ExpSum other) const {
+    const float larger = fmaxf(max, other.max);
+    return {larger, sum * factor_to(larger) + other.sum * other.factor_to(larger)};
+  }
+
+  DEVICE ExpSum over_lanes(int lanes) const {
+    const float larger = lanes_max(max, lanes);
+    return {larger, lanes_sum(sum * factor_to(larger), lanes)};
+  }
+};
+
+// A row with nothing in it comes out as zeros.
+DEVICE float reciprocal_or_zero(float sum) { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
+
+// One thread's share of a row.
+struct RowShare {
+  const RowTiling &tiling;
+  uint64_t row, first_pack;
+  int threads, slice;
+  // Packs from `first_pack` to the end of the row or slice; zero past the last row.
+  int reach;
+
+  DEVICE explicit RowShare(const RowTiling &tiling)
+      : tiling(tiling), threads(1 << tiling.threads_per_row_log2) {
+    const uint32_t row_block = tiling.slices == 1 ? blockIdx.x : blockIdx.x / tiling.slices;
+    slice = blockIdx.x - row_block * tiling.slices;
+    row = (uint64_t(row_block) * blockDim.x + threadIdx.x) >> tiling.threads_per_row_log2;
+    first_pack = uint64_t(slice) * threads * ROW_PACKS + (threadIdx.x & (threads - 1));
+    const bool inside = row < tiling.rows && first_pack < tiling.packs;
+    reach = inside ? min(tiling.packs - first_pack, uint64_t(threads * ROW_PACKS)) : 0;
+    if (tiling.slices > 1 && tiling.phase == PHASE_WHOLE) cluster_announce();
+  }
+
+  DEVICE bool has(int i) const { return i * threads < reach; }
+  DEVICE uint64_t pack(int i) const { return first_pack + i * threads; }
+  DEVICE uint64_t output_pack(int i) const { return row * tiling.packs + pack(i); }
+
+  // Merges every thread's statistic into the row's. All threads of the block call this, once. In
+  // PHASE_MEASURE it only records the slice's, and the caller should return.
+  template <class Statistic> DEVICE Statistic reduce(Statistic mine) const {
+    const auto recorded = [&](int i) -> Statistic & {
+      return global<Statistic>(tiling.statistics, row * tiling.slices + i);
+    };
+    if (tiling.phase == PHASE_APPLY) return merge_all<Statistic>(tiling.slices, recorded);
+
+    mine = mine.over_lanes(threads);
+    if (threads > WARP) {
+      __shared__ Statistic of_warp[ROW_MAX_THREADS / WARP];
+      if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
+      __syncthreads();
+      const int first_warp = (threadIdx.x & -threads) / WARP;
+      mine = merge_all<Statistic>(threads / WARP, [&](int i) { return of_warp[first_warp + i]; });
+    }
+    if (tiling.phase == PHASE_MEASURE) {
+      if (threadIdx.x == 0) recorded(slice) = mine;
+    } else if (tiling.slices > 1) {
+      __shared__ Statistic of_slice[MAX_CLUSTER];
+      cluster_wait();
+      if (threadIdx.x < tiling.slices) *in_block(&of_slice[slice], threadIdx.x) = mine;
+      cluster_sync();
+      mine = merge_all<Statistic>(tiling.slices, [&](int i) { return of_slice[i]; });
+    }
+    return mine;
+  }
+
+private:
+  template <class Statistic, class Each> static DEVICE Statistic merge_all(int count, Each each) {
+    Statistic mine = lane_id() < count ? each(lane_id()) : Statistic::empty();
+#pragma unroll 1
+    for (int i = lane_id() + WARP; i < count; i += WARP) mine = mine.merged(each(i));
+    return mine.over_lanes(WARP);
+  }
+};

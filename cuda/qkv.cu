@@ -1,0 +1,138 @@
+// Everything between a QKV projection and attention: norm, RoPE and the cache write.
+//
+// Contract: each head of up to three parts is optionally normalised, optionally rotated, rounded
+// to T, and written to a new tensor or to its token's cache slot. A slot out of range is skipped,
+// and a position out of range makes the rotated columns NaN. A finite value stays finite in an
+// f16 cache.
+// Tiling: a group of lanes takes QKV_HEADS_PER_THREAD heads of one token, a unit (see rotary.cuh)
+// a lane. Columns that are not rotated are paired into units too. Only a head of more than 32 units
+// makes a lane loop, and then a norm reads the later units twice.
+#include "common/reduce.cuh"
+#include "common/rotary.cuh"
+#include "common/vec.cuh"
+
+// The packs of one unit of a head.
+template <int N> struct Unit {
+  int packs[2];
+  bool present[2], rotated;
+
+  DEVICE Unit(const QkvPart &part, int unit, bool interleaved) {
+    const int first_rotary = part.rotary_start / N, rotary_units = part.rotary_dim / (2 * N);
+    rotated = unit < rotary_units;
+    UNROLL for (int side = 0; side < 2; ++side) {
+      const int plain = 2 * (unit - rotary_units) + side;
+      packs[side] = rotated ? first_rotary + unit_pack(unit, side, rotary_units, interleaved)
+                            : plain + (plain < first_rotary ? 0 : 2 * rotary_units);
+      present[side] = packs[side] < part.dim / N;
+    }
+  }
+};
+
+template <class T, int N>
+DEVICE void store_converted(const QkvPart &part, Address head, int pack, const float *x) {
+  with_dtype(part.destination_dtype, [&](auto zero) {
+    using Stored = decltype(zero);
+    Pack<Stored, N>::of([&](int j) {
+      if constexpr (std::is_same_v<Stored, T>) return x[j];
+      else if constexpr (std::is_same_v<Stored, f16>) return saturate_f16(rounded_to<T>(x[j]));
+      else return rounded_to<T>(x[j]);
+    }).store(head + pack * pack_stride<Stored, N>(part.destination.dim_stride));
+  });
+}
+
+template <class T, int N> DEVICE void qkv(const QkvParams &p) {
+  using Values = Pack<T, N>;
+  constexpr int HEADS = QKV_HEADS_PER_THREAD;
+  const int lanes = 1 << p.lanes_per_group_log2, lane = threadIdx.x & (lanes - 1);
+  const uint64_t thread = uint64_t(blockIdx.x) * MAP_THREADS + threadIdx.x;
+  // Threads past the end repeat the last group and store nothing, so that warps stay whole.
+  const uint64_t group = min(thread >> p.lanes_per_group_log2, p.groups - 1);
+  bool stores = thread >> p.lanes_per_group_log2 < p.groups;
+  const uint32_t token = divide(group, p.groups_per_token);
+  const uint32_t token_group = group - token * p.groups_per_token.value;
+  const QkvPart &part = p.parts[(token_group >= p.parts[1].first_group) +
+                                (token_group >= p.parts[2].first_group)];
+  const uint32_t first_head = (token_group - part.first_group) * HEADS;
+  const int units = ceil_div(part.dim, 2 * N);
+  const Address source = head_address(part.source, 0, token, first_head);
+  await_previous_kernel();
+
+  Values x[HEADS][2];
+  const auto load = [&](const Unit<N> &unit) {
+    UNROLL for (int h = 0; h < HEADS; ++h) {
+      UNROLL for (int side = 0; side < 2; ++side) {
+        const uint64_t offset = unit.packs[side] * pack_stride<T, N>(part.source.dim_stride);
+        x[h][side] = {};
+        if (unit.present[side] && first_head + h < part.heads)
+          x[h][side] = Values::load(source + h * part.source.head_stride + offset);
+      }
+    }
+  };
+  float squares[HEADS] = {};
+  const auto add_squares = [&] {
+    UNROLL for (int h = 0; h < HEADS; ++h) {
+      UNROLL for (int j = 0; j < 2 * N; ++j) squares[h] += x[h][j / N][j % N] * x[h][j / N][j % N];
+    }
+  };
+
+  const RawIndex position = part.rotary_dim ? load_index(p.positions, token) : RawIndex{};
+  const RawIndex slot = part.cached ? load_index(p.slots, token) : RawIndex{};
+#pragma unroll 1
+  for (int later = lane + lanes; part.norm.data && later < units; later += lanes) {
+    load(Unit<N>(part, later, p.interleaved));
+    add_squares();
+  }
+  Unit<N> unit(part, lane, p.interleaved);
+  load(unit);
+
+  float scale[HEADS];
+  if (p.parts[0].norm.data) {
+    add_squares();
+    UNROLL for (int h = 0; h < HEADS; ++h) {
+      scale[h] = rsqrtf(__fdividef(lanes_sum(squares[h], lanes), part.dim) + part.norm.eps);
+    }
+  }
+
+  Address destination = head_address(part.destination, 0, token, first_head);
+  if (part.cached) {
+    stores &= slot.below(p.slot_count);
+    const uint32_t block = divide(int(slot.low & INT32_MAX), p.block_size);
+    const uint32_t offset = slot.low - block * uint32_t(p.block_size.value);
+    destination = head_address(part.destination, block, offset, first_head);
+  }
+  if (!stores) return;
+
+#pragma unroll 1
+  for (int index = lane; index < units;) {
+    Pack<f32, N> cos = Pack<f32, N>::of([](int) { return NAN; }), sin = cos;
+    if (unit.rotated && position.below(p.table_positions)) {
+      const Address at = p.table + (uint64_t(position.low) * part.rotary_dim + index * N) * 4;
+      cos = Pack<f32, N>::load(at);
+      sin = Pack<f32, N>::load(at + part.rotary_dim / 2 * 4);
+    }
+    Values weight[2] = {};
+    UNROLL for (int side = 0; side < 2; ++side) {
+      const uint64_t offset = unit.packs[side] * pack_stride<T, N>(part.norm.stride);
+      if (part.norm.data && unit.present[side]) weight[side] = Values::load(part.norm.data + offset);
+    }
+    UNROLL for (int h = 0; h < HEADS; ++h) {
+      if (first_head + h >= part.heads) break;
+      float y[2 * N];
+      UNROLL for (int j = 0; j < 2 * N; ++j) y[j] = x[h][j / N][j % N];
+      if (part.norm.data) {
+        UNROLL for (int j = 0; j < 2 * N; ++j) {
+          y[j] = y[j] * scale[h] * (weight[j / N][j % N] + part.norm.offset);
+        }
+      }
+      if (unit.rotated) rotate_unit<N>(y, cos, sin, p.interleaved);
+      const Address head = destination + h * part.destination.head_stride;
+      UNROLL for (int side = 0; side < 2; ++side) {
+        if (unit.present[side]) store_converted<T, N>(part, head, unit.packs[side], y + side * N);
+      }
+    }
+    index += lanes;
+    if (index < units) load(unit = Unit<N>(part, index, p.interleaved));
+  }
+}
+
+PACKED_KERNELS(qkv, QkvParams, MAP_THREADS)

@@ -1,0 +1,35 @@
+use super::SeqId;
+
+/// Why a [`PagedKvCache`](crate::PagedKvCache) refused. It is unchanged by a call that fails.
+///
+/// `?` converts this to candle's error, which keeps only the text.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CacheError {
+    /// The pool is too full for the step. Free a sequence, or step fewer tokens.
+    #[error("the KV cache is out of blocks: {needed} needed, {free} free")]
+    OutOfBlocks {
+        /// New blocks that the whole step takes.
+        needed: usize,
+        /// Blocks that there are to take.
+        free: usize,
+    },
+    /// The sequence has been freed, or belongs to another cache.
+    #[error("{0:?} has been freed, or belongs to another cache")]
+    StaleSequence(SeqId),
+    /// An argument makes no sense; the text says which.
+    #[error("{0}")]
+    Invalid(String),
+    /// The device failed.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+impl From<CacheError> for candle_core::Error {
+    fn from(error: CacheError) -> Self {
+        match error {
+            CacheError::Candle(error) => error,
+            other => Self::wrap(other),
+        }
+    }
+}

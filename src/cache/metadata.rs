@@ -1,0 +1,97 @@
+//! A step's tokens, positions, slots and tables, as one buffer of `u32` and views of it.
+//!
+//! The block tables come last, page by page. So a buffer with room for long contexts is refreshed
+//! by writing only as much of its start as the step needs.
+
+use super::sequences::{Growth, Sequences};
+use candle_core::{Result, Tensor};
+
+#[derive(Clone, Debug)]
+pub struct Metadata {
+    pub token_ids: Tensor,
+    pub positions: Tensor,
+    pub slots: Tensor,
+    pub last_tokens: Tensor,
+    pub context_lens: Tensor,
+    /// Absent when every sequence has one token.
+    pub query_starts: Option<Tensor>,
+    pub block_tables: Tensor,
+}
+
+#[derive(Clone, Copy)]
+pub struct MetadataShape {
+    pub tokens: usize,
+    pub seqs: usize,
+    pub pages: usize,
+}
+
+impl MetadataShape {
+    /// `rows` pads a step of single tokens to that many sequences.
+    pub fn new(growth: &Growth, all: &Sequences, rows: Option<usize>) -> Self {
+        Self {
+            tokens: rows.unwrap_or(growth.counts.iter().sum()),
+            seqs: rows.unwrap_or(growth.counts.len()),
+            pages: growth
+                .sequences(all)
+                .map(|(sequence, _)| sequence.blocks.len())
+                .max()
+                .unwrap_or(0),
+        }
+    }
+
+    fn section_lens(self) -> [usize; 7] {
+        let Self { tokens, seqs, pages } = self;
+        [tokens, tokens, tokens, seqs, seqs, seqs + 1, pages * seqs]
+    }
+
+    pub fn words(self) -> usize {
+        self.section_lens().iter().sum()
+    }
+
+    /// Padding has token 0 at position 0, no slot and an empty context.
+    pub fn fill(self, growth: &Growth, all: &Sequences) -> Vec<u32> {
+        let mut words = vec![0; self.words()];
+        let mut rest = &mut words[..];
+        let sections = self.section_lens().map(|len| rest.split_off_mut(..len).unwrap_or_default());
+        let [token_ids, positions, slots, last_tokens, context_lens, query_starts, tables] =
+            sections;
+        if let Some(ids) = &growth.token_ids {
+            token_ids[..ids.len()].copy_from_slice(ids);
+        }
+        let (mut token, block_size) = (0, all.block_size);
+        for (row, (sequence, count)) in growth.sequences(all).enumerate() {
+            for position in sequence.len..sequence.len + count {
+                let block = sequence.blocks[position / block_size] as usize;
+                (positions[token], slots[token]) =
+                    (position as u32, (block * block_size + position % block_size) as u32);
+                token += 1;
+            }
+            (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
+            context_lens[row] = (sequence.len + count) as u32;
+            for (page, &block) in tables.chunks_exact_mut(self.seqs).zip(&sequence.blocks) {
+                page[row] = block;
+            }
+        }
+        slots[token..].fill(u32::MAX);
+        words
+    }
+
+    pub fn views(self, buffer: &Tensor) -> Result<Metadata> {
+        let mut end = 0;
+        let sections = self.section_lens().map(|len| {
+            end += len;
+            buffer.narrow(0, end - len, len)
+        });
+        let [token_ids, positions, slots, last_tokens, context_lens, query_starts, tables] =
+            sections;
+        Ok(Metadata {
+            token_ids: token_ids?,
+            positions: positions?,
+            slots: slots?,
+            last_tokens: last_tokens?,
+            context_lens: context_lens?,
+            query_starts: (self.tokens != self.seqs).then_some(query_starts?),
+            block_tables: tables?.reshape((self.pages, self.seqs))?.t()?,
+        })
+    }
+}

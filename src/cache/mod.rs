@@ -1,0 +1,189 @@
+//! A paged KV cache that owns its storage and its tables.
+
+mod config;
+mod error;
+pub(crate) mod metadata;
+mod pool;
+pub(crate) mod sequences;
+mod step;
+mod storage;
+
+pub use config::CacheConfig;
+pub use error::CacheError;
+pub use sequences::SeqId;
+pub use step::Step;
+
+use crate::spec::workspace::Workspace;
+use candle_core::{DType, Device, Tensor};
+use metadata::{Metadata, MetadataShape};
+use sequences::{Input, Sequences};
+use storage::Storage;
+
+/// Keys and values for many sequences, in blocks drawn from one pool.
+///
+/// Each forward pass is a [`Step`], in which prefill and decode mix freely.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_fused::{AttentionOptions, CacheConfig, PagedKvCache};
+///
+/// let config = CacheConfig::gqa(1, 2, 64).num_blocks(8);
+/// let mut cache = PagedKvCache::new(config, DType::F32, &Device::Cpu)?;
+/// let seq = cache.add_sequence();
+///
+/// let step = cache.begin_step(&[(seq, 20)])?;
+/// let random = |heads| Tensor::randn(0f32, 1., (20, heads, 64), &Device::Cpu);
+/// let y = step.attend(0, &random(8)?, &random(2)?, &random(2)?, &AttentionOptions::new(0.125))?;
+/// step.commit();
+/// assert_eq!((y.dims3()?, cache.usage().used_blocks), ((20, 8, 64), 2));
+///
+/// let branch = cache.fork(seq)?; // shares both blocks until one of them writes
+/// cache.truncate(branch, 10)?;
+/// cache.free(seq)?;
+/// assert_eq!(cache.usage().used_blocks, 1);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct PagedKvCache {
+    pub(crate) sequences: Sequences,
+    storage: Storage,
+    workspace: Workspace,
+}
+
+/// How much of a [`PagedKvCache`] is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheUsage {
+    /// Blocks in the pool.
+    pub total_blocks: usize,
+    /// Blocks that some sequence holds.
+    pub used_blocks: usize,
+    /// Blocks that a step may take.
+    pub free_blocks: usize,
+    /// Free blocks that still hold a reusable prefix.
+    pub cached_blocks: usize,
+    /// The most blocks that have been in use at once.
+    pub peak_blocks: usize,
+    /// The size of one block, over all layers.
+    pub block_bytes: usize,
+    /// Sequences that have been added and not freed.
+    pub sequences: usize,
+}
+
+type Result<T> = std::result::Result<T, CacheError>;
+
+impl PagedKvCache {
+    /// Allocates the whole pool. `dtype` is f32, f16 or bf16, and need not be the activations'.
+    pub fn new(config: CacheConfig, dtype: DType, device: &Device) -> Result<Self> {
+        let storage = Storage::new(&config, dtype, device)?;
+        let sequences = Sequences::new(storage.blocks, config.block_size);
+        Ok(Self { sequences, storage, workspace: Workspace::new() })
+    }
+
+    /// Starts an empty sequence, which takes no block yet.
+    pub fn add_sequence(&mut self) -> SeqId {
+        self.sequences.add()
+    }
+
+    /// Starts a sequence that takes part in prefix reuse, and returns how many of `prompt`'s tokens
+    /// it holds already. That is always fewer than all, so the next step yields logits.
+    ///
+    /// The full blocks that [`begin_token_step`](Self::begin_token_step) fills for it are offered to
+    /// later sequences with the same `salt`, even once it is freed, until the pool needs them back.
+    /// Give each tenant its own salt, or pass an empty one.
+    pub fn add_sequence_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
+        self.sequences.add_with_prefix(prompt, salt)
+    }
+
+    /// Makes room for a number of new tokens in each sequence, and uploads the step's tables.
+    ///
+    /// The step's tokens are those of the first sequence, then of the second, and so on. If this
+    /// fails, as with [`CacheError::OutOfBlocks`], nothing has changed.
+    pub fn begin_step(&mut self, batch: &[(SeqId, usize)]) -> Result<Step<'_>> {
+        self.begin(batch.iter().map(|&(seq, count)| (seq, Input::Count(count))).collect(), None)
+    }
+
+    /// [`begin_step`](Self::begin_step) with the tokens themselves, which prefix reuse needs. They
+    /// travel in the same upload, and come back as [`Step::token_ids`].
+    pub fn begin_token_step(&mut self, batch: &[(SeqId, &[u32])]) -> Result<Step<'_>> {
+        self.begin(Input::of_tokens(batch), None)
+    }
+
+    /// With `upload`, the metadata goes where that puts it, padded to a number of sequences.
+    pub(crate) fn begin(
+        &mut self,
+        batch: Vec<(SeqId, Input)>,
+        upload: Option<Upload>,
+    ) -> Result<Step<'_>> {
+        let growth = self.sequences.grow(&batch)?;
+        let prepare = || {
+            growth.copies().try_for_each(|(from, to)| self.storage.copy_block(from, to))?;
+            let shape =
+                MetadataShape::new(&growth, &self.sequences, upload.as_ref().map(|u| u.rows));
+            let words = shape.fill(&growth, &self.sequences);
+            match upload {
+                Some(upload) => (upload.write)(&words),
+                None => shape.views(&Tensor::from_slice(&words, words.len(), self.device())?),
+            }
+        };
+        match prepare() {
+            Ok(metadata) => Ok(Step::new(self, growth, metadata)),
+            Err(error) => {
+                self.sequences.roll_back(growth);
+                Err(error.into())
+            }
+        }
+    }
+
+    /// Starts a sequence with the same tokens as `seq`. They share their blocks, and a partly filled
+    /// one is copied when either writes to it.
+    pub fn fork(&mut self, seq: SeqId) -> Result<SeqId> {
+        self.sequences.fork(seq)
+    }
+
+    /// Keeps only the first `len` tokens, which must be no more than there are.
+    pub fn truncate(&mut self, seq: SeqId, len: usize) -> Result<()> {
+        self.sequences.truncate(seq, len)
+    }
+
+    /// Ends a sequence and gives back its blocks.
+    pub fn free(&mut self, seq: SeqId) -> Result<()> {
+        self.sequences.free(seq)
+    }
+
+    /// The tokens that a sequence holds.
+    pub fn sequence_len(&self, seq: SeqId) -> Result<usize> {
+        Ok(self.sequences.get(seq)?.len)
+    }
+
+    /// Tokens in a block.
+    pub fn block_size(&self) -> usize {
+        self.sequences.block_size
+    }
+
+    /// Where the cache is.
+    pub fn device(&self) -> &Device {
+        &self.storage.device
+    }
+
+    /// How much of the pool is in use. This takes constant time.
+    pub fn usage(&self) -> CacheUsage {
+        let pool = &self.sequences.pool;
+        CacheUsage {
+            total_blocks: pool.total(),
+            used_blocks: pool.total() - pool.free(),
+            free_blocks: pool.free(),
+            cached_blocks: pool.cached(),
+            peak_blocks: pool.peak(),
+            block_bytes: self.storage.block_bytes,
+            sequences: self.sequences.count(),
+        }
+    }
+}
+
+/// Puts a decode step's metadata into tensors that exist already.
+pub(crate) struct Upload<'a> {
+    /// Sequences in those tensors; the rest are padding.
+    pub rows: usize,
+    pub write: &'a dyn Fn(&[u32]) -> candle_core::Result<Metadata>,
+}

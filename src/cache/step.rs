@@ -1,0 +1,173 @@
+use super::{PagedKvCache, metadata::Metadata, sequences::Growth, storage::Layer};
+use crate::paged::{self, PagedBatch};
+use crate::spec::{Check, attention::AttentionOptions, norm::RmsNorm, rope_table::RopeTable};
+use candle_core::{Result, Tensor};
+
+/// One forward pass over new tokens of several sequences.
+///
+/// Attend in every layer, then [`commit`](Self::commit). A step that is dropped instead rolls back,
+/// and leaves every sequence as it was.
+#[derive(Debug)]
+#[must_use = "a step rolls back unless it is committed"]
+pub struct Step<'a> {
+    cache: &'a mut PagedKvCache,
+    growth: Growth,
+    metadata: Metadata,
+}
+
+const CHECK: Check = Check("Step");
+
+impl<'a> Step<'a> {
+    pub(super) fn new(cache: &'a mut PagedKvCache, growth: Growth, metadata: Metadata) -> Self {
+        Self { cache, growth, metadata }
+    }
+
+    /// The `[tokens]` ids, if the step was begun with them.
+    pub fn token_ids(&self) -> Result<&Tensor> {
+        match self.growth.token_ids {
+            Some(_) => Ok(&self.metadata.token_ids),
+            None => Err(CHECK.error("only a step from begin_token_step has token ids")),
+        }
+    }
+
+    /// Each token's position in its sequence, as `[tokens]`.
+    pub fn positions(&self) -> &Tensor {
+        &self.metadata.positions
+    }
+
+    /// Where each sequence's last token is among the step's, as `[seqs]`.
+    pub fn last_token_indices(&self) -> &Tensor {
+        &self.metadata.last_tokens
+    }
+
+    /// The rows of a `[tokens, ..]` tensor at [`last_token_indices`](Self::last_token_indices). In a
+    /// decode step that is every row, and costs nothing.
+    pub fn last_tokens(&self, hidden: &Tensor) -> Result<Tensor> {
+        let tokens = self.metadata.positions.elem_count();
+        if hidden.dims().first() != Some(&tokens) {
+            return Err(CHECK.bad_shape("hidden", hidden, format_args!("[{tokens}, ..]")));
+        }
+        match self.metadata.query_starts {
+            Some(_) => hidden.contiguous()?.index_select(self.last_token_indices(), 0),
+            None => Ok(hidden.clone()),
+        }
+    }
+
+    /// Stores `k` and `v` in `layer`, then attends from `q`. All are `[tokens, heads, dim]`.
+    pub fn attend(
+        &self,
+        layer: usize,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let layer = self.head_layer(layer)?;
+        paged::reshape_and_cache(k, v, &layer.keys, &layer.values, &self.metadata.slots)?;
+        self.attend_stored(layer, q, options)
+    }
+
+    /// [`attend`](Self::attend) from a packed projection, with QK-norm and RoPE in the same launch
+    /// as the store. See [`paged::rope_and_cache`].
+    pub fn attend_qkv(
+        &self,
+        layer: usize,
+        qkv: &Tensor,
+        norms: Option<(&RmsNorm, &RmsNorm)>,
+        rope: &RopeTable,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let (layer, Metadata { positions, slots, .. }) = (self.head_layer(layer)?, &self.metadata);
+        let q =
+            paged::rope_and_cache(qkv, norms, rope, positions, &layer.keys, &layer.values, slots)?;
+        self.attend_stored(layer, &q, options)
+    }
+
+    /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
+    /// [MLA cache](crate::CacheConfig::mla).
+    pub fn store_latent(&self, layer: usize, latent: &Tensor, rope_key: &Tensor) -> Result<()> {
+        let (layer, rope_keys) = self.latent_layer(layer)?;
+        let slots = &self.metadata.slots;
+        CHECK.shape("latent", latent, &[slots.elem_count(), layer.values.dims()[3]])?;
+        CHECK.shape("rope_key", rope_key, &[slots.elem_count(), rope_keys.dims()[3]])?;
+        paged::reshape_and_cache(
+            &latent.unsqueeze(1)?,
+            &rope_key.unsqueeze(1)?,
+            &layer.values,
+            rope_keys,
+            slots,
+        )
+    }
+
+    /// Absorbed attention over what [`store_latent`](Self::store_latent) has stored, this step's
+    /// tokens included.
+    ///
+    /// `q` is `[tokens, heads, latent_dim + rope_dim]`: each head's query multiplied into the latent
+    /// space, then its rotated part. The result is `[tokens, heads, latent_dim]`.
+    pub fn attend_latent(
+        &self,
+        layer: usize,
+        q: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        self.attend_stored(self.latent_layer(layer)?.0, q, options)
+    }
+
+    /// Makes the step's tokens part of their sequences.
+    pub fn commit(mut self) {
+        self.cache.sequences.commit(std::mem::take(&mut self.growth));
+    }
+
+    fn attend_stored(
+        &self,
+        layer: &Layer,
+        q: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let Metadata { block_tables, context_lens, query_starts, positions, .. } = &self.metadata;
+        if q.dims().first() != Some(&positions.elem_count()) {
+            return Err(CHECK.bad_shape(
+                "q",
+                q,
+                format_args!("[{}, heads, dim]", positions.elem_count()),
+            ));
+        }
+        let batch = PagedBatch {
+            query_starts: query_starts.as_ref(),
+            known_query_lens: Some(&self.growth.counts),
+            ..PagedBatch::new(block_tables, context_lens).workspace(&self.cache.workspace)
+        };
+        paged::paged_attention_with(q, &layer.keys, &layer.values, &batch, options)
+    }
+
+    fn layer(&self, index: usize) -> Result<&Layer> {
+        let layers = &self.cache.storage.layers;
+        layers.get(index).ok_or_else(|| {
+            CHECK.mismatch("layer", index, format_args!("less than {}", layers.len()))
+        })
+    }
+
+    fn head_layer(&self, index: usize) -> Result<&Layer> {
+        match self.layer(index)? {
+            Layer { rope_keys: Some(_), .. } => {
+                Err(CHECK.error("an MLA cache takes store_latent and attend_latent"))
+            }
+            layer => Ok(layer),
+        }
+    }
+
+    fn latent_layer(&self, index: usize) -> Result<(&Layer, &Tensor)> {
+        let layer = self.layer(index)?;
+        let rope_keys = layer.rope_keys.as_ref();
+        Ok((
+            layer,
+            rope_keys.ok_or_else(|| CHECK.error("latents need a cache from CacheConfig::mla"))?,
+        ))
+    }
+}
+
+impl Drop for Step<'_> {
+    fn drop(&mut self) {
+        self.cache.sequences.roll_back(std::mem::take(&mut self.growth));
+    }
+}

@@ -1,0 +1,87 @@
+//! The tensors that hold the pool.
+
+use super::CacheError;
+use super::config::{CacheConfig, TokenLayout};
+use candle_core::{DType, Device, Result, Tensor};
+
+/// One layer's blocks, each view `[blocks, block_size, heads, dim]`.
+#[derive(Debug)]
+pub struct Layer {
+    pub keys: Tensor,
+    /// In a latent cache, the leading columns of `keys`.
+    pub values: Tensor,
+    /// The other columns, in a latent cache alone.
+    pub rope_keys: Option<Tensor>,
+}
+
+#[derive(Debug)]
+pub struct Storage {
+    pub layers: Vec<Layer>,
+    pub blocks: usize,
+    pub block_bytes: usize,
+    pub device: Device,
+}
+
+impl Storage {
+    pub fn new(
+        config: &CacheConfig,
+        dtype: DType,
+        device: &Device,
+    ) -> std::result::Result<Self, CacheError> {
+        let (blocks, block_bytes) = config.resolve(dtype)?;
+        let bytes = blocks * block_bytes;
+        let too_large = |cause: &dyn std::fmt::Display| {
+            CacheError::Invalid(format!(
+                "cannot allocate a KV cache of {blocks} blocks, {} MiB. Use fewer blocks, or free \
+                 some memory ({cause})",
+                bytes >> 20
+            ))
+        };
+        // candle aborts the process when the host refuses an allocation, so ask first.
+        if device.is_cpu() {
+            let mut probe = Vec::<u8>::new();
+            probe.try_reserve_exact(bytes).map_err(|cause| too_large(&cause))?;
+            std::hint::black_box(&probe);
+        }
+        let layer =
+            |_| Layer::new(config, blocks, dtype, device).map_err(|cause| too_large(&cause));
+        let layers = (0..config.layers).map(layer).collect::<std::result::Result<_, _>>()?;
+        Ok(Self { layers, blocks, block_bytes, device: device.clone() })
+    }
+
+    pub fn copy_block(&self, from: u32, to: u32) -> Result<()> {
+        for layer in &self.layers {
+            let separate_values = layer.rope_keys.is_none().then_some(&layer.values);
+            for cache in [&layer.keys].into_iter().chain(separate_values) {
+                // candle won't copy within one storage.
+                let block = cache.narrow(0, from as usize, 1)?.force_contiguous()?;
+                cache.slice_set(&block, 0, to as usize)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Layer {
+    fn new(config: &CacheConfig, blocks: usize, dtype: DType, device: &Device) -> Result<Self> {
+        match config.layout {
+            TokenLayout::Heads { kv_heads, head_dim } => {
+                let both = Tensor::zeros(
+                    (2, blocks, config.block_size, kv_heads, head_dim),
+                    dtype,
+                    device,
+                )?;
+                Ok(Self { keys: both.get(0)?, values: both.get(1)?, rope_keys: None })
+            }
+            TokenLayout::Latent { latent_dim, rope_dim } => {
+                let keys = Tensor::zeros(
+                    (blocks, config.block_size, 1, latent_dim + rope_dim),
+                    dtype,
+                    device,
+                )?;
+                let rope_keys = Some(keys.narrow(3, latent_dim, rope_dim)?);
+                Ok(Self { values: keys.narrow(3, 0, latent_dim)?, rope_keys, keys })
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Arithmetic on f32 slices, written so that the compiler vectorises it.
+
+/// Independent accumulators in a reduction: two AVX registers' worth.
+const LANES: usize = 16;
+
+/// Runs `body` compiled for AVX2, where the CPU has it. That reaches only what is inlined into
+/// `body`, so mark the closure and whatever it calls `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = pulp::x86::V3::try_new() {
+        return simd.vectorize(body);
+    }
+    body()
+}
+
+#[inline(always)]
+fn fold(x: &[f32], start: f32, merge: impl Fn(f32, f32) -> f32) -> f32 {
+    let (chunks, rest) = x.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
+    for chunk in chunks {
+        for i in 0..LANES {
+            lanes[i] = merge(lanes[i], chunk[i]);
+        }
+    }
+    rest.iter().fold(fold_lanes(lanes, &merge), |total, &x| merge(total, x))
+}
+
+#[inline(always)]
+fn fold_lanes(mut lanes: [f32; LANES], merge: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for i in 0..width {
+            lanes[i] = merge(lanes[i], lanes[i + width]);
+        }
+    }
+    lanes[0]
+}
+
+/// Terms that one accumulator adds up. Summing blocks keeps a long row's error small.
+const BLOCK: usize = 256 * LANES;
+
+#[inline(always)]
+pub fn sum(x: &[f32]) -> f32 {
+    let mut total = 0.;
+    for block in x.chunks(BLOCK) {
+        total += fold(block, 0., |a, b| a + b);
+    }
+    total
+}
+
+/// At least the lowest finite number, so that subtracting it never makes inf - inf. Ignores NaN.
+#[inline(always)]
+pub fn finite_max(x: &[f32]) -> f32 {
+    fold(x, f32::MIN, |a, b| if b > a { b } else { a })
+}
+
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut total = 0.;
+    for (a, b) in a.chunks(BLOCK).zip(b.chunks(BLOCK)) {
+        let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+        let mut lanes = [0.; LANES];
+        for (a, b) in a.iter().zip(b) {
+            for i in 0..LANES {
+                lanes[i] += a[i] * b[i];
+            }
+        }
+        total += fold_lanes(lanes, |a, b| a + b);
+        for (a, b) in a_rest.iter().zip(b_rest) {
+            total += a * b;
+        }
+    }
+    total
+}
+
+/// `e^x` to about 2 ulp, without branches. Results under 1e-37 become zero.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest integer in the low bits of the mantissa.
+    const ROUND: f32 = 12_582_912.;
+    const LN_2_HIGH: f32 = 0.693_359_4;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    let bounded = x.clamp(-86., 89.);
+    let shifted = bounded * std::f32::consts::LOG2_E + ROUND;
+    let n = shifted - ROUND;
+    let r = bounded - n * LN_2_HIGH - n * LN_2_LOW;
+    // Twice the Taylor series, against half the power, so that n = 128 still has an exponent.
+    let mut series = 2. / 5040.;
+    for coefficient in [2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.] {
+        series = series * r + coefficient;
+    }
+    let half_power = f32::from_bits(shifted.to_bits().wrapping_add(126) << 23);
+    if x < -86. { 0. } else { series * half_power }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1. / (1. + exp(-x))
+}
+
+#[inline(always)]
+pub fn scale(x: &mut [f32], factor: f32) {
+    for x in x {
+        *x *= factor;
+    }
+}
+
+/// A row with nothing in it comes out as zeros.
+#[inline(always)]
+pub fn reciprocal_or_zero(sum: f32) -> f32 {
+    if sum == 0. { 0. } else { 1. / sum }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn exp_is_accurate_over_its_whole_range() {
+        for step in -85_000..88_700 {
+            let x = step as f32 / 1000.;
+            let error = f64::from(super::exp(x)) / f64::from(x).exp() - 1.;
+            assert!(error.abs() < 3e-7, "exp({x}) is off by {error}");
+        }
+        assert_eq!(
+            [f32::NEG_INFINITY, 0., 89., f32::INFINITY].map(super::exp),
+            [0., 1., f32::INFINITY, f32::INFINITY]
+        );
+        assert!(super::exp(f32::NAN).is_nan());
+    }
+}

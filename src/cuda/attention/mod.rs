@@ -1,0 +1,133 @@
+mod plan;
+
+use super::launch::{Grid, Launcher, Queue};
+use super::views::dtype_code;
+use crate::abi::{AttentionParams, Divisor, Heads, MERGE_COLUMNS, MERGE_THREADS, Ptr};
+use crate::inputs::Inputs;
+use crate::spec::attention::AttentionCall;
+use candle_core::{CudaStorage, DType, Result, Storage, Tensor, bail, op::BackpropOp};
+use plan::{Pass, Plan};
+
+/// Where the parts of the scratch begin, in 32-bit words. The item counter is word 0.
+struct ScratchLayout {
+    partial_values: usize,
+    partial_softmax: usize,
+    end: usize,
+}
+
+impl ScratchLayout {
+    fn new(call: &AttentionCall, plan: &Plan) -> Option<Self> {
+        let slots = plan.short.as_ref().map_or(0, |pass| pass.split_slots);
+        let draws_items = plan.long.as_ref().is_some_and(|pass| pass.items > pass.grid.blocks);
+        let rows = slots * plan.short_len * call.sizes.heads;
+        let partial_values = 4;
+        let partial_softmax = (partial_values + rows * call.sizes.value_dim).next_multiple_of(2);
+        (rows > 0 || draws_items).then_some(Self {
+            partial_values,
+            partial_softmax,
+            end: partial_softmax + 2 * rows,
+        })
+    }
+
+    fn buffer(&self, queue: &Queue, call: &AttentionCall) -> Result<Tensor> {
+        let allocate = |words| {
+            let storage = Storage::Cuda(queue.allocate(DType::F32, words)?);
+            Ok(Tensor::from_storage(storage, words, BackpropOp::none(), false))
+        };
+        match call.batch.and_then(|batch| batch.workspace) {
+            Some(workspace) => workspace.buffer(call.query.device(), self.end, allocate),
+            None => allocate(self.end),
+        }
+    }
+}
+
+fn describe(launcher: &mut Launcher, call: &AttentionCall, out: Ptr) -> Result<AttentionParams> {
+    let (sizes, dtype) = (call.sizes, call.query.dtype());
+    let bytes = |elements: usize| (elements * dtype.size_in_bytes()) as u64;
+    let [outer_stride, token_stride, head_stride] = call.result_strides().map(bytes);
+    let (tables, starts) =
+        (call.batch.map(|b| b.block_tables), call.batch.and_then(|b| b.query_starts));
+    let outer_stride = if starts.is_some() { 0 } else { outer_stride };
+    Ok(AttentionParams {
+        query: launcher.heads(&call.query)?,
+        keys: launcher.heads(&call.keys)?,
+        values: launcher.heads(&call.values)?,
+        out: Heads { data: out, outer_stride, token_stride, head_stride, dim_stride: bytes(1) },
+        mask: call.mask.as_ref().map_or(Ok(Heads::default()), |mask| launcher.heads(mask))?,
+        block_tables: launcher.indices(tables)?,
+        table_row_stride: tables.map_or(0, |t| (t.stride()[0] * t.dtype().size_in_bytes()) as u64),
+        context_lens: launcher.indices(call.batch.map(|batch| batch.context_lens))?,
+        query_starts: launcher.indices(starts)?,
+        block_size: Divisor::new(sizes.block_size),
+        group: Divisor::new(sizes.group()),
+        blocks: sizes.blocks as u32,
+        capacity: sizes.capacity as i32,
+        seqs: sizes.seqs as i32,
+        tokens: sizes.tokens as i32,
+        query_len: sizes.tokens as i32,
+        kv_heads: sizes.kv_heads as i32,
+        key_dim: sizes.key_dim as i32,
+        value_dim: sizes.value_dim as i32,
+        dtype: dtype_code(dtype),
+        mask_dtype: call.mask.as_ref().map_or(0, |mask| dtype_code(mask.dtype())),
+        causal: call.options.causal.into(),
+        window: call.options.window.filter(|&window| window < sizes.capacity).unwrap_or(0) as i32,
+        scale: call.options.scale,
+        soft_cap: call.options.soft_cap.unwrap_or(0.),
+        ..AttentionParams::default()
+    })
+}
+
+fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams, counter: Ptr) -> Result<()> {
+    let Ok(items) = i32::try_from(pass.items) else {
+        bail!("attention over {} tiles is more than one launch takes; split the batch", pass.items)
+    };
+    let mut params = AttentionParams {
+        schedule: pass.schedule,
+        row_tiles: pass.row_tiles as i32,
+        value_slices: pass.value_slices as i32,
+        split_slots: pass.split_slots as i32,
+        min_split_keys: pass.min_split_keys as i32,
+        section_heads: pass.section_heads as i32,
+        items: items as u32,
+        ..common
+    };
+    if pass.items > pass.grid.blocks {
+        params.next_item = counter;
+        launcher.zero_word(counter)?;
+    }
+    launcher.launch(&pass.kernel, pass.grid, &params)?;
+    if pass.split_slots == 0 {
+        return Ok(());
+    }
+    let split_seqs = (params.seqs as usize).min(pass.split_slots / 2);
+    let rows = params.short_len as usize * params.kv_heads as usize * params.group.value as usize;
+    let slices = (params.value_dim as usize).div_ceil(MERGE_COLUMNS as usize);
+    launcher.run("merge", "merge", Grid::new(split_seqs * rows * slices, MERGE_THREADS), &params)
+}
+
+pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    let queue = Queue::new(inputs, &call.query)?;
+    let same_storage = std::ptr::eq(inputs.storage(&call.keys)?, inputs.storage(&call.values)?);
+    let plan = Plan::new(&queue.gpu, call, same_storage)?;
+    let layout = ScratchLayout::new(call, &plan);
+    let scratch = layout.as_ref().map(|layout| layout.buffer(&queue, call)).transpose()?;
+    let scratch = scratch.as_ref().map(|tensor| tensor.storage_and_layout().0);
+    let mut result = queue.allocate(call.query.dtype(), call.result_shape().iter().product())?;
+
+    let mut launcher = queue.launcher(inputs);
+    let out = launcher.write(&mut result)?;
+    let mut params = describe(&mut launcher, call, out)?;
+    params.short_len = plan.short_len as i32;
+    let mut counter = 0;
+    if let (Some(layout), Some(Storage::Cuda(storage))) = (layout, scratch.as_deref()) {
+        counter = launcher.shared(storage)?;
+        params.partial_values = counter + 4 * layout.partial_values as u64;
+        params.partial_softmax = counter + 4 * layout.partial_softmax as u64;
+    }
+    for pass in [&plan.long, &plan.short].into_iter().flatten() {
+        run_pass(&launcher, pass, params, counter)?;
+    }
+    drop(launcher);
+    Ok(result)
+}

@@ -1,0 +1,208 @@
+//! Which attention kernels run, and over what grids. Only shapes decide: no length is read.
+
+use crate::abi::{self, Tiling};
+use crate::cuda::launch::Grid;
+use crate::cuda::modules::{Gpu, Kernel};
+use crate::cuda::views::Packing;
+use crate::spec::attention::{AttentionCall, AttentionSizes, KernelTier};
+use candle_core::{DType, Result};
+use std::sync::Arc;
+
+/// Rows for each KV head up to which a sequence's context is split, not its queries tiled.
+const SHORT_ROWS: usize = 64;
+/// Every block reads every length to find its part, so a larger batch is not split.
+const MAX_SPLIT_SEQS: usize = 1024;
+/// A part with fewer keys costs more to merge than it saves.
+const MIN_SPLIT_KEYS: usize = 64;
+
+/// A kernel, before it is given its share of the work.
+struct Variant {
+    kernel: Arc<Kernel>,
+    tiling: Tiling,
+    /// Whether its blocks stay and draw further items.
+    persistent: bool,
+}
+
+/// One launch. The fields are those of `AttentionParams`.
+pub struct Pass {
+    pub kernel: Arc<Kernel>,
+    pub grid: Grid,
+    pub schedule: u32,
+    pub row_tiles: usize,
+    pub value_slices: usize,
+    pub split_slots: usize,
+    pub min_split_keys: usize,
+    pub section_heads: usize,
+    pub items: usize,
+}
+
+pub struct Plan {
+    pub short_len: usize,
+    pub short: Option<Pass>,
+    pub long: Option<Pass>,
+}
+
+struct Planner<'a> {
+    gpu: &'a Gpu,
+    call: &'a AttentionCall<'a>,
+    sizes: AttentionSizes,
+    tier: KernelTier,
+    /// Whether V is the leading columns of K.
+    latent: bool,
+}
+
+impl Plan {
+    pub fn new(gpu: &Gpu, call: &AttentionCall, same_storage: bool) -> Result<Self> {
+        let (keys, values) = (call.keys.layout(), call.values.layout());
+        let latent = same_storage
+            && (keys.start_offset(), keys.stride()) == (values.start_offset(), values.stride())
+            && call.sizes.value_dim <= call.sizes.key_dim;
+        let planner = Planner { gpu, call, sizes: call.sizes, tier: best_tier(gpu, call), latent };
+        let (short_len, any_long) = planner.divide_batch();
+        Ok(Self {
+            short_len,
+            short: (short_len > 0).then(|| planner.short_pass(short_len)).transpose()?,
+            long: any_long.then(|| planner.long_pass()).transpose()?,
+        })
+    }
+}
+
+fn best_tier(gpu: &Gpu, call: &AttentionCall) -> KernelTier {
+    let dtype = call.query.dtype();
+    let mut packing = Packing::new(dtype);
+    packing.tensors([&call.query, &call.keys, &call.values]);
+    let tuned = packing.wide
+        && dtype != DType::F32
+        && dtype == call.keys.dtype()
+        && call.options.scale >= 1e-20;
+    let tier = match tuned && gpu.has_mma() {
+        true if gpu.has_wgmma() && call.mask.is_none() => KernelTier::Hopper,
+        true => KernelTier::Mma,
+        false => KernelTier::General,
+    };
+    tier.min(call.options.max_tier.unwrap_or(tier))
+}
+
+impl Planner<'_> {
+    /// The most queries of a short sequence (zero if there is none), and whether any may be long.
+    fn divide_batch(&self) -> (usize, bool) {
+        let AttentionSizes { seqs, tokens, .. } = self.sizes;
+        // A few tokens of a latent model are many rows, but their kernel takes any number.
+        let limit = (SHORT_ROWS / self.sizes.group()).max(if self.latent { 8 } else { 1 });
+        let batch = self.call.batch.filter(|batch| batch.query_starts.is_some());
+        match batch.map(|batch| batch.known_query_lens) {
+            None if tokens <= limit => (tokens, false),
+            None => (0, true),
+            Some(Some(lens)) => {
+                let longest_short = lens.iter().copied().filter(|&len| len <= limit).max();
+                (longest_short.unwrap_or(0), lens.iter().any(|&len| len > limit))
+            }
+            Some(None) if seqs == 1 && tokens > limit => (0, true),
+            Some(None) => {
+                let mean = tokens.div_ceil(seqs);
+                let short_len = if mean <= limit { mean } else { 1 };
+                (short_len, tokens > short_len)
+            }
+        }
+    }
+
+    fn variant(&self, long: bool) -> Result<Variant> {
+        use KernelTier::{Hopper, Mma};
+        let AttentionSizes { key_dim, value_dim, .. } = self.sizes;
+        // A kernel for much wider heads would spend most of its time on padding.
+        let snug =
+            |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
+        let families: [(bool, KernelTier, &'static str, &str, &[Tiling]); 5] = [
+            (long, Hopper, "hopper_prefill", "hopper_prefill", abi::HOPPER_PREFILL),
+            (long, Mma, "prefill", "prefill", abi::PREFILL),
+            (!long, Mma, "decode", "decode", abi::DECODE),
+            (self.latent, Hopper, "hopper_latent", "hopper_latent", abi::HOPPER_LATENT),
+            (self.latent, Mma, "decode", "decode_latent", abi::DECODE_LATENT),
+        ];
+        let usable =
+            families.into_iter().filter(|&(applies, tier, ..)| applies && tier <= self.tier);
+        for (_, tier, module, stem, tilings) in usable {
+            let slices = if stem == "decode_latent" { 2 } else { 1 };
+            let fits = |t: &&Tiling| {
+                key_dim <= t.key_dim as usize && value_dim <= slices * t.value_dim as usize
+            };
+            let Some(&tiling) = tilings.iter().find(fits).filter(|t| tier < Hopper || snug(t))
+            else {
+                continue;
+            };
+            let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
+            let (dtype, scores) =
+                (self.call.query.dtype().as_str(), if adjusted { "adjusted" } else { "plain" });
+            let name = format!("{stem}_{dtype}_{}_{}_{scores}", tiling.key_dim, tiling.value_dim);
+            return self.load(module, &name, tiling);
+        }
+        self.load(
+            "general",
+            &format!("general_{}", self.call.keys.dtype().as_str()),
+            abi::GENERAL[0],
+        )
+    }
+
+    fn load(&self, module: &'static str, name: &str, tiling: Tiling) -> Result<Variant> {
+        let kernel = self.gpu.kernel(module, name, tiling.threads, tiling.shared_bytes)?;
+        Ok(Variant { kernel, tiling, persistent: module == "hopper_prefill" })
+    }
+
+    fn pass(&self, variant: Variant, schedule: u32, row_tiles: usize) -> Pass {
+        let Tiling { threads, shared_bytes, keys, value_dim, .. } = variant.tiling;
+        let value_slices = self.sizes.value_dim.div_ceil(value_dim as usize);
+        let items = self.sizes.kv_heads.saturating_mul(row_tiles).saturating_mul(value_slices);
+        let blocks =
+            if variant.persistent { items.min(variant.kernel.resident_blocks) } else { items };
+        Pass {
+            kernel: variant.kernel,
+            grid: Grid { shared_bytes, ..Grid::new(blocks, threads) },
+            schedule,
+            row_tiles,
+            value_slices,
+            split_slots: 0,
+            min_split_keys: MIN_SPLIT_KEYS.max(keys as usize),
+            section_heads: 1,
+            items,
+        }
+    }
+
+    fn short_pass(&self, short_len: usize) -> Result<Pass> {
+        let variant = self.variant(false)?;
+        let AttentionSizes { seqs, capacity, .. } = self.sizes;
+        let row_tiles = (short_len * self.sizes.group()).div_ceil(variant.tiling.rows as usize);
+        let mut pass = self.pass(variant, abi::SCHEDULE_SHORT, row_tiles);
+
+        let longest = self
+            .call
+            .options
+            .window
+            .map_or(capacity, |w| capacity.min(w.saturating_add(short_len)));
+        let (most_parts, slots) =
+            (longest.div_ceil(pass.min_split_keys), pass.kernel.resident_blocks / pass.items);
+        // Dense contexts are all alike, so the host can tell that none would be split.
+        let fewest_slots = if self.call.batch.is_some() { 2 } else { 2 * seqs };
+        if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {
+            pass.split_slots = slots.min(most_parts * seqs);
+        }
+        pass.items = pass.items.saturating_mul(seqs + pass.split_slots);
+        pass.grid.blocks = pass.items;
+        Ok(pass)
+    }
+
+    fn long_pass(&self) -> Result<Pass> {
+        let variant = self.variant(true)?;
+        let AttentionSizes { seqs, tokens, kv_heads, key_dim, value_dim, capacity, .. } =
+            self.sizes;
+        let (rows, tile_rows) = (tokens * self.sizes.group(), variant.tiling.rows as usize);
+        let row_tiles = match self.call.batch {
+            Some(_) => rows / tile_rows + seqs,
+            None => rows.div_ceil(tile_rows) * seqs,
+        };
+        let head_bytes =
+            capacity.saturating_mul((key_dim + value_dim) * self.call.keys.dtype().size_in_bytes());
+        let fitting = (self.gpu.l2_bytes / 3 / head_bytes.max(1)).min(kv_heads);
+        let section_heads = (1..=fitting).rfind(|heads| kv_heads % heads == 0).unwrap_or(1);
+        Ok(Pass { section_heads, ..self.pass(variant, abi::SCHEDULE_LONG, row_tiles) })
+    }
+}

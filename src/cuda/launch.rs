@@ -1,0 +1,183 @@
+//! The one place where device memory is allocated, addressed and handed to a kernel.
+//!
+//! Safety rests on three rules. Every address in a kernel's parameters comes from a [`Launcher`],
+//! which keeps the buffer borrowed until the launch is queued. Every extent comes from a checked
+//! call. And kernels bound every index that they read from device memory.
+
+use super::modules::{Gpu, Kernel};
+use crate::abi::Ptr;
+use crate::inputs::Inputs;
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::{CudaDevice, CudaStorage, DType, Error, Layout, Result, Tensor, bail};
+use cudarc::driver::sys::{self, CUlaunchAttribute, CUlaunchAttributeID, CUresult};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
+use std::sync::Arc;
+
+pub const OUT_OF_MEMORY: &str = "the GPU is out of memory. Use a smaller batch, cache or dtype, \
+                                 or stop whatever else is using it";
+
+/// The stream that an op runs on, and its GPU.
+pub struct Queue<'a> {
+    pub device: &'a CudaDevice,
+    pub gpu: Arc<Gpu>,
+    stream: Arc<CudaStream>,
+}
+
+impl<'a> Queue<'a> {
+    pub fn new(inputs: &Inputs<'a, CudaStorage>, tensor: &Tensor) -> Result<Self> {
+        Self::on(&inputs.storage(tensor)?.device)
+    }
+
+    pub fn on(device: &'a CudaDevice) -> Result<Self> {
+        let stream = device.cuda_stream();
+        Ok(Self { device, gpu: Gpu::of(stream.context())?, stream })
+    }
+
+    /// Uninitialised memory, all of which the caller's kernel must write before anything reads it.
+    pub fn allocate(&self, dtype: DType, len: usize) -> Result<CudaStorage> {
+        if len.checked_mul(dtype.size_in_bytes()).is_none_or(|bytes| bytes > isize::MAX as usize) {
+            bail!("cannot allocate {len} elements: {OUT_OF_MEMORY}");
+        }
+        let slice = match dtype {
+            DType::F32 => CudaStorageSlice::F32(self.slice(len)?),
+            DType::F16 => CudaStorageSlice::F16(self.slice(len)?),
+            DType::BF16 => CudaStorageSlice::BF16(self.slice(len)?),
+            DType::U32 => CudaStorageSlice::U32(self.slice(len)?),
+            _ => bail!("there is no CUDA kernel for {dtype:?}"),
+        };
+        Ok(CudaStorage { slice, device: self.device.clone() })
+    }
+
+    fn slice<T: DeviceRepr>(&self, len: usize) -> Result<CudaSlice<T>> {
+        // SAFETY: any bits are a valid number, and see `allocate`.
+        match unsafe { self.stream.alloc(len) } {
+            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::Msg(
+                format!("cannot allocate {} bytes: {OUT_OF_MEMORY}", len * size_of::<T>()),
+            )),
+            result => result.w(),
+        }
+    }
+
+    pub fn launcher<'b>(&'b self, inputs: &'b Inputs<'b, CudaStorage>) -> Launcher<'b> {
+        Launcher { gpu: &self.gpu, stream: &self.stream, inputs, guards: Vec::with_capacity(8) }
+    }
+}
+
+/// How many blocks run, and how.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub blocks: usize,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub cluster: u32,
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: u32) -> Self {
+        Self { blocks, threads, shared_bytes: 0, cluster: 1 }
+    }
+}
+
+/// Hands out addresses, and launches the kernels that use them.
+pub struct Launcher<'a> {
+    gpu: &'a Gpu,
+    stream: &'a CudaStream,
+    inputs: &'a Inputs<'a, CudaStorage>,
+    /// Each records, when dropped, that the stream has used its buffer.
+    guards: Vec<SyncOnDrop<'a>>,
+}
+
+macro_rules! with_slice {
+    ($storage:expr, $slice:ident => $body:expr) => {
+        match $storage {
+            CudaStorageSlice::F32($slice) => $body,
+            CudaStorageSlice::F16($slice) => $body,
+            CudaStorageSlice::BF16($slice) => $body,
+            CudaStorageSlice::U8($slice) => $body,
+            CudaStorageSlice::U32($slice) => $body,
+            CudaStorageSlice::I32($slice) => $body,
+            CudaStorageSlice::I64($slice) => $body,
+            _ => bail!("there is no CUDA kernel for this dtype"),
+        }
+    };
+}
+
+/// Bytes from the start of a storage to the first element of a view.
+pub fn start_of(layout: &Layout, dtype: DType) -> u64 {
+    (layout.start_offset() * dtype.size_in_bytes()) as u64
+}
+
+impl<'a> Launcher<'a> {
+    /// The address of a tensor's first element.
+    pub fn read(&mut self, tensor: &Tensor) -> Result<Ptr> {
+        Ok(self.shared(self.inputs.storage(tensor)?)? + start_of(tensor.layout(), tensor.dtype()))
+    }
+
+    /// The address of a storage that is read, or that only this stream ever writes.
+    pub fn shared(&mut self, storage: &'a CudaStorage) -> Result<Ptr> {
+        let (address, guard) = with_slice!(&storage.slice, slice => slice.device_ptr(self.stream));
+        self.guards.push(guard);
+        Ok(address)
+    }
+
+    /// The address of a storage that is written.
+    pub fn write(&mut self, storage: &'a mut CudaStorage) -> Result<Ptr> {
+        let (address, guard) =
+            with_slice!(&mut storage.slice, slice => slice.device_ptr_mut(self.stream));
+        self.guards.push(guard);
+        Ok(address)
+    }
+
+    /// Zeroes the 32-bit word at an address that this launcher gave out for writing.
+    pub fn zero_word(&self, address: Ptr) -> Result<()> {
+        // SAFETY: see the module's rules.
+        unsafe { sys::cuMemsetD32Async(address, 0, 1, self.stream.cu_stream()) }.result().w()
+    }
+
+    /// Loads and launches the kernel `name`, whose one argument is a `P`.
+    pub fn run<P: Copy>(
+        &self,
+        module: &'static str,
+        name: &str,
+        grid: Grid,
+        params: &P,
+    ) -> Result<()> {
+        self.launch(&*self.gpu.kernel(module, name, grid.threads, grid.shared_bytes)?, grid, params)
+    }
+
+    pub fn launch<P: Copy>(&self, kernel: &Kernel, grid: Grid, params: &P) -> Result<()> {
+        let Ok(blocks @ 1..) = i32::try_from(grid.blocks) else {
+            bail!("a launch of {} blocks is more than CUDA allows; split the input", grid.blocks)
+        };
+        // SAFETY: these are plain C data, for which zeros are valid.
+        let mut attributes: [CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        // Every kernel waits for the one before it by itself: see `await_previous_kernel`.
+        attributes[0].id =
+            CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        attributes[1].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[1].value.clusterDim.x = grid.cluster;
+        attributes[1].value.clusterDim.y = 1;
+        attributes[1].value.clusterDim.z = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes,
+            hStream: self.stream.cu_stream(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: u32::from(self.gpu.has_clusters()) + u32::from(grid.cluster > 1),
+        };
+        let mut arguments = [std::ptr::from_ref(params).cast_mut().cast()];
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the driver copies `params` before it returns, and see the module's rules.
+        let status = unsafe {
+            let function = kernel.function.cu_function();
+            sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut())
+        };
+        status.result().w()
+    }
+}

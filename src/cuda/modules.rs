@@ -1,0 +1,166 @@
+//! The compiled kernels, and their loading onto a GPU.
+//!
+//! What is loaded is kept for the life of the process. It is the library's only process-wide state,
+//! and it is code: nothing in it changes once it is there.
+
+use candle_core::cuda::WrapErr;
+use candle_core::{Error, Result, bail};
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUresult};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
+use cudarc::nvrtc::Ptx;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+struct Image {
+    name: &'static str,
+    cubin: &'static [u8],
+    /// For a GPU newer than the one that `cubin` was built for.
+    ptx: &'static str,
+}
+
+include!(concat!(env!("OUT_DIR"), "/images.rs"));
+
+/// One GPU, and the kernels that have been loaded onto it.
+pub struct Gpu {
+    context: Arc<CudaContext>,
+    /// The card's compute capability, as in 90.
+    card_arch: u32,
+    pub multiprocessors: usize,
+    pub l2_bytes: usize,
+    modules: Mutex<HashMap<&'static str, Arc<CudaModule>>>,
+    kernels: Mutex<HashMap<String, Arc<Kernel>>>,
+}
+
+pub struct Kernel {
+    pub function: CudaFunction,
+    /// Blocks that the whole GPU holds at once, at the size with which it was first asked for.
+    pub resident_blocks: usize,
+}
+
+/// A panic elsewhere cannot leave a table of loaded code half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gpu {
+    pub fn of(context: &Arc<CudaContext>) -> Result<Arc<Self>> {
+        static GPUS: Mutex<Vec<Arc<Gpu>>> = Mutex::new(Vec::new());
+        let mut gpus = lock(&GPUS);
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.context.cu_ctx() == context.cu_ctx()) {
+            return Ok(gpu.clone());
+        }
+        let attribute = |which| context.attribute(which).w().map(|value| value as usize);
+        let (major, minor) = context.compute_capability().w()?;
+        let gpu = Arc::new(Self {
+            context: context.clone(),
+            card_arch: (10 * major + minor) as u32,
+            multiprocessors: attribute(
+                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            )?,
+            l2_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            modules: Mutex::default(),
+            kernels: Mutex::default(),
+        });
+        gpus.push(gpu.clone());
+        Ok(gpu)
+    }
+
+    /// `mma.sync` on 16 x 8 x 16 tiles, and `cp.async`.
+    pub fn has_mma(&self) -> bool {
+        ARCH >= 80
+    }
+
+    /// Clusters, and launches that overlap the kernel before them.
+    pub fn has_clusters(&self) -> bool {
+        ARCH >= 90
+    }
+
+    pub fn has_wgmma(&self) -> bool {
+        ARCH == 90 && self.card_arch == 90
+    }
+
+    /// Loads a kernel, if this is its first use.
+    pub fn kernel(
+        &self,
+        module: &'static str,
+        name: &str,
+        threads: u32,
+        shared_bytes: u32,
+    ) -> Result<Arc<Kernel>> {
+        let mut kernels = lock(&self.kernels);
+        if let Some(kernel) = kernels.get(name) {
+            return Ok(kernel.clone());
+        }
+        self.context.bind_to_thread().w()?;
+        let function = self.module(module)?.load_function(name).w()?;
+        if shared_bytes > 0 {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            function.set_attribute(limit, shared_bytes as i32).w()?;
+        }
+        let each = function.occupancy_max_active_blocks_per_multiprocessor(
+            threads,
+            shared_bytes as usize,
+            None,
+        );
+        let resident_blocks = each.w()?.max(1) as usize * self.multiprocessors;
+        let kernel = Arc::new(Kernel { function, resident_blocks });
+        kernels.insert(name.into(), kernel.clone());
+        Ok(kernel)
+    }
+
+    fn module(&self, name: &'static str) -> Result<Arc<CudaModule>> {
+        let mut modules = lock(&self.modules);
+        if let Some(module) = modules.get(name) {
+            return Ok(module.clone());
+        }
+        let Some(image) = IMAGES.iter().find(|image| image.name == name) else {
+            bail!("internal error: the {name} kernels were not built for sm_{ARCH}")
+        };
+        // Machine code runs within its major version alone; past that, the driver compiles.
+        let code = match self.card_arch / 10 == ARCH / 10 {
+            true => Ptx::from_binary(
+                std::env::var("TUNE_DIR")
+                    .ok()
+                    .and_then(|d| std::fs::read(format!("{d}/{name}.cubin")).ok())
+                    .unwrap_or(image.cubin.to_vec()),
+            ),
+            false => Ptx::from_src(image.ptx),
+        };
+        let module = self.context.load_module(code).map_err(|e| explain(e, self.card_arch))?;
+        modules.insert(name, module.clone());
+        Ok(module)
+    }
+}
+
+/// Says what to do about a module that would not load.
+fn explain(error: DriverError, card_arch: u32) -> Error {
+    let advice = match error.0 {
+        _ if card_arch < ARCH => format!(
+            "they were built for sm_{ARCH} and this GPU is sm_{card_arch}. Build again with \
+             CUDA_COMPUTE_CAP={card_arch}"
+        ),
+        CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUresult::CUDA_ERROR_INVALID_IMAGE => {
+            "the driver is older than the CUDA toolkit that built them. Update the driver, or \
+             build with a toolkit no newer than the version that nvidia-smi shows"
+                .into()
+        }
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => super::launch::OUT_OF_MEMORY.into(),
+        _ => "the driver refused them".into(),
+    };
+    Error::Msg(format!("cannot load candle-fused's kernels ({:?}): {advice}", error.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn load_failures_say_what_to_do() {
+        let message = |code, card| explain(DriverError(code), card).to_string();
+        assert!(
+            message(CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION, ARCH)
+                .contains("Update the driver")
+        );
+        assert!(message(CUresult::CUDA_ERROR_INVALID_PTX, 70).contains("CUDA_COMPUTE_CAP=70"));
+    }
+}

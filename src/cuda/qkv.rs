@@ -1,0 +1,94 @@
+use super::launch::{Grid, Launcher, Queue, start_of};
+use super::views::{self, Packing, dtype_code};
+use crate::abi::{Divisor, Heads, MAP_THREADS, QKV_HEADS_PER_THREAD, QkvParams, QkvPart};
+use crate::inputs::{CachesMut, Inputs};
+use crate::spec::qkv::QkvCall;
+use candle_core::{CudaStorage, DType, Layout, Result};
+
+fn packing(call: &QkvCall) -> Packing {
+    let mut packing = Packing::new(call.parts[0].source.dtype());
+    for part in &call.parts {
+        packing.tensors([&part.source].into_iter().chain(part.norm.map(|norm| norm.weight())));
+    }
+    packing.tensors(call.store.iter().flat_map(|store| store.caches));
+    packing.columns(call.rotation.map_or(0, |rotation| rotation.table.dim() / 2));
+    packing
+}
+
+fn cache_views<'a>(
+    launcher: &mut Launcher<'a>,
+    caches: CachesMut<'a, CudaStorage>,
+    dtype: DType,
+) -> Result<[Heads; 2]> {
+    let keys = launcher.write(caches.keys)?;
+    let values = caches.values.map_or(Ok(keys), |values| launcher.write(values))?;
+    let view = |base, layout| views::heads(base + start_of(layout, dtype), layout, dtype);
+    Ok([view(keys, caches.layouts[0]), view(values, caches.layouts[1])])
+}
+
+/// Returns the parts that go to no cache, if there are any.
+pub fn qkv(
+    call: &QkvCall,
+    inputs: &Inputs<CudaStorage>,
+    caches: Option<CachesMut<CudaStorage>>,
+) -> Result<Option<CudaStorage>> {
+    let first = &call.parts[0];
+    let (queue, dtype, packing) =
+        (Queue::new(inputs, &first.source)?, first.source.dtype(), packing(call));
+    let cache_dtype = call.store.map_or(dtype, |store| store.caches[0].dtype());
+    let mut result =
+        (call.result_len() > 0).then(|| queue.allocate(dtype, call.result_len())).transpose()?;
+
+    let mut launcher = queue.launcher(inputs);
+    let caches =
+        caches.map(|caches| cache_views(&mut launcher, caches, cache_dtype)).transpose()?;
+    let mut out = result.as_mut().map_or(Ok(0), |result| launcher.write(result))?;
+    let mut parts = [QkvPart { first_group: u32::MAX, ..QkvPart::default() }; 3];
+    let (mut groups, mut widest) = (0, 1);
+    for (part, params) in call.parts.iter().zip(&mut parts) {
+        let [_, heads, dim] = part.dims();
+        let cache = part.cache.zip(caches).map(|(which, caches)| caches[which]);
+        let columns = call.rotation.filter(|_| part.rotated).map_or(0..0, |r| r.table.columns(dim));
+        *params = QkvPart {
+            source: launcher.heads(&part.source)?,
+            destination: cache.unwrap_or(views::heads(
+                out,
+                &Layout::contiguous(part.source.shape()),
+                dtype,
+            )),
+            norm: launcher.norm_weight(part.norm)?,
+            heads: heads as u32,
+            dim: dim as u32,
+            rotary_start: columns.start as u32,
+            rotary_dim: columns.len() as u32,
+            first_group: groups as u32,
+            cached: cache.is_some().into(),
+            destination_dtype: dtype_code(if cache.is_some() { cache_dtype } else { dtype }),
+        };
+        if cache.is_none() {
+            out += (part.source.elem_count() * dtype.size_in_bytes()) as u64;
+        }
+        groups += heads.div_ceil(QKV_HEADS_PER_THREAD as usize);
+        widest = widest.max(dim);
+    }
+
+    let lanes = widest.div_ceil(2 * packing.size()).next_power_of_two().min(32);
+    let all_groups = first.dims()[0] * groups;
+    let params = QkvParams {
+        parts,
+        positions: launcher.indices(call.rotation.map(|rotation| rotation.positions))?,
+        slots: launcher.indices(call.store.map(|store| store.slots))?,
+        table: call.rotation.map_or(Ok(0), |rotation| launcher.read(&rotation.table.angles))?,
+        groups: all_groups as u64,
+        groups_per_token: Divisor::new(groups),
+        block_size: Divisor::new(call.store.map_or(1, |store| store.block_size())),
+        table_positions: call.rotation.map_or(0, |rotation| rotation.table.positions() as u32),
+        slot_count: call.store.map_or(0, |store| store.slot_count() as u32),
+        lanes_per_group_log2: lanes.ilog2(),
+        interleaved: call.rotation.is_some_and(|rotation| rotation.table.interleaved).into(),
+    };
+    let grid = Grid::new((all_groups * lanes).div_ceil(MAP_THREADS as usize), MAP_THREADS);
+    launcher.run("qkv", &packing.kernel_name("qkv"), grid, &params)?;
+    drop(launcher);
+    Ok(result)
+}

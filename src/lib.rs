@@ -1,0 +1,34 @@
+//! Fused CUDA kernels and a paged KV cache for [candle](https://github.com/huggingface/candle).
+//!
+//! | Where | What |
+//! |---|---|
+//! | [`ops`], [`rotary_emb`], [`RmsNorm`] | candle-nn's paths and signatures, and fused ops |
+//! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
+//! | [`paged`] | Paged attention for engines that keep their own tables |
+//! | [`mod@reference`] | Every op as plain tensor math |
+//!
+//! Everything runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
+#![warn(missing_docs)]
+#![deny(unsafe_code)]
+
+#[cfg(feature = "cuda")]
+mod abi;
+mod cache;
+mod cpu;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod cuda;
+mod dispatch;
+mod inputs;
+pub mod ops;
+pub mod paged;
+pub mod reference;
+pub mod rotary_emb;
+mod spec;
+
+pub use cache::{CacheConfig, CacheError, CacheUsage, PagedKvCache, SeqId, Step};
+pub use ops::norm::load_rms_norm as rms_norm;
+pub use spec::attention::{AttentionOptions, KernelTier};
+pub use spec::norm::RmsNorm;
+pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
+pub use spec::workspace::Workspace;

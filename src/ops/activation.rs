@@ -1,0 +1,87 @@
+use super::{addressable, kernel};
+use crate::spec::activation::{Activation, ActivationCall};
+use crate::{dispatch, reference};
+use candle_core::{Result, Tensor};
+use tracing::trace_span;
+
+kernel!(ActivationCall, activation::activation, |call| [&call.gate].into_iter().chain(&call.up));
+
+fn run(call: &ActivationCall) -> Result<Tensor> {
+    dispatch::run(call, &call.gate, call.gate.shape(), || reference::activation::evaluate(call))
+}
+
+fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    run(&ActivationCall::gated(activation, &*addressable(gate)?, &*addressable(up)?)?)
+}
+
+/// `xs * sigmoid(xs)`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let xs = Tensor::new(&[0f32, 32.], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::silu(&xs)?.to_vec1::<f32>()?, [0., 32.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("silu").entered();
+    run(&ActivationCall::silu(&*addressable(xs)?)?)
+}
+
+/// `silu(gate) * up`, where those are the first and second halves of the last dimension.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let xs = Tensor::new(&[0f32, 32., 5., 2.], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::swiglu(&xs)?.to_vec1::<f32>()?, [0., 64.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("swiglu").entered();
+    let mut call = ActivationCall::swiglu(xs)?;
+    for half in [&mut call.gate].into_iter().chain(&mut call.up) {
+        *half = addressable(half)?.into_owned();
+    }
+    run(&call)
+}
+
+/// `silu(gate) * up`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let gate = Tensor::new(&[0f32, 32.], &Device::Cpu)?;
+/// let up = Tensor::new(&[5f32, 2.], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::silu_mul(&gate, &up)?.to_vec1::<f32>()?, [0., 64.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("silu_mul").entered();
+    gated(Activation::Silu, gate, up)
+}
+
+/// `gelu(gate) * up`, with the tanh approximation that `Tensor::gelu` and Gemma use.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let gate = Tensor::new(&[0f32, 32.], &Device::Cpu)?;
+/// let up = Tensor::new(&[5f32, 2.], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::gelu_mul(&gate, &up)?.to_vec1::<f32>()?, [0., 64.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("gelu_mul").entered();
+    gated(Activation::GeluTanh, gate, up)
+}
+
+/// `gelu(gate) * up`, with the exact GELU of `Tensor::gelu_erf`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let gate = Tensor::new(&[0f32, 32.], &Device::Cpu)?;
+/// let up = Tensor::new(&[5f32, 2.], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::gelu_erf_mul(&gate, &up)?.to_vec1::<f32>()?, [0., 64.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn gelu_erf_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("gelu_erf_mul").entered();
+    gated(Activation::GeluErf, gate, up)
+}

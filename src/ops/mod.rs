@@ -1,0 +1,56 @@
+//! Drop-in replacements for `candle_nn::ops`, and fused ops.
+//!
+//! Every op takes f32, f16 or bf16 in views of any strides, accumulates in f32, and returns a
+//! contiguous tensor. On CUDA it neither waits for the device nor uploads anything. An input that
+//! tracks gradients, is in f64 or is on Metal goes through [`reference`](mod@crate::reference).
+
+pub(crate) mod activation;
+pub(crate) mod attention;
+pub(crate) mod norm;
+pub(crate) mod qkv;
+
+pub use activation::{gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
+pub use attention::sdpa;
+pub use norm::{add_rms_norm, rms_norm, softmax_last_dim};
+pub use qkv::{qk_norm, qk_norm_rope, qk_rope};
+
+use candle_core::{Result, Tensor};
+use std::borrow::Cow;
+
+/// Kernels follow the strides of up to five dimensions. A strided view with more is copied.
+fn addressable(x: &Tensor) -> Result<Cow<'_, Tensor>> {
+    Ok(if x.rank() > 5 { Cow::Owned(x.contiguous()?) } else { Cow::Borrowed(x) })
+}
+
+/// Implements [`Kernel`](crate::dispatch::Kernel) for a checked call, by the function of the same
+/// path in `cpu` and in `cuda`.
+macro_rules! kernel {
+    ($call:ty, $module:ident::$function:ident, |$this:ident| $tensors:expr) => {
+        impl $crate::dispatch::Kernel for $call {
+            fn name(&self) -> &'static str {
+                self.check.0
+            }
+
+            fn tensors(&self) -> Vec<&candle_core::Tensor> {
+                let $this = self;
+                $tensors.into_iter().collect()
+            }
+
+            fn cpu_fwd(
+                &self,
+                inputs: &$crate::inputs::Inputs<candle_core::CpuStorage>,
+            ) -> candle_core::Result<candle_core::CpuStorage> {
+                $crate::cpu::$module::$function(self, inputs)
+            }
+
+            #[cfg(feature = "cuda")]
+            fn cuda_fwd(
+                &self,
+                inputs: &$crate::inputs::Inputs<candle_core::CudaStorage>,
+            ) -> candle_core::Result<candle_core::CudaStorage> {
+                $crate::cuda::$module::$function(self, inputs)
+            }
+        }
+    };
+}
+pub(crate) use kernel;

@@ -1,0 +1,42 @@
+use super::{computed_wide, widened};
+use crate::spec::activation::{Activation, ActivationCall};
+use candle_core::{Result, Tensor};
+
+pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
+    computed_wide(&call.gate, |gate| {
+        let activated = match call.activation {
+            Activation::Silu => gate.silu()?,
+            Activation::GeluTanh => gate.gelu()?,
+            Activation::GeluErf => gate.gelu_erf()?,
+        };
+        match &call.up {
+            Some(up) => activated * widened(up)?,
+            None => Ok(activated),
+        }
+    })
+}
+
+/// Defines [`ops::silu`](crate::ops::silu).
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::silu(xs)?)
+}
+
+/// Defines [`ops::swiglu`](crate::ops::swiglu).
+pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::swiglu(xs)?)
+}
+
+/// Defines [`ops::silu_mul`](crate::ops::silu_mul).
+pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::gated(Activation::Silu, gate, up)?)
+}
+
+/// Defines [`ops::gelu_mul`](crate::ops::gelu_mul).
+pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::gated(Activation::GeluTanh, gate, up)?)
+}
+
+/// Defines [`ops::gelu_erf_mul`](crate::ops::gelu_erf_mul).
+pub fn gelu_erf_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::gated(Activation::GeluErf, gate, up)?)
+}

@@ -1,0 +1,39 @@
+//! Every op as plain tensor math: its readable definition.
+//!
+//! These take the same arguments as their fused twins, and run in their place on Metal, in f64, and
+//! when an input tracks gradients. Half precision is computed in f32 and rounded once. Index tensors
+//! are read on the host, which waits for the device.
+
+pub(crate) mod activation;
+pub(crate) mod attention;
+pub(crate) mod norm;
+pub(crate) mod qkv;
+pub(crate) mod rope;
+
+pub use activation::{gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
+pub use attention::{paged_attention, paged_attention_with, sdpa};
+pub use norm::{add_rms_norm, rms_norm, softmax_last_dim};
+pub use qkv::{qk_norm, qk_norm_rope, qk_rope, reshape_and_cache, rope_and_cache};
+pub use rope::{rope, rope_i, rope_thd};
+
+use candle_core::{DType, Device, Result, Tensor};
+
+/// `x` in the dtype that arithmetic is done in.
+fn widened(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
+}
+
+/// Applies `math` to a widened `x`, and rounds the result to `x`'s dtype.
+fn computed_wide(x: &Tensor, math: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    if x.elem_count() == 0 {
+        return Ok(x.clone());
+    }
+    math(widened(x)?)?.to_dtype(x.dtype())
+}
+
+fn read_indices(indices: &Tensor) -> Result<Vec<i64>> {
+    if indices.elem_count() == 0 {
+        return Ok(Vec::new());
+    }
+    indices.to_device(&Device::Cpu)?.to_dtype(DType::I64)?.flatten_all()?.to_vec1()
+}

@@ -1,0 +1,49 @@
+//! Activations, alone or gating a second tensor.
+
+use super::Check;
+use candle_core::{D, Result, Tensor};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+    GeluErf,
+}
+
+pub struct ActivationCall {
+    pub check: Check,
+    pub activation: Activation,
+    pub gate: Tensor,
+    pub up: Option<Tensor>,
+}
+
+impl ActivationCall {
+    pub fn silu(x: &Tensor) -> Result<Self> {
+        let check = Check("silu");
+        check.float("x", x)?;
+        Ok(Self { check, activation: Activation::Silu, gate: x.clone(), up: None })
+    }
+
+    pub fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Self> {
+        let check = Check(match activation {
+            Activation::Silu => "silu_mul",
+            Activation::GeluTanh => "gelu_mul",
+            Activation::GeluErf => "gelu_erf_mul",
+        });
+        check.float("gate", gate)?;
+        check.shape("up", up, gate.dims())?;
+        check.alike("up", up, gate)?;
+        Ok(Self { check, activation, gate: gate.clone(), up: Some(up.clone()) })
+    }
+
+    pub fn swiglu(x: &Tensor) -> Result<Self> {
+        let check = Check("swiglu");
+        check.float("x", x)?;
+        let width = check.width("x", x)?;
+        if width % 2 == 1 {
+            return Err(check.bad_shape("x", x, "an even last dimension"));
+        }
+        let half = |start| x.narrow(D::Minus1, start, width / 2);
+        Ok(Self { check, activation: Activation::Silu, gate: half(0)?, up: Some(half(width / 2)?) })
+    }
+}

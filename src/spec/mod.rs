@@ -1,0 +1,14 @@
+//! What each op is asked to do: its public option types, and its arguments once they are checked.
+//!
+//! The CPU code, the CUDA code and the reference all start from the same checked call.
+
+pub mod activation;
+pub mod attention;
+mod check;
+pub mod norm;
+pub mod qkv;
+pub mod rope;
+pub mod rope_table;
+pub mod workspace;
+
+pub use check::{Check, INDEX_LIMIT};

@@ -1,0 +1,195 @@
+//! What happens to heads between their projection and attention: norm, RoPE and the cache write.
+
+use super::{Check, norm::RmsNorm, rope_table::RopeTable};
+use candle_core::{Result, Tensor};
+
+/// Q, K or V, as `[tokens, heads, dim]`.
+pub struct Part<'a> {
+    pub source: Tensor,
+    pub norm: Option<&'a RmsNorm>,
+    pub rotated: bool,
+    /// Which cache receives it: 0 for keys and 1 for values. The parts with none follow each other
+    /// in the call's result.
+    pub cache: Option<usize>,
+}
+
+impl Part<'_> {
+    pub fn dims(&self) -> [usize; 3] {
+        let dims = self.source.dims();
+        [dims[0], dims[1], dims[2]]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Rotation<'a> {
+    pub table: &'a RopeTable,
+    pub positions: &'a Tensor,
+}
+
+/// Where a step's keys and values go.
+#[derive(Clone, Copy)]
+pub struct Store<'a> {
+    pub caches: [&'a Tensor; 2],
+    pub slots: &'a Tensor,
+}
+
+impl Store<'_> {
+    pub fn block_size(&self) -> usize {
+        self.caches[0].dims()[1]
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.caches[0].dims()[0] * self.block_size()
+    }
+
+    /// Each token's slot, or `None` for padding.
+    pub fn checked_slots(&self, check: Check, slots: Vec<i64>) -> Result<Vec<Option<usize>>> {
+        let checked = slots.into_iter().enumerate().map(|(token, slot)| {
+            let padding = slot < 0 || slot == i64::from(u32::MAX);
+            (!padding)
+                .then(|| check.index("slot_mapping", [token], slot, self.slot_count()))
+                .transpose()
+        });
+        checked.collect()
+    }
+}
+
+impl Rotation<'_> {
+    pub fn checked_positions(&self, check: Check, positions: Vec<i64>) -> Result<Vec<usize>> {
+        let limit = self.table.positions();
+        positions
+            .into_iter()
+            .enumerate()
+            .map(|(i, p)| check.index("positions", [i], p, limit))
+            .collect()
+    }
+}
+
+pub type QkNorms<'a> = (&'a RmsNorm, &'a RmsNorm);
+
+pub struct QkvCall<'a> {
+    pub check: Check,
+    /// If any part has a norm, the first has.
+    pub parts: Vec<Part<'a>>,
+    pub rotation: Option<Rotation<'a>>,
+    pub store: Option<Store<'a>>,
+}
+
+const HEADS: &str = "[tokens, heads, dim]";
+pub const CACHE: &str = "[blocks, block_size, kv_heads, dim]";
+
+impl<'a> QkvCall<'a> {
+    pub fn qk(
+        q: &Tensor,
+        k: &Tensor,
+        norms: Option<QkNorms<'a>>,
+        rotation: Option<Rotation<'a>>,
+    ) -> Result<Self> {
+        let check = Check(match (norms, rotation) {
+            (None, _) => "qk_rope",
+            (_, None) => "qk_norm",
+            _ => "qk_norm_rope",
+        });
+        let rotated = rotation.is_some();
+        let part =
+            |source: &Tensor, norm| Part { source: source.clone(), norm, rotated, cache: None };
+        let parts = vec![part(q, norms.map(|n| n.0)), part(k, norms.map(|n| n.1))];
+        Self { check, parts, rotation, store: None }.checked(&["q", "k"])
+    }
+
+    pub fn store(key: &Tensor, value: &Tensor, store: Store<'a>) -> Result<Self> {
+        let part = |source: &Tensor, cache| Part {
+            source: source.clone(),
+            norm: None,
+            rotated: false,
+            cache,
+        };
+        let parts = vec![part(key, Some(0)), part(value, Some(1))];
+        Self { check: Check("reshape_and_cache"), parts, rotation: None, store: Some(store) }
+            .checked(&["key", "value"])
+    }
+
+    pub fn packed(
+        qkv: &Tensor,
+        norms: Option<QkNorms<'a>>,
+        rotation: Rotation<'a>,
+        store: Store<'a>,
+    ) -> Result<Self> {
+        let check = Check("rope_and_cache");
+        let [_, all_heads, _] = check.dims("qkv", qkv, HEADS)?;
+        let [_, _, kv_heads, _] = check.dims("key_cache", store.caches[0], CACHE)?;
+        let Some(heads) = all_heads.checked_sub(2 * kv_heads).filter(|&heads| heads > 0) else {
+            let expected = format!("[tokens, heads + {kv_heads} + {kv_heads}, dim]");
+            return Err(check.bad_shape("qkv", qkv, expected));
+        };
+        let part = |start, len, norm, rotated, cache| -> Result<Part> {
+            Ok(Part { source: qkv.narrow(1, start, len)?, norm, rotated, cache })
+        };
+        let parts = vec![
+            part(0, heads, norms.map(|n| n.0), true, None)?,
+            part(heads, kv_heads, norms.map(|n| n.1), true, Some(0))?,
+            part(heads + kv_heads, kv_heads, None, false, Some(1))?,
+        ];
+        Self { check, parts, rotation: Some(rotation), store: Some(store) }.checked(&["qkv"; 3])
+    }
+
+    fn checked(self, names: &[&str]) -> Result<Self> {
+        let (check, first) = (self.check, &self.parts[0].source);
+        check.float(names[0], first)?;
+        let [tokens, ..] = check.dims::<3>(names[0], first, HEADS)?;
+        check.countable("the number of tokens", &[tokens])?;
+        for (index, (part, name)) in self.parts.iter().zip(names).enumerate() {
+            let [_, heads, dim] = check.dims(name, &part.source, HEADS)?;
+            check.shape(name, &part.source, &[tokens, heads, dim])?;
+            check.alike(name, &part.source, first)?;
+            check.countable("heads x dim", &[heads, dim])?;
+            if let Some(norm) = part.norm {
+                norm.check(check, ["q_norm's weight", "k_norm's weight"][index], &part.source)?;
+            }
+            if let Some(Rotation { table, .. }) = self.rotation.filter(|r| r.table.dim() > dim) {
+                let expected = format!("heads of at least the table's {} columns", table.dim());
+                return Err(check.bad_shape(name, &part.source, expected));
+            }
+            if let (Some(which), Some(Store { caches, .. })) = (part.cache, self.store) {
+                let (cache, cache_name) = (caches[which], ["key_cache", "value_cache"][which]);
+                let [blocks, block_size, ..] = check.dims::<4>("key_cache", caches[0], CACHE)?;
+                check.shape(cache_name, cache, &[blocks, block_size, heads, dim])?;
+                check.float(cache_name, cache)?;
+                check.device(cache_name, cache, first)?;
+                check.alike(cache_name, cache, caches[0])?;
+                check.countable("the number of slots", &[blocks, block_size])?;
+                check.that(cache.elem_count() > 0, "the cache's size", 0, "at least one slot")?;
+            }
+        }
+        if let Some(Rotation { table, positions }) = self.rotation {
+            check.device("the RoPE table", &table.angles, first)?;
+            check.indices("positions", positions, &[tokens], first)?;
+        }
+        if let Some(store) = self.store {
+            check.indices("slot_mapping", store.slots, &[tokens], first)?;
+            if self.tensors().into_iter().chain(store.caches).any(Tensor::track_op) {
+                return Err(
+                    check.error("gradients cannot flow through the cache; detach() the inputs")
+                );
+            }
+        }
+        Ok(self)
+    }
+
+    /// Every tensor that the call reads.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        let sources = self.parts.iter().map(|part| &part.source);
+        let weights = self.parts.iter().filter_map(|part| part.norm.map(RmsNorm::weight));
+        let rotation = self.rotation.iter().flat_map(|r| [&r.table.angles, r.positions]);
+        sources.chain(weights).chain(rotation).chain(self.store.map(|store| store.slots)).collect()
+    }
+
+    /// Elements in the parts that go to no cache.
+    pub fn result_len(&self) -> usize {
+        self.parts
+            .iter()
+            .filter(|part| part.cache.is_none())
+            .map(|part| part.source.elem_count())
+            .sum()
+    }
+}

@@ -1,0 +1,249 @@
+//! RoPE frequencies, their long-context scalings, and the table of angles made from them.
+
+use super::Check;
+use candle_core::{Device, Result, Tensor};
+use rayon::prelude::*;
+use std::f64::consts::TAU;
+use std::ops::Range;
+
+/// Which columns of a head rotate, and how fast.
+///
+/// By default the leading `dim` columns rotate, and column `i` pairs with `i + dim / 2`. A later
+/// scaling replaces an earlier one.
+#[derive(Clone, Debug)]
+pub struct RopeConfig {
+    dim: usize,
+    theta: f64,
+    scaling: Scaling,
+    interleaved: bool,
+    trailing: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Scaling {
+    Linear(f64),
+    Llama3 { factor: f64, low: f64, high: f64, original_context: usize },
+    Yarn(Yarn),
+    Divisors(Vec<f64>),
+}
+
+/// The parameters of YaRN scaling.
+#[derive(Clone, Debug)]
+pub struct Yarn {
+    factor: f64,
+    original_context: usize,
+    beta_fast: f64,
+    beta_slow: f64,
+    attention_factor: Option<f64>,
+    truncate: bool,
+}
+
+impl Yarn {
+    /// Stretches a context of `original_context` tokens `factor` times.
+    pub fn new(factor: f64, original_context: usize) -> Self {
+        let (beta_fast, beta_slow) = (32., 1.);
+        Self {
+            factor,
+            original_context,
+            beta_fast,
+            beta_slow,
+            attention_factor: None,
+            truncate: true,
+        }
+    }
+
+    /// A pair that turns more than `fast` times in the original context keeps its frequency, and
+    /// one that turns less than `slow` times is fully stretched. The defaults are 32 and 1.
+    #[must_use]
+    pub fn betas(self, fast: f64, slow: f64) -> Self {
+        Self { beta_fast: fast, beta_slow: slow, ..self }
+    }
+
+    /// What cosines and sines are multiplied by. The default is `1 + 0.1 ln(factor)`.
+    #[must_use]
+    pub fn attention_factor(self, factor: f64) -> Self {
+        Self { attention_factor: Some(factor), ..self }
+    }
+
+    /// Whether the blend between the two starts and ends on whole pairs. By default it does.
+    #[must_use]
+    pub fn truncate(self, truncate: bool) -> Self {
+        Self { truncate, ..self }
+    }
+
+    /// How much of the stretch applies to a pair, from 0 to 1.
+    fn stretch(&self, pair: usize, dim: usize, theta: f64) -> f64 {
+        let pair_turning = |times: f64| {
+            dim as f64 * (self.original_context as f64 / (TAU * times)).ln() / (2. * theta.ln())
+        };
+        let (mut low, mut high) = (pair_turning(self.beta_fast), pair_turning(self.beta_slow));
+        if self.truncate {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.), high.min(dim as f64 - 1.));
+        let width = if high == low { 0.001 } else { high - low };
+        ((pair as f64 - low) / width).clamp(0., 1.)
+    }
+}
+
+impl RopeConfig {
+    /// Rotates `dim` columns, pair `i` by `theta^(-2i / dim)` radians a position.
+    pub fn new(dim: usize, theta: f64) -> Self {
+        Self { dim, theta, scaling: Scaling::Linear(1.), interleaved: false, trailing: false }
+    }
+
+    /// Divides every frequency by `factor`.
+    #[must_use]
+    pub fn linear(self, factor: f64) -> Self {
+        Self { scaling: Scaling::Linear(factor), ..self }
+    }
+
+    /// Llama 3's scaling, with the arguments named as in its `config.json`.
+    #[must_use]
+    pub fn llama3(
+        self,
+        factor: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+        original_context: usize,
+    ) -> Self {
+        let (low, high) = (low_freq_factor, high_freq_factor);
+        Self { scaling: Scaling::Llama3 { factor, low, high, original_context }, ..self }
+    }
+
+    /// YaRN scaling.
+    #[must_use]
+    pub fn yarn(self, yarn: Yarn) -> Self {
+        Self { scaling: Scaling::Yarn(yarn), ..self }
+    }
+
+    /// Divides each pair's frequency by its own number, as GGUF's `rope_freqs` asks.
+    #[must_use]
+    pub fn divisors(self, divisors: Vec<f64>) -> Self {
+        Self { scaling: Scaling::Divisors(divisors), ..self }
+    }
+
+    /// Pairs column `2i` with `2i + 1`.
+    #[must_use]
+    pub fn interleaved(self) -> Self {
+        Self { interleaved: true, ..self }
+    }
+
+    /// Rotates the last `dim` columns of a head. Q and K may then differ in head size.
+    #[must_use]
+    pub fn trailing(self) -> Self {
+        Self { trailing: true, ..self }
+    }
+
+    fn check(&self, check: Check) -> Result<()> {
+        let positive =
+            |name, x: f64| check.that(x > 0. && x.is_finite(), name, x, "a positive number");
+        check.that(
+            self.dim > 0 && self.dim.is_multiple_of(2),
+            "dim",
+            self.dim,
+            "a positive even number",
+        )?;
+        positive("theta", self.theta)?;
+        match &self.scaling {
+            Scaling::Linear(factor) => positive("factor", *factor),
+            Scaling::Llama3 { factor, low, high, original_context } => {
+                positive("factor", *factor)?;
+                positive("low_freq_factor", *low)?;
+                positive("original_context", *original_context as f64)?;
+                check.that(high >= low, "high_freq_factor", high, format_args!("{low} or more"))
+            }
+            Scaling::Yarn(yarn) => {
+                check.that(self.theta > 1., "theta", self.theta, "more than 1")?;
+                positive("factor", yarn.factor)?;
+                positive("original_context", yarn.original_context as f64)?;
+                positive("beta_fast", yarn.beta_fast)?;
+                positive("beta_slow", yarn.beta_slow)?;
+                positive("attention_factor", yarn.attention_factor.unwrap_or(1.))
+            }
+            Scaling::Divisors(divisors) => {
+                let (count, pairs) = (divisors.len(), self.dim / 2);
+                check.that(count == pairs, "the number of divisors", count, pairs)?;
+                divisors.iter().try_for_each(|divisor| positive("a divisor", *divisor))
+            }
+        }
+    }
+
+    fn frequency(&self, pair: usize) -> f64 {
+        let plain = self.theta.powf(-2. * pair as f64 / self.dim as f64);
+        let blend = |stretch: f64, factor: f64| plain * (1. - stretch + stretch / factor);
+        match &self.scaling {
+            Scaling::Linear(factor) => plain / factor,
+            Scaling::Llama3 { factor, low, high, original_context } => {
+                let turns = *original_context as f64 * plain / TAU;
+                let stretch = if turns <= *low { 1. } else { (high - turns) / (high - low) };
+                blend(stretch.max(0.), *factor)
+            }
+            Scaling::Yarn(yarn) => blend(yarn.stretch(pair, self.dim, self.theta), yarn.factor),
+            Scaling::Divisors(divisors) => plain / divisors[pair],
+        }
+    }
+
+    fn magnitude(&self) -> f64 {
+        match &self.scaling {
+            Scaling::Yarn(yarn) => {
+                yarn.attention_factor.unwrap_or(1. + 0.1 * yarn.factor.max(1.).ln())
+            }
+            _ => 1.,
+        }
+    }
+}
+
+/// Cosines and sines for every position, computed in f64 and kept in f32 whatever the model's dtype.
+///
+/// ```
+/// use candle_fused::{RopeConfig, RopeTable};
+/// let config = RopeConfig::new(128, 500_000.).llama3(8., 1., 4., 8192);
+/// let rope = RopeTable::new(&config, 4096, &candle_core::Device::Cpu)?;
+/// assert_eq!(rope.positions(), 4096);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RopeTable {
+    /// `[positions, 2, dim / 2]`: cosines, then sines.
+    pub(crate) angles: Tensor,
+    pub(crate) interleaved: bool,
+    trailing: bool,
+}
+
+impl RopeTable {
+    /// A table for positions `0..positions`, which takes `4 * dim` bytes for each.
+    pub fn new(config: &RopeConfig, positions: usize, device: &Device) -> Result<Self> {
+        let check = Check("RopeTable::new");
+        config.check(check)?;
+        check.that(positions > 0, "positions", positions, "at least 1")?;
+        let len = check.countable("positions x dim", &[positions, config.dim])?;
+        let pairs = config.dim / 2;
+        let frequencies: Vec<f64> = (0..pairs).map(|pair| config.frequency(pair)).collect();
+        let magnitude = config.magnitude();
+        let mut angles = vec![0f32; len];
+        angles.par_chunks_mut(config.dim).enumerate().for_each(|(position, row)| {
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let (sin, cos) = (position as f64 * frequency).sin_cos();
+                (row[pair], row[pairs + pair]) =
+                    ((cos * magnitude) as f32, (sin * magnitude) as f32);
+            }
+        });
+        let angles = Tensor::from_vec(angles, (positions, 2, pairs), device)?;
+        Ok(Self { angles, interleaved: config.interleaved, trailing: config.trailing })
+    }
+
+    /// How many positions the table covers.
+    pub fn positions(&self) -> usize {
+        self.angles.dims()[0]
+    }
+
+    pub(crate) fn dim(&self) -> usize {
+        2 * self.angles.dims()[2]
+    }
+
+    /// The rotated columns of a head, which must have at least [`Self::dim`].
+    pub(crate) fn columns(&self, head_dim: usize) -> Range<usize> {
+        if self.trailing { head_dim - self.dim()..head_dim } else { 0..self.dim() }
+    }
+}

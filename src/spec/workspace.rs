@@ -1,0 +1,52 @@
+//! Scratch memory that outlives a call.
+
+use candle_core::Tensor;
+use std::cell::RefCell;
+
+/// Scratch memory for attention, owned by the caller and reused from call to call.
+///
+/// It starts empty and grows by powers of two. A buffer that it outgrows is kept until the workspace
+/// is dropped, so a CUDA graph that captured it stays valid; all of those together are smaller than
+/// the current one. Each thread needs its own, which is why it is not `Sync`. Without one, a call
+/// takes its scratch from the device's memory pool. The CPU needs none.
+///
+/// A [`PagedKvCache`](crate::PagedKvCache) has a workspace of its own.
+#[derive(Debug, Default)]
+pub struct Workspace {
+    /// Oldest and smallest first.
+    buffers: RefCell<Vec<Tensor>>,
+}
+
+impl Workspace {
+    /// An empty workspace.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The device memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.buffers.borrow().iter().map(|buffer| 4 * buffer.elem_count()).sum()
+    }
+
+    /// A buffer of at least `words` 32-bit words on `device`, which `allocate` makes if need be.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn buffer(
+        &self,
+        device: &candle_core::Device,
+        words: usize,
+        allocate: impl FnOnce(usize) -> candle_core::Result<Tensor>,
+    ) -> candle_core::Result<Tensor> {
+        let mut buffers = self.buffers.borrow_mut();
+        match buffers.last() {
+            Some(last) if !last.device().same_device(device) => {
+                candle_core::bail!("the workspace is on {:?}, expected {device:?}", last.device())
+            }
+            Some(last) if last.elem_count() >= words => Ok(last.clone()),
+            _ => {
+                let buffer = allocate(words.next_power_of_two())?;
+                buffers.push(buffer.clone());
+                Ok(buffer)
+            }
+        }
+    }
+}

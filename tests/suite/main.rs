@@ -1,0 +1,17 @@
+//! Every test that needs only the public API. Most run twice, as `name::cpu` and, with the `cuda`
+//! feature, as `name::cuda`, which fails if there is no GPU.
+
+#[macro_use]
+mod support;
+
+mod cache;
+#[cfg(feature = "cuda")]
+mod huge;
+mod kv_store;
+mod paged_attention;
+mod qk;
+mod rope_table;
+mod row_ops;
+mod sdpa;
+#[cfg(feature = "cuda")]
+mod streams;

@@ -1,0 +1,169 @@
+//! Dense attention. It shares its kernels with paged attention, whose tests cover their tilings.
+
+use crate::support::*;
+use anyhow::Context;
+use candle_fused::{ops, reference};
+use proptest::{prelude::*, sample::select};
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    batch: usize,
+    heads: (usize, usize),
+    lens: (usize, usize),
+    dims: (usize, usize),
+    causal: bool,
+    soft_cap: f32,
+    /// Which of the mask's four dimensions are not broadcast.
+    mask: Option<[bool; 4]>,
+    dtype: DType,
+    view: View,
+}
+
+const PLAIN: Case = Case {
+    batch: 2,
+    heads: (4, 2),
+    lens: (70, 150),
+    dims: (64, 64),
+    causal: true,
+    soft_cap: 1.,
+    mask: None,
+    dtype: DType::BF16,
+    view: View::Fresh,
+};
+
+impl Case {
+    fn inputs(&self) -> Result<Vec<Tensor>> {
+        let (mut random, Self { batch, heads, lens, dims, dtype, .. }) = (Random::new(5), *self);
+        let mut inputs = vec![
+            random.tensor(&[batch, heads.0, lens.0, dims.0], 2., dtype)?,
+            random.tensor(&[batch, heads.1, lens.1, dims.0], 1., dtype)?,
+            random.tensor(&[batch, heads.1, lens.1, dims.1], 1., dtype)?,
+        ];
+        if let Some(kept) = self.mask {
+            let sizes = [batch, heads.0, lens.0, lens.1].into_iter().zip(kept);
+            let shape: Vec<usize> = sizes
+                .skip_while(|&(_, kept)| !kept)
+                .map(|(n, kept)| if kept { n } else { 1 })
+                .collect();
+            // The logarithm hides about half of the keys outright.
+            let mask = random.tensor(&shape, 1., DType::F32)?.relu()?.log()?;
+            inputs.push(if batch == 2 { mask.to_dtype(dtype)? } else { mask });
+        }
+        Ok(inputs)
+    }
+
+    fn fused(&self, x: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
+        Ok(vec![ops::sdpa(
+            &x[0],
+            &x[1],
+            &x[2],
+            x.get(3),
+            self.causal,
+            self.scale(),
+            self.soft_cap,
+        )?])
+    }
+
+    fn scale(&self) -> f32 {
+        (self.dims.0 as f32).powf(-0.5)
+    }
+
+    fn check(&self, device: &Device) -> Result<()> {
+        let plain = |x: &[Tensor]| {
+            Ok(vec![reference::sdpa(
+                &x[0],
+                &x[1],
+                &x[2],
+                x.get(3),
+                self.causal,
+                self.scale(),
+                self.soft_cap,
+            )?])
+        };
+        compare(device, self.view, &self.inputs()?, |x| self.fused(x), plain)
+            .with_context(|| format!("{self:?}"))
+    }
+}
+
+on_each_device! {
+    fn every_view_in_every_dtype(device) {
+        for (dtype, view) in DTYPES.iter().flat_map(|&dtype| VIEWS.map(|view| (dtype, view))) {
+            Case { dtype, view, ..PLAIN }.check(device)?;
+            Case { dtype, view, lens: (1, 700), mask: Some([true; 4]), ..PLAIN }.check(device)?;
+        }
+    }
+
+    fn keys_and_values_of_different_sizes(device) {
+        for (dims, queries) in [(128, 128), (192, 128), (576, 512), (256, 256)].into_iter().flat_map(|d| [(d, 1), (d, 140)]) {
+            for (causal, mask) in [(true, None), (false, None), (false, Some([false, false, true, true]))] {
+                Case { dims, lens: (queries, 300), heads: (2, 2), causal, mask, ..PLAIN }.check(device)?;
+            }
+        }
+    }
+
+    fn drawn_problems(device) {
+        let shape = (1..4usize, 1..5usize, 1..3usize, (1..90usize, 1..200usize), select(&[5usize, 32, 128][..]));
+        let options = (any::<(bool, Option<[bool; 4]>)>(), select(&[1f32, 4.][..]), select(&DTYPES[..]), select(&VIEWS[..]));
+        for_all(70, (shape, options), |((batch, group, kv_heads, lens, dim), ((causal, mask), soft_cap, dtype, view))| {
+            let heads = (group * kv_heads, kv_heads);
+            Case { batch, heads, lens, dims: (dim, dim), causal, soft_cap, mask, dtype, view }.check(device)
+        })?;
+    }
+
+    fn nothing_to_attend_from_or_to(device) {
+        for case in [Case { batch: 0, ..PLAIN }, Case { lens: (0, 5), ..PLAIN }, Case { lens: (70, 0), ..PLAIN }, Case { lens: (1, 0), ..PLAIN }] {
+            case.check(device)?;
+        }
+    }
+
+    fn rows_that_are_wholly_masked(device) {
+        for (dtype, queries) in DTYPES.iter().flat_map(|&dtype| [(dtype, 1), (dtype, 70)]) {
+            let case = Case { dtype, lens: (queries, 512), causal: false, ..PLAIN };
+            let mut x = case.inputs()?.iter().map(|x| View::Fresh.place(x, device)).collect::<Result<Vec<_>>>()?;
+            x.push(filled(f64::NEG_INFINITY, &[1], dtype, device)?);
+            assert!(values(&case.fused(&x)?[0])?.iter().all(|&y| y == 0.));
+            // The lowest finite number, which transformers masks with, leaves every key equal.
+            (x[2], x[3]) = (x[2].ones_like()?, filled(f32::MIN.into(), &[1], DType::F32, device)?);
+            assert!(values(&case.fused(&x)?[0])?.iter().all(|&y| (y - 1.).abs() < 1e-6));
+        }
+    }
+
+    fn a_slice_of_candles_kv_cache(device) {
+        let case = Case { lens: (1, 150), ..PLAIN };
+        let x = case.inputs()?.iter().map(|x| View::Fresh.place(x, device)).collect::<Result<Vec<_>>>()?;
+        let (k, v) = candle_nn::kv_cache::KvCache::new(2, 512).append(&x[1], &x[2])?;
+        assert!(!k.is_contiguous());
+        assert_eq!(bits(&case.fused(&[x[0].clone(), k, v])?[0])?, bits(&case.fused(&x)?[0])?);
+    }
+
+    fn gradients_flow(device) {
+        let case = Case { lens: (3, 5), dims: (4, 6), soft_cap: 3., dtype: DType::F32, ..PLAIN };
+        let inputs = [case.inputs()?, vec![Random::new(1).tensor(&[3, 5], 1., DType::F32)?]].concat();
+        ensure_gradients(device, &inputs, |x| case.fused(x))?;
+    }
+
+    fn bad_arguments_are_named(device) {
+        let of = |dims: &[usize]| filled(1., dims, DType::F32, device).unwrap();
+        let (q, k) = (of(&[1, 4, 3, 8]), of(&[1, 2, 5, 8]));
+        assert_error(ops::sdpa(&q, &k, &of(&[1, 2, 6, 8]), None, true, 1., 1.), &["sdpa", "v has shape [1, 2, 6, 8]"]);
+        assert_error(ops::sdpa(&q, &k, &k, Some(&of(&[3, 4])), true, 1., 1.), &["mask", "[1, 4, 3, 5]"]);
+        assert_error(ops::sdpa(&q, &k, &k, None, true, 1., 0.), &["soft cap is 0"]);
+        assert_error(ops::sdpa(&q.get(0)?, &k, &k, None, true, 1., 1.), &["[batch, heads, seq, dim]"]);
+    }
+}
+
+/// The reference is the other tests' oracle, so it is checked against the textbook form.
+#[test]
+fn the_reference_is_the_textbook_formula() -> Result<()> {
+    let case = Case { lens: (5, 7), causal: false, soft_cap: 2., dtype: DType::F64, ..PLAIN };
+    let (x, mask) = (case.inputs()?, Random::new(1).tensor(&[4, 5, 7], 1., DType::F64)?);
+    let repeated = |kv: &Tensor| candle_transformers::utils::repeat_kv(kv.clone(), 2)?.contiguous();
+    let scores =
+        ((x[0].matmul(&repeated(&x[1])?.t()?)? / 16.)?.tanh()? * 2.)?.broadcast_add(&mask)?;
+    let want = candle_nn::ops::softmax_last_dim(&scores)?.matmul(&repeated(&x[2])?)?;
+    ensure_close(
+        &reference::sdpa(&x[0], &x[1], &x[2], Some(&mask), false, 0.125, 2.)?,
+        &want,
+        &want,
+    )
+}
