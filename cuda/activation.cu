@@ -1,14 +1,13 @@
 // SiLU and GELU, alone or as the gate of a product.
 //
-// Contract: out = activation(gate), times up if there is one. Inputs have any strides, and the
+// Contract: out = activation(gate), times up if there is one; or with ACTIVATION_SUM, gate plus
+// up. Inputs have any strides, and the
 // output is contiguous.
 // Tiling: a block takes consecutive packs of the output; a thread loads all of its ACTIVATION_PACKS
 // before it computes any.
 #include "common/index.cuh"
 #include "common/sync.cuh"
 #include "common/vec.cuh"
-
-DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // 0.5 (1 + tanh(u)) is sigmoid(2u), which doesn't cancel for negative x.
 DEVICE float gelu_tanh(float x) {
@@ -34,20 +33,21 @@ template <class T, int N> DEVICE void activation(const ActivationParams &p) {
   Values gate[ACTIVATION_PACKS], up[ACTIVATION_PACKS];
   UNROLL for (int i = 0; i < ACTIVATION_PACKS; ++i) {
     gate[i] = Values::load(gate_at[i]);
-    up[i] = Values::of([](int) { return 1.f; });
+    up[i] = Values::of([&](int) { return p.activation == ACTIVATION_SUM ? -0.f : 1.f; });
     if (p.up.data) up[i] = Values::load(up_at[i]);
   }
 
   const auto finish = [&](auto function) {
     UNROLL for (int i = 0; i < ACTIVATION_PACKS; ++i) {
       const uint64_t pack = first + i * MAP_THREADS;
-      const auto result = Values::of([&](int j) { return function(gate[i][j]) * up[i][j]; });
+      const auto result = Values::of([&](int j) { return function(gate[i][j], up[i][j]); });
       if (pack < p.packs) result.store(p.out + pack * Values::BYTES);
     }
   };
-  if (p.activation == ACTIVATION_SILU) finish([](float x) { return silu(x); });
-  else if (p.activation == ACTIVATION_GELU_TANH) finish([](float x) { return gelu_tanh(x); });
-  else finish([](float x) { return gelu_erf(x); });
+  if (p.activation == ACTIVATION_SILU) finish([](float x, float y) { return silu(x) * y; });
+  else if (p.activation == ACTIVATION_SUM) finish([](float x, float y) { return x + y; });
+  else if (p.activation == ACTIVATION_GELU_ERF) finish([](float x, float y) { return gelu_erf(x) * y; });
+  else finish([](float x, float y) { return gelu_tanh(x) * y; });
 }
 
 PACKED_KERNELS(activation, ActivationParams, MAP_THREADS)

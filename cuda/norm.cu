@@ -8,13 +8,13 @@
 
 template <class T, int N, bool ADD> DEVICE void normalize(const NormParams &p) {
   using Values = Pack<T, N>;
-  const RowShare share(p.tiling);
+  const RowShare<NORM_PACKS> share(p.tiling);
   const Address x_row = row_address(p.x, share.row);
   const Address residual_row = ADD ? row_address(p.residual, share.row) : 0;
   await_previous_kernel();
 
-  Values x[ROW_PACKS] = {}, residual[ROW_PACKS] = {};
-  UNROLL for (int i = 0; i < ROW_PACKS; ++i) {
+  Values x[NORM_PACKS] = {}, residual[NORM_PACKS] = {};
+  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
     if (!share.has(i)) continue;
     x[i] = Values::load(x_row + share.pack(i) * pack_stride<T, N>(p.x.column_stride));
     if constexpr (ADD) {
@@ -24,7 +24,7 @@ template <class T, int N, bool ADD> DEVICE void normalize(const NormParams &p) {
   }
 
   float squares = 0.f;
-  UNROLL for (int i = 0; i < ROW_PACKS; ++i) {
+  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
     if constexpr (ADD) {
       x[i] = Values::of([&](int j) { return x[i][j] + residual[i][j]; });
       if (share.has(i) && p.tiling.phase != PHASE_MEASURE)
@@ -32,15 +32,20 @@ template <class T, int N, bool ADD> DEVICE void normalize(const NormParams &p) {
     }
     UNROLL for (int j = 0; j < N; ++j) squares += x[i][j] * x[i][j];
   }
+  // The weights travel while the row is reduced.
+  Values weight[NORM_PACKS] = {};
+  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
+    x[i].forget_unpacked();
+    const uint64_t stride = pack_stride<T, N>(p.weight.stride);
+    if (share.has(i)) weight[i] = Values::load(p.weight.data + share.pack(i) * stride);
+  }
   squares = share.reduce(Sum{squares}).sum;
   if (p.tiling.phase == PHASE_MEASURE) return;
 
   const float scale = rsqrtf(__fdividef(squares, float(p.tiling.packs * N)) + p.weight.eps);
-  UNROLL for (int i = 0; i < ROW_PACKS; ++i) {
+  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
     if (!share.has(i)) continue;
-    const auto weight =
-        Values::load(p.weight.data + share.pack(i) * pack_stride<T, N>(p.weight.stride));
-    Values::of([&](int j) { return x[i][j] * scale * (weight[j] + p.weight.offset); })
+    Values::of([&](int j) { return x[i][j] * scale * (weight[i][j] + p.weight.offset); })
         .store(p.out + share.output_pack(i) * Values::BYTES);
   }
 }

@@ -4,7 +4,7 @@
 // to T, and written to a new tensor or to its token's cache slot. A slot out of range is skipped,
 // and a position out of range makes the rotated columns NaN. A finite value stays finite in an
 // f16 cache.
-// Tiling: a group of lanes takes QKV_HEADS_PER_THREAD heads of one token, a unit (see rotary.cuh)
+// Tiling: a group of lanes takes up to QKV_HEADS heads of one token, a unit (see rotary.cuh)
 // a lane. Columns that are not rotated are paired into units too. Only a head of more than 32 units
 // makes a lane loop, and then a norm reads the later units twice.
 #include "common/reduce.cuh"
@@ -42,9 +42,9 @@ DEVICE void store_converted(const QkvPart &part, Address head, int pack, const f
 
 template <class T, int N> DEVICE void qkv(const QkvParams &p) {
   using Values = Pack<T, N>;
-  constexpr int HEADS = QKV_HEADS_PER_THREAD;
+  constexpr int HEADS = QKV_HEADS;
   const int lanes = 1 << p.lanes_per_group_log2, lane = threadIdx.x & (lanes - 1);
-  const uint64_t thread = uint64_t(blockIdx.x) * MAP_THREADS + threadIdx.x;
+  const uint64_t thread = uint64_t(blockIdx.x) * QKV_THREADS + threadIdx.x;
   // Threads past the end repeat the last group and store nothing, so that warps stay whole.
   const uint64_t group = min(thread >> p.lanes_per_group_log2, p.groups - 1);
   bool stores = thread >> p.lanes_per_group_log2 < p.groups;
@@ -52,7 +52,8 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
   const uint32_t token_group = group - token * p.groups_per_token.value;
   const QkvPart &part = p.parts[(token_group >= p.parts[1].first_group) +
                                 (token_group >= p.parts[2].first_group)];
-  const uint32_t first_head = (token_group - part.first_group) * HEADS;
+  const uint32_t first_head = (token_group - part.first_group) * p.heads_per_group;
+  const int heads = min(p.heads_per_group, part.heads - first_head);
   const int units = ceil_div(part.dim, 2 * N);
   const Address source = head_address(part.source, 0, token, first_head);
   await_previous_kernel();
@@ -63,7 +64,7 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
       UNROLL for (int side = 0; side < 2; ++side) {
         const uint64_t offset = unit.packs[side] * pack_stride<T, N>(part.source.dim_stride);
         x[h][side] = {};
-        if (unit.present[side] && first_head + h < part.heads)
+        if (unit.present[side] && h < heads)
           x[h][side] = Values::load(source + h * part.source.head_stride + offset);
       }
     }
@@ -83,13 +84,30 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
     add_squares();
   }
   Unit<N> unit(part, lane, p.interleaved);
-  load(unit);
+  Values weight[2];
+  Pack<f32, N> cos, sin;
+  const auto load_with_factors = [&](int index) {
+    load(unit);
+    UNROLL for (int side = 0; side < 2; ++side) {
+      const uint64_t offset = unit.packs[side] * pack_stride<T, N>(part.norm.stride);
+      weight[side] = {};
+      if (part.norm.data && unit.present[side]) weight[side] = Values::load(part.norm.data + offset);
+    }
+    cos = sin = Pack<f32, N>::of([](int) { return NAN; });
+    if (unit.rotated && position.below(p.table_positions)) {
+      const Address at = p.table + (uint64_t(position.low) * part.rotary_dim + index * N) * 4;
+      cos = Pack<f32, N>::load(at);
+      sin = Pack<f32, N>::load(at + part.rotary_dim / 2 * 4);
+    }
+  };
+  load_with_factors(lane);
 
   float scale[HEADS];
   if (p.parts[0].norm.data) {
     add_squares();
     UNROLL for (int h = 0; h < HEADS; ++h) {
       scale[h] = rsqrtf(__fdividef(lanes_sum(squares[h], lanes), part.dim) + part.norm.eps);
+      x[h][0].forget_unpacked(), x[h][1].forget_unpacked();
     }
   }
 
@@ -104,19 +122,8 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
 
 #pragma unroll 1
   for (int index = lane; index < units;) {
-    Pack<f32, N> cos = Pack<f32, N>::of([](int) { return NAN; }), sin = cos;
-    if (unit.rotated && position.below(p.table_positions)) {
-      const Address at = p.table + (uint64_t(position.low) * part.rotary_dim + index * N) * 4;
-      cos = Pack<f32, N>::load(at);
-      sin = Pack<f32, N>::load(at + part.rotary_dim / 2 * 4);
-    }
-    Values weight[2] = {};
-    UNROLL for (int side = 0; side < 2; ++side) {
-      const uint64_t offset = unit.packs[side] * pack_stride<T, N>(part.norm.stride);
-      if (part.norm.data && unit.present[side]) weight[side] = Values::load(part.norm.data + offset);
-    }
     UNROLL for (int h = 0; h < HEADS; ++h) {
-      if (first_head + h >= part.heads) break;
+      if (h >= heads) break;
       float y[2 * N];
       UNROLL for (int j = 0; j < 2 * N; ++j) y[j] = x[h][j / N][j % N];
       if (part.norm.data) {
@@ -131,8 +138,11 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
       }
     }
     index += lanes;
-    if (index < units) load(unit = Unit<N>(part, index, p.interleaved));
+    if (index < units) {
+      unit = Unit<N>(part, index, p.interleaved);
+      load_with_factors(index);
+    }
   }
 }
 
-PACKED_KERNELS(qkv, QkvParams, MAP_THREADS)
+PACKED_KERNELS(qkv, QkvParams, QKV_THREADS)

@@ -82,7 +82,8 @@ shared_constants! {
     MAP_THREADS = 256;
 
     /// Packs that a thread of a row reduction holds in registers.
-    ROW_PACKS = 4;
+    NORM_PACKS = 4;
+    SOFTMAX_PACKS = 8;
     ROW_MAX_THREADS = 1024;
     /// The largest cluster that every GPU with clusters can launch.
     MAX_CLUSTER = 8;
@@ -96,10 +97,13 @@ shared_constants! {
     ACTIVATION_SILU = 0;
     ACTIVATION_GELU_TANH = 1;
     ACTIVATION_GELU_ERF = 2;
+    /// No activation, and the second input is added.
+    ACTIVATION_SUM = 3;
     /// Packs of output for each thread of the activation kernel.
     ACTIVATION_PACKS = 2;
-    /// Heads that a thread of the QKV kernel rotates with one read of the table.
-    QKV_HEADS_PER_THREAD = 2;
+    /// The most heads that a thread of the QKV kernel rotates with one read of the table.
+    QKV_HEADS = 4;
+    QKV_THREADS = 128;
 
     /// Sequences with few queries, their contexts split across blocks.
     SCHEDULE_SHORT = 0;
@@ -109,6 +113,15 @@ shared_constants! {
     MERGE_COLUMNS = 128;
     /// The widest head of any tensor-core kernel.
     MAX_TUNED_HEAD = 576;
+
+    /// Rows of a weight tile, and the words of one of its packed records. See `spec/tiles.rs`.
+    TILE_ROWS = 16;
+    RECORD_WORDS = 72;
+    LINEAR_THREADS = 256;
+
+    /// Logits that one block of the sampler's first kernel summarises.
+    SAMPLE_SLICE = 2048;
+    SAMPLE_THREADS = 1024;
 }
 
 shared_structs! {
@@ -229,6 +242,7 @@ shared_structs! {
         table_positions: u32,
         slot_count: u32,
         lanes_per_group_log2: u32,
+        heads_per_group: u32,
         interleaved: u32,
     }
 
@@ -282,6 +296,53 @@ shared_structs! {
         /// KV heads that the long schedule works through together.
         section_heads: i32,
         items: u32,
+    }
+
+    LinearParams {
+        /// The second, if there is one, is the `up` to the first's gate.
+        weights: [Ptr; 2],
+        /// From row to row of a dense weight, or from tile to tile of a packed one.
+        weight_strides: [u64; 2],
+        x: Ptr,
+        x_stride: u64,
+        norm: NormWeight,
+        /// Both are `[tokens, rows]`.
+        bias: Rows,
+        residual: Rows,
+        out: Ptr,
+        tokens: i32,
+        rows: i32,
+        columns: i32,
+        token_blocks: u32,
+        /// The first blocks fetch this much of each row or tile before the kernel ahead has ended.
+        prefetch_blocks: u32,
+        prefetch_bytes: u32,
+    }
+
+    UnpackParams {
+        weight: Ptr,
+        weight_stride: u64,
+        column_stride: u64,
+        /// If absent, the rows from `first_row` on.
+        ids: Indices,
+        out: Ptr,
+        pieces: u64,
+        pieces_per_row: Divisor,
+        first_row: u32,
+        rows: u32,
+        weight_dtype: u32,
+    }
+
+    SampleParams {
+        logits: Rows,
+        /// For each row its temperature, top-k, top-p and random draw. If absent, all are greedy.
+        settings: Ptr,
+        /// Four words for each slice of each row.
+        summaries: Ptr,
+        /// For each row its token, and the bits of that token's log-probability.
+        out: Ptr,
+        vocab: u32,
+        slices: u32,
     }
 }
 
@@ -383,6 +444,55 @@ pub const GENERAL: &[Tiling] = &[Tiling {
     shared_bytes: 0,
 }];
 
+/// One compiled shape of the linear kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct ProductTiling {
+    /// The weight format's name in `formats.cuh`.
+    pub format: &'static str,
+    /// Tiles of weight rows in a block.
+    pub tiles: usize,
+    /// The most tokens in a block.
+    pub tokens: usize,
+    /// Records of each tile that a warp has in flight.
+    pub depth: usize,
+    /// Blocks that must fit on a multiprocessor, which caps their registers.
+    pub resident: usize,
+}
+
+const fn product(
+    format: &'static str,
+    [tiles, tokens, depth, resident]: [usize; 4],
+) -> ProductTiling {
+    ProductTiling { format, tiles, tokens, depth, resident }
+}
+
+/// Within a format, ordered by tokens and then by tiles.
+pub const PRODUCT: &[ProductTiling] = &[
+    product("Dense", [1, 1, 2, 4]),
+    product("Dense", [1, 8, 2, 3]),
+    product("Dense", [2, 16, 2, 2]),
+    product("Dense", [2, 32, 2, 1]),
+    product("Binary", [2, 1, 4, 4]),
+    product("Binary", [4, 1, 2, 3]),
+    product("Binary", [2, 8, 2, 3]),
+    product("Binary", [2, 16, 2, 2]),
+    product("Binary", [2, 32, 2, 1]),
+    product("Binary", [4, 32, 2, 1]),
+    product("Ternary", [2, 1, 4, 4]),
+    product("Ternary", [4, 1, 2, 3]),
+    product("Ternary", [2, 8, 4, 3]),
+    product("Ternary", [2, 16, 4, 2]),
+    product("Ternary", [2, 32, 2, 2]),
+    product("Ternary", [4, 32, 2, 1]),
+];
+
+fn c_product_tilings() -> String {
+    let calls = PRODUCT.iter().map(|ProductTiling { format, tiles, tokens, depth, resident }| {
+        format!(" X({format}, {tiles}, {tokens}, {depth}, {resident})")
+    });
+    format!("#define PRODUCT_TILINGS(X){}\n", calls.collect::<String>())
+}
+
 /// `NAME_TILINGS(X)` expands to `X(key_dim, value_dim, type)` for each tiling.
 fn c_tilings(name: &str, tilings: &[Tiling]) -> String {
     let calls = tilings.iter().map(|tiling| {
@@ -417,6 +527,7 @@ pub fn c_header() -> String {
         C_PRELUDE.into(),
         c_constants(),
         c_structs(),
+        c_product_tilings(),
         c_tilings("DECODE", DECODE),
         c_tilings("DECODE_LATENT", DECODE_LATENT),
         c_tilings("PREFILL", PREFILL),

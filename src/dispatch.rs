@@ -67,7 +67,14 @@ pub fn run_kernel(kernel: &impl Kernel, like: &Tensor, shape: impl Into<Shape>) 
         return Tensor::zeros(shape, like.dtype(), like.device());
     }
     let operands = Operand::sorted(kernel.tensors());
-    operands[0].tensor.apply_op1_no_bwd(&Forward { kernel, operands: &operands, shape })
+    operands[0].tensor.apply_op1_no_bwd(&Forward { kernel, operands: &operands, shape }).map(kept)
+}
+
+/// Lets a graph that is being captured hold on to a result.
+fn kept(result: Tensor) -> Tensor {
+    #[cfg(feature = "cuda")]
+    let result = crate::cuda::graph::keep(result);
+    result
 }
 
 /// Runs `kernel` on `[key_cache, value_cache]`. Its result, if it has one, gets `shape`.
@@ -88,7 +95,7 @@ pub fn run_on_caches(
     let write = Write { kernel, operands: &operands, caches, result: Cell::new(None) };
     caches[write.first()].tensor.inplace_op1(&write)?;
     let wrap = |storage| Tensor::from_storage(storage, shape, BackpropOp::none(), false);
-    Ok(write.result.take().map(wrap))
+    Ok(write.result.take().map(wrap).map(kept))
 }
 
 #[derive(Clone, Copy)]
@@ -276,5 +283,14 @@ impl<K: CacheKernel> InplaceOp1 for SecondWrite<'_, K, CudaStorage> {
 
     fn cuda_fwd(&self, second: &mut CudaStorage, _: &Layout) -> Result<()> {
         self.finish(second)
+    }
+}
+
+/// Whether this thread is capturing a graph on `device`.
+pub fn is_capturing(device: &candle_core::Device) -> bool {
+    match device {
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(device) => crate::cuda::graph::is_capturing(device),
+        _ => false,
     }
 }

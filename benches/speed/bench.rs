@@ -3,6 +3,7 @@
 use crate::Args;
 use anyhow::Result;
 use candle_core::{DType, Device, Shape, Tensor};
+use candle_fused::{Weight, lowbit::Format};
 use serde_json::json;
 use std::time::Instant;
 
@@ -46,7 +47,9 @@ impl Bench {
         let hardware = format!("CPU, {} threads", candle_core::utils::get_num_threads());
         let bench = Self { device, hardware, ceilings: None, args };
         #[cfg(feature = "cuda")]
-        if let (Device::Cuda(cuda), false) = (&bench.device.clone(), bench.args.once) {
+        if let (Device::Cuda(cuda), false) =
+            (&bench.device.clone(), bench.args.once || std::env::var("TUNE_DIR").is_ok())
+        {
             let bench = Self { hardware: cuda.cuda_stream().context().name()?, ..bench };
             return Ok(Self { ceilings: Some(crate::ceilings::measure(&bench, cuda)?), ..bench });
         }
@@ -61,28 +64,48 @@ impl Bench {
         Ok(Tensor::randn(0f32, 1., shape, &self.device)?.to_dtype(dtype)?)
     }
 
+    /// A random weight, dense or packed, that keeps activations at about their size.
+    pub fn weight(
+        &self,
+        format: Option<Format>,
+        [rows, columns]: [usize; 2],
+        dtype: DType,
+    ) -> Result<Weight> {
+        let deviation = (columns as f32).powf(-0.5);
+        let Some(format) = format else {
+            return Ok(Weight::dense(
+                Tensor::randn(0f32, deviation, (rows, columns), &self.device)?.to_dtype(dtype)?,
+            )?);
+        };
+        // Quantising billions of weights would take minutes, so a few rows repeat.
+        let few =
+            format.encode(&Tensor::rand(-deviation, deviation, (61, columns), &Device::Cpu)?)?;
+        let blocks = few.repeat(rows.div_ceil(61));
+        Ok(format.load(&blocks[..few.len() / 61 * rows], [rows, columns], &self.device)?)
+    }
+
     /// How many copies of an input of `bytes` it takes to keep them out of the L2 cache.
     pub fn copies(&self, bytes: usize) -> usize {
         if self.device.is_cuda() { (400_000_000 / bytes).clamp(2, CALLS) } else { 1 }
     }
 
     /// Times `call(i)` for rising `i`, and reports it. Returns microseconds a call.
-    pub fn time<T>(
+    pub fn time(
         &self,
         name: &str,
         who: &str,
         work: Work,
-        call: impl Fn(usize) -> candle_core::Result<T>,
+        call: impl Fn(usize) -> candle_core::Result<Tensor>,
     ) -> Result<f64> {
         if self.args.once {
             call(0)?;
             return Ok(self.device.synchronize().map(|()| f64::NAN)?);
         }
-        let calls = || (0..CALLS).try_for_each(|i| call(i).map(drop));
+        let calls = || (1..CALLS).try_for_each(|i| call(i).map(drop)).and_then(|()| call(0));
         let micros = match &self.device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(cuda) => replayed(cuda, calls)?,
-            _ => self.eagerly(calls)?,
+            Device::Cuda(cuda) => replayed(&self.device, cuda, calls)?,
+            _ => self.eagerly(|| calls().map(drop))?,
         } / CALLS as f64;
         self.report(name, who, work, micros);
         Ok(micros)
@@ -130,21 +153,16 @@ impl Bench {
 /// The median time of a CUDA graph of `calls`, in microseconds.
 #[cfg(feature = "cuda")]
 fn replayed(
+    device: &Device,
     cuda: &candle_core::CudaDevice,
-    calls: impl Fn() -> candle_core::Result<()>,
+    calls: impl Fn() -> candle_core::Result<Tensor>,
 ) -> Result<f64> {
-    use anyhow::Context;
-    use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
-    let (stream, _uploads) = (cuda.cuda_stream(), cuda.enable_cuda_graph_htod_cache());
-    calls()?;
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-    calls()?;
-    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    let graph = stream.end_capture(flags)?.context("nothing was captured")?;
+    use cudarc::driver::sys::CUevent_flags;
+    let (stream, mut graph) = (cuda.cuda_stream(), candle_fused::Graph::capture(device, calls)?);
     let sample = |_| {
         let mark = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
         let start = mark()?;
-        graph.launch()?;
+        graph.replay()?;
         Ok(f64::from(start.elapsed_ms(&mark()?)?) * 1e3)
     };
     Ok(median((0..SAMPLES).map(sample).collect::<Result<_>>()?))

@@ -32,8 +32,11 @@ pub fn measure(bench: &Bench, cuda: &CudaDevice) -> Result<Ceilings> {
         let grid_dim = (BYTES as u32 / 16 / THREADS / packs, 1, 1);
         let config = LaunchConfig { grid_dim, block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 };
         // SAFETY: the grid covers exactly the two buffers.
-        let launch =
-            |_| unsafe { stream.launch_builder(&kernel).arg(from).arg(&to).launch(config) }.w();
+        let launch = |_| {
+            unsafe { stream.launch_builder(&kernel).arg(from).arg(&to).launch(config) }
+                .w()
+                .map(|_| data.clone())
+        };
         bench.time(name, "ceiling", work, launch)
     };
     let copied =

@@ -4,7 +4,16 @@ mod attention;
 mod bench;
 #[cfg(feature = "cuda")]
 mod ceilings;
+mod linear;
+mod models;
 mod row_ops;
+mod scheduling;
+
+#[allow(dead_code, reason = "the example uses the rest")]
+#[path = "../../examples/llama_paged/engine.rs"]
+mod engine;
+#[path = "../../examples/llama_paged/model.rs"]
+mod model;
 
 use candle_core::Device;
 use clap::Parser;
@@ -30,7 +39,11 @@ struct Args {
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let device = if args.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
+    candle_fused::keep_freed_memory(&device)?;
     let bench = bench::Bench::new(device, args)?;
     row_ops::run(&bench)?;
-    attention::run(&bench)
+    attention::run(&bench)?;
+    linear::run(&bench)?;
+    scheduling::run(&bench)?;
+    models::run(&bench)
 }

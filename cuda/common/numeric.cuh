@@ -32,6 +32,15 @@ DEVICE uint4 load_16_bytes(Address address) {
   return v;
 }
 
+// For what is read once, and would only push something useful out of the L1 cache.
+DEVICE uint4 stream_16_bytes(Address address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
 DEVICE void store_16_bytes(Address address, uint4 v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x), "r"(v.y),
                "r"(v.z), "r"(v.w));
@@ -80,6 +89,13 @@ template <class Body> DEVICE void with_dtype(uint32_t dtype, Body body) {
   else body(bf16{});
 }
 
+// (a & mask) ^ b, which the compiler would make two instructions when both are constants.
+DEVICE uint32_t and_xor(uint32_t a, uint32_t mask, uint32_t b) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
 DEVICE float load_as_f32(Address address, uint32_t dtype) {
   float value;
   with_dtype(dtype, [&](auto zero) { value = to_f32(global<decltype(zero)>(address)); });
@@ -95,6 +111,8 @@ DEVICE float fast_exp2(float x) {
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp(-x)); }
+
+DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // The hardware's tanh has 11 good bits, too few once a soft cap of 50 multiplies it.
 DEVICE float fast_tanh(float x) { return 2.f * sigmoid(2.f * x) - 1.f; }

@@ -43,8 +43,14 @@ template <int STAGES> struct Ring {
 
   DEVICE void await_full(uint32_t n) {
     full[n % STAGES].wait(n / STAGES & 1);
-    // wgmma reads through another proxy than the one that the copies wrote through.
+    // wgmma reads through another proxy than the one that the copies wrote through. The two-way
+    // fence that older toolkits have is slow: it waits for the copies into other buffers too.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                     : "memory");
+#else
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
   }
   // Once for each warp.
   DEVICE void release(uint32_t n) {

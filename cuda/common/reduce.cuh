@@ -1,6 +1,6 @@
 // Reductions over lanes, and over the rows of a RowTiling.
 //
-// A thread holds ROW_PACKS packs of a row. A row has a power of two of threads, so several narrow
+// A thread holds PACKS packs of a row. A row has a power of two of threads, so several narrow
 // rows share a warp; a row too wide for one block is cut into slices, one block each. Every merge
 // runs in a fixed order, so results repeat bit for bit.
 #pragma once
@@ -55,7 +55,7 @@ struct alignas(8) ExpSum {
 DEVICE float reciprocal_or_zero(float sum) { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
 
 // One thread's share of a row.
-struct RowShare {
+template <int PACKS> struct RowShare {
   const RowTiling &tiling;
   uint64_t row, first_pack;
   int threads, slice;
@@ -67,9 +67,9 @@ struct RowShare {
     const uint32_t row_block = tiling.slices == 1 ? blockIdx.x : blockIdx.x / tiling.slices;
     slice = blockIdx.x - row_block * tiling.slices;
     row = (uint64_t(row_block) * blockDim.x + threadIdx.x) >> tiling.threads_per_row_log2;
-    first_pack = uint64_t(slice) * threads * ROW_PACKS + (threadIdx.x & (threads - 1));
+    first_pack = uint64_t(slice) * threads * PACKS + (threadIdx.x & (threads - 1));
     const bool inside = row < tiling.rows && first_pack < tiling.packs;
-    reach = inside ? min(tiling.packs - first_pack, uint64_t(threads * ROW_PACKS)) : 0;
+    reach = inside ? min(tiling.packs - first_pack, uint64_t(threads * PACKS)) : 0;
     if (tiling.slices > 1 && tiling.phase == PHASE_WHOLE) cluster_announce();
   }
 

@@ -13,6 +13,14 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Starts to bring an aligned range into the L2 cache. This alone may come before the wait: it
+// yields no value, so it can't see a stale one.
+DEVICE void prefetch_to_l2(Address address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 // Announces that this block runs, and so that its shared memory may be written.
 DEVICE void cluster_announce() {
 #if __CUDA_ARCH__ >= 900

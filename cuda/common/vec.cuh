@@ -38,6 +38,13 @@ template <class T, int N> struct Pack {
     }
   }
 
+  // Makes the compiler unpack the words again from here on, not hold twice as many floats.
+  DEVICE void forget_unpacked() {
+    if constexpr (PAIRED) {
+      UNROLL for (int i = 0; i < WORDS; ++i) asm volatile("" : "+r"(words[i]));
+    }
+  }
+
   // The pack whose element i is `value(i)`, rounded.
   template <class Value> static DEVICE Pack of(Value value) {
     Pack pack;

@@ -67,15 +67,16 @@ impl CacheConfig {
         Self { size: Some(Size::Bytes(bytes)), ..self }
     }
 
-    /// The number of blocks, and the bytes in each.
-    pub(super) fn resolve(&self, dtype: DType) -> Result<(usize, usize), CacheError> {
-        let invalid =
-            |problem: &str| CacheError::Invalid(format!("PagedKvCache::new: {problem}: {self:?}"));
+    fn invalid(&self, problem: &str) -> CacheError {
+        CacheError::Invalid(format!("{problem}, in {self:?}"))
+    }
+
+    /// The memory that one block takes, over all layers.
+    pub fn block_bytes(&self, dtype: DType) -> Result<usize, CacheError> {
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-            return Err(invalid(&format!(
-                "dtype is {}, expected f32, f16 or bf16",
-                dtype.as_str()
-            )));
+            return Err(
+                self.invalid(&format!("dtype is {}, expected f32, f16 or bf16", dtype.as_str()))
+            );
         }
         let (sizes, token_factors) = match self.layout {
             TokenLayout::Heads { kv_heads, head_dim } => {
@@ -86,25 +87,31 @@ impl CacheConfig {
             }
         };
         if sizes.contains(&0) || self.layers == 0 || self.block_size == 0 {
-            return Err(invalid("a size is zero"));
+            return Err(self.invalid("a size is zero"));
         }
         let mut factors = token_factors.into_iter().chain([self.layers, self.block_size]);
         let block_bytes = factors.try_fold(dtype.size_in_bytes(), usize::checked_mul);
-        let block_bytes = block_bytes.ok_or_else(|| invalid("the size of a block overflows"))?;
+        block_bytes.ok_or_else(|| self.invalid("the size of a block overflows"))
+    }
+
+    /// The number of blocks, and the bytes in each.
+    pub(super) fn resolve(&self, dtype: DType) -> Result<(usize, usize), CacheError> {
+        let block_bytes = self.block_bytes(dtype)?;
         let blocks = match self.size {
             Some(Size::Blocks(blocks)) => blocks,
             Some(Size::Bytes(bytes)) => bytes / block_bytes,
-            None => return Err(invalid("set num_blocks or memory_budget")),
+            None => return Err(self.invalid("set num_blocks or memory_budget")),
         };
         if blocks == 0 {
-            return Err(invalid(&format!("there is no room for one block of {block_bytes} bytes")));
+            return Err(
+                self.invalid(&format!("there is no room for one block of {block_bytes} bytes"))
+            );
         }
         if blocks.saturating_mul(self.block_size) >= INDEX_LIMIT
             || blocks.checked_mul(block_bytes).is_none()
         {
-            return Err(invalid(&format!(
-                "the pool is too large; it holds under {INDEX_LIMIT} tokens"
-            )));
+            return Err(self
+                .invalid(&format!("the pool is too large; it holds under {INDEX_LIMIT} tokens")));
         }
         Ok((blocks, block_bytes))
     }

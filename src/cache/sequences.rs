@@ -117,18 +117,22 @@ pub struct Sequences {
     pub block_size: usize,
     entries: Vec<Entry>,
     vacant: Vec<usize>,
+    /// Tells this cache from every other.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub id: u64,
     last_serial: u64,
 }
 
 impl Sequences {
     pub fn new(blocks: usize, block_size: usize) -> Self {
-        let last_serial = RandomState::new().hash_one(());
+        let id = RandomState::new().hash_one(());
         Self {
             pool: Pool::new(blocks),
             block_size,
             entries: Vec::new(),
             vacant: Vec::new(),
-            last_serial,
+            id,
+            last_serial: id,
         }
     }
 

@@ -20,6 +20,7 @@ fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
                 *out = x * sigmoid(SQRT_2 * FRAC_2_SQRT_PI * x * (1. + 0.044715 * x * x));
             }
         }
+        Activation::Sum => pairs.for_each(|(out, &x)| *out = x),
         Activation::GeluErf => {
             for (out, &x) in pairs {
                 *out = 0.5 * x * (1. + erf_f32(x * FRAC_1_SQRT_2));
@@ -39,7 +40,11 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CpuStorage>) -> Result<
         |row, out, scratch| {
             activate(call.activation, gate.row(row, scratch), out);
             if let Some(up) = up {
-                out.iter_mut().zip(up.row(row, scratch)).for_each(|(out, up)| *out *= up);
+                let pairs = out.iter_mut().zip(up.row(row, scratch));
+                match call.activation {
+                    Activation::Sum => pairs.for_each(|(out, up)| *out += up),
+                    _ => pairs.for_each(|(out, up)| *out *= up),
+                }
             }
         },
     ))

@@ -2,8 +2,10 @@
 
 pub mod activation;
 pub mod attention;
+pub mod linear;
 mod math;
 pub mod norm;
 pub mod qkv;
 pub mod rope;
 mod rows;
+pub mod sample;

@@ -23,6 +23,7 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
             Activation::Silu => abi::ACTIVATION_SILU,
             Activation::GeluTanh => abi::ACTIVATION_GELU_TANH,
             Activation::GeluErf => abi::ACTIVATION_GELU_ERF,
+            Activation::Sum => abi::ACTIVATION_SUM,
         },
     };
     let grid = Grid::new(packs.div_ceil((MAP_THREADS * ACTIVATION_PACKS) as usize), MAP_THREADS);

@@ -4,11 +4,14 @@
 //! which keeps the buffer borrowed until the launch is queued. Every extent comes from a checked
 //! call. And kernels bound every index that they read from device memory.
 
+use super::graph;
 use super::modules::{Gpu, Kernel};
 use crate::abi::Ptr;
 use crate::inputs::Inputs;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Error, Layout, Result, Tensor, bail};
+use candle_core::{Storage, op::BackpropOp};
+use cudarc::driver::result::malloc_sync;
 use cudarc::driver::sys::{self, CUlaunchAttribute, CUlaunchAttributeID, CUresult};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
 use std::sync::Arc;
@@ -34,23 +37,52 @@ impl<'a> Queue<'a> {
     }
 
     /// Uninitialised memory, all of which the caller's kernel must write before anything reads it.
+    ///
+    /// This is for an op's result, and the tensor made of it goes through [`graph::keep`].
     pub fn allocate(&self, dtype: DType, len: usize) -> Result<CudaStorage> {
+        self.storage(
+            dtype,
+            len,
+            graph::wants_own_memory(self.device, len.saturating_mul(dtype.size_in_bytes())),
+        )
+    }
+
+    /// Uninitialised 32-bit words that are dropped when the op returns.
+    pub fn scratch(&self, words: usize) -> Result<CudaStorage> {
+        self.storage(DType::F32, words, false)
+    }
+
+    /// The same as a tensor, which a graph keeps. That spares short kernels an allocation between them.
+    pub fn scratch_tensor(&self, words: usize) -> Result<Tensor> {
+        let storage = Storage::Cuda(self.allocate(DType::F32, words)?);
+        Ok(graph::keep(Tensor::from_storage(storage, words, BackpropOp::none(), false)))
+    }
+
+    fn storage(&self, dtype: DType, len: usize, outside_pool: bool) -> Result<CudaStorage> {
         if len.checked_mul(dtype.size_in_bytes()).is_none_or(|bytes| bytes > isize::MAX as usize) {
             bail!("cannot allocate {len} elements: {OUT_OF_MEMORY}");
         }
         let slice = match dtype {
-            DType::F32 => CudaStorageSlice::F32(self.slice(len)?),
-            DType::F16 => CudaStorageSlice::F16(self.slice(len)?),
-            DType::BF16 => CudaStorageSlice::BF16(self.slice(len)?),
-            DType::U32 => CudaStorageSlice::U32(self.slice(len)?),
+            DType::F32 => CudaStorageSlice::F32(self.slice(len, outside_pool)?),
+            DType::F16 => CudaStorageSlice::F16(self.slice(len, outside_pool)?),
+            DType::BF16 => CudaStorageSlice::BF16(self.slice(len, outside_pool)?),
+            DType::U32 => CudaStorageSlice::U32(self.slice(len, outside_pool)?),
             _ => bail!("there is no CUDA kernel for {dtype:?}"),
         };
         Ok(CudaStorage { slice, device: self.device.clone() })
     }
 
-    fn slice<T: DeviceRepr>(&self, len: usize) -> Result<CudaSlice<T>> {
-        // SAFETY: any bits are a valid number, and see `allocate`.
-        match unsafe { self.stream.alloc(len) } {
+    fn slice<T: DeviceRepr>(&self, len: usize, outside_pool: bool) -> Result<CudaSlice<T>> {
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: any bits are a valid number, the memory is new, and see `allocate`.
+        let slice = unsafe {
+            match outside_pool {
+                true => malloc_sync(len * size_of::<T>())
+                    .map(|at| self.stream.upgrade_device_ptr(at, len)),
+                false => self.stream.alloc(len),
+            }
+        };
+        match slice {
             Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::Msg(
                 format!("cannot allocate {} bytes: {OUT_OF_MEMORY}", len * size_of::<T>()),
             )),
@@ -113,8 +145,13 @@ impl<'a> Launcher<'a> {
         Ok(self.shared(self.inputs.storage(tensor)?)? + start_of(tensor.layout(), tensor.dtype()))
     }
 
-    /// The address of a storage that is read, or that only this stream ever writes.
-    pub fn shared(&mut self, storage: &'a CudaStorage) -> Result<Ptr> {
+    /// The address of a locked [scratch tensor](Queue::scratch_tensor), which no other stream uses.
+    pub fn scratch(&mut self, storage: &'a Storage) -> Result<Ptr> {
+        let Storage::Cuda(storage) = storage else { bail!("scratch memory is not on the GPU") };
+        self.shared(storage)
+    }
+
+    fn shared(&mut self, storage: &'a CudaStorage) -> Result<Ptr> {
         let (address, guard) = with_slice!(&storage.slice, slice => slice.device_ptr(self.stream));
         self.guards.push(guard);
         Ok(address)

@@ -2,9 +2,12 @@
 
 pub mod activation;
 pub mod attention;
+pub mod graph;
 mod launch;
+pub mod linear;
 mod modules;
 pub mod norm;
 pub mod qkv;
 pub mod rope;
+pub mod sample;
 mod views;

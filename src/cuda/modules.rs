@@ -11,6 +11,9 @@ use cudarc::nvrtc::Ptx;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+/// The shared memory that a kernel may have without asking.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+
 struct Image {
     name: &'static str,
     cubin: &'static [u8],
@@ -93,7 +96,7 @@ impl Gpu {
         }
         self.context.bind_to_thread().w()?;
         let function = self.module(module)?.load_function(name).w()?;
-        if shared_bytes > 0 {
+        if shared_bytes > DEFAULT_SHARED_BYTES {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(limit, shared_bytes as i32).w()?;
         }

@@ -2,14 +2,14 @@
 
 use super::launch::{Grid, Launcher, Queue};
 use super::views::{Packing, width};
-use crate::abi::{self, NormParams, ROW_MAX_THREADS, ROW_PACKS, RowTiling, SoftmaxParams};
+use crate::abi::{self, NormParams, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
 use crate::inputs::Inputs;
 use crate::spec::norm::{NormCall, SoftmaxCall};
-use candle_core::{CudaStorage, DType, Result, Tensor};
+use candle_core::{CudaStorage, Result, Tensor};
 
 const BLOCK_THREADS: usize = 256;
-/// Eight packs are a whole cache line, so narrower groups of threads would waste accesses.
-const MIN_ROW_THREADS: usize = 8;
+/// Four packs are two sectors of a cache line. Narrower groups of threads would waste accesses.
+const MIN_ROW_THREADS: usize = 4;
 
 /// How a tensor's rows are dealt out. See `reduce.cuh`.
 struct Plan {
@@ -20,12 +20,19 @@ struct Plan {
 
 impl Plan {
     /// Also returns the scratch that a reduction in two launches needs.
-    fn new(queue: &Queue, x: &Tensor, packing: Packing) -> Result<(Self, Option<CudaStorage>)> {
+    fn new(
+        queue: &Queue,
+        x: &Tensor,
+        packing: Packing,
+        thread_packs: u32,
+    ) -> Result<(Self, Option<CudaStorage>)> {
         let (rows, packs) = (x.elem_count() / width(x), width(x) / packing.size());
-        let fewest = packs.div_ceil(ROW_PACKS as usize);
+        let fewest = packs.div_ceil(thread_packs as usize);
         let (most, max_cluster) = (ROW_MAX_THREADS as usize, abi::MAX_CLUSTER as usize);
         let clustered = queue.gpu.has_clusters() && fewest <= most * max_cluster;
         let threads = match fewest {
+            // With few rows, time is latency: a thread then takes as few packs as it can.
+            _ if rows <= queue.gpu.multiprocessors && packs <= most => packs,
             _ if fewest <= most => fewest.max(packs.min(MIN_ROW_THREADS)),
             _ if clustered => fewest.div_ceil(max_cluster),
             _ => most / 2,
@@ -44,8 +51,7 @@ impl Plan {
         let cluster = if clustered { slices as u32 } else { 1 };
         let grid =
             Grid { cluster, ..Grid::new(rows.div_ceil(block / threads) * slices, block as u32) };
-        let scratch =
-            (slices > 1 && !clustered).then(|| queue.allocate(DType::F32, 2 * rows * slices));
+        let scratch = (slices > 1 && !clustered).then(|| queue.scratch(2 * rows * slices));
         Ok((Self { tiling, grid, packing }, scratch.transpose()?))
     }
 
@@ -72,7 +78,7 @@ pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
     let (queue, dtype, len) = (Queue::new(inputs, call.x)?, call.x.dtype(), call.x.elem_count());
     let mut packing = Packing::new(dtype);
     packing.tensors([call.x, call.norm.weight()].into_iter().chain(call.residual));
-    let (plan, mut scratch) = Plan::new(&queue, call.x, packing)?;
+    let (plan, mut scratch) = Plan::new(&queue, call.x, packing, abi::NORM_PACKS)?;
     let mut result = queue.allocate(dtype, len * (1 + usize::from(call.residual.is_some())))?;
 
     let mut launcher = queue.launcher(inputs);
@@ -88,7 +94,7 @@ pub fn softmax(call: &SoftmaxCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
     let queue = Queue::new(inputs, call.x)?;
     let mut packing = Packing::new(call.x.dtype());
     packing.tensors([call.x]);
-    let (plan, mut scratch) = Plan::new(&queue, call.x, packing)?;
+    let (plan, mut scratch) = Plan::new(&queue, call.x, packing, abi::SOFTMAX_PACKS)?;
     let mut result = queue.allocate(call.x.dtype(), call.x.elem_count())?;
 
     let mut launcher = queue.launcher(inputs);

@@ -1,6 +1,6 @@
 use super::launch::{Grid, Launcher, Queue, start_of};
 use super::views::{self, Packing, dtype_code};
-use crate::abi::{Divisor, Heads, MAP_THREADS, QKV_HEADS_PER_THREAD, QkvParams, QkvPart};
+use crate::abi::{Divisor, Heads, QKV_HEADS, QKV_THREADS, QkvParams, QkvPart};
 use crate::inputs::{CachesMut, Inputs};
 use crate::spec::qkv::QkvCall;
 use candle_core::{CudaStorage, DType, Layout, Result};
@@ -44,6 +44,8 @@ pub fn qkv(
         caches.map(|caches| cache_views(&mut launcher, caches, cache_dtype)).transpose()?;
     let mut out = result.as_mut().map_or(Ok(0), |result| launcher.write(result))?;
     let mut parts = [QkvPart { first_group: u32::MAX, ..QkvPart::default() }; 3];
+    // With few tokens, time is latency, and more threads beat fewer reads of the table.
+    let heads_per_group = if first.dims()[0] > queue.gpu.multiprocessors { QKV_HEADS } else { 1 };
     let (mut groups, mut widest) = (0, 1);
     for (part, params) in call.parts.iter().zip(&mut parts) {
         let [_, heads, dim] = part.dims();
@@ -68,7 +70,7 @@ pub fn qkv(
         if cache.is_none() {
             out += (part.source.elem_count() * dtype.size_in_bytes()) as u64;
         }
-        groups += heads.div_ceil(QKV_HEADS_PER_THREAD as usize);
+        groups += heads.div_ceil(heads_per_group as usize);
         widest = widest.max(dim);
     }
 
@@ -84,10 +86,11 @@ pub fn qkv(
         block_size: Divisor::new(call.store.map_or(1, |store| store.block_size())),
         table_positions: call.rotation.map_or(0, |rotation| rotation.table.positions() as u32),
         slot_count: call.store.map_or(0, |store| store.slot_count() as u32),
+        heads_per_group,
         lanes_per_group_log2: lanes.ilog2(),
         interleaved: call.rotation.is_some_and(|rotation| rotation.table.interleaved).into(),
     };
-    let grid = Grid::new((all_groups * lanes).div_ceil(MAP_THREADS as usize), MAP_THREADS);
+    let grid = Grid::new((all_groups * lanes).div_ceil(QKV_THREADS as usize), QKV_THREADS);
     launcher.run("qkv", &packing.kernel_name("qkv"), grid, &params)?;
     drop(launcher);
     Ok(result)

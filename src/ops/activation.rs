@@ -10,8 +10,13 @@ fn run(call: &ActivationCall) -> Result<Tensor> {
     dispatch::run(call, &call.gate, call.gate.shape(), || reference::activation::evaluate(call))
 }
 
-fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+pub(crate) fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     run(&ActivationCall::gated(activation, &*addressable(gate)?, &*addressable(up)?)?)
+}
+
+/// A fresh, aligned copy. candle's own would upload the strides.
+pub(crate) fn copy(xs: &Tensor) -> Result<Tensor> {
+    run(&ActivationCall { activation: Activation::Sum, ..ActivationCall::silu(xs)? })
 }
 
 /// `xs * sigmoid(xs)`.

@@ -8,8 +8,10 @@ pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
             Activation::Silu => gate.silu()?,
             Activation::GeluTanh => gate.gelu()?,
             Activation::GeluErf => gate.gelu_erf()?,
+            Activation::Sum => gate,
         };
         match &call.up {
+            Some(up) if matches!(call.activation, Activation::Sum) => activated + widened(up)?,
             Some(up) => activated * widened(up)?,
             None => Ok(activated),
         }

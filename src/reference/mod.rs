@@ -31,7 +31,7 @@ fn computed_wide(x: &Tensor, math: impl FnOnce(Tensor) -> Result<Tensor>) -> Res
     math(widened(x)?)?.to_dtype(x.dtype())
 }
 
-fn read_indices(indices: &Tensor) -> Result<Vec<i64>> {
+pub(crate) fn read_indices(indices: &Tensor) -> Result<Vec<i64>> {
     if indices.elem_count() == 0 {
         return Ok(Vec::new());
     }

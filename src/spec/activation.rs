@@ -8,6 +8,8 @@ pub enum Activation {
     Silu,
     GeluTanh,
     GeluErf,
+    /// No activation, and `up` is added.
+    Sum,
 }
 
 pub struct ActivationCall {
@@ -29,6 +31,7 @@ impl ActivationCall {
             Activation::Silu => "silu_mul",
             Activation::GeluTanh => "gelu_mul",
             Activation::GeluErf => "gelu_erf_mul",
+            Activation::Sum => "linear",
         });
         check.float("gate", gate)?;
         check.shape("up", up, gate.dims())?;

@@ -5,10 +5,13 @@
 pub mod activation;
 pub mod attention;
 mod check;
+pub mod linear;
 pub mod norm;
 pub mod qkv;
 pub mod rope;
 pub mod rope_table;
+pub mod sample;
+pub mod tiles;
 pub mod workspace;
 
 pub use check::{Check, INDEX_LIMIT};

@@ -28,6 +28,11 @@ impl Workspace {
         self.buffers.borrow().iter().map(|buffer| 4 * buffer.elem_count()).sum()
     }
 
+    #[cfg(feature = "cuda")]
+    pub(crate) fn holds(&self, words: usize) -> bool {
+        self.buffers.borrow().last().is_some_and(|buffer| buffer.elem_count() >= words)
+    }
+
     /// A buffer of at least `words` 32-bit words on `device`, which `allocate` makes if need be.
     #[cfg(feature = "cuda")]
     pub(crate) fn buffer(

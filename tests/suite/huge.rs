@@ -7,6 +7,7 @@ use candle_fused::{AttentionOptions, RmsNorm, ops};
 
 #[test]
 fn cuda_reaches_the_far_end_of_a_pool() -> Result<()> {
+    let _gpu = share_gpu();
     let device = &Device::new_cuda(0)?;
     let [keys, cached_values] =
         [(); 2].map(|()| Tensor::zeros((262_145, 16, 8, 128), DType::BF16, device));
@@ -36,6 +37,7 @@ fn cuda_reaches_the_far_end_of_a_pool() -> Result<()> {
 
 #[test]
 fn cuda_reaches_the_last_row_past_two_billion_elements() -> Result<()> {
+    let _gpu = share_gpu();
     let device = &Device::new_cuda(0)?;
     let (rows, width) = (131_073, 16_384);
     let row = Random::new(1).tensor(&[1, width], 1., DType::BF16)?.to_device(device)?;

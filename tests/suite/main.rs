@@ -5,13 +5,21 @@
 mod support;
 
 mod cache;
+mod gguf;
+mod graphs;
 #[cfg(feature = "cuda")]
 mod huge;
 mod kv_store;
+mod latent_layer;
+mod linear;
+mod llama_paged;
+mod lowbit;
 mod paged_attention;
 mod qk;
 mod rope_table;
 mod row_ops;
+mod sample;
+mod scheduler;
 mod sdpa;
 #[cfg(feature = "cuda")]
 mod streams;

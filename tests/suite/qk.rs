@@ -113,7 +113,7 @@ on_each_device! {
     }
 
     fn drawn_shapes_views_and_dtypes(device) {
-        let sizes = (1..6usize, (1..10usize, 1..5usize), select(&[1usize, 8][..]), 0..6usize, (1..9usize, 1..9usize));
+        let sizes = (prop_oneof![1..6usize, Just(200)], (1..10usize, 1..5usize), select(&[1usize, 8][..]), 0..6usize, (1..9usize, 1..9usize));
         let cases = (sizes, any::<[bool; 3]>(), select(&DTYPES[..]), select(&VIEWS[..]));
         for_all(150, cases, |((tokens, heads, unit, pairs, spare), [normed, interleaved, trailing], dtype, view)| {
             let rotary = 2 * unit * pairs;

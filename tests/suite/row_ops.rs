@@ -114,12 +114,16 @@ on_each_device! {
 
     fn widths_around_every_change_of_tiling(device) {
         // In packs: each doubling of a row's threads, then of its blocks, then two launches.
-        for packs in (0..=15).map(|power| 1usize << power).flat_map(|packs| [packs, packs + 1]) {
+        for packs in (0..=16).map(|power| 1usize << power).flat_map(|packs| [packs, packs + 1]) {
             for op in REDUCTIONS {
                 op.check(device, &[2, 8 * packs], DType::BF16, View::Fresh)?;
                 op.check(device, &[2, 4 * packs], DType::F32, View::Fresh)?;
                 op.check(device, &[2, packs], DType::F16, View::Misaligned)?;
             }
+        }
+        // More rows than multiprocessors take another tiling.
+        for (op, packs) in REDUCTIONS.iter().flat_map(|op| [4, 5, 16, 17, 33, 65, 129, 257].map(|n| (op, n))) {
+            op.check(device, &[200, 8 * packs], DType::BF16, View::Fresh)?;
         }
         for op in OPS {
             op.check(device, &[1, 300_001], DType::F16, View::Fresh)?;
@@ -166,7 +170,7 @@ on_each_device! {
     }
 
     fn the_same_inputs_give_the_same_bits(device) {
-        for (op, width) in REDUCTIONS.iter().flat_map(|op| [4096, 128_256, 400_000].map(|w| (op, w))) {
+        for (op, width) in REDUCTIONS.iter().flat_map(|op| [4096, 128_256, 600_000].map(|w| (op, w))) {
             let inputs = op.inputs(&[2, width], DType::F32)?;
             let inputs = inputs.iter().map(|x| View::Fresh.place(x, device)).collect::<Result<Vec<_>>>()?;
             let first = bits(&(op.fused)(&inputs)?[0])?;
@@ -195,7 +199,7 @@ on_each_device! {
     }
 
     fn softmax_of_extreme_rows(device) {
-        for (dtype, width) in DTYPES.iter().flat_map(|&d| [5, 4096, 131_072, 300_000].map(|w| (d, w))) {
+        for (dtype, width) in DTYPES.iter().flat_map(|&d| [5, 4096, 131_072, 600_000].map(|w| (d, w))) {
             let hidden = filled(f64::NEG_INFINITY, &[1, width], dtype, device)?;
             assert!(values(&ops::softmax_last_dim(&hidden)?)?.iter().all(|&p| p == 0.));
             let with_last = |value| -> Result<Vec<f64>> {

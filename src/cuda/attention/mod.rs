@@ -5,7 +5,7 @@ use super::views::dtype_code;
 use crate::abi::{AttentionParams, Divisor, Heads, MERGE_COLUMNS, MERGE_THREADS, Ptr};
 use crate::inputs::Inputs;
 use crate::spec::attention::AttentionCall;
-use candle_core::{CudaStorage, DType, Result, Storage, Tensor, bail, op::BackpropOp};
+use candle_core::{CudaStorage, Result, Tensor, bail};
 use plan::{Pass, Plan};
 
 /// Where the parts of the scratch begin, in 32-bit words. The item counter is word 0.
@@ -30,13 +30,15 @@ impl ScratchLayout {
     }
 
     fn buffer(&self, queue: &Queue, call: &AttentionCall) -> Result<Tensor> {
-        let allocate = |words| {
-            let storage = Storage::Cuda(queue.allocate(DType::F32, words)?);
-            Ok(Tensor::from_storage(storage, words, BackpropOp::none(), false))
-        };
+        let allocate = |words| queue.scratch_tensor(words);
         match call.batch.and_then(|batch| batch.workspace) {
-            Some(workspace) => workspace.buffer(call.query.device(), self.end, allocate),
-            None => allocate(self.end),
+            // A workspace outlives a graph, so it never grows into memory that one owns.
+            Some(workspace)
+                if workspace.holds(self.end) || !super::graph::is_capturing(queue.device) =>
+            {
+                workspace.buffer(call.query.device(), self.end, allocate)
+            }
+            _ => allocate(self.end),
         }
     }
 }
@@ -120,8 +122,8 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<C
     let mut params = describe(&mut launcher, call, out)?;
     params.short_len = plan.short_len as i32;
     let mut counter = 0;
-    if let (Some(layout), Some(Storage::Cuda(storage))) = (layout, scratch.as_deref()) {
-        counter = launcher.shared(storage)?;
+    if let (Some(layout), Some(storage)) = (layout, scratch.as_deref()) {
+        counter = launcher.scratch(storage)?;
         params.partial_values = counter + 4 * layout.partial_values as u64;
         params.partial_softmax = counter + 4 * layout.partial_softmax as u64;
     }

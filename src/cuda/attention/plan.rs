@@ -144,6 +144,12 @@ impl Planner<'_> {
     }
 
     fn load(&self, module: &'static str, name: &str, tiling: Tiling) -> Result<Variant> {
+        let mut tiling = tiling;
+        if let Ok(v) = std::env::var("TUNE_SHAPE") {
+            let v: Vec<u32> = v.split(',').map(|x| x.parse().unwrap()).collect();
+            (tiling.rows, tiling.keys, tiling.threads, tiling.shared_bytes) =
+                (v[0], v[1], v[2], v[3]);
+        }
         let kernel = self.gpu.kernel(module, name, tiling.threads, tiling.shared_bytes)?;
         Ok(Variant { kernel, tiling, persistent: module == "hopper_prefill" })
     }
@@ -178,8 +184,11 @@ impl Planner<'_> {
             .options
             .window
             .map_or(capacity, |w| capacity.min(w.saturating_add(short_len)));
-        let (most_parts, slots) =
-            (longest.div_ceil(pass.min_split_keys), pass.kernel.resident_blocks / pass.items);
+        let (most_parts, slots) = (
+            longest.div_ceil(pass.min_split_keys),
+            std::env::var("TUNE_SLOTS").map_or(pass.kernel.resident_blocks, |v| v.parse().unwrap())
+                / pass.items,
+        );
         // Dense contexts are all alike, so the host can tell that none would be split.
         let fewest_slots = if self.call.batch.is_some() { 2 } else { 2 * seqs };
         if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {

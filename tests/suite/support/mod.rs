@@ -16,9 +16,25 @@ pub const CPU: &Device = &Device::Cpu;
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const INDEX_DTYPES: [DType; 3] = [DType::U32, DType::I32, DType::I64];
 
+/// Making or dropping a device waits for the whole GPU, which breaks any capture in progress. So
+/// tests hold this to read, and those that capture or measure memory hold it to write.
+#[cfg(feature = "cuda")]
+static GPU: std::sync::RwLock<()> = std::sync::RwLock::new(());
+
+#[cfg(feature = "cuda")]
+pub fn share_gpu() -> impl Drop {
+    GPU.read().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+#[cfg(feature = "cuda")]
+pub fn own_gpu() -> impl Drop {
+    GPU.write().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
 /// Turns each `fn name(device) { .. }` into the tests `name::cpu` and `name::cuda`.
 macro_rules! on_each_device {
-    ($(fn $name:ident($device:ident) $body:block)*) => {$(
+    (fn $($tests:tt)*) => { on_each_device! { share_gpu: fn $($tests)* } };
+    ($claim:ident: $(fn $name:ident($device:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
 
@@ -35,6 +51,7 @@ macro_rules! on_each_device {
             #[cfg(feature = "cuda")]
             #[test]
             fn cuda() -> Result<()> {
+                let _gpu = $claim();
                 run(&Device::new_cuda(0)?)
             }
         }

@@ -1,0 +1,66 @@
+// The weight formats, behind one interface. src/spec/tiles.rs defines the packed layout.
+//
+// A record is a lane's share of 16 rows by COLUMNS columns. Lane 4g + c holds rows g (half 0) and
+// g + 8 (half 1), and of every 32 columns the eight from 8c on: one piece, or four pairs. Products
+// take the same pieces of x, so this order needs no shuffle on its way into a tensor core.
+#pragma once
+#include "common/index.cuh"
+
+template <class T> using Pair = std::conditional_t<std::is_same_v<T, f16>, __half2, __nv_bfloat162>;
+
+template <class T> struct Dense {
+  static constexpr int COLUMNS = 64;
+  static constexpr bool PACKED = false;
+  uint4 pieces[2][2];
+
+  // Returns pair i % 4 of piece i / 4.
+  DEVICE uint32_t pair(int half, int i) const {
+    return reinterpret_cast<const uint32_t *>(pieces[half])[i];
+  }
+};
+
+template <class T> struct PackedRecord {
+  static constexpr bool PACKED = true;
+  static constexpr int BYTES = 4 * RECORD_WORDS;
+  uint2 codes;
+  uint32_t scales;
+
+  DEVICE void load(Address record, int lane) {
+    codes = global<uint2>(record, lane);
+    scales = global<uint32_t>(record, 2 * WARP + lane / 4);
+  }
+  DEVICE uint32_t word(int half) const { return half ? codes.y : codes.x; }
+
+  // A row's scale, twice. In bf16 it is rounded, as the dequantised weight would be.
+  DEVICE uint32_t scale(int half) const {
+    if constexpr (std::is_same_v<T, f16>) return __byte_perm(scales, 0, half ? 0x3232 : 0x1010);
+    const float2 both = unpack_pair<f16>(scales);
+    return half ? pack_pair<T>(both.y, both.y) : pack_pair<T>(both.x, both.x);
+  }
+};
+
+template <class T> struct Binary : PackedRecord<T> {
+  static constexpr int COLUMNS = 128;
+
+  // A set bit flips the scale's sign.
+  DEVICE uint32_t pair(int half, int i) const {
+    return and_xor(this->word(half) << i, 0x80008000u, this->scale(half));
+  }
+};
+
+template <class T> struct Ternary : PackedRecord<T> {
+  static constexpr int COLUMNS = 64;
+
+  // A code, set into the mantissa of a power of two whose unit is its lower bit, reads as that power
+  // plus the code. Three codes fit a mantissa, so one shift serves three pairs.
+  DEVICE uint32_t pair(int half, int i) const {
+    constexpr int MANTISSA = std::is_same_v<T, f16> ? 10 : 7, BIAS = MANTISSA == 10 ? 15 : 127;
+    const int bit = 2 * (i % 3);
+    const uint32_t power = ((BIAS + MANTISSA - bit) << MANTISSA) * 0x10001u;
+    uint32_t raised = and_xor(this->word(half) >> (i / 3 * 6), 0x30003u << bit, power);
+    uint32_t zero = power | 0x10001u << bit, scale = this->scale(half);
+    const auto as_pair = [](uint32_t &bits) { return reinterpret_cast<Pair<T> &>(bits); };
+    const Pair<T> weights = __hmul2(__hsub2(as_pair(raised), as_pair(zero)), as_pair(scale));
+    return reinterpret_cast<const uint32_t &>(weights);
+  }
+};

@@ -1,0 +1,60 @@
+//! Choosing the device and dtype, and how much memory the cache may take.
+
+use crate::args::Args;
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device};
+
+/// What a cache on the CPU takes unless one request alone needs more.
+const HOST_CACHE_BYTES: usize = 2 << 30;
+
+pub fn choose(args: &Args) -> Result<(Device, DType)> {
+    ensure!(
+        cfg!(feature = "cuda") || args.gpu.is_none(),
+        "--gpu needs a build with --features cuda"
+    );
+    if args.cpu || !cfg!(feature = "cuda") {
+        return Ok((Device::Cpu, args.dtype.map_or(DType::F32, DType::from)));
+    }
+    let ordinal = args.gpu.unwrap_or(0);
+    let device = Device::new_cuda(ordinal).with_context(|| {
+        format!(
+            "cannot use GPU {ordinal}. Check that nvidia-smi lists it, and shows a CUDA version no \
+             older than the toolkit's; if not, update the driver. Or pass --cpu"
+        )
+    })?;
+    candle_fused::keep_freed_memory(&device)?;
+    let dtype = gpu_dtype(args.dtype.map(DType::from), has_bf16(&device)?)?;
+    Ok((device, dtype))
+}
+
+fn gpu_dtype(wanted: Option<DType>, has_bf16: bool) -> Result<DType> {
+    ensure!(
+        has_bf16 || wanted != Some(DType::BF16),
+        "this GPU has no bf16, which came with sm_80. Pass --dtype f16"
+    );
+    Ok(wanted.unwrap_or(if has_bf16 { DType::BF16 } else { DType::F16 }))
+}
+
+/// candle's `supports_bf16` says yes to every GPU.
+fn has_bf16(device: &Device) -> Result<bool> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().compute_capability()?.0 >= 8),
+        _ => Ok(true),
+    }
+}
+
+/// Ask once the weights are loaded. A GPU keeps a quarter of what is free for activations.
+pub fn cache_budget(device: &Device) -> Result<usize> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().mem_get_info()?.0 / 4 * 3),
+        _ => Ok(HOST_CACHE_BYTES),
+    }
+}
+
+#[test]
+fn a_card_without_bf16_gets_f16_or_advice() {
+    assert_eq!(gpu_dtype(None, false).unwrap(), DType::F16);
+    assert!(gpu_dtype(Some(DType::BF16), false).unwrap_err().to_string().contains("--dtype f16"));
+}

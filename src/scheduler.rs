@@ -1,0 +1,283 @@
+//! Continuous batching: which requests run in the next step, and with how many tokens.
+//!
+//! The scheduler knows no model and no tensor. It sees a [`PagedKvCache`] only as sequences and
+//! blocks, and must be given the same one each time.
+//!
+//! Requests are served in the order in which they came, so nothing starves. Each step has a budget of
+//! tokens, and a prompt that exceeds what is left of it is prefilled in chunks. When blocks run out,
+//! the youngest request is preempted, and computed again once there is room.
+//!
+//! ```
+//! # use candle_core::{DType, Device};
+//! # use candle_fused::{CacheConfig, PagedKvCache};
+//! use candle_fused::scheduler::{Request, Scheduler};
+//! # let mut cache = PagedKvCache::new(CacheConfig::gqa(1, 1, 8).num_blocks(4), DType::F32, &Device::Cpu)?;
+//! let mut scheduler = Scheduler::new(2048);
+//! scheduler.submit(&cache, Request::new(vec![1, 2, 3], 10))?;
+//! while !scheduler.is_idle() {
+//!     let plan = scheduler.plan(&mut cache)?;
+//!     cache.begin_token_step(&plan.batch())?.commit(); // run the model here
+//!     for entry in plan.entries().iter().filter(|entry| entry.wants_token) {
+//!         scheduler.append(&mut cache, entry.request, 7)?; // its sampled token
+//!     }
+//! }
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+use crate::cache::{CacheError, PagedKvCache, SeqId};
+use std::collections::VecDeque;
+
+type Result<T> = std::result::Result<T, CacheError>;
+
+/// A prompt, and how far it may be continued.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// The prompt, and then what has been generated.
+    tokens: Vec<u32>,
+    max_len: usize,
+    salt: Vec<u8>,
+}
+
+impl Request {
+    /// Continues `prompt` by at most `max_tokens`.
+    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
+        Self { max_len: prompt.len().saturating_add(max_tokens), tokens: prompt, salt: Vec::new() }
+    }
+
+    /// Shares prefixes only with requests of the same salt.
+    #[must_use]
+    pub fn salt(self, salt: impl Into<Vec<u8>>) -> Self {
+        Self { salt: salt.into(), ..self }
+    }
+}
+
+/// Names a request. Later ones are greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(u64);
+
+/// One request's part in a step.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Whose it is.
+    pub request: RequestId,
+    /// How many tokens it has in the step.
+    pub tokens: usize,
+    /// Whether the step reaches its last token, so that its row of logits should be sampled.
+    pub wants_token: bool,
+    seq: SeqId,
+}
+
+/// The next step.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    entries: Vec<Entry>,
+    tokens: Vec<u32>,
+}
+
+impl Plan {
+    /// The requests, in the order of the step's sequences.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// What to pass to [`DecodeGraphs::step`](crate::DecodeGraphs::step) or
+    /// [`PagedKvCache::begin_token_step`].
+    pub fn batch(&self) -> Vec<(SeqId, &[u32])> {
+        let mut rest = &self.tokens[..];
+        self.entries
+            .iter()
+            .map(|entry| (entry.seq, rest.split_off(..entry.tokens).unwrap_or_default()))
+            .collect()
+    }
+}
+
+/// Counts since the scheduler was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Tokens that were found in the cache when a request started or started again.
+    pub prefix_hit_tokens: usize,
+    /// Times that a running request lost its blocks.
+    pub preemptions: usize,
+}
+
+#[derive(Debug)]
+struct Running {
+    id: RequestId,
+    request: Request,
+    seq: SeqId,
+}
+
+/// See the [module's documentation](self).
+#[derive(Debug)]
+pub struct Scheduler {
+    max_batch_tokens: usize,
+    max_sequences: usize,
+    prefix_reuse: bool,
+    /// Both are in order of age, and every running request is older than every waiting one.
+    running: Vec<Running>,
+    waiting: VecDeque<(RequestId, Request)>,
+    submitted: u64,
+    stats: Stats,
+}
+
+impl Scheduler {
+    /// A scheduler whose steps have at most `max_batch_tokens` tokens, and at least one.
+    pub fn new(max_batch_tokens: usize) -> Self {
+        let (running, waiting, stats) = Default::default();
+        let max_batch_tokens = max_batch_tokens.max(1);
+        Self {
+            max_batch_tokens,
+            max_sequences: 256,
+            prefix_reuse: true,
+            running,
+            waiting,
+            submitted: 0,
+            stats,
+        }
+    }
+
+    /// Runs at most this many requests at once, and at least one. The default is 256.
+    #[must_use]
+    pub fn max_sequences(self, sequences: usize) -> Self {
+        Self { max_sequences: sequences.max(1), ..self }
+    }
+
+    /// Whether requests share the blocks of a common prefix. By default they do.
+    #[must_use]
+    pub fn prefix_reuse(self, reuse: bool) -> Self {
+        Self { prefix_reuse: reuse, ..self }
+    }
+
+    /// Queues a request. One that the whole pool couldn't hold at its longest is refused with
+    /// [`CacheError::OutOfBlocks`].
+    pub fn submit(&mut self, cache: &PagedKvCache, request: Request) -> Result<RequestId> {
+        if request.tokens.is_empty() || request.max_len == request.tokens.len() {
+            return Err(CacheError::Invalid(
+                "a request needs a prompt, and at least one token to generate".into(),
+            ));
+        }
+        // The last token is never stored.
+        let (needed, free) =
+            ((request.max_len - 1).div_ceil(cache.block_size()), cache.usage().total_blocks);
+        if needed > free {
+            return Err(CacheError::OutOfBlocks { needed, free });
+        }
+        self.submitted += 1;
+        self.waiting.push_back((RequestId(self.submitted), request));
+        Ok(RequestId(self.submitted))
+    }
+
+    /// Chooses the next step, which is sure to fit. It is empty only if the scheduler is idle.
+    ///
+    /// Progress is read from the cache, so a step that failed or never ran is simply planned again.
+    /// This fails with [`CacheError::OutOfBlocks`] if other users of the cache leave no room at all.
+    pub fn plan(&mut self, cache: &mut PagedKvCache) -> Result<Plan> {
+        let (mut plan, mut promised, preemptions) = (Plan::default(), 0, self.stats.preemptions);
+        let mut index = 0;
+        while plan.tokens.len() < self.max_batch_tokens {
+            // After a preemption, whoever was let in would be the next to go.
+            if index == self.running.len()
+                && (self.stats.preemptions > preemptions || !self.admit(cache, promised)?)
+            {
+                break;
+            }
+            let Running { id, request, seq } = &self.running[index];
+            let sequence = cache.sequences.get(*seq)?;
+            let Some(pending @ [_, ..]) = request.tokens.get(sequence.len..) else {
+                return Err(CacheError::Invalid(format!(
+                    "{id:?} wants a token: append one, or remove it"
+                )));
+            };
+            let tokens = &pending[..pending.len().min(self.max_batch_tokens - plan.tokens.len())];
+            let needed = cache.sequences.blocks_needed(sequence, tokens.len());
+            if promised + needed > cache.usage().free_blocks {
+                self.preempt_youngest(cache)?;
+                continue;
+            }
+            let wants_token = tokens.len() == pending.len();
+            plan.entries.push(Entry { request: *id, tokens: tokens.len(), wants_token, seq: *seq });
+            plan.tokens.extend(tokens);
+            (promised, index) = (promised + needed, index + 1);
+        }
+        match self.waiting.front().filter(|_| plan.entries.is_empty()) {
+            Some((_, request)) => {
+                let needed = request.tokens.len().div_ceil(cache.block_size());
+                Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
+            }
+            None => Ok(plan),
+        }
+    }
+
+    /// Starts the oldest waiting request, if there is room for all the tokens that it has.
+    fn admit(&mut self, cache: &mut PagedKvCache, promised: usize) -> Result<bool> {
+        let Some((_, request)) =
+            self.waiting.front().filter(|_| self.running.len() < self.max_sequences)
+        else {
+            return Ok(false);
+        };
+        let (seq, held) = match self.prefix_reuse {
+            true => cache.add_sequence_with_prefix(&request.tokens, &request.salt),
+            false => (cache.add_sequence(), 0),
+        };
+        if promised + (request.tokens.len() - held).div_ceil(cache.block_size())
+            > cache.usage().free_blocks
+        {
+            return cache.free(seq).map(|()| false);
+        }
+        self.stats.prefix_hit_tokens += held;
+        self.running.extend(self.waiting.pop_front().map(|(id, request)| Running {
+            id,
+            request,
+            seq,
+        }));
+        Ok(true)
+    }
+
+    fn preempt_youngest(&mut self, cache: &mut PagedKvCache) -> Result<()> {
+        let Some(Running { id, request, seq }) = self.running.pop() else { return Ok(()) };
+        self.waiting.push_front((id, request));
+        self.stats.preemptions += 1;
+        cache.free(seq)
+    }
+
+    /// Gives a request the token that was sampled for it. Returns whether that was the last that it
+    /// may have, in which case it is removed.
+    pub fn append(&mut self, cache: &mut PagedKvCache, id: RequestId, token: u32) -> Result<bool> {
+        let index = self.running.binary_search_by_key(&id, |running| running.id).ok();
+        let ready = |running: &&mut Running| {
+            cache.sequence_len(running.seq).is_ok_and(|len| len == running.request.tokens.len())
+        };
+        let Some(Running { request, .. }) =
+            index.map(|index| &mut self.running[index]).filter(ready)
+        else {
+            return Err(CacheError::Invalid(format!(
+                "{id:?} doesn't want a token: it is not running, or its step was not committed"
+            )));
+        };
+        request.tokens.push(token);
+        Ok(request.tokens.len() == request.max_len && self.remove(cache, id)?)
+    }
+
+    /// Ends a request, because it reached an end token or was cancelled. Returns whether it was there.
+    pub fn remove(&mut self, cache: &mut PagedKvCache, id: RequestId) -> Result<bool> {
+        if let Ok(index) = self.running.binary_search_by_key(&id, |running| running.id) {
+            cache.free(self.running[index].seq)?;
+            self.running.remove(index);
+            return Ok(true);
+        }
+        let index = self.waiting.binary_search_by_key(&id, |(id, _)| *id);
+        Ok(index.is_ok_and(|index| self.waiting.remove(index).is_some()))
+    }
+
+    /// Whether no request is running or waiting.
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Prefix hits and preemptions so far.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+}

@@ -1,0 +1,120 @@
+//! How a next token is chosen.
+
+use super::Check;
+use candle_core::{Result, Tensor};
+
+/// How one sequence's next token is chosen.
+///
+/// Logits are divided by the temperature. Top-k keeps the `k` largest, and top-p then keeps the
+/// fewest of those that have `p` of their probability. Both keep every token that ties with the last.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    pub(crate) temperature: f32,
+    pub(crate) top_k: usize,
+    pub(crate) top_p: f32,
+    seed: u64,
+    draw: u64,
+}
+
+/// A chosen token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// Its id.
+    pub token: u32,
+    /// Its log-probability under the logits as they came, before temperature, top-k and top-p. It is
+    /// NaN if the row had a NaN or no finite maximum, and the token is then 0.
+    pub logprob: f32,
+}
+
+impl Sampling {
+    /// Takes the likeliest token, or the first of several.
+    pub fn greedy() -> Self {
+        Self::random(0., 0)
+    }
+
+    /// Draws at a temperature from 0, which is greedy, to 100.
+    pub fn random(temperature: f32, seed: u64) -> Self {
+        Self { temperature, top_k: usize::MAX, top_p: 1., seed, draw: 0 }
+    }
+
+    /// Draws among the `k` likeliest tokens.
+    #[must_use]
+    pub fn top_k(self, k: usize) -> Self {
+        Self { top_k: k, ..self }
+    }
+
+    /// Draws among the likeliest tokens that add up to `p`.
+    #[must_use]
+    pub fn top_p(self, p: f32) -> Self {
+        Self { top_p: p, ..self }
+    }
+
+    /// Uses the seed's `n`th random number: pass how many tokens the sequence has generated. Nothing
+    /// else goes into that number, so it doesn't matter what shares the batch.
+    #[must_use]
+    pub fn draw(self, n: u64) -> Self {
+        Self { draw: n, ..self }
+    }
+
+    /// Checks the settings, as [`sample`](crate::sample()) will.
+    pub fn validate(&self) -> Result<()> {
+        CHECK.that(
+            (0. ..=100.).contains(&self.temperature),
+            "the temperature",
+            self.temperature,
+            "0 to 100",
+        )?;
+        CHECK.that(self.top_k > 0, "top-k", 0, "at least 1")?;
+        CHECK.that(
+            self.top_p > 0. && self.top_p <= 1.,
+            "top-p",
+            self.top_p,
+            "more than 0 and at most 1",
+        )
+    }
+
+    /// A temperature too small to divide by is as good as zero.
+    pub(crate) fn is_greedy(&self) -> bool {
+        self.temperature < 1e-20
+    }
+
+    /// SplitMix64's `draw`th output, from a mixed seed so that neighbouring seeds don't overlap.
+    pub(crate) fn random_bits(&self) -> u32 {
+        let mix = |z: u64| {
+            let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+            z ^ z >> 31
+        };
+        let step = self.draw.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (mix(mix(self.seed).wrapping_add(step)) >> 32) as u32
+    }
+}
+
+const CHECK: Check = Check("sample");
+
+/// The result is `[rows, 2]` words: a token, and the bits of its log-probability.
+pub struct SampleCall<'a> {
+    pub check: Check,
+    pub logits: Tensor,
+    pub settings: &'a [Sampling],
+    /// `settings` as `sample.cu` reads them, where they have been uploaded.
+    pub uploaded: Option<Tensor>,
+}
+
+impl<'a> SampleCall<'a> {
+    pub fn new(logits: &Tensor, settings: &'a [Sampling]) -> Result<Self> {
+        let [rows, vocab] = CHECK.dims("logits", logits, "[seqs, vocab]")?;
+        CHECK.float("logits", logits)?;
+        CHECK.that(vocab > 0, "the vocabulary's size", 0, "at least 1")?;
+        CHECK.countable("the vocabulary's size", &[vocab])?;
+        CHECK.that(
+            settings.len() == rows,
+            "the number of settings",
+            settings.len(),
+            format_args!("{rows}, one a row"),
+        )?;
+        settings.iter().try_for_each(Sampling::validate)?;
+        Ok(Self { check: CHECK, logits: logits.detach(), settings, uploaded: None })
+    }
+}

@@ -1,0 +1,186 @@
+//! Graphs against eager runs, on a one-layer model of our ops and candle's.
+
+use crate::support::*;
+use candle_fused::scheduler::{Request, Scheduler};
+use candle_fused::*;
+use rand::Rng;
+
+const VOCAB: u32 = 96;
+
+struct Tiny {
+    embedding: Weight,
+    qkv: Linear,
+    head: Tensor,
+    rope: RopeTable,
+}
+
+impl Tiny {
+    fn new(device: &Device) -> Result<Self> {
+        let mut random = Random::new(1);
+        let mut matrix = |shape: &[usize], deviation| {
+            anyhow::Ok(random.tensor(shape, deviation, DType::F16)?.to_device(device)?)
+        };
+        Ok(Self {
+            embedding: Weight::dense(matrix(&[VOCAB as usize, 128], 1.)?)?,
+            qkv: Linear::new(lowbit::Format::Q1_0.quantize(&matrix(&[256, 128], 0.15)?)?),
+            head: matrix(&[128, VOCAB as usize], 0.1)?,
+            rope: RopeTable::new(&RopeConfig::new(64, 1e4), 4200, device)?,
+        })
+    }
+
+    fn cache(&self, blocks: usize) -> Result<PagedKvCache> {
+        Ok(PagedKvCache::new(
+            CacheConfig::gqa(1, 1, 64).num_blocks(blocks),
+            DType::F16,
+            self.head.device(),
+        )?)
+    }
+
+    fn forward(&self, step: &Step) -> candle_core::Result<Tensor> {
+        let hidden = self.embedding.embed(step.token_ids()?, DType::F16)?;
+        let qkv = self.qkv.forward(&hidden)?.reshape(((), 4, 64))?;
+        let attended = step.attend_qkv(0, &qkv, None, &self.rope, &AttentionOptions::new(0.125))?;
+        // A strided candle op, which uploads its dimensions.
+        let swapped = attended.transpose(1, 2)?.flatten_from(1)?;
+        step.last_tokens(&swapped)?.matmul(&self.head)
+    }
+}
+
+on_each_device! {
+    own_gpu:
+
+    fn replays_follow_growing_contexts_and_changing_batches(device) {
+        let model = Tiny::new(device)?;
+        let run = |max_batch| -> Result<(Vec<Tensor>, usize)> {
+            let (mut cache, mut outputs) = (model.cache(300)?, Vec::new());
+            let mut graphs = DecodeGraphs::new(|step| model.forward(step)).max_batch(max_batch);
+            let seqs: Vec<SeqId> = (0..11).map(|_| cache.add_sequence()).collect();
+            let tokens: Vec<u32> = (0..4200).map(|i| i * 7 % VOCAB).collect();
+            // The first sequence decodes at lengths 15, 16, 17 and 4097.
+            let steps = [(1, 14), (1, 1), (1, 1), (1, 1), (1, 4079), (1, 1), (3, 1), (4, 1), (11, 1), (9, 1), (1, 1)];
+            for (i, (batch, count)) in steps.into_iter().enumerate() {
+                let batch: Vec<_> = seqs[..batch].iter().zip(i..).map(|(&seq, first)| (seq, &tokens[first..first + count])).collect();
+                outputs.push(graphs.step(&mut cache, &batch)?);
+                poison(device)?;
+            }
+            Ok((outputs, graphs.captures()))
+        };
+        let ((replayed, captures), (eager, none)) = (run(256)?, run(0)?);
+        assert_eq!((captures, none), (if device.is_cuda() { 3 } else { 0 }, 0));
+        for (replayed, eager) in replayed.iter().zip(&eager) {
+            // Padding and capacity change the order of some sums.
+            assert!(values(&(replayed - eager)?.abs()?.max_all()?)?[0] < 4e-3);
+        }
+    }
+
+    fn a_failed_step_rolls_back(device) {
+        let model = Tiny::new(device)?;
+        let mut cache = model.cache(2)?;
+        let seq = cache.add_sequence();
+        let mut failing = DecodeGraphs::new(|step| model.forward(step)?.reshape(5));
+        assert_error(failing.step(&mut cache, &[(seq, &[1])]), &["reshape"]);
+        assert_eq!((cache.sequence_len(seq)?, cache.usage().used_blocks), (0, 0));
+        let mut graphs = DecodeGraphs::new(|step| model.forward(step));
+        assert_eq!(graphs.step(&mut cache, &[(seq, &[1])])?.dims(), [1, 96]);
+        if device.is_cuda() {
+            let mut other = model.cache(2)?;
+            let seq = other.add_sequence();
+            assert_error(graphs.step(&mut other, &[(seq, &[1])]), &["another cache"]);
+        }
+    }
+
+    fn many_requests_leave_nothing_behind(device) {
+        let (model, Random(mut rng)) = (Tiny::new(device)?, Random::new(2));
+        let (mut cache, mut scheduler) = (model.cache(96)?, Scheduler::new(256).max_sequences(48));
+        let mut graphs = DecodeGraphs::new(|step| model.forward(step));
+        let mut memory = Vec::new();
+        for _ in 0..10 {
+            let mut submit = |_| {
+                let shared = vec![rng.random_range(0..4); 16 * rng.random_range(0..3)];
+                let own: Vec<u32> = (0..rng.random_range(1..30)).map(|_| rng.random_range(0..VOCAB)).collect();
+                scheduler.submit(&cache, Request::new([shared, own].concat(), rng.random_range(1..30)))
+            };
+            let ids = (0..if device.is_cuda() { 1000 } else { 60 }).map(&mut submit).collect::<Result<Vec<_>, _>>()?;
+            while !scheduler.is_idle() {
+                let plan = scheduler.plan(&mut cache)?;
+                let settings = vec![Sampling::random(1., rng.random()).top_p(0.9); plan.entries().len()];
+                let samples = sample(&graphs.step(&mut cache, &plan.batch())?, &settings)?;
+                for (entry, sample) in plan.entries().iter().zip(samples).filter(|(entry, _)| entry.wants_token) {
+                    assert!(sample.logprob.is_finite());
+                    scheduler.append(&mut cache, entry.request, sample.token)?;
+                }
+                scheduler.remove(&mut cache, ids[rng.random_range(0..ids.len())])?;
+            }
+            assert_eq!((cache.usage().free_blocks, cache.usage().sequences), (96, 0));
+            memory.push((graphs.captures(), free_memory(device)?));
+        }
+        assert!(scheduler.stats().preemptions > 0 && scheduler.stats().prefix_hit_tokens > 0);
+        let settled: Vec<_> = memory.iter().filter(|round| round.0 == memory[9].0).collect();
+        assert!(settled.len() >= 5 && settled[1..].iter().all(|round| round.1 >= settled[0].1), "{memory:?}");
+    }
+}
+
+fn free_memory(device: &Device) -> Result<usize> {
+    device.synchronize()?;
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().mem_get_info()?.0),
+        _ => Ok(0),
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn cuda_survives_what_cannot_be_captured() -> Result<()> {
+    let _gpu = own_gpu();
+    let device = &Device::new_cuda(0)?;
+    let (x, calls) = (Tensor::new(&[0f32, 0.], device)?, std::cell::Cell::new(0f32));
+    let sound = || -> Result<()> {
+        let mut graph = Graph::capture(device, || ops::softmax_last_dim(&x)? * 2.)?;
+        assert_eq!([values(&graph.replay()?)?, values(&graph.replay()?)?], [[1., 1.]; 2]);
+        Ok(())
+    };
+    let offenders: [&dyn Fn(&Tensor) -> candle_core::Result<()>; 4] = [
+        &|y| y.to_vec1::<f32>().map(drop),
+        &|y| y.device().synchronize(),
+        &|y| Tensor::new(calls.replace(calls.get() + 1.), y.device()).map(drop),
+        &|y| Graph::capture(y.device(), || ops::silu(y)).map(drop),
+    ];
+    for offend in offenders {
+        sound()?;
+        let work = || ops::silu(&(&x + 1.)?).and_then(|y| offend(&y).map(|()| y));
+        assert_error(Graph::capture(device, work), &["cannot capture a CUDA graph"]);
+    }
+    sound()?;
+    let tracking = &Device::new_cuda_with_stream(0)?;
+    assert_error(
+        Graph::capture(tracking, || Tensor::zeros(1, DType::F32, tracking)),
+        &["disable_event_tracking"],
+    );
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn cuda_graphs_outlast_the_growth_of_their_scratch() -> Result<()> {
+    use crate::support::paged_case::PagedCase;
+    use candle_core::quantized::{GgmlDType, QTensor};
+    let _gpu = own_gpu();
+    let (device, workspace) = (&Device::new_cuda(0)?, Workspace::new());
+    let inputs = |len| PagedCase::new(&[]).placed(&PagedCase::new(&[(1, len)]).inputs()?, device);
+    let dense = Random::new(1).tensor(&[64, 1024], 0.03, DType::F32)?.to_device(device)?;
+    let quantized = Linear::new(Weight::quantized(QTensor::quantize(&dense, GgmlDType::Q4_0)?)?);
+    let work = |x: &[Tensor], tokens| {
+        let batch = paged::PagedBatch::new(&x[3], &x[4]).workspace(&workspace);
+        let attended =
+            paged::paged_attention_with(&x[0], &x[1], &x[2], &batch, &AttentionOptions::new(0.1))?;
+        quantized.forward(&attended.flatten_from(1)?.broadcast_as((tokens, 1024))?)
+    };
+    let (small, large) = (inputs(300)?, inputs(5000)?);
+    let mut graph = Graph::capture(device, || work(&small, 12))?;
+    let (before, bytes) = (bits(&graph.replay()?)?, workspace.bytes());
+    work(&large, 4000)?;
+    poison(device)?;
+    assert!(workspace.bytes() > bytes && bits(&graph.replay()?)? == before);
+    Ok(())
+}

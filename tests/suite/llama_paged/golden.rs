@@ -1,0 +1,108 @@
+//! Tokens and log-probabilities against those of `transformers`.
+
+use super::*;
+
+const FOLDERS: [&str; 4] = ["tiny-llama3", "tiny-mistral-window", "tiny-qwen2", "tiny-qwen3-yarn"];
+const GGUFS: [&str; 6] =
+    ["llama-q4_0", "llama-tq2_0", "qwen3-pq2_0", "qwen3-q1_0", "qwen3-q2_0-g128", "qwen3-q2_0-g64"];
+const EXACT: f64 = 0.005;
+const ROUNDED: f64 = 0.25;
+
+/// Returns the program's stderr. A different token passes only at a near tie, and ends that prompt.
+fn check(command: &mut Command, golden: &str, tolerance: f64) -> Result<String> {
+    let wanted = json_lines(&std::fs::read_to_string(golden)?)?;
+    let numbers =
+        |row: &Value, key: &str| serde_json::from_value::<Vec<f64>>(row[key].clone()).unwrap();
+    let steps = wanted.iter().map(|row| numbers(row, "tokens").len()).max().unwrap().to_string();
+    let (stdout, stderr) =
+        run(command.args(["--prompts", golden, "--max-tokens", &steps, "--json"]))?;
+    let rows = json_lines(&stdout)?;
+    ensure!(rows.len() == wanted.len());
+    for (got, want) in rows.iter().zip(&wanted) {
+        ensure!(got["prompt_tokens"] == want["prompt_tokens"], "{command:?} tokenized differently");
+        let errors = numbers(got, "logprobs")
+            .into_iter()
+            .zip(numbers(want, "logprobs"))
+            .map(|(a, b)| (a - b).abs());
+        let diverged =
+            (0..numbers(want, "tokens").len()).find(|&i| got["tokens"][i] != want["tokens"][i]);
+        for (i, error) in errors.enumerate().take(diverged.map_or(usize::MAX, |i| i + 1)) {
+            let near_tie = numbers(want, "margins")[i] <= 2. * tolerance && error <= 3. * tolerance;
+            ensure!(
+                if diverged == Some(i) { near_tie } else { error <= tolerance },
+                "{command:?}: step {i} of {got}"
+            );
+        }
+        let same = got["tokens"] == want["tokens"]
+            && (want["text"].is_null() || got["text"] == want["text"]);
+        ensure!(
+            same || diverged.is_some_and(|i| !got["tokens"][i].is_null()),
+            "{command:?}: {got}"
+        );
+    }
+    Ok(stderr)
+}
+
+fn on(device: &Device, model: &str, dtype: &str, flags: &[&str]) -> Command {
+    let mut command = program();
+    command
+        .args(["--model", model, "--dtype", dtype])
+        .args(flags)
+        .args(device.is_cpu().then_some("--cpu"));
+    command
+}
+
+on_each_device! {
+    fn safetensors_models(device) {
+        for (name, (dtype, tolerance)) in FOLDERS.iter().flat_map(|name| [("f32", EXACT), ("bf16", ROUNDED)].map(|d| (name, d))) {
+            let model = format!("tests/data/{name}");
+            check(&mut on(device, &model, dtype, &[]), &format!("{model}/expected.jsonl"), tolerance)?;
+        }
+    }
+
+    fn gguf_models(device) {
+        for name in GGUFS {
+            let (dtype, tolerance) = match device {
+                Device::Cpu => ("f32", if name == "llama-q4_0" { ROUNDED } else { EXACT }),
+                _ => ("bf16", ROUNDED),
+            };
+            let model = format!("tests/data/gguf/{name}");
+            check(&mut on(device, &format!("{model}.gguf"), dtype, &[]), &format!("{model}.jsonl"), tolerance)?;
+        }
+    }
+
+    fn scheduling_changes_no_answer(device) {
+        let golden = &format!("{TINY}/expected.jsonl");
+        check(&mut on(device, TINY, "f16", &["--no-graphs", "--block-size", "5"]), golden, ROUNDED)?;
+        check(&mut on(device, TINY, "f32", &["--max-batch-tokens", "16"]), golden, EXACT)?;
+        let longest = json_lines(&std::fs::read_to_string(golden)?)?.iter().map(|row| row["prompt_tokens"].as_array().unwrap().len()).max();
+        let blocks = (longest.unwrap() + 20).div_ceil(4).to_string();
+        let report = check(&mut on(device, TINY, "f32", &["--block-size", "4", "--num-blocks", &blocks]), golden, EXACT)?;
+        assert!(report.contains("preemptions") && !report.contains(" 0 preemptions"), "{report}");
+    }
+}
+
+/// Downloads 270 MB into the Hugging Face cache, once.
+#[test]
+fn the_default_model() -> Result<()> {
+    let mut command = Command::new(program().get_program());
+    check(command.arg("--cpu"), "tests/data/smollm2-135m-instruct.jsonl", EXACT).map(drop)
+}
+
+#[test]
+fn old_config_keys_and_shards() -> Result<()> {
+    let model = ChatModel::new()?;
+    let scaling = json!({ "type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64 });
+    model.edit_config(
+        json!({ "rope_parameters": null, "rope_theta": 500_000, "rope_scaling": scaling }),
+    )?;
+    let (whole, mut weight_map) = (model.0.path().join("model.safetensors"), json!({}));
+    for (i, (name, tensor)) in candle_core::safetensors::load(&whole, CPU)?.into_iter().enumerate()
+    {
+        tensor.save_safetensors(&name, model.0.path().join(format!("{i}.safetensors")))?;
+        weight_map[name] = json!(format!("{i}.safetensors"));
+    }
+    std::fs::remove_file(whole)?;
+    model.write("model.safetensors.index.json", json!({ "weight_map": weight_map }).to_string())?;
+    check(&mut model.with(&[]), &format!("{TINY}/expected.jsonl"), EXACT).map(drop)
+}
