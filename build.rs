@@ -34,6 +34,7 @@ mod kernels {
         ("cuda/sample.cu", 0..=u32::MAX),
         ("cuda/linear/unpack.cu", 0..=u32::MAX),
         ("cuda/linear/product.cu", 80..=u32::MAX),
+        ("cuda/linear/vector.cu", 80..=u32::MAX),
         ("cuda/attention/general.cu", 0..=u32::MAX),
         ("cuda/attention/merge.cu", 0..=u32::MAX),
         ("cuda/attention/decode.cu", 80..=u32::MAX),

@@ -44,10 +44,14 @@ template <class T, int N> DEVICE void activation(const ActivationParams &p) {
       if (pack < p.packs) result.store(p.out + pack * Values::BYTES);
     }
   };
-  if (p.activation == ACTIVATION_SILU) finish([](float x, float y) { return silu(x) * y; });
-  else if (p.activation == ACTIVATION_SUM) finish([](float x, float y) { return x + y; });
-  else if (p.activation == ACTIVATION_GELU_ERF) finish([](float x, float y) { return gelu_erf(x) * y; });
-  else finish([](float x, float y) { return gelu_tanh(x) * y; });
+  if (p.activation == ACTIVATION_SILU)
+    finish([](float x, float y) { return silu(x) * y; });
+  else if (p.activation == ACTIVATION_SUM)
+    finish([](float x, float y) { return x + y; });
+  else if (p.activation == ACTIVATION_GELU_ERF)
+    finish([](float x, float y) { return gelu_erf(x) * y; });
+  else
+    finish([](float x, float y) { return gelu_tanh(x) * y; });
 }
 
 PACKED_KERNELS(activation, ActivationParams, MAP_THREADS)

@@ -45,8 +45,9 @@ template <class T, int N, bool ADD> DEVICE void normalize(const NormParams &p) {
   const float scale = rsqrtf(__fdividef(squares, float(p.tiling.packs * N)) + p.weight.eps);
   UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
     if (!share.has(i)) continue;
-    Values::of([&](int j) { return x[i][j] * scale * (weight[i][j] + p.weight.offset); })
-        .store(p.out + share.output_pack(i) * Values::BYTES);
+    Values::of([&](int j) {
+      return x[i][j] * scale * (weight[i][j] + p.weight.offset);
+    }).store(p.out + share.output_pack(i) * Values::BYTES);
   }
 }
 

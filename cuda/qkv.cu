@@ -33,9 +33,12 @@ DEVICE void store_converted(const QkvPart &part, Address head, int pack, const f
   with_dtype(part.destination_dtype, [&](auto zero) {
     using Stored = decltype(zero);
     Pack<Stored, N>::of([&](int j) {
-      if constexpr (std::is_same_v<Stored, T>) return x[j];
-      else if constexpr (std::is_same_v<Stored, f16>) return saturate_f16(rounded_to<T>(x[j]));
-      else return rounded_to<T>(x[j]);
+      if constexpr (std::is_same_v<Stored, T>)
+        return x[j];
+      else if constexpr (std::is_same_v<Stored, f16>)
+        return saturate_f16(rounded_to<T>(x[j]));
+      else
+        return rounded_to<T>(x[j]);
     }).store(head + pack * pack_stride<Stored, N>(part.destination.dim_stride));
   });
 }
@@ -50,8 +53,8 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
   bool stores = thread >> p.lanes_per_group_log2 < p.groups;
   const uint32_t token = divide(group, p.groups_per_token);
   const uint32_t token_group = group - token * p.groups_per_token.value;
-  const QkvPart &part = p.parts[(token_group >= p.parts[1].first_group) +
-                                (token_group >= p.parts[2].first_group)];
+  const QkvPart &part =
+      p.parts[(token_group >= p.parts[1].first_group) + (token_group >= p.parts[2].first_group)];
   const uint32_t first_head = (token_group - part.first_group) * p.heads_per_group;
   const int heads = min(p.heads_per_group, part.heads - first_head);
   const int units = ceil_div(part.dim, 2 * N);
@@ -91,7 +94,8 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
     UNROLL for (int side = 0; side < 2; ++side) {
       const uint64_t offset = unit.packs[side] * pack_stride<T, N>(part.norm.stride);
       weight[side] = {};
-      if (part.norm.data && unit.present[side]) weight[side] = Values::load(part.norm.data + offset);
+      if (part.norm.data && unit.present[side])
+        weight[side] = Values::load(part.norm.data + offset);
     }
     cos = sin = Pack<f32, N>::of([](int) { return NAN; });
     if (unit.rotated && position.below(p.table_positions)) {
@@ -101,6 +105,18 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
     }
   };
   load_with_factors(lane);
+
+  // A position and then its angles take two trips to memory, with too few threads to hide them. So
+  // each token brings into the L2 cache what a later one will read.
+  const bool prefetches = N > 1 && token < p.prefetch_end,
+             prefetches_angles = prefetches && token_group == 0 && lane == 0;
+  if (prefetches && lane < heads) {
+    const Address later = source + p.prefetch_distance * part.source.token_stride;
+    prefetch_to_l2(later + lane * part.source.head_stride, part.dim * sizeof(T));
+  }
+  RawIndex later_position{UINT32_MAX, 0};
+  if (prefetches_angles && part.rotary_dim)
+    later_position = load_index(p.positions, token + p.prefetch_distance);
 
   float scale[HEADS];
   if (p.parts[0].norm.data) {
@@ -143,6 +159,9 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
       load_with_factors(index);
     }
   }
+  if (later_position.below(p.table_positions))
+    prefetch_to_l2(p.table + uint64_t(later_position.low) * part.rotary_dim * 4,
+                   part.rotary_dim * 4);
 }
 
 PACKED_KERNELS(qkv, QkvParams, QKV_THREADS)

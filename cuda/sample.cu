@@ -1,10 +1,10 @@
 // Chooses each row's next token. src/spec/sample.rs defines the distribution.
 //
-// Contract: `summarize`, then `choose`, with the same parameters. A row with NaN or without a finite
-// maximum gives token 0 and a log-probability of NaN.
-// Tiling: `summarize` gives each slice of a row a block. `choose` gives each row one, which for a
-// greedy row only merges the summaries. Otherwise it finds the top-k and top-p cut-offs by radix
-// selection, without sorting. Weights are integers, so that no sum depends on its order.
+// Contract: `summarize`, then `choose`, with the same parameters. A row with NaN or without a
+// finite maximum gives token 0 and a log-probability of NaN. Tiling: `summarize` gives each slice
+// of a row a block. `choose` gives each row one, which for a greedy row only merges the summaries.
+// Otherwise it finds the top-k and top-p cut-offs by radix selection, without sorting. Weights are
+// integers, so that no sum depends on its order.
 #include "common/reduce.cuh"
 
 struct alignas(16) Summary {
@@ -16,7 +16,9 @@ struct alignas(16) Summary {
 
   DEVICE Summary merged(Summary other) const {
     const float a = softmax.max, b = other.softmax.max;
-    return {softmax.merged(other.softmax), a > b ? best : b > a ? other.best : min(best, other.best)};
+    return {softmax.merged(other.softmax), a > b   ? best
+                                           : b > a ? other.best
+                                                   : min(best, other.best)};
   }
 
   DEVICE Summary over_warp() const {
@@ -106,7 +108,9 @@ struct Ranking {
   DEVICE float nats(float logit) const { return (max - logit) * inverse_temperature; }
   DEVICE uint32_t rank(float logit) const { return __float2uint_rz(nats(logit) * UNITS_PER_NAT); }
   // 2^30 tokens of this weight still add up within 64 bits.
-  DEVICE Weight weight(float logit) const { return __float2ull_rn(fast_exp(-nats(logit)) * 0x1p33f); }
+  DEVICE Weight weight(float logit) const {
+    return __float2ull_rn(fast_exp(-nats(logit)) * 0x1p33f);
+  }
 };
 
 // The lowest rank, up to `limit`, by which the tokens' `amount`s add up to `wanted(their total)`.
@@ -168,10 +172,12 @@ template <class T> DEVICE void choose(const SampleParams &p) {
   const auto weight = [&](float logit) { return ranking.weight(logit); };
   uint32_t limit = Ranking::LAST_RANK;
   if (top_k < p.vocab) {
-    limit = cut_off(logits, ranking, limit, [](float) { return 1ull; }, [&](Weight) { return Weight(top_k); });
+    limit = cut_off(
+        logits, ranking, limit, [](float) { return 1ull; }, [&](Weight) { return Weight(top_k); });
   }
   if (top_p < 1.f) {
-    limit = cut_off(logits, ranking, limit, weight, [&](Weight all) { return Weight(ceil(all * double(top_p))); });
+    limit = cut_off(logits, ranking, limit, weight,
+                    [&](Weight all) { return Weight(ceil(all * double(top_p))); });
   }
 
   const auto kept = [&](float logit) { return ranking.rank(logit) <= limit ? weight(logit) : 0; };

@@ -34,8 +34,9 @@ template <class T, int N> DEVICE void softmax(const SoftmaxParams &p) {
   const float scale = reciprocal_or_zero(whole.sum);
   UNROLL for (int i = 0; i < SOFTMAX_PACKS; ++i) {
     if (!share.has(i)) continue;
-    Values::of([&](int j) { return fast_exp(x[i][j] - whole.max) * scale; })
-        .store(p.out + share.output_pack(i) * Values::BYTES);
+    Values::of([&](int j) {
+      return fast_exp(x[i][j] - whole.max) * scale;
+    }).store(p.out + share.output_pack(i) * Values::BYTES);
   }
 }
 

@@ -118,6 +118,10 @@ shared_constants! {
     TILE_ROWS = 16;
     RECORD_WORDS = 72;
     LINEAR_THREADS = 256;
+    /// In the one-token kernel: a step's columns, a warp's ring, and the most weight rows of a block.
+    VECTOR_STEP = 256;
+    VECTOR_RING_BYTES = 4608;
+    VECTOR_ROWS = 128;
 
     /// Logits that one block of the sampler's first kernel summarises.
     SAMPLE_SLICE = 2048;
@@ -243,6 +247,9 @@ shared_structs! {
         slot_count: u32,
         lanes_per_group_log2: u32,
         heads_per_group: u32,
+        /// Tokens before `prefetch_end` start to fetch the one this far ahead.
+        prefetch_distance: u32,
+        prefetch_end: u32,
         interleaved: u32,
     }
 
@@ -295,6 +302,9 @@ shared_structs! {
         min_split_keys: i32,
         /// KV heads that the long schedule works through together.
         section_heads: i32,
+        /// In the merge kernel: warps that share a row's parts, and blocks that share a sequence's rows.
+        merge_warps: i32,
+        merge_blocks: i32,
         items: u32,
     }
 
@@ -314,9 +324,10 @@ shared_structs! {
         rows: i32,
         columns: i32,
         token_blocks: u32,
-        /// The first blocks fetch this much of each row or tile before the kernel ahead has ended.
-        prefetch_blocks: u32,
-        prefetch_bytes: u32,
+        /// In the one-token kernel.
+        block_outputs: i32,
+        /// Whether the kernel just ahead is known not to write the weights, so they may be read early.
+        weights_settled: u32,
     }
 
     UnpackParams {
@@ -404,11 +415,14 @@ const fn hopper(key_dim: u32, value_dim: u32, consumers: u32, keys: u32, stages:
     Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes }
 }
 
-// Each list is ordered by width: the first tiling that fits is taken. The `mma.sync` ones stay
-// within the 99 KiB of shared memory that sm_86 and sm_89 give a block.
+// Each list is ordered by width, and the first tiling that fits the heads and the GPU is taken. Up
+// to 256 columns there is always one within the 99 KiB of shared memory that sm_86 gives a block.
 pub const DECODE: &[Tiling] = &[
-    decode(64, 64, 4, 4, false),
-    decode(96, 96, 4, 2, false),
+    decode(64, 64, 8, 5, false),
+    decode(64, 64, 4, 6, false),
+    decode(96, 96, 4, 3, false),
+    decode(128, 128, 8, 3, false),
+    decode(128, 128, 4, 3, false),
     decode(128, 128, 4, 2, false),
     decode(192, 128, 4, 2, false),
     decode(256, 256, 2, 2, false),
@@ -468,18 +482,11 @@ const fn product(
 
 /// Within a format, ordered by tokens and then by tiles.
 pub const PRODUCT: &[ProductTiling] = &[
-    product("Dense", [1, 1, 2, 4]),
     product("Dense", [1, 8, 2, 3]),
-    product("Dense", [2, 16, 2, 2]),
-    product("Dense", [2, 32, 2, 1]),
-    product("Binary", [2, 1, 4, 4]),
-    product("Binary", [4, 1, 2, 3]),
     product("Binary", [2, 8, 2, 3]),
     product("Binary", [2, 16, 2, 2]),
     product("Binary", [2, 32, 2, 1]),
     product("Binary", [4, 32, 2, 1]),
-    product("Ternary", [2, 1, 4, 4]),
-    product("Ternary", [4, 1, 2, 3]),
     product("Ternary", [2, 8, 4, 3]),
     product("Ternary", [2, 16, 4, 2]),
     product("Ternary", [2, 32, 2, 2]),
@@ -493,12 +500,12 @@ fn c_product_tilings() -> String {
     format!("#define PRODUCT_TILINGS(X){}\n", calls.collect::<String>())
 }
 
-/// `NAME_TILINGS(X)` expands to `X(key_dim, value_dim, type)` for each tiling.
+/// `NAME_TILINGS(X)` expands to `X(index, type)` for each tiling.
 fn c_tilings(name: &str, tilings: &[Tiling]) -> String {
-    let calls = tilings.iter().map(|tiling| {
+    let calls = tilings.iter().enumerate().map(|(index, tiling)| {
         let Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes } = tiling;
         format!(
-            " X({key_dim}, {value_dim}, \
+            " X({index}, \
              Tiling<{key_dim}, {value_dim}, {rows}, {keys}, {threads}, {stages}, {shared_bytes}>)"
         )
     });

@@ -12,7 +12,7 @@ const FORMATS: [(&str, Option<Format>); 3] =
 
 pub fn run(bench: &Bench) -> Result<()> {
     let (dtype, shapes, token_counts, peer): (_, _, &[usize], _) = match bench.device.is_cuda() {
-        true => (DType::BF16, &SHAPES[..], &[1, 8, 16, 32, 128, 2048], "cuBLAS"),
+        true => (DType::BF16, &SHAPES[..], &[1, 8, 32, 2048], "cuBLAS"),
         false => (DType::F32, &SHAPES[1..2], &[1], "candle"),
     };
     for &shape @ [rows, columns] in shapes {

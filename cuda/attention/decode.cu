@@ -26,7 +26,8 @@ DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *
   for (int i = threadIdx.x; i < work.rows * QUADS; i += Shape::THREADS) {
     const int row = i / QUADS, column = i % QUADS * 4;
     ExpSum total = ExpSum::empty();
-    UNROLL for (int w = 0; w < WARPS; ++w) total.max = fmaxf(total.max, of_warp(w).softmax[row].max);
+    UNROLL for (int w = 0; w < WARPS; ++w) total.max =
+        fmaxf(total.max, of_warp(w).softmax[row].max);
     float values[4] = {};
     UNROLL for (int w = 0; w < WARPS; ++w) {
       const float factor = of_warp(w).softmax[row].factor_to(total.max);

@@ -37,7 +37,8 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
   };
   const auto stage_cache = [&](const Heads &cache, KeyPlace place, int first_column, int dim) {
     const bool readable = !place.absent() && place.in_range(p);
-    const Address mine = readable ? head_address(cache, place.block.low, place.offset, work.kv_head) : 0;
+    const Address mine =
+        readable ? head_address(cache, place.block.low, place.offset, work.kv_head) : 0;
     float loaded[WARP_KEYS][4];
     UNROLL for (int k = 0; k < WARP_KEYS; ++k) {
       const Address row = __shfl_sync(ALL_LANES, mine, warp * WARP_KEYS + k);
@@ -125,6 +126,7 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
       general_##T(const __grid_constant__ AttentionParams params) {                                \
     general<T, __VA_ARGS__>(params);                                                               \
   }
-#define GENERAL(DK, DV, ...)                                                                       \
-  GENERAL_KERNEL(f32, __VA_ARGS__) GENERAL_KERNEL(f16, __VA_ARGS__) GENERAL_KERNEL(bf16, __VA_ARGS__)
+#define GENERAL(INDEX, ...)                                                                        \
+  GENERAL_KERNEL(f32, __VA_ARGS__)                                                                 \
+  GENERAL_KERNEL(f16, __VA_ARGS__) GENERAL_KERNEL(bf16, __VA_ARGS__)
 GENERAL_TILINGS(GENERAL)

@@ -10,6 +10,7 @@
 #include "common/pipeline.cuh"
 #include "common/wgmma.cuh"
 
+constexpr bool PREFETCH = true;
 enum NamedBarrier { HANDED = 1, TAKEN };
 
 template <class Shape> struct Shared {
@@ -41,6 +42,9 @@ DEVICE void produce(const AttentionParams &p, const Work &work, Shared<Shape> &s
   for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
     const Address from = key_row(p, p.keys, work.kv_head, place);
     place = KeyPlace(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
+    // Two buffers can't hide the memory's latency, so the tile waits for its buffer in the L2
+    // cache.
+    if (PREFETCH && n >= Shape::STAGES && lane_id() < 16) prefetch_to_l2(from, 2 * p.key_dim);
     shared.keys.await_empty(n);
     copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
     shared.keys.publish(n);
@@ -133,8 +137,10 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
     produce(p, work, shared);
   } else {
     RegisterSplit<2>::become_consumer();
-    if (warpgroup == 1) consume<T, Shape, ADJUSTED, true>(p, work, shared);
-    else consume<T, Shape, ADJUSTED, false>(p, work, shared);
+    if (warpgroup == 1)
+      consume<T, Shape, ADJUSTED, true>(p, work, shared);
+    else
+      consume<T, Shape, ADJUSTED, false>(p, work, shared);
   }
 }
 

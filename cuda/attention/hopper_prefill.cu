@@ -166,7 +166,8 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
   if (consumer == 0) await_turn();
 }
 
-template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_prefill(const AttentionParams &p) {
+template <class T, class Shape, bool ADJUSTED>
+DEVICE void hopper_prefill(const AttentionParams &p) {
   constexpr int CONSUMERS = Shape::ROWS / 64;
   static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
   extern __shared__ __align__(1024) char bytes[];

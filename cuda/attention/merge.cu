@@ -1,80 +1,93 @@
 // Combines the parts of split contexts into the output.
 //
 // Contract: launched straight after a kernel on the short schedule, with the same parameters.
-// Tiling: a block takes 128 columns of one row of one split sequence. Its warps take turns at the
-// parts, a lane holding four columns, and meet in shared memory.
+// Tiling: a strip is 128 columns of one row, four to a lane. A few blocks share the strips of each
+// split sequence. With few parts a warp has a strip to itself; with many, a block's warps take
+// turns at the parts of one strip, and meet in shared memory.
 #include "attention/results.cuh"
 
-constexpr int WARPS = MERGE_THREADS / WARP;
+constexpr int WARPS = MERGE_THREADS / WARP, LANE_COLUMNS = MERGE_COLUMNS / WARP;
 // Parts that a warp loads before it uses any.
 constexpr int BATCH = 4;
 
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
+struct Partial {
+  ExpSum softmax;
+  float values[LANE_COLUMNS];
+
+  static DEVICE Partial empty() { return {ExpSum::empty(), {}}; }
+
+  template <int N> DEVICE void absorb(const Partial (&others)[N]) {
+    float largest = softmax.max;
+    UNROLL for (const Partial &other : others) largest = fmaxf(largest, other.softmax.max);
+    const float own = softmax.factor_to(largest);
+    softmax = {largest, softmax.sum * own};
+    UNROLL for (float &value : values) value *= own;
+    UNROLL for (const Partial &other : others) {
+      const float factor = other.softmax.factor_to(largest);
+      softmax.sum += factor * other.softmax.sum;
+      UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) values[j] += factor * other.values[j];
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
     merge(const __grid_constant__ AttentionParams p) {
-  __shared__ ExpSum softmax_of_warp[WARPS];
-  __shared__ float values_of_warp[WARPS][MERGE_COLUMNS];
-  const int heads = p.kv_heads * int(p.group.value), slices = ceil_div(p.value_dim, MERGE_COLUMNS);
-  uint32_t item = blockIdx.x;
-  const int first_column = item % slices * MERGE_COLUMNS;
-  item /= slices;
-  const int head = item % heads;
-  item /= heads;
-  const int token = item % p.short_len, rank = item / p.short_len;
-
+  __shared__ Partial of_warp[WARPS][WARP];
   // The lengths were ready before the kernel ahead began, so they are read while it runs.
-  const Splits::Found found = Splits(p).find<true>(rank);
+  const Splits::Found found = Splits(p).find<true>(blockIdx.x / p.merge_blocks);
   const Sequence sequence = load_sequence(p, found.seq);
-  const bool idle = found.parts == 0 || token >= sequence.query_len;
+  const int heads = p.kv_heads * int(p.group.value), slices = ceil_div(p.value_dim, MERGE_COLUMNS);
+  const int strips = found.parts ? sequence.query_len * heads * slices : 0;
   // One block always waits, or this kernel could end before that one and release the next.
-  if (idle && blockIdx.x > 0) return;
+  if (strips == 0 && blockIdx.x > 0) return;
+
+  const int warp = warp_id(), lane = lane_id(), block_strips = WARPS / p.merge_warps;
+  int strip = blockIdx.x % p.merge_blocks * block_strips + warp / p.merge_warps;
+  const int first_part = warp % p.merge_warps;
   await_previous_kernel();
-  if (idle) return;
 
-  const int warp = warp_id(), lane = lane_id();
-  ExpSum softmax = ExpSum::empty();
-  float values[MERGE_COLUMNS / WARP] = {};
-  for (int first = warp; first < found.parts; first += WARPS * BATCH) {
-    ExpSum parts[BATCH];
-    float part_values[BATCH][MERGE_COLUMNS / WARP] = {};
-    UNROLL for (int b = 0; b < BATCH; ++b) {
-      parts[b] = ExpSum::empty();
-      if (first + b * WARPS >= found.parts) continue;
-      const uint64_t row = partial_row(p, found.first_slot + first + b * WARPS, token, head);
-      parts[b] = global<ExpSum>(p.partial_softmax, row);
-      UNROLL for (int j = 0; j < MERGE_COLUMNS / WARP; ++j) {
-        const int column = first_column + lane + j * WARP;
+  for (; strip < strips; strip += p.merge_blocks * block_strips) {
+    const int token = strip / slices / heads, head = strip / slices % heads;
+    const int first_column = strip % slices * MERGE_COLUMNS + lane;
+    Partial mine = Partial::empty();
+    for (int first = first_part; first < found.parts; first += p.merge_warps * BATCH) {
+      Partial parts[BATCH];
+      UNROLL for (int b = 0; b < BATCH; ++b) {
+        const int part = first + b * p.merge_warps;
+        parts[b] = Partial::empty();
+        if (part >= found.parts) continue;
+        const uint64_t row = partial_row(p, found.first_slot + part, token, head);
+        parts[b].softmax = global<ExpSum>(p.partial_softmax, row);
+        UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) {
+          const int column = first_column + j * WARP;
+          if (column < p.value_dim)
+            parts[b].values[j] = global<float>(p.partial_values, row * p.value_dim + column);
+        }
+      }
+      mine.absorb(parts);
+    }
+
+    if (p.merge_warps > 1) {
+      of_warp[warp][lane] = mine;
+      __syncthreads();
+      mine = Partial::empty();
+#pragma unroll 1
+      for (int first = 0; first < WARPS && warp == 0; first += BATCH) {
+        Partial parts[BATCH];
+        UNROLL for (int b = 0; b < BATCH; ++b) parts[b] = of_warp[first + b][lane];
+        mine.absorb(parts);
+      }
+      __syncthreads();
+      if (warp > 0) continue;
+    }
+    const Address row = head_address(p.out, found.seq, sequence.first_token + token, head);
+    const float scale = reciprocal_or_zero(mine.softmax.sum);
+    with_dtype(p.dtype, [&](auto zero) {
+      UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) {
+        const int column = first_column + j * WARP;
         if (column < p.value_dim)
-          part_values[b][j] = global<float>(p.partial_values, row * p.value_dim + column);
+          global<decltype(zero)>(row, column) = from_f32<decltype(zero)>(mine.values[j] * scale);
       }
-    }
-    UNROLL for (int b = 0; b < BATCH; ++b) {
-      const ExpSum merged = softmax.merged(parts[b]);
-      UNROLL for (int j = 0; j < MERGE_COLUMNS / WARP; ++j) {
-        values[j] = values[j] * softmax.factor_to(merged.max) +
-                    part_values[b][j] * parts[b].factor_to(merged.max);
-      }
-      softmax = merged;
-    }
+    });
   }
-  if (lane == 0) softmax_of_warp[warp] = softmax;
-  UNROLL for (int j = 0; j < MERGE_COLUMNS / WARP; ++j) {
-    values_of_warp[warp][lane + j * WARP] = values[j];
-  }
-  __syncthreads();
-
-  const int column = first_column + threadIdx.x;
-  if (threadIdx.x >= MERGE_COLUMNS || column >= p.value_dim) return;
-  ExpSum total = ExpSum::empty();
-  UNROLL for (int w = 0; w < WARPS; ++w) total.max = fmaxf(total.max, softmax_of_warp[w].max);
-  float value = 0.f;
-  UNROLL for (int w = 0; w < WARPS; ++w) {
-    const float factor = softmax_of_warp[w].factor_to(total.max);
-    total.sum += factor * softmax_of_warp[w].sum;
-    value += factor * values_of_warp[w][threadIdx.x];
-  }
-  const Address row = head_address(p.out, found.seq, sequence.first_token + token, head);
-  with_dtype(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    global<T>(row, column) = from_f32<T>(value * reciprocal_or_zero(total.sum));
-  });
 }

@@ -119,21 +119,15 @@ template <int TILES> DEVICE void rescale(float (&out)[TILES][4], const float (&f
   UNROLL for (int i = 0; i < 4 * TILES; ++i) out[i / 4][i % 4] *= factor[i % 4 / 2];
 }
 
-// Blocks that should fit on a multiprocessor, which caps their registers. A decode block with a
-// small accumulator is limited by shared memory instead.
-template <class Shape> constexpr int resident() {
-  return Shape::ROWS == 16 && Shape::SHARED_BYTES <= 72 * 1024 && Shape::VALUE_DIM <= 128 ? 3 : 1;
-}
-
-// Defines the kernels NAME_{f16,bf16}_DK_DV_{plain,adjusted}, which call
+// Defines the kernels NAME_{f16,bf16}_INDEX_{plain,adjusted}, which call
 // NAME<T, Tiling, ADJUSTED>(params).
-#define ATTENTION_KERNEL(NAME, T, DK, DV, SUFFIX, ADJUSTED, ...)                                   \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::THREADS, resident<__VA_ARGS__>()) \
-      NAME##_##T##_##DK##_##DV##_##SUFFIX(const __grid_constant__ AttentionParams params) {        \
+#define ATTENTION_KERNEL(NAME, T, INDEX, SUFFIX, ADJUSTED, ...)                                    \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::THREADS, 1)                            \
+      NAME##_##T##_##INDEX##_##SUFFIX(const __grid_constant__ AttentionParams params) {            \
     NAME<T, __VA_ARGS__, ADJUSTED>(params);                                                        \
   }
-#define ATTENTION_KERNELS(NAME, DK, DV, ...)                                                       \
-  ATTENTION_KERNEL(NAME, f16, DK, DV, plain, false, __VA_ARGS__)                                   \
-  ATTENTION_KERNEL(NAME, f16, DK, DV, adjusted, true, __VA_ARGS__)                                 \
-  ATTENTION_KERNEL(NAME, bf16, DK, DV, plain, false, __VA_ARGS__)                                  \
-  ATTENTION_KERNEL(NAME, bf16, DK, DV, adjusted, true, __VA_ARGS__)
+#define ATTENTION_KERNELS(NAME, INDEX, ...)                                                        \
+  ATTENTION_KERNEL(NAME, f16, INDEX, plain, false, __VA_ARGS__)                                    \
+  ATTENTION_KERNEL(NAME, f16, INDEX, adjusted, true, __VA_ARGS__)                                  \
+  ATTENTION_KERNEL(NAME, bf16, INDEX, plain, false, __VA_ARGS__)                                   \
+  ATTENTION_KERNEL(NAME, bf16, INDEX, adjusted, true, __VA_ARGS__)

@@ -33,8 +33,10 @@ struct ResultRow {
   // Writes N columns from `column` on, which must be a multiple of N, as the head size must.
   template <class T, int N> DEVICE void store(int column, const float *values) const {
     const auto scaled = [&](int i) { return values[i] * scale; };
-    if (partial) Pack<f32, N>::of(scaled).store(address + column * sizeof(f32));
-    else Pack<T, N>::of(scaled).store(address + column * sizeof(T));
+    if (partial)
+      Pack<f32, N>::of(scaled).store(address + column * sizeof(f32));
+    else
+      Pack<T, N>::of(scaled).store(address + column * sizeof(T));
   }
 };
 

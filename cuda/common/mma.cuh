@@ -29,8 +29,10 @@ template <class T> DEVICE void mma(float (&c)[4], const Fragment &a, uint32_t b0
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                             \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, f16>) MMA("f16");
-  else MMA("bf16");
+  if constexpr (std::is_same_v<T, f16>)
+    MMA("f16");
+  else
+    MMA("bf16");
 #undef MMA
 }
 

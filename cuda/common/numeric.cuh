@@ -50,15 +50,21 @@ constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float F16_MAX = 65504.f;
 
 template <class T> DEVICE float to_f32(T x) {
-  if constexpr (std::is_same_v<T, f16>) return __half2float(x);
-  else if constexpr (std::is_same_v<T, bf16>) return __bfloat162float(x);
-  else return x;
+  if constexpr (std::is_same_v<T, f16>)
+    return __half2float(x);
+  else if constexpr (std::is_same_v<T, bf16>)
+    return __bfloat162float(x);
+  else
+    return x;
 }
 
 template <class T> DEVICE T from_f32(float x) {
-  if constexpr (std::is_same_v<T, f16>) return __float2half_rn(x);
-  else if constexpr (std::is_same_v<T, bf16>) return __float2bfloat16_rn(x);
-  else return x;
+  if constexpr (std::is_same_v<T, f16>)
+    return __float2half_rn(x);
+  else if constexpr (std::is_same_v<T, bf16>)
+    return __float2bfloat16_rn(x);
+  else
+    return x;
 }
 
 template <class T> DEVICE float rounded_to(float x) { return to_f32(from_f32<T>(x)); }
@@ -75,8 +81,10 @@ template <class T> DEVICE uint32_t pack_pair(float low, float high) {
 }
 
 template <class T> DEVICE float2 unpack_pair(uint32_t pair) {
-  if constexpr (std::is_same_v<T, f16>) return __half22float2(reinterpret_cast<__half2 &>(pair));
-  else return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  if constexpr (std::is_same_v<T, f16>)
+    return __half22float2(reinterpret_cast<__half2 &>(pair));
+  else
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
 // Keeps a finite value finite in f16. Infinities and NaN pass through.
@@ -84,9 +92,12 @@ DEVICE float saturate_f16(float x) { return isfinite(x) ? fminf(fmaxf(x, -F16_MA
 
 // Calls `body` with a value of the element type that `dtype` names.
 template <class Body> DEVICE void with_dtype(uint32_t dtype, Body body) {
-  if (dtype == DTYPE_F32) body(f32{});
-  else if (dtype == DTYPE_F16) body(f16{});
-  else body(bf16{});
+  if (dtype == DTYPE_F32)
+    body(f32{});
+  else if (dtype == DTYPE_F16)
+    body(f16{});
+  else
+    body(bf16{});
 }
 
 // (a & mask) ^ b, which the compiler would make two instructions when both are constants.

@@ -4,7 +4,8 @@
 #include "common/numeric.cuh"
 
 // A kernel may start while the one before it still runs, so each calls this before it touches
-// memory. No pointer in this project is `__restrict__`: that would let a load move above the wait.
+// memory that the other might write. No pointer in this project is `__restrict__`: that would let a
+// load move above the wait.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -13,7 +14,7 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
-// Starts to bring an aligned range into the L2 cache. This alone may come before the wait: it
+// Starts to bring an aligned range into the L2 cache. This may come before the wait: it
 // yields no value, so it can't see a stale one.
 DEVICE void prefetch_to_l2(Address address, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900

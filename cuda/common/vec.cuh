@@ -49,8 +49,10 @@ template <class T, int N> struct Pack {
   template <class Value> static DEVICE Pack of(Value value) {
     Pack pack;
     UNROLL for (int i = 0; i < WORDS; ++i) {
-      if constexpr (PAIRED) pack.words[i] = pack_pair<T>(value(2 * i), value(2 * i + 1));
-      else pack.words[i] = from_f32<T>(value(i));
+      if constexpr (PAIRED)
+        pack.words[i] = pack_pair<T>(value(2 * i), value(2 * i + 1));
+      else
+        pack.words[i] = from_f32<T>(value(i));
     }
     return pack;
   }

@@ -29,6 +29,10 @@ template <class T> struct PackedRecord {
     codes = global<uint2>(record, lane);
     scales = global<uint32_t>(record, 2 * WARP + lane / 4);
   }
+  DEVICE void read(const char *record, int lane) {
+    codes = reinterpret_cast<const uint2 *>(record)[lane];
+    scales = reinterpret_cast<const uint32_t *>(record)[2 * WARP + lane / 4];
+  }
   DEVICE uint32_t word(int half) const { return half ? codes.y : codes.x; }
 
   // A row's scale, twice. In bf16 it is rounded, as the dequantised weight would be.
@@ -51,8 +55,8 @@ template <class T> struct Binary : PackedRecord<T> {
 template <class T> struct Ternary : PackedRecord<T> {
   static constexpr int COLUMNS = 64;
 
-  // A code, set into the mantissa of a power of two whose unit is its lower bit, reads as that power
-  // plus the code. Three codes fit a mantissa, so one shift serves three pairs.
+  // A code, set into the mantissa of a power of two whose unit is its lower bit, reads as that
+  // power plus the code. Three codes fit a mantissa, so one shift serves three pairs.
   DEVICE uint32_t pair(int half, int i) const {
     constexpr int MANTISSA = std::is_same_v<T, f16> ? 10 : 7, BIAS = MANTISSA == 10 ? 15 : 127;
     const int bit = 2 * (i % 3);
@@ -64,3 +68,16 @@ template <class T> struct Ternary : PackedRecord<T> {
     return reinterpret_cast<const uint32_t &>(weights);
   }
 };
+
+// The left operand for one half of a piece: `index` counts those halves.
+template <class Record> DEVICE void fragment_of(uint32_t (&a)[4], const Record &record, int index) {
+  UNROLL for (int i = 0; i < 4; ++i) a[i] = record.pair(i % 2, 2 * index + i / 2);
+}
+
+template <class T> DEVICE float bias_and_residual(const LinearParams &p, int token, int row) {
+  const auto read = [&](const Rows &rows) {
+    const Address at = rows.data + token * rows.outer_stride + row * rows.column_stride;
+    return rows.data ? to_f32(global<T>(at)) : 0.f;
+  };
+  return read(p.bias) + read(p.residual);
+}

@@ -1,46 +1,15 @@
-// A linear layer for few tokens, with its norm, bias, residual or SwiGLU (sm_80).
+// A linear layer for a few tokens, with its bias, residual or SwiGLU (sm_80).
 //
 // Contract: out = W x + bias + residual, or silu(W x) * (U x), in f16 or bf16. Rows of x and of a
-// dense weight are 16-byte aligned. The kernels for one token may normalise x first.
+// dense weight are 16-byte aligned.
 // Tiling: a block has TILES tiles of 16 weight rows and up to 8 TOKEN_TILES tokens; gated, half of
 // its rows are the gate's and half are up's. Its warps take turns at records along the columns,
 // which go from memory straight into the tensor cores' left operand, and add up at the end.
 #include "common/mma.cuh"
-#include "common/reduce.cuh"
-#include "common/vec.cuh"
+#include "common/sync.cuh"
 #include "linear/formats.cuh"
 
 constexpr int WARPS = LINEAR_THREADS / WARP;
-
-// Copies the one token into shared memory, normalised if there is a norm.
-template <class T> DEVICE void stage_token(const LinearParams &p, Pack<T, CHUNK> *staged) {
-  const int chunks = p.columns / CHUNK;
-  for (int i = threadIdx.x; i < chunks; i += LINEAR_THREADS) {
-    copy_chunk_async(shared_address(staged + i), p.x + 16 * i, true);
-    if (p.norm.data) copy_chunk_async(shared_address(staged + chunks + i), p.norm.data + 16 * i, true);
-  }
-  commit_copies();
-  await_copies<0>();
-  if (p.norm.data) {
-    __shared__ float squares_of_warp[WARPS];
-    float squares = 0.f;
-    for (int i = threadIdx.x; i < chunks; i += LINEAR_THREADS) {
-      const auto x = staged[i];
-      UNROLL for (int j = 0; j < CHUNK; ++j) squares += x[j] * x[j];
-    }
-    squares = lanes_sum(squares);
-    if (lane_id() == 0) squares_of_warp[threadIdx.x / WARP] = squares;
-    __syncthreads();
-    squares = 0.f;
-    UNROLL for (float part : squares_of_warp) squares += part;
-    const float scale = rsqrtf(__fdividef(squares, p.columns) + p.norm.eps);
-    for (int i = threadIdx.x; i < chunks; i += LINEAR_THREADS) {
-      const auto x = staged[i], weight = staged[chunks + i];
-      staged[i] = x.of([&](int j) { return x[j] * scale * (weight[j] + p.norm.offset); });
-    }
-  }
-  __syncthreads();
-}
 
 // Where a block's rows come from.
 template <class Record, int TILES> struct BlockRows {
@@ -50,37 +19,23 @@ template <class Record, int TILES> struct BlockRows {
   const int outputs = gated ? COUNT / 2 : COUNT;
   const int first_output = blockIdx.x / p.token_blocks * outputs;
 
-  // The start of a dense row, or of the packed tile that holds it. Rows past the end repeat the last.
+  // The start of a dense row, or of the packed tile that holds it. Rows past the end repeat the
+  // last.
   DEVICE Address address(int local) const {
     const bool up = local >= outputs;
     const uint32_t row = min(first_output + local - (up ? outputs : 0), p.rows - 1);
     return p.weights[up] + (Record::PACKED ? row / TILE_ROWS : row) * p.weight_strides[up];
   }
-
-  DEVICE void prefetch() const {
-    const int local = threadIdx.x * (Record::PACKED ? TILE_ROWS : 1);
-    if (blockIdx.x < p.prefetch_blocks && local < COUNT) prefetch_to_l2(address(local), p.prefetch_bytes);
-    if (blockIdx.x == 0 && threadIdx.x == WARP && p.norm.data) prefetch_to_l2(p.norm.data, 2 * p.columns);
-  }
 };
 
-template <class T> DEVICE float addend(const LinearParams &p, int token, int row) {
-  const auto read = [&](const Rows &rows) {
-    return rows.data ? to_f32(global<T>(rows.data + token * rows.outer_stride + row * rows.column_stride)) : 0.f;
-  };
-  return token < p.tokens && row < p.rows ? read(p.bias) + read(p.residual) : 0.f;
-}
-
 // DEPTH is how many records of each tile a warp has in flight.
-template <class T, class Record, int TILES, int TOKEN_TILES, int DEPTH, bool ONE_TOKEN>
+template <class T, class Record, int TILES, int TOKEN_TILES, int DEPTH>
 DEVICE void product(const LinearParams &p) {
   constexpr int PIECES = Record::COLUMNS / 32;
-  extern __shared__ __align__(16) uint4 staged[];
   const BlockRows<Record, TILES> rows{p};
   const int warp = warp_id(), lane = lane_id(), group = lane / 4, first_column = lane % 4 * CHUNK;
   const int first_token = blockIdx.x % p.token_blocks * 8 * TOKEN_TILES;
   const int records = ceil_div(p.columns, Record::COLUMNS);
-  rows.prefetch();
 
   Address weight_at[TILES][2], x_at[TOKEN_TILES];
   UNROLL for (int i = 0; i < 2 * TILES; ++i) weight_at[i / 2][i % 2] = rows.address(8 * i + group);
@@ -90,7 +45,7 @@ DEVICE void product(const LinearParams &p) {
   const auto column_of = [&](int record, int piece) {
     return record * Record::COLUMNS + 32 * piece + first_column;
   };
-  const auto load_weights = [&](Record (&tiles)[TILES], int record) {
+  const auto load_weights = [&](Record(&tiles)[TILES], int record) {
     UNROLL for (int t = 0; t < TILES; ++t) {
       if constexpr (Record::PACKED) {
         if (record < records) tiles[t].load(weight_at[t][0] + record * Record::BYTES, lane);
@@ -108,21 +63,14 @@ DEVICE void product(const LinearParams &p) {
     const int column = column_of(record, piece);
     UNROLL for (int n = 0; n < TOKEN_TILES; ++n) {
       x[piece][n] = {};
-      if ((ONE_TOKEN && Record::PACKED) || column < p.columns)
-        x[piece][n] = ONE_TOKEN ? staged[column / CHUNK] : load_16_bytes(x_at[n] + 2 * column);
+      if (column < p.columns) x[piece][n] = load_16_bytes(x_at[n] + 2 * column);
     }
   };
-  await_previous_kernel();
-
+  if (!p.weights_settled) await_previous_kernel();
   Record ring[DEPTH][TILES];
   UNROLL for (int d = 0; d < DEPTH; ++d) load_weights(ring[d], warp + d * WARPS);
-  float early_addend = 0.f;
-  if constexpr (ONE_TOKEN) {
-    if (threadIdx.x < rows.outputs) early_addend = addend<T>(p, 0, rows.first_output + threadIdx.x);
-    stage_token(p, reinterpret_cast<Pack<T, CHUNK> *>(staged));
-  } else {
-    UNROLL for (int piece = 0; piece < PIECES; ++piece) load_x(warp, piece);
-  }
+  if (p.weights_settled) await_previous_kernel();
+  UNROLL for (int piece = 0; piece < PIECES; ++piece) load_x(warp, piece);
 
   float sums[TOKEN_TILES][TILES][4] = {};
 #pragma unroll 1
@@ -131,43 +79,42 @@ DEVICE void product(const LinearParams &p) {
       const int record = first + d * WARPS;
       if (record >= records) break;
       UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-        if constexpr (ONE_TOKEN) load_x(record, piece);
         UNROLL for (int step = 0; step < 2 * TILES; ++step) {
-          const int t = step % TILES, second = step / TILES, i = 4 * piece + 2 * second;
-          const Record &w = ring[d][t];
-          const Fragment a = {w.pair(0, i), w.pair(1, i), w.pair(0, i + 1), w.pair(1, i + 1)};
+          const int t = step % TILES, second = step / TILES;
+          Fragment a;
+          fragment_of(a, ring[d][t], 2 * piece + second);
           UNROLL for (int n = 0; n < TOKEN_TILES; ++n) {
             const uint4 &b = x[piece][n];
             mma<T>(sums[n][t], a, second ? b.z : b.x, second ? b.w : b.y);
           }
         }
-        if constexpr (!ONE_TOKEN) load_x(record + WARPS, piece);
+        load_x(record + WARPS, piece);
       }
       load_weights(ring[d], record + DEPTH * WARPS);
     }
   }
 
-  constexpr int TOKENS = ONE_TOKEN ? 1 : 8;
+  constexpr int TOKENS = 8;
   __shared__ float sums_of_warp[WARPS][TOKENS][TILES * TILE_ROWS + 4];
   UNROLL for (int n = 0; n < TOKEN_TILES; ++n) {
     if (n > 0) __syncthreads();
     UNROLL for (int i = 0; i < 4 * TILES; ++i) {
       const int token = 2 * (lane % 4) + i % 2;
-      if (token < TOKENS) sums_of_warp[warp][token][i / 2 * 8 + group] = sums[n][i / 4][i % 4];
+      sums_of_warp[warp][token][i / 2 * 8 + group] = sums[n][i / 4][i % 4];
     }
     __syncthreads();
     for (int i = threadIdx.x; i < TOKENS * rows.outputs; i += LINEAR_THREADS) {
       const int local_token = i >> (__ffs(rows.outputs) - 1), local = i & (rows.outputs - 1);
       const int token = first_token + 8 * n + local_token, row = rows.first_output + local;
+      if (token >= p.tokens || row >= p.rows) continue;
       const auto total = [&](int at) {
         float sum = 0.f;
         UNROLL for (int w = 0; w < WARPS; ++w) sum += sums_of_warp[w][local_token][at];
         return sum;
       };
       const float y = rows.gated ? silu(total(local)) * total(local + rows.outputs)
-                                 : total(local) + (ONE_TOKEN ? early_addend : addend<T>(p, token, row));
-      if (token < p.tokens && row < p.rows)
-        global<T>(p.out, uint64_t(token) * p.rows + row) = from_f32<T>(y);
+                                 : total(local) + bias_and_residual<T>(p, token, row);
+      global<T>(p.out, uint64_t(token) * p.rows + row) = from_f32<T>(y);
     }
   }
 }
@@ -175,7 +122,7 @@ DEVICE void product(const LinearParams &p) {
 #define PRODUCT_KERNEL(T, FORMAT, TILES, TOKENS, DEPTH, RESIDENT)                                  \
   extern "C" __global__ void __launch_bounds__(LINEAR_THREADS, RESIDENT)                           \
       product_##T##_##FORMAT##_##TILES##_##TOKENS(const __grid_constant__ LinearParams params) {   \
-    product<T, FORMAT<T>, TILES, (TOKENS + 7) / 8, DEPTH, TOKENS == 1>(params);                 \
+    product<T, FORMAT<T>, TILES, TOKENS / 8, DEPTH>(params);                                       \
   }
 #define PRODUCT(...) PRODUCT_KERNEL(f16, __VA_ARGS__) PRODUCT_KERNEL(bf16, __VA_ARGS__)
 PRODUCT_TILINGS(PRODUCT)

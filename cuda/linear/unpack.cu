@@ -31,8 +31,10 @@ template <class T, template <class> class Format> DEVICE void unpack(const Unpac
       record.codes.x = PIECES == 16 ? record.codes.x << 4 * skipped : record.codes.x >> 8 * skipped;
       Pack<Half, 8> halves;
       UNROLL for (int i = 0; i < 4; ++i) halves.words[i] = record.pair(0, i);
-      if constexpr (std::is_same_v<T, Half>) result = halves;
-      else result = Piece::of([&](int j) { return halves[j]; });
+      if constexpr (std::is_same_v<T, Half>)
+        result = halves;
+      else
+        result = Piece::of([&](int j) { return halves[j]; });
     } else {
       const Address at = p.weight + row.low * p.weight_stride + piece * p.column_stride;
       result = Piece::of([&](int) { return load_as_f32(at, p.weight_dtype); });

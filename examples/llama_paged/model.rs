@@ -142,7 +142,7 @@ impl Layer {
 
         let gate = from.matrix(&name("mlp.gate_proj"), [ffn, hidden])?;
         let up = from.matrix(&name("mlp.up_proj"), [ffn, hidden])?;
-        let gate_up = GatedLinear::new(gate, up).with_norm(ffn_norm);
+        let gate_up = GatedLinear::new(gate, up)?.with_norm(ffn_norm);
 
         let scale = (head_dim as f32).powf(-0.5);
         let attention = AttentionOptions::new(scale).sliding_window(config.windows[index]);

@@ -112,7 +112,7 @@ impl Grid {
 
 /// Hands out addresses, and launches the kernels that use them.
 pub struct Launcher<'a> {
-    gpu: &'a Gpu,
+    pub gpu: &'a Gpu,
     stream: &'a CudaStream,
     inputs: &'a Inputs<'a, CudaStorage>,
     /// Each records, when dropped, that the stream has used its buffer.

@@ -5,14 +5,18 @@ use crate::abi::{
 };
 use crate::inputs::Inputs;
 use crate::spec::linear::{Matrix, ProductCall, Selection, UnpackCall};
-use crate::spec::tiles::{Packed, RECORD_WORDS, TILE_ROWS};
+use crate::spec::tiles::{Packed, TILE_ROWS};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor, bail};
+use std::sync::atomic::Ordering;
 
 /// Past these, cuBLAS is faster, even with a packed weight to unpack first.
-const MAX_DENSE_TOKENS: usize = 16;
-const MAX_PACKED_TOKENS: usize = 128;
+const MAX_DENSE_TOKENS: usize = 8;
+const MAX_PACKED_TOKENS: usize = 96;
+const RINGS_BYTES: usize = (LINEAR_THREADS / 32 * abi::VECTOR_RING_BYTES) as usize;
 /// The shared memory in which one token, and its norm's weight, may be staged.
-const MAX_STAGED_BYTES: usize = 40 << 10;
+const MAX_STAGED_BYTES: usize = 56 << 10;
+/// Half of what fits, which leaves room for the next layer's blocks to start filling their rings.
+const VECTOR_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 
 fn format_name(matrix: &Matrix) -> &'static str {
     match matrix.packed {
@@ -28,7 +32,9 @@ fn stride(matrix: &Matrix) -> usize {
 }
 
 fn staged_bytes(call: &ProductCall) -> Option<usize> {
-    let bytes = 2 * call.matrix.columns * (1 + usize::from(call.norm.is_some()));
+    let bytes = 2
+        * call.matrix.columns.next_multiple_of(abi::VECTOR_STEP as usize)
+        * (1 + usize::from(call.norm.is_some()));
     (call.tokens() == 1 && bytes <= MAX_STAGED_BYTES).then_some(bytes)
 }
 
@@ -44,8 +50,7 @@ pub fn takes_product(call: &ProductCall, device: &CudaDevice) -> Result<bool> {
     let fits = match call.matrix.packed {
         Some(_) => call.tokens() <= MAX_PACKED_TOKENS,
         None => {
-            call.tokens()
-                <= std::env::var("TUNE_DENSE").map_or(MAX_DENSE_TOKENS, |v| v.parse().unwrap())
+            call.tokens() <= MAX_DENSE_TOKENS
                 && aligned(call.x.dtype(), call.matrices().map(|m| &m.data))
         }
     };
@@ -61,7 +66,7 @@ pub fn takes_norm(call: &ProductCall) -> bool {
 fn choose_tiling(call: &ProductCall, multiprocessors: usize) -> Result<ProductTiling> {
     let of_format =
         || abi::PRODUCT.iter().filter(|tiling| tiling.format == format_name(call.matrix));
-    let wanted = if staged_bytes(call).is_some() { 1 } else { call.tokens().max(2) };
+    let wanted = call.tokens();
     let widths = || of_format().map(|tiling| tiling.tokens);
     let tokens = widths().find(|&tokens| tokens >= wanted).or(widths().max());
     let tiles = call.matrices().count() * call.matrix.rows.div_ceil(TILE_ROWS);
@@ -78,32 +83,40 @@ fn choose_tiling(call: &ProductCall, multiprocessors: usize) -> Result<ProductTi
 }
 
 pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
-    let (queue, dtype, Matrix { rows, columns, packed, .. }) =
+    let (queue, dtype, Matrix { rows, columns, .. }) =
         (Queue::new(inputs, &call.x)?, call.x.dtype(), call.matrix);
-    let tiling = choose_tiling(call, queue.gpu.multiprocessors)?;
-    let name =
-        format!("product_{}_{}_{}_{}", dtype.as_str(), tiling.format, tiling.tiles, tiling.tokens);
-    let kernel = queue.gpu.kernel("product", &name, LINEAR_THREADS, 0)?;
-    let token_blocks = call.tokens().div_ceil(tiling.tokens);
-    let blocks = rows.div_ceil(tiling.tiles * TILE_ROWS / call.matrices().count()) * token_blocks;
-    let grid = Grid {
-        shared_bytes: staged_bytes(call).unwrap_or(0) as u32,
-        ..Grid::new(blocks, LINEAR_THREADS)
-    };
-
-    // The blocks that start at once share a part of the L2 cache, which they fill while they wait.
-    let (strands, strand_bytes) = match packed {
-        Some(packed) => (tiling.tiles, columns / packed.group() * RECORD_WORDS * 4),
-        None => (tiling.tiles * TILE_ROWS, 2 * columns),
-    };
-    let mut prefetch_blocks = blocks.min(kernel.resident_blocks);
-    let budget = std::env::var("TUNE_PREFETCH")
-        .map_or(queue.gpu.l2_bytes / 4, |v| v.parse::<usize>().unwrap() << 20);
-    let prefetch_bytes =
-        strand_bytes.min((budget / (prefetch_blocks * strands)).next_multiple_of(128));
-    if prefetch_bytes == 0 {
-        prefetch_blocks = 0;
+    let (stem, matrices) =
+        (format!("{}_{}", dtype.as_str(), format_name(call.matrix)), call.matrices().count());
+    let (kernel, block_outputs, token_blocks, shared_bytes);
+    if let Some(staged) = staged_bytes(call) {
+        let most = (RINGS_BYTES + MAX_STAGED_BYTES) as u32;
+        kernel = queue.gpu.kernel("vector", &format!("vector_{stem}"), LINEAR_THREADS, most)?;
+        let unit = if call.matrix.packed.is_some() { TILE_ROWS } else { 2 / matrices };
+        let even_share = rows.div_ceil(
+            std::env::var("TUNE_BLOCKS")
+                .map_or(VECTOR_BLOCKS_PER_MULTIPROCESSOR, |v| v.parse().unwrap())
+                * queue.gpu.multiprocessors,
+        );
+        block_outputs = even_share.next_multiple_of(unit).min(abi::VECTOR_ROWS as usize / matrices);
+        (token_blocks, shared_bytes) = (1, (RINGS_BYTES + staged) as u32);
+    } else {
+        let ProductTiling { tiles, tokens, .. } = choose_tiling(call, queue.gpu.multiprocessors)?;
+        kernel = queue.gpu.kernel(
+            "product",
+            &format!("product_{stem}_{tiles}_{tokens}"),
+            LINEAR_THREADS,
+            0,
+        )?;
+        (block_outputs, token_blocks, shared_bytes) =
+            (tiles * TILE_ROWS / matrices, call.tokens().div_ceil(tokens), 0);
     }
+    let grid = Grid {
+        shared_bytes,
+        ..Grid::new(rows.div_ceil(block_outputs) * token_blocks, LINEAR_THREADS)
+    };
+    // Once a kernel has waited for a weight, whatever wrote it has ended.
+    let unsettled =
+        call.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
 
     let mut result = queue.allocate(dtype, call.tokens() * rows)?;
     let mut launcher = queue.launcher(inputs);
@@ -124,8 +137,8 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
         rows: *rows as i32,
         columns: *columns as i32,
         token_blocks: token_blocks as u32,
-        prefetch_blocks: prefetch_blocks as u32,
-        prefetch_bytes: prefetch_bytes as u32,
+        block_outputs: block_outputs as i32,
+        weights_settled: (unsettled == 0).into(),
     };
     launcher.launch(&kernel, grid, &params)?;
     drop(launcher);

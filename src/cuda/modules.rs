@@ -30,6 +30,8 @@ pub struct Gpu {
     card_arch: u32,
     pub multiprocessors: usize,
     pub l2_bytes: usize,
+    /// The most that one block can have.
+    pub max_shared_bytes: usize,
     modules: Mutex<HashMap<&'static str, Arc<CudaModule>>>,
     kernels: Mutex<HashMap<String, Arc<Kernel>>>,
 }
@@ -61,6 +63,9 @@ impl Gpu {
                 CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
             )?,
             l2_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            max_shared_bytes: attribute(
+                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )?,
             modules: Mutex::default(),
             kernels: Mutex::default(),
         });

@@ -76,7 +76,13 @@ pub fn qkv(
 
     let lanes = widest.div_ceil(2 * packing.size()).next_power_of_two().min(32);
     let all_groups = first.dims()[0] * groups;
+    let kernel = queue.gpu.kernel("qkv", &packing.kernel_name("qkv"), QKV_THREADS, 0)?;
+    let tokens_in_flight = (kernel.resident_blocks * QKV_THREADS as usize).div_ceil(groups * lanes);
+    let prefetch_distance =
+        std::env::var("TUNE_QKV").map_or(4, |v| v.parse().unwrap()) * tokens_in_flight / 4;
     let params = QkvParams {
+        prefetch_distance: prefetch_distance as u32,
+        prefetch_end: first.dims()[0].saturating_sub(prefetch_distance) as u32,
         parts,
         positions: launcher.indices(call.rotation.map(|rotation| rotation.positions))?,
         slots: launcher.indices(call.store.map(|store| store.slots))?,
@@ -91,7 +97,7 @@ pub fn qkv(
         interleaved: call.rotation.is_some_and(|rotation| rotation.table.interleaved).into(),
     };
     let grid = Grid::new((all_groups * lanes).div_ceil(QKV_THREADS as usize), QKV_THREADS);
-    launcher.run("qkv", &packing.kernel_name("qkv"), grid, &params)?;
+    launcher.launch(&kernel, grid, &params)?;
     drop(launcher);
     Ok(result)
 }

@@ -58,8 +58,16 @@ impl Linear {
     fn run(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let _span = trace_span!("linear").entered();
         let (norm, bias) = (self.norm.as_ref(), self.bias.as_ref());
-        Layer { check: Check("linear"), weight: &self.weight, up: None, norm, bias, residual }
-            .forward(xs)
+        Layer {
+            check: Check("linear"),
+            weight: &self.weight,
+            up: None,
+            stacked: None,
+            norm,
+            bias,
+            residual,
+        }
+        .forward(xs)
     }
 }
 
@@ -75,7 +83,7 @@ impl Module for Linear {
 /// # use candle_core::{Device, Module, Tensor};
 /// use candle_fused::{GatedLinear, Weight};
 /// let weight = |w: f32| Weight::dense(Tensor::new(&[[w, 0.]], &Device::Cpu)?);
-/// let layer = GatedLinear::new(weight(32.)?, weight(2.)?);
+/// let layer = GatedLinear::new(weight(32.)?, weight(2.)?)?;
 /// assert_eq!(layer.forward(&Tensor::new(&[1f32, 1.], &Device::Cpu)?)?.to_vec1::<f32>()?, [64.]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -83,13 +91,36 @@ impl Module for Linear {
 pub struct GatedLinear {
     gate: Weight,
     up: Weight,
+    /// If they are dense, the one matrix that both are views of.
+    stacked: Option<Weight>,
     norm: Option<RmsNorm>,
 }
 
 impl GatedLinear {
-    /// The two weights must have the same shape.
-    pub fn new(gate: Weight, up: Weight) -> Self {
-        Self { gate, up, norm: None }
+    /// The two weights must have the same shape. Dense ones are copied into one matrix, so that
+    /// cuBLAS takes them in one call.
+    pub fn new(gate: Weight, up: Weight) -> Result<Self> {
+        let shape @ [rows, _] = gate.shape();
+        Check("GatedLinear").that(
+            up.shape() == shape,
+            "up's shape",
+            up.shape(),
+            format_args!("{shape:?}"),
+        )?;
+        let [Some(upper), Some(lower)] = [&gate, &up]
+            .map(|weight| weight.matrix().filter(|m| m.packed.is_none() && !m.data.track_op()))
+        else {
+            return Ok(Self { gate, up, stacked: None, norm: None });
+        };
+        Check("GatedLinear").alike("up", &lower.data, &upper.data)?;
+        let both = Tensor::cat(&[&upper.data, &lower.data], 0)?.contiguous()?;
+        let half = |first| Weight::dense(both.narrow(0, first, rows)?);
+        Ok(Self {
+            gate: half(0)?,
+            up: half(rows)?,
+            stacked: Some(Weight::dense(both)?),
+            norm: None,
+        })
     }
 
     /// Normalises the input first.
@@ -103,6 +134,15 @@ impl Module for GatedLinear {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let _span = trace_span!("gated_linear").entered();
         let (check, up, norm) = (Check("gated_linear"), Some(&self.up), self.norm.as_ref());
-        Layer { check, weight: &self.gate, up, norm, bias: None, residual: None }.forward(xs)
+        Layer {
+            check,
+            weight: &self.gate,
+            up,
+            stacked: self.stacked.as_ref(),
+            norm,
+            bias: None,
+            residual: None,
+        }
+        .forward(xs)
     }
 }

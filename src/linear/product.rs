@@ -19,6 +19,8 @@ pub struct Layer<'a> {
     pub check: Check,
     pub weight: &'a Weight,
     pub up: Option<&'a Weight>,
+    /// `weight` above `up`, if they lie so in memory.
+    pub stacked: Option<&'a Weight>,
     pub norm: Option<&'a RmsNorm>,
     pub bias: Option<&'a Tensor>,
     pub residual: Option<&'a Tensor>,
@@ -32,18 +34,12 @@ fn reshaped(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
 impl Layer<'_> {
     /// Returns the result's shape.
     fn check(&self, xs: &Tensor) -> Result<Vec<usize>> {
-        let (check, shape @ [rows, columns]) = (self.check, self.weight.shape());
+        let (check, [rows, columns]) = (self.check, self.weight.shape());
         check.float("x", xs)?;
         if check.width("x", xs)? != columns {
             return Err(check.bad_shape("x", xs, format_args!("[.., {columns}]")));
         }
         for weight in [self.weight].into_iter().chain(self.up) {
-            check.that(
-                weight.shape() == shape,
-                "up's shape",
-                weight.shape(),
-                format_args!("{shape:?}"),
-            )?;
             check_weight(check, weight, xs)?;
         }
         let dims = [&xs.dims()[..xs.rank() - 1], &[rows]].concat();
@@ -81,10 +77,11 @@ impl Layer<'_> {
             }
         }
         let x = self.norm.map_or(Ok(x.clone()), |norm| norm.forward(&x))?;
-        let mut y = multiply(self.weight, &x)?;
-        if let Some(up) = self.up {
-            y = activation::silu_mul(&y, &multiply(up, &x)?)?;
-        }
+        let mut y = match (self.stacked, self.up) {
+            (Some(both), _) => activation::swiglu(&multiply(both, &x)?)?,
+            (_, Some(up)) => activation::silu_mul(&multiply(self.weight, &x)?, &multiply(up, &x)?)?,
+            _ => multiply(self.weight, &x)?,
+        };
         for addend in bias.iter().chain(&residual) {
             y = activation::gated(Activation::Sum, &y, addend)?;
         }
@@ -140,6 +137,7 @@ fn multiply(weight: &Weight, x: &Tensor) -> Result<Tensor> {
                 check: Check("linear"),
                 weight,
                 up: None,
+                stacked: None,
                 norm: None,
                 bias: None,
                 residual: None,

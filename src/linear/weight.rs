@@ -35,11 +35,12 @@ fn check_size(rows: usize, columns: usize) -> Result<()> {
 }
 
 impl Weight {
-    /// A dense weight, which must have the dtype of the activations that it multiplies.
+    /// A dense weight, which must have the dtype of the activations that it multiplies. Don't change
+    /// the tensor in place afterwards.
     pub fn dense(tensor: Tensor) -> Result<Self> {
         let [rows, columns] = CHECK.dims("the tensor", &tensor, "[rows, columns]")?;
         CHECK.float("the tensor", &tensor)?;
-        Self::from_matrix(Matrix { data: tensor, packed: None, rows, columns })
+        Self::from_matrix(Matrix::new(tensor, None, [rows, columns]))
     }
 
     /// A weight that candle's own quantised kernels multiply. Nothing is fused with those.
@@ -85,7 +86,11 @@ impl Weight {
         let Some(all) = mergeable else { return Ok(Self(Kind::Stacked(weights.to_vec()))) };
         let data =
             Tensor::cat(&all.iter().map(|m| &m.data).collect::<Vec<_>>(), 0)?.contiguous()?;
-        Self::from_matrix(Matrix { data, rows: all.iter().map(|m| m.rows).sum(), ..*all[0] })
+        Self::from_matrix(Matrix::new(
+            data,
+            all[0].packed,
+            [all.iter().map(|m| m.rows).sum(), columns],
+        ))
     }
 
     /// `[rows, columns]`: outputs, then inputs.
@@ -193,6 +198,6 @@ pub(super) fn unpack(matrix: &Matrix, rows: Selection, dtype: DType) -> Result<T
 
 /// Tensor math has no bit operations, so Metal borrows the CPU's kernel.
 fn unpack_on_host(matrix: &Matrix, rows: Selection, dtype: DType) -> Result<Tensor> {
-    let on_host = Matrix { data: matrix.data.to_device(&Device::Cpu)?, ..*matrix };
+    let on_host = Matrix { data: matrix.data.to_device(&Device::Cpu)?, ..matrix.clone() };
     unpack(&on_host, rows, dtype)?.to_device(matrix.data.device())
 }

@@ -102,7 +102,7 @@ impl Format {
                 .for_each(|(row, blocks)| repack::row(self, blocks, row, tile));
         });
         let data = Tensor::from_vec(words, shape, device)?;
-        Weight::from_matrix(Matrix { data, packed: Some(packed), rows, columns })
+        Weight::from_matrix(Matrix::new(data, Some(packed), [rows, columns]))
     }
 
     /// Quantises a `[rows, columns]` tensor into blocks, as a file would hold them.

@@ -45,6 +45,8 @@ fn attend(call: &AttentionCall, sequence: &Sequence) -> Result<Tensor> {
     let hidden = Tensor::from_iter(hidden, scores.device())?.reshape((tokens, keys.len()))?;
     let weights = softmax_last_dim(&scores.broadcast_add(&hidden.to_dtype(scores.dtype())?)?)?;
 
+    // Tensor cores take the weights in the activations' dtype, as any product in that dtype would.
+    let weights = widened(&weights.to_dtype(call.query.dtype())?)?;
     let mixed =
         weights.reshape((sizes.kv_heads, (), keys.len()))?.matmul(&gather(&call.values)?)?;
     mixed.reshape((sizes.heads, tokens, sizes.value_dim))?.transpose(0, 1)

@@ -1,7 +1,7 @@
 //! Every op as plain tensor math: its readable definition.
 //!
 //! These take the same arguments as their fused twins, and run in their place on Metal, in f64, and
-//! when an input tracks gradients. Half precision is computed in f32 and rounded once. Index tensors
+//! when an input tracks gradients. Half precision is computed in f32. Index tensors
 //! are read on the host, which waits for the device.
 
 pub(crate) mod activation;

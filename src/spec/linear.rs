@@ -3,6 +3,7 @@
 use super::{Check, norm::RmsNorm, tiles::Packed};
 use candle_core::{DType, Result, Tensor};
 use std::ops::Range;
+use std::sync::{Arc, atomic::AtomicBool};
 
 #[derive(Clone, Debug)]
 pub struct Matrix {
@@ -11,6 +12,15 @@ pub struct Matrix {
     pub packed: Option<Packed>,
     pub rows: usize,
     pub columns: usize,
+    /// Whether a CUDA product has read it. Later ones start to before the kernel ahead has ended.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub used: Arc<AtomicBool>,
+}
+
+impl Matrix {
+    pub fn new(data: Tensor, packed: Option<Packed>, [rows, columns]: [usize; 2]) -> Self {
+        Self { data, packed, rows, columns, used: Arc::default() }
+    }
 }
 
 /// `matrix x + bias + residual`, or with `up`, `silu(matrix x) * (up x)`.

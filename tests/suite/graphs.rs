@@ -77,8 +77,8 @@ on_each_device! {
         let model = Tiny::new(device)?;
         let mut cache = model.cache(2)?;
         let seq = cache.add_sequence();
-        let mut failing = DecodeGraphs::new(|step| model.forward(step)?.reshape(5));
-        assert_error(failing.step(&mut cache, &[(seq, &[1])]), &["reshape"]);
+        let mut failing = DecodeGraphs::new(|step| model.forward(step)?.narrow(1, 0, 500));
+        assert_error(failing.step(&mut cache, &[(seq, &[1])]), &["narrow"]);
         assert_eq!((cache.sequence_len(seq)?, cache.usage().used_blocks), (0, 0));
         let mut graphs = DecodeGraphs::new(|step| model.forward(step));
         assert_eq!(graphs.step(&mut cache, &[(seq, &[1])])?.dims(), [1, 96]);
@@ -91,7 +91,7 @@ on_each_device! {
 
     fn many_requests_leave_nothing_behind(device) {
         let (model, Random(mut rng)) = (Tiny::new(device)?, Random::new(2));
-        let (mut cache, mut scheduler) = (model.cache(96)?, Scheduler::new(256).max_sequences(48));
+        let (mut cache, mut scheduler) = (model.cache(40)?, Scheduler::new(256).max_sequences(48));
         let mut graphs = DecodeGraphs::new(|step| model.forward(step));
         let mut memory = Vec::new();
         for _ in 0..10 {
@@ -111,7 +111,7 @@ on_each_device! {
                 }
                 scheduler.remove(&mut cache, ids[rng.random_range(0..ids.len())])?;
             }
-            assert_eq!((cache.usage().free_blocks, cache.usage().sequences), (96, 0));
+            assert_eq!((cache.usage().free_blocks, cache.usage().sequences), (40, 0));
             memory.push((graphs.captures(), free_memory(device)?));
         }
         assert!(scheduler.stats().preemptions > 0 && scheduler.stats().prefix_hit_tokens > 0);

@@ -53,27 +53,32 @@ impl Case {
         let norm = RmsNorm::new(x[1].clone(), 1e-5);
         let (mut linear, mut gated) = (
             Linear::new(weight(0)?).with_bias(x[2].clone()),
-            GatedLinear::new(weight(0)?, weight(1)?),
+            GatedLinear::new(weight(0)?, weight(1)?)?,
         );
         if self.normed {
             (linear, gated) = (linear.with_norm(norm.clone()), gated.with_norm(norm));
         }
-        Ok(vec![match self.form {
-            Form::Plain => linear.forward(&x[0])?,
-            Form::Residual => linear.forward_residual(&x[0], &x[3])?,
-            Form::Gated => gated.forward(&x[0])?,
-        }])
+        // A weight's first use waits for it, and later ones read it early.
+        let run = |_| match self.form {
+            Form::Plain => linear.forward(&x[0]),
+            Form::Residual => linear.forward_residual(&x[0], &x[3]),
+            Form::Gated => gated.forward(&x[0]),
+        };
+        (0..2).map(run).collect()
     }
 
     fn plain(&self, x: &[Tensor], weights: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
         let input =
             if self.normed { reference::rms_norm(&x[0], &x[1], 1e-5)? } else { x[0].clone() };
         let y = product(&input, &weights[0])?;
-        Ok(vec![match self.form {
-            Form::Plain => y.broadcast_add(&x[2])?,
-            Form::Residual => (y.broadcast_add(&x[2])? + &x[3])?,
-            Form::Gated => reference::silu_mul(&y, &product(&input, &weights[1])?)?,
-        }])
+        Ok(vec![
+            match self.form {
+                Form::Plain => y.broadcast_add(&x[2])?,
+                Form::Residual => (y.broadcast_add(&x[2])? + &x[3])?,
+                Form::Gated => reference::silu_mul(&y, &product(&input, &weights[1])?)?,
+            };
+            2
+        ])
     }
 
     fn inputs(&self) -> Result<Vec<Tensor>> {
@@ -111,7 +116,7 @@ impl Case {
 
 on_each_device! {
     fn every_form_around_every_change_of_kernel(device) {
-        for (i, tokens) in [1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129].into_iter().enumerate() {
+        for (i, tokens) in [1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97].into_iter().enumerate() {
             for (format, form) in FORMATS.iter().flat_map(|&format| FORMS.map(|form| (format, form))) {
                 Case { format, form, tokens, dtype: [DType::BF16, DType::F16][i % 2], ..PLAIN }.check(device)?;
             }
@@ -127,8 +132,8 @@ on_each_device! {
     }
 
     fn tall_and_wide_weights(device) {
-        // Tall ones take taller tiles. Past 10,240 and 20,480 columns one token is no longer staged.
-        let shapes = [([8453, 128], 1), ([8453, 128], 20), ([17, 10_240], 1), ([17, 10_368], 1), ([17, 20_608], 1), ([33, 4224], 12)];
+        // Tall ones take taller tiles. Past 14,336 and 28,672 columns one token is no longer staged.
+        let shapes = [([8453, 128], 1), ([40_001, 128], 1), ([8453, 128], 20), ([17, 14_336], 1), ([17, 14_464], 1), ([17, 28_800], 1), ([33, 4224], 12)];
         for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
             Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
             Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;
@@ -212,7 +217,7 @@ on_each_device! {
         assert_error(layer.forward_residual(&x, &x), &["residual has shape [2, 8], expected [2, 4]"]);
         assert_error(layer.with_bias(of(&[3], DType::F32)).forward(&x), &["bias has shape [3]"]);
         let other = Weight::dense(of(&[4, 9], DType::F32))?;
-        assert_error(GatedLinear::new(weight.clone(), other.clone()).forward(&x), &["gated_linear", "up's shape"]);
+        assert_error(GatedLinear::new(weight.clone(), other.clone()), &["GatedLinear", "up's shape"]);
         assert_error(Weight::stack(&[weight, other]), &["9 columns"]);
         assert_error(Weight::dense(of(&[4], DType::F32)), &["[rows, columns]"]);
     }

@@ -138,7 +138,7 @@ fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
                 .with_norm(RmsNorm::new(x.get(1)?, 1e-5))
                 .forward(&x.get(0)?)
         },
-        &|x| GatedLinear::new(packed.clone(), packed.clone()).forward(&x.narrow(0, 0, 8)?),
+        &|x| GatedLinear::new(packed.clone(), packed.clone())?.forward(&x.narrow(0, 0, 8)?),
         &|x| Weight::dense(x.clone())?.dequantize(DType::F32),
         &|x| {
             Tensor::new(

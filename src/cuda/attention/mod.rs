@@ -102,10 +102,26 @@ fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams, counter: 
     if pass.split_slots == 0 {
         return Ok(());
     }
-    let split_seqs = (params.seqs as usize).min(pass.split_slots / 2);
-    let rows = params.short_len as usize * params.kv_heads as usize * params.group.value as usize;
-    let slices = (params.value_dim as usize).div_ceil(MERGE_COLUMNS as usize);
-    launcher.run("merge", "merge", Grid::new(split_seqs * rows * slices, MERGE_THREADS), &params)
+    merge(launcher, params)
+}
+
+fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
+    let [seqs, slots, short_len, kv_heads, value_dim] =
+        [params.seqs, params.split_slots, params.short_len, params.kv_heads, params.value_dim]
+            .map(|n| n as usize);
+    let (split_seqs, block_warps) = (seqs.min(slots / 2), MERGE_THREADS as usize / 32);
+    let strips = short_len
+        * kv_heads
+        * params.group.value as usize
+        * value_dim.div_ceil(MERGE_COLUMNS as usize);
+    let warps = if slots > 4 * split_seqs { block_warps } else { 1 };
+    // Often no sequence turns out to be split, so the blocks are few enough to leave in one wave.
+    let blocks = strips
+        .div_ceil(block_warps / warps)
+        .min((4 * launcher.gpu.multiprocessors).div_ceil(split_seqs));
+    let params =
+        AttentionParams { merge_warps: warps as i32, merge_blocks: blocks as i32, ..params };
+    launcher.run("merge", "merge", Grid::new(split_seqs * blocks, MERGE_THREADS), &params)
 }
 
 pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {

@@ -109,6 +109,8 @@ impl Planner<'_> {
     fn variant(&self, long: bool) -> Result<Variant> {
         use KernelTier::{Hopper, Mma};
         let AttentionSizes { key_dim, value_dim, .. } = self.sizes;
+        let few_blocks = self.sizes.seqs * self.sizes.kv_heads
+            <= std::env::var("TUNE_FEW").map_or(self.gpu.multiprocessors, |v| v.parse().unwrap());
         // A kernel for much wider heads would spend most of its time on padding.
         let snug =
             |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
@@ -123,17 +125,22 @@ impl Planner<'_> {
             families.into_iter().filter(|&(applies, tier, ..)| applies && tier <= self.tier);
         for (_, tier, module, stem, tilings) in usable {
             let slices = if stem == "decode_latent" { 2 } else { 1 };
-            let fits = |t: &&Tiling| {
-                key_dim <= t.key_dim as usize && value_dim <= slices * t.value_dim as usize
+            let fits = |(_, t): &(usize, &Tiling)| {
+                // Decode blocks of eight warps fill a multiprocessor, and pay only when blocks are few.
+                let idle_warps = stem == "decode" && t.threads > 128 && !few_blocks;
+                key_dim <= t.key_dim as usize
+                    && value_dim <= slices * t.value_dim as usize
+                    && t.shared_bytes as usize <= self.gpu.max_shared_bytes
+                    && !idle_warps
             };
-            let Some(&tiling) = tilings.iter().find(fits).filter(|t| tier < Hopper || snug(t))
-            else {
+            let found = tilings.iter().enumerate().find(fits);
+            let Some((index, &tiling)) = found.filter(|(_, t)| tier < Hopper || snug(t)) else {
                 continue;
             };
             let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
             let (dtype, scores) =
                 (self.call.query.dtype().as_str(), if adjusted { "adjusted" } else { "plain" });
-            let name = format!("{stem}_{dtype}_{}_{}_{scores}", tiling.key_dim, tiling.value_dim);
+            let name = format!("{stem}_{dtype}_{index}_{scores}");
             return self.load(module, &name, tiling);
         }
         self.load(
@@ -144,12 +151,6 @@ impl Planner<'_> {
     }
 
     fn load(&self, module: &'static str, name: &str, tiling: Tiling) -> Result<Variant> {
-        let mut tiling = tiling;
-        if let Ok(v) = std::env::var("TUNE_SHAPE") {
-            let v: Vec<u32> = v.split(',').map(|x| x.parse().unwrap()).collect();
-            (tiling.rows, tiling.keys, tiling.threads, tiling.shared_bytes) =
-                (v[0], v[1], v[2], v[3]);
-        }
         let kernel = self.gpu.kernel(module, name, tiling.threads, tiling.shared_bytes)?;
         Ok(Variant { kernel, tiling, persistent: module == "hopper_prefill" })
     }
@@ -184,11 +185,8 @@ impl Planner<'_> {
             .options
             .window
             .map_or(capacity, |w| capacity.min(w.saturating_add(short_len)));
-        let (most_parts, slots) = (
-            longest.div_ceil(pass.min_split_keys),
-            std::env::var("TUNE_SLOTS").map_or(pass.kernel.resident_blocks, |v| v.parse().unwrap())
-                / pass.items,
-        );
+        let (most_parts, slots) =
+            (longest.div_ceil(pass.min_split_keys), pass.kernel.resident_blocks / pass.items);
         // Dense contexts are all alike, so the host can tell that none would be split.
         let fewest_slots = if self.call.batch.is_some() { 2 } else { 2 * seqs };
         if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {

@@ -75,8 +75,10 @@ on_each_device! {
         let golden = &format!("{TINY}/expected.jsonl");
         check(&mut on(device, TINY, "f16", &["--no-graphs", "--block-size", "5"]), golden, ROUNDED)?;
         check(&mut on(device, TINY, "f32", &["--max-batch-tokens", "16"]), golden, EXACT)?;
-        let longest = json_lines(&std::fs::read_to_string(golden)?)?.iter().map(|row| row["prompt_tokens"].as_array().unwrap().len()).max();
-        let blocks = (longest.unwrap() + 20).div_ceil(4).to_string();
+        // Every prompt fits at once, and their answers don't.
+        let rows = json_lines(&std::fs::read_to_string(golden)?)?;
+        let pages = rows.iter().map(|row| row["prompt_tokens"].as_array().unwrap().len().div_ceil(4));
+        let blocks = pages.sum::<usize>().to_string();
         let report = check(&mut on(device, TINY, "f32", &["--block-size", "4", "--num-blocks", &blocks]), golden, EXACT)?;
         assert!(report.contains("preemptions") && !report.contains(" 0 preemptions"), "{report}");
     }
