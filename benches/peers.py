@@ -8,6 +8,7 @@ first use; groups can do that side by side, but time them one at a time.
 import argparse
 import json
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -48,6 +49,8 @@ def copies(size: int) -> range:
 
 
 def microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    # A card that has just run at its power limit stays slow for a moment.
+    time.sleep(0.2)
     for call in calls:
         call()
     torch.cuda.synchronize()

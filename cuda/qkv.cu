@@ -108,21 +108,23 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
 
   // A position and then its angles take two trips to memory, with too few threads to hide them. So
   // each token brings into the L2 cache what a later one will read.
-  const bool prefetches = N > 1 && token < p.prefetch_end,
-             prefetches_angles = prefetches && token_group == 0 && lane == 0;
-  if (prefetches && lane < heads) {
-    const Address later = source + p.prefetch_distance * part.source.token_stride;
-    prefetch_to_l2(later + lane * part.source.head_stride, part.dim * sizeof(T));
-  }
   RawIndex later_position{UINT32_MAX, 0};
-  if (prefetches_angles && part.rotary_dim)
-    later_position = load_index(p.positions, token + p.prefetch_distance);
+  if (N > 1 && token < p.prefetch_end) {
+    const uint32_t head = lane % HEADS, offset = lane / HEADS * LINE_BYTES;
+    const Address later =
+        head_address(part.source, 0, token + p.prefetch_distance, first_head + head);
+    if (head < heads && offset < part.dim * sizeof(T)) prefetch_line(later + offset);
+    if (token_group == 0 && lane * LINE_BYTES < part.rotary_dim * 4)
+      later_position = load_index(p.positions, token + p.prefetch_distance);
+  }
 
   float scale[HEADS];
+  UNROLL for (float &each : scale) each = 1.f;
   if (p.parts[0].norm.data) {
     add_squares();
     UNROLL for (int h = 0; h < HEADS; ++h) {
-      scale[h] = rsqrtf(__fdividef(lanes_sum(squares[h], lanes), part.dim) + part.norm.eps);
+      const float mean = __fdividef(lanes_sum(squares[h], lanes), part.dim);
+      if (part.norm.data) scale[h] = rsqrtf(mean + part.norm.eps);
       x[h][0].forget_unpacked(), x[h][1].forget_unpacked();
     }
   }
@@ -136,23 +138,39 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
   }
   if (!stores) return;
 
-#pragma unroll 1
-  for (int index = lane; index < units;) {
+  // COMMON is a whole, rotated unit of every head, staying in T. Without branches between them, the
+  // heads' instructions fill each other's latencies.
+  const auto finish = [&](auto common, bool interleaved) {
+    constexpr bool COMMON = decltype(common)::value;
+    float gains[2 * N];
+    UNROLL for (int j = 0; j < 2 * N; ++j) gains[j] =
+        weight[j / N][j % N] + (part.norm.data ? part.norm.offset : 1.f);
     UNROLL for (int h = 0; h < HEADS; ++h) {
-      if (h >= heads) break;
+      if (!COMMON && h >= heads) break;
       float y[2 * N];
-      UNROLL for (int j = 0; j < 2 * N; ++j) y[j] = x[h][j / N][j % N];
-      if (part.norm.data) {
-        UNROLL for (int j = 0; j < 2 * N; ++j) {
-          y[j] = y[j] * scale[h] * (weight[j / N][j % N] + part.norm.offset);
-        }
-      }
-      if (unit.rotated) rotate_unit<N>(y, cos, sin, p.interleaved);
+      UNROLL for (int j = 0; j < 2 * N; ++j) y[j] = x[h][j / N][j % N] * scale[h] * gains[j];
+      if (COMMON || unit.rotated) rotate_unit<N>(y, cos, sin, interleaved);
       const Address head = destination + h * part.destination.head_stride;
       UNROLL for (int side = 0; side < 2; ++side) {
-        if (unit.present[side]) store_converted<T, N>(part, head, unit.packs[side], y + side * N);
+        if constexpr (COMMON)
+          Values::of([&](int j) {
+            return y[side * N + j];
+          }).store(head + unit.packs[side] * Values::BYTES);
+        else if (unit.present[side])
+          store_converted<T, N>(part, head, unit.packs[side], y + side * N);
       }
     }
+  };
+#pragma unroll 1
+  for (int index = lane; index < units;) {
+    const bool common =
+        N > 1 && heads == HEADS && unit.rotated && part.destination_dtype == dtype_of<T>;
+    if (!common)
+      finish(std::false_type{}, p.interleaved);
+    else if (p.interleaved)
+      finish(std::true_type{}, true);
+    else
+      finish(std::true_type{}, false);
     index += lanes;
     if (index < units) {
       unit = Unit<N>(part, index, p.interleaved);
@@ -160,8 +178,8 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
     }
   }
   if (later_position.below(p.table_positions))
-    prefetch_to_l2(p.table + uint64_t(later_position.low) * part.rotary_dim * 4,
-                   part.rotary_dim * 4);
+    prefetch_line(p.table + uint64_t(later_position.low) * part.rotary_dim * 4 + lane * LINE_BYTES);
 }
 
-PACKED_KERNELS(qkv, QkvParams, QKV_THREADS)
+// Bounded as for four blocks in one, so that four fit a multiprocessor.
+PACKED_KERNELS(qkv, QkvParams, 4 * QKV_THREADS)

@@ -121,7 +121,8 @@ shared_constants! {
     /// In the one-token kernel: a step's columns, a warp's ring, and the most weight rows of a block.
     VECTOR_STEP = 256;
     VECTOR_RING_BYTES = 4608;
-    VECTOR_ROWS = 128;
+    VECTOR_ROWS = 256;
+    VECTOR_THREADS = 512;
 
     /// Logits that one block of the sampler's first kernel summarises.
     SAMPLE_SLICE = 2048;
@@ -324,9 +325,7 @@ shared_structs! {
         rows: i32,
         columns: i32,
         token_blocks: u32,
-        /// In the one-token kernel.
-        block_outputs: i32,
-        /// Whether the kernel just ahead is known not to write the weights, so they may be read early.
+        /// Whether no kernel that may still run writes the weights, so they may be read early.
         weights_settled: u32,
     }
 
@@ -415,6 +414,12 @@ const fn hopper(key_dim: u32, value_dim: u32, consumers: u32, keys: u32, stages:
     Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes }
 }
 
+const fn hopper_latent(rows: u32, keys: u32, stages: u32) -> Tiling {
+    // Beside Q and K are the probabilities that one warpgroup hands to the other.
+    let shared_bytes = tile_bytes(rows + stages * keys, 576) + 128 * keys + HOPPER_CONTROL_BYTES;
+    Tiling { key_dim: 576, value_dim: 512, rows, keys, threads: 384, stages, shared_bytes }
+}
+
 // Each list is ordered by width, and the first tiling that fits the heads and the GPU is taken. Up
 // to 256 columns there is always one within the 99 KiB of shared memory that sm_86 gives a block.
 pub const DECODE: &[Tiling] = &[
@@ -437,16 +442,7 @@ pub const PREFILL: &[Tiling] = &[
 ];
 pub const HOPPER_PREFILL: &[Tiling] =
     &[hopper(64, 64, 3, 128, 3), hopper(128, 128, 2, 128, 3), hopper(192, 128, 2, 128, 2)];
-pub const HOPPER_LATENT: &[Tiling] = &[Tiling {
-    key_dim: 576,
-    value_dim: 512,
-    rows: 64,
-    keys: 64,
-    threads: 384,
-    stages: 2,
-    // Q, two stages of K, and the probabilities that one warpgroup hands to the other.
-    shared_bytes: 3 * tile_bytes(64, 576) + tile_bytes(64, 64) + HOPPER_CONTROL_BYTES,
-}];
+pub const HOPPER_LATENT: &[Tiling] = &[hopper_latent(16, 48, 3), hopper_latent(64, 64, 2)];
 /// Here `key_dim` is how many columns are staged at a time: the kernel takes any head size.
 pub const GENERAL: &[Tiling] = &[Tiling {
     key_dim: 128,

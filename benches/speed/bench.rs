@@ -101,6 +101,8 @@ impl Bench {
             call(0)?;
             return Ok(self.device.synchronize().map(|()| f64::NAN)?);
         }
+        // A card that has just run at its power limit stays slow for a moment.
+        std::thread::sleep(std::time::Duration::from_millis(200));
         let calls = || (1..CALLS).try_for_each(|i| call(i).map(drop)).and_then(|()| call(0));
         let micros = match &self.device {
             #[cfg(feature = "cuda")]

@@ -1,8 +1,9 @@
 // Latent attention, with wgmma (sm_90a).
 //
 // Contract: as the latent kernels of decode.cu, without a mask. V is the leading columns of K.
-// Tiling: a block has 64 rows, and steps through 64 keys at a time with two buffers. One warpgroup
-// copies. The output is too wide for one warpgroup's registers, so two share it: the left one also
+// Tiling: a block has 64 rows and two buffers of keys, or 16 rows and room for three. wgmma always
+// reads 64 rows, and the results of those that aren't there are never used. One warpgroup copies.
+// The output is too wide for one warpgroup's registers, so two share it: the left one also
 // does Q K^T and the softmax, and hands the probabilities to the right one through shared memory.
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
@@ -10,7 +11,6 @@
 #include "common/pipeline.cuh"
 #include "common/wgmma.cuh"
 
-constexpr bool PREFETCH = true;
 enum NamedBarrier { HANDED = 1, TAKEN };
 
 template <class Shape> struct Shared {
@@ -37,16 +37,15 @@ DEVICE void produce(const AttentionParams &p, const Work &work, Shared<Shape> &s
   const int first_row = 16 * warp_id(), row = first_row + lane_id() % 16;
   KeyPlace place(p, work, work.first_key + row);
   // Q arrives with the first K.
-  copy_rows_async<16>(shared.query_tile(), first_row, query_row(p, work, row), 0, p.key_dim);
+  if (first_row < Shape::ROWS)
+    copy_rows_async<16>(shared.query_tile(), first_row, query_row(p, work, row), 0, p.key_dim);
 #pragma unroll 1
   for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
     const Address from = key_row(p, p.keys, work.kv_head, place);
     place = KeyPlace(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
-    // Two buffers can't hide the memory's latency, so the tile waits for its buffer in the L2
-    // cache.
-    if (PREFETCH && n >= Shape::STAGES && lane_id() < 16) prefetch_to_l2(from, 2 * p.key_dim);
     shared.keys.await_empty(n);
-    copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
+    if (first_row < Shape::KEYS)
+      copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
     shared.keys.publish(n);
   }
   commit_copies();

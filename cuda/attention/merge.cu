@@ -44,11 +44,16 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
   const int warp = warp_id(), lane = lane_id(), block_strips = WARPS / p.merge_warps;
   int strip = blockIdx.x % p.merge_blocks * block_strips + warp / p.merge_warps;
   const int first_part = warp % p.merge_warps;
-  await_previous_kernel();
+  const int stride = p.merge_blocks * block_strips;
+  if (strip >= strips) await_previous_kernel();
 
-  for (; strip < strips; strip += p.merge_blocks * block_strips) {
+  for (; strip < strips; strip += stride) {
     const int token = strip / slices / heads, head = strip / slices % heads;
     const int first_column = strip % slices * MERGE_COLUMNS + lane;
+    const Address out = head_address(p.out, found.seq, sequence.first_token + token, head);
+    // As late as can be: the divisions above are a good part of this kernel's time.
+    asm volatile("" ::"l"(out), "r"(first_column));
+    if (strip < stride) await_previous_kernel();
     Partial mine = Partial::empty();
     for (int first = first_part; first < found.parts; first += p.merge_warps * BATCH) {
       Partial parts[BATCH];
@@ -67,27 +72,29 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
       mine.absorb(parts);
     }
 
-    if (p.merge_warps > 1) {
-      of_warp[warp][lane] = mine;
-      __syncthreads();
-      mine = Partial::empty();
-#pragma unroll 1
-      for (int first = 0; first < WARPS && warp == 0; first += BATCH) {
-        Partial parts[BATCH];
-        UNROLL for (int b = 0; b < BATCH; ++b) parts[b] = of_warp[first + b][lane];
-        mine.absorb(parts);
-      }
-      __syncthreads();
-      if (warp > 0) continue;
-    }
-    const Address row = head_address(p.out, found.seq, sequence.first_token + token, head);
-    const float scale = reciprocal_or_zero(mine.softmax.sum);
-    with_dtype(p.dtype, [&](auto zero) {
-      UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) {
+    const auto store = [&](int j, float value, float sum) {
+      with_dtype(p.dtype, [&](auto zero) {
         const int column = first_column + j * WARP;
         if (column < p.value_dim)
-          global<decltype(zero)>(row, column) = from_f32<decltype(zero)>(mine.values[j] * scale);
+          global<decltype(zero)>(out, column) =
+              from_f32<decltype(zero)>(value * reciprocal_or_zero(sum));
+      });
+    };
+    if (p.merge_warps == 1) {
+      UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) store(j, mine.values[j], mine.softmax.sum);
+      continue;
+    }
+    of_warp[warp][lane] = mine;
+    __syncthreads();
+    if (warp < LANE_COLUMNS) {
+      float largest = -FLT_MAX, sum = 0.f, value = 0.f;
+      UNROLL for (const auto &each : of_warp) largest = fmaxf(largest, each[lane].softmax.max);
+      UNROLL for (const auto &each : of_warp) {
+        const float factor = each[lane].softmax.factor_to(largest);
+        sum += factor * each[lane].softmax.sum, value += factor * each[lane].values[warp];
       }
-    });
+      store(warp, value, sum);
+    }
+    __syncthreads();
   }
 }

@@ -120,7 +120,7 @@ struct Splits {
 
   // Zero for a context that stays whole.
   DEVICE int parts_of(int keys) const {
-    const int parts = min(int(keys * slots_per_key), ceil_div(keys, p.min_split_keys));
+    const int parts = min(int(keys * slots_per_key), keys / p.min_split_keys);
     return parts > 1 ? parts : 0;
   }
 

@@ -90,6 +90,11 @@ template <class T> DEVICE float2 unpack_pair(uint32_t pair) {
 // Keeps a finite value finite in f16. Infinities and NaN pass through.
 DEVICE float saturate_f16(float x) { return isfinite(x) ? fminf(fmaxf(x, -F16_MAX), F16_MAX) : x; }
 
+template <class T>
+constexpr uint32_t dtype_of = std::is_same_v<T, f32>   ? DTYPE_F32
+                              : std::is_same_v<T, f16> ? DTYPE_F16
+                                                       : DTYPE_BF16;
+
 // Calls `body` with a value of the element type that `dtype` names.
 template <class Body> DEVICE void with_dtype(uint32_t dtype, Body body) {
   if (dtype == DTYPE_F32)

@@ -3,23 +3,29 @@
 #pragma once
 #include "common/numeric.cuh"
 
-// A kernel may start while the one before it still runs, so each calls this before it touches
-// memory that the other might write. No pointer in this project is `__restrict__`: that would let a
-// load move above the wait.
-DEVICE void await_previous_kernel() {
+// Lets the next kernel start once there is room for it.
+DEVICE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  // Only now, so that the next kernel may read early whatever was ready before this one.
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Starts to bring an aligned range into the L2 cache. This may come before the wait: it
-// yields no value, so it can't see a stale one.
-DEVICE void prefetch_to_l2(Address address, uint32_t bytes) {
+// A kernel may start while earlier ones still run, so each calls this before it touches memory that
+// they might write. No pointer here is `__restrict__`: that would let a load move above the wait.
+DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  // Only now, so that the next kernel may read early whatever this one has waited for.
+  release_next_kernel();
+}
+
+constexpr int LINE_BYTES = 128;
+
+// Starts to bring a line into the L2 cache. This may come before the wait: it yields no value, so
+// it can't see a stale one.
+DEVICE void prefetch_line(Address address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Announces that this block runs, and so that its shared memory may be written.

@@ -1,7 +1,9 @@
 use super::launch::{Grid, Queue};
+use super::modules::Gpu;
 use super::views::{Packing, dtype_code};
 use crate::abi::{
     self, Divisor, LINEAR_THREADS, LinearParams, MAP_THREADS, ProductTiling, UnpackParams,
+    VECTOR_THREADS,
 };
 use crate::inputs::Inputs;
 use crate::spec::linear::{Matrix, ProductCall, Selection, UnpackCall};
@@ -12,11 +14,11 @@ use std::sync::atomic::Ordering;
 /// Past these, cuBLAS is faster, even with a packed weight to unpack first.
 const MAX_DENSE_TOKENS: usize = 8;
 const MAX_PACKED_TOKENS: usize = 96;
-const RINGS_BYTES: usize = (LINEAR_THREADS / 32 * abi::VECTOR_RING_BYTES) as usize;
-/// The shared memory in which one token, and its norm's weight, may be staged.
-const MAX_STAGED_BYTES: usize = 56 << 10;
-/// Half of what fits, which leaves room for the next layer's blocks to start filling their rings.
-const VECTOR_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
+/// The one-token kernel's shared memory: its rings, and what it declares itself.
+const RINGS_BYTES: usize = (VECTOR_THREADS / 32 * abi::VECTOR_RING_BYTES) as usize;
+const DECLARED_BYTES: usize = 8 * 4 * abi::VECTOR_ROWS as usize + 128;
+/// It takes at least this much for the token, so that exactly two blocks fit a multiprocessor.
+const MIN_STAGED_BYTES: usize = 32 << 10;
 
 fn format_name(matrix: &Matrix) -> &'static str {
     match matrix.packed {
@@ -31,11 +33,15 @@ fn stride(matrix: &Matrix) -> usize {
     matrix.data.stride()[0] * matrix.data.dtype().size_in_bytes()
 }
 
-fn staged_bytes(call: &ProductCall) -> Option<usize> {
-    let bytes = 2
-        * call.matrix.columns.next_multiple_of(abi::VECTOR_STEP as usize)
-        * (1 + usize::from(call.norm.is_some()));
-    (call.tokens() == 1 && bytes <= MAX_STAGED_BYTES).then_some(bytes)
+/// The one-token kernel's dynamic shared memory, if it can take this call.
+fn vector_bytes(call: &ProductCall, gpu: &Gpu) -> Option<u32> {
+    let padded = call.matrix.columns.next_multiple_of(abi::VECTOR_STEP as usize);
+    let (staged, room) = (
+        2 * padded * (1 + usize::from(call.norm.is_some())),
+        gpu.max_shared_bytes - DECLARED_BYTES,
+    );
+    let fits = call.tokens() == 1 && RINGS_BYTES + staged <= room;
+    fits.then_some(room.min(RINGS_BYTES + staged.max(MIN_STAGED_BYTES)) as u32)
 }
 
 /// Whether every row of these allows 16-byte accesses.
@@ -45,24 +51,21 @@ pub fn aligned<'a>(dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) 
     packing.wide
 }
 
-/// Whether the kernel takes this product, once `x` is [`aligned`] and the norm is out of the way.
-pub fn takes_product(call: &ProductCall, device: &CudaDevice) -> Result<bool> {
+/// Whether a kernel takes this product once `x` is [`aligned`], and whether it takes the norm too.
+pub fn support(call: &ProductCall, device: &CudaDevice) -> Result<(bool, bool)> {
+    let (gpu, dtype) = (Queue::on(device)?.gpu, call.x.dtype());
     let fits = match call.matrix.packed {
         Some(_) => call.tokens() <= MAX_PACKED_TOKENS,
         None => {
-            call.tokens() <= MAX_DENSE_TOKENS
-                && aligned(call.x.dtype(), call.matrices().map(|m| &m.data))
+            call.tokens() <= MAX_DENSE_TOKENS && aligned(dtype, call.matrices().map(|m| &m.data))
         }
     };
-    Ok(fits && call.x.dtype() != DType::F32 && Queue::on(device)?.gpu.has_mma())
+    let takes_norm =
+        vector_bytes(call, &gpu).is_some() && aligned(dtype, call.norm.map(|norm| norm.weight()));
+    Ok((fits && dtype != DType::F32 && gpu.has_mma(), takes_norm))
 }
 
-/// Whether it takes the norm too.
-pub fn takes_norm(call: &ProductCall) -> bool {
-    staged_bytes(call).is_some() && aligned(call.x.dtype(), call.norm.map(|norm| norm.weight()))
-}
-
-/// The narrowest tiling for the tokens, and of those the tallest that still fills the GPU.
+/// The narrowest tiling for the tokens, and of those the one that should end first.
 fn choose_tiling(call: &ProductCall, multiprocessors: usize) -> Result<ProductTiling> {
     let of_format =
         || abi::PRODUCT.iter().filter(|tiling| tiling.format == format_name(call.matrix));
@@ -70,35 +73,57 @@ fn choose_tiling(call: &ProductCall, multiprocessors: usize) -> Result<ProductTi
     let widths = || of_format().map(|tiling| tiling.tokens);
     let tokens = widths().find(|&tokens| tokens >= wanted).or(widths().max());
     let tiles = call.matrices().count() * call.matrix.rows.div_ceil(TILE_ROWS);
-    let mut candidates = of_format().filter(|tiling| Some(tiling.tokens) == tokens);
-    let shortest = candidates.next();
-    let fills = |tiling: &&ProductTiling| {
-        3 * (tiles / tiling.tiles) * wanted.div_ceil(tiling.tokens)
-            >= std::env::var("TUNE_FILL").map_or(2, |v| v.parse().unwrap()) * multiprocessors
+    let candidates = of_format().filter(|tiling| Some(tiling.tokens) == tokens);
+    let waves = |tiling: &ProductTiling| {
+        (tiles.div_ceil(tiling.tiles) * wanted.div_ceil(tiling.tokens)).div_ceil(multiprocessors)
     };
-    match candidates.rfind(fills).or(shortest) {
+    // A block reads all of x whatever its height, which costs as much as a tile or two.
+    let cost = |tiling: &&ProductTiling| {
+        waves(tiling)
+            * (tiling.tiles + if call.matrix.packed == Some(Packed::Binary) { 2 } else { 1 })
+    };
+    match candidates.min_by_key(cost) {
         Some(tiling) => Ok(*tiling),
         None => bail!("internal error: no linear kernel was built for this format"),
     }
 }
 
+/// candle's own call to cuBLAS would put an allocation into a graph, between two kernels that could
+/// otherwise overlap.
+fn plain_product(
+    call: &ProductCall,
+    queue: &Queue,
+    inputs: &Inputs<CudaStorage>,
+) -> Result<CudaStorage> {
+    let (dtype, Matrix { data, rows, columns, .. }) = (call.x.dtype(), call.matrix);
+    let plain = call.tensors().len() == 2 && data.dtype() == dtype && dtype != DType::F32;
+    if !plain || !data.is_contiguous() || !call.x.is_contiguous() {
+        bail!("internal error: cuBLAS was given more than a plain product");
+    }
+    let mut result = queue.allocate(dtype, call.tokens() * rows)?;
+    let mut launcher = queue.launcher(inputs);
+    let matrices = [launcher.read(&call.x)?, launcher.read(data)?, launcher.write(&mut result)?];
+    launcher.gemm(queue.device, dtype, matrices, [call.tokens(), *rows, *columns])?;
+    drop(launcher);
+    Ok(result)
+}
+
 pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
     let (queue, dtype, Matrix { rows, columns, .. }) =
         (Queue::new(inputs, &call.x)?, call.x.dtype(), call.matrix);
+    if !support(call, queue.device)?.0 || !aligned(dtype, [&call.x]) {
+        return plain_product(call, &queue, inputs);
+    }
     let (stem, matrices) =
         (format!("{}_{}", dtype.as_str(), format_name(call.matrix)), call.matrices().count());
-    let (kernel, block_outputs, token_blocks, shared_bytes);
-    if let Some(staged) = staged_bytes(call) {
-        let most = (RINGS_BYTES + MAX_STAGED_BYTES) as u32;
-        kernel = queue.gpu.kernel("vector", &format!("vector_{stem}"), LINEAR_THREADS, most)?;
-        let unit = if call.matrix.packed.is_some() { TILE_ROWS } else { 2 / matrices };
-        let even_share = rows.div_ceil(
-            std::env::var("TUNE_BLOCKS")
-                .map_or(VECTOR_BLOCKS_PER_MULTIPROCESSOR, |v| v.parse().unwrap())
-                * queue.gpu.multiprocessors,
-        );
-        block_outputs = even_share.next_multiple_of(unit).min(abi::VECTOR_ROWS as usize / matrices);
-        (token_blocks, shared_bytes) = (1, (RINGS_BYTES + staged) as u32);
+    let (kernel, grid, token_blocks);
+    if let Some(shared_bytes) = vector_bytes(call, &queue.gpu) {
+        let most = (queue.gpu.max_shared_bytes - DECLARED_BYTES) as u32;
+        kernel = queue.gpu.kernel("vector", &format!("vector_{stem}"), VECTOR_THREADS, most)?;
+        let blocks = rows
+            .div_ceil(abi::VECTOR_ROWS as usize / matrices)
+            .next_multiple_of(queue.gpu.multiprocessors);
+        (grid, token_blocks) = (Grid { shared_bytes, ..Grid::new(blocks, VECTOR_THREADS) }, 1);
     } else {
         let ProductTiling { tiles, tokens, .. } = choose_tiling(call, queue.gpu.multiprocessors)?;
         kernel = queue.gpu.kernel(
@@ -107,13 +132,10 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
             LINEAR_THREADS,
             0,
         )?;
-        (block_outputs, token_blocks, shared_bytes) =
-            (tiles * TILE_ROWS / matrices, call.tokens().div_ceil(tokens), 0);
+        token_blocks = call.tokens().div_ceil(tokens);
+        grid =
+            Grid::new(rows.div_ceil(tiles * TILE_ROWS / matrices) * token_blocks, LINEAR_THREADS);
     }
-    let grid = Grid {
-        shared_bytes,
-        ..Grid::new(rows.div_ceil(block_outputs) * token_blocks, LINEAR_THREADS)
-    };
     // Once a kernel has waited for a weight, whatever wrote it has ended.
     let unsettled =
         call.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
@@ -137,7 +159,6 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
         rows: *rows as i32,
         columns: *columns as i32,
         token_blocks: token_blocks as u32,
-        block_outputs: block_outputs as i32,
         weights_settled: (unsettled == 0).into(),
     };
     launcher.launch(&kernel, grid, &params)?;

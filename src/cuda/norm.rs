@@ -38,10 +38,7 @@ impl Plan {
             _ => most / 2,
         }
         .next_power_of_two();
-        let (slices, block) = (
-            fewest.div_ceil(threads),
-            threads.max(std::env::var("TUNE_NORM").map_or(BLOCK_THREADS, |v| v.parse().unwrap())),
-        );
+        let (slices, block) = (fewest.div_ceil(threads), threads.max(BLOCK_THREADS));
 
         let tiling = RowTiling {
             rows: rows as u64,

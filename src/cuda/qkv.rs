@@ -78,8 +78,7 @@ pub fn qkv(
     let all_groups = first.dims()[0] * groups;
     let kernel = queue.gpu.kernel("qkv", &packing.kernel_name("qkv"), QKV_THREADS, 0)?;
     let tokens_in_flight = (kernel.resident_blocks * QKV_THREADS as usize).div_ceil(groups * lanes);
-    let prefetch_distance =
-        std::env::var("TUNE_QKV").map_or(4, |v| v.parse().unwrap()) * tokens_in_flight / 4;
+    let prefetch_distance = tokens_in_flight * 3 / 4;
     let params = QkvParams {
         prefetch_distance: prefetch_distance as u32,
         prefetch_end: first.dims()[0].saturating_sub(prefetch_distance) as u32,

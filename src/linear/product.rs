@@ -108,10 +108,7 @@ fn for_kernel(mut call: ProductCall) -> Result<Option<ProductCall>> {
     let (applies, takes_norm) = match call.x.device() {
         _ if dispatch::needs_reference(&call.tensors()) => (false, false),
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => (
-            crate::cuda::linear::takes_product(&call, device)?,
-            crate::cuda::linear::takes_norm(&call),
-        ),
+        Device::Cuda(device) => crate::cuda::linear::support(&call, device)?,
         _ => (call.tokens() <= cpu::linear::MAX_TOKENS, false),
     };
     if let Some(norm) = call.norm.take_if(|_| applies && !takes_norm) {
@@ -166,7 +163,27 @@ fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
     let part = |first: usize| {
         let rows = unpack(matrix, Selection::Range(first..matrix.rows.min(first + step)), dtype)?;
         let transposed = rows.t()?;
-        wide.matmul(&if transposed.is_contiguous() { transposed } else { contiguous(rows)?.t()? })
+        if transposed.is_contiguous() {
+            return wide.matmul(&transposed);
+        }
+        let slab = Matrix::new(contiguous(rows)?, None, [transposed.dim(1)?, matrix.columns]);
+        if x.device().is_cpu()
+            || dtype == DType::F32
+            || dispatch::needs_reference(&[&wide, &slab.data])
+        {
+            return wide.matmul(&slab.data.t()?);
+        }
+        let (check, x) = (Check("linear"), wide.clone());
+        let call = ProductCall {
+            check,
+            x,
+            norm: None,
+            matrix: &slab,
+            up: None,
+            bias: None,
+            residual: None,
+        };
+        dispatch::run_kernel(&call, &wide, (call.tokens(), slab.rows))
     };
     Tensor::cat(&(0..matrix.rows).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 1)?
         .to_dtype(x.dtype())

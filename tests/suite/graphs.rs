@@ -140,7 +140,7 @@ fn cuda_survives_what_cannot_be_captured() -> Result<()> {
         assert_eq!([values(&graph.replay()?)?, values(&graph.replay()?)?], [[1., 1.]; 2]);
         Ok(())
     };
-    let offenders: [&dyn Fn(&Tensor) -> candle_core::Result<()>; 4] = [
+    let offenders: [Op<()>; 4] = [
         &|y| y.to_vec1::<f32>().map(drop),
         &|y| y.device().synchronize(),
         &|y| Tensor::new(calls.replace(calls.get() + 1.), y.device()).map(drop),

@@ -46,7 +46,7 @@ fn cuda_reaches_the_last_row_past_two_billion_elements() -> Result<()> {
     let last = |all: &Tensor| values(&all.narrow(0, all.dim(0)? - 1, 1)?.force_contiguous()?);
     let norm = RmsNorm::new(row.get(0)?, 1e-5);
     let angles = row.narrow(1, 0, width / 2)?;
-    let checks: [&dyn Fn(&Tensor) -> candle_core::Result<Tensor>; 6] = [
+    let checks: [Op; 6] = [
         &ops::softmax_last_dim,
         &|x| norm.forward(x),
         &|x| Ok(ops::add_rms_norm(x, x, &norm)?.1),

@@ -112,7 +112,7 @@ on_each_device! {
     fn drawn_shapes_views_and_dtypes(device) {
         let dim = || prop_oneof![2..40usize, select(&[32usize, 80, 96, 192, 256, 576][..])];
         let dtypes = (select(&DTYPES[..]), select(&DTYPES[..]));
-        let cases = (0..20usize, 1..6usize, (dim(), dim()), 1..20usize, dtypes, select(&VIEWS[..]));
+        let cases = (prop_oneof![0..20usize, Just(200)], 1..6usize, (dim(), dim()), 1..20usize, dtypes, select(&VIEWS[..]));
         for_all(80, cases, |(tokens, heads, dims, block_size, dtypes, view)| {
             let case = Case { tokens, heads, dims, block_size, dtypes, view };
             case.check_store(device)?;

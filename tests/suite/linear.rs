@@ -67,15 +67,28 @@ impl Case {
         (0..2).map(run).collect()
     }
 
-    fn plain(&self, x: &[Tensor], weights: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
+    fn plain(
+        &self,
+        x: &[Tensor],
+        weights: &[Tensor],
+        device: &Device,
+    ) -> candle_core::Result<Vec<Tensor>> {
         let input =
             if self.normed { reference::rms_norm(&x[0], &x[1], 1e-5)? } else { x[0].clone() };
+        // On a GPU, the plain math in half precision is cuBLAS's, which may round partial sums.
+        let product = |x: &Tensor, weight: &Tensor| match x.dtype() {
+            DType::F16 | DType::BF16 if device.is_cuda() => {
+                let weight = weight.to_dtype(x.dtype())?.to_device(device)?;
+                x.to_device(device)?.matmul(&weight.t()?)?.to_device(CPU)
+            }
+            _ => product(x, weight),
+        };
         let y = product(&input, &weights[0])?;
         Ok(vec![
             match self.form {
                 Form::Plain => y.broadcast_add(&x[2])?,
                 Form::Residual => (y.broadcast_add(&x[2])? + &x[3])?,
-                Form::Gated => reference::silu_mul(&y, &product(&input, &weights[1])?)?,
+                Form::Gated => reference::swiglu(&product(&input, &Tensor::cat(weights, 0)?)?)?,
             };
             2
         ])
@@ -109,8 +122,14 @@ impl Case {
                 *weight = format.quantize(weight)?.dequantize(DType::F32)?;
             }
         }
-        compare(device, self.view, &inputs, |x| self.fused(x, &blocks), |x| self.plain(x, &weights))
-            .with_context(|| format!("{self:?}"))
+        compare(
+            device,
+            self.view,
+            &inputs,
+            |x| self.fused(x, &blocks),
+            |x| self.plain(x, &weights, device),
+        )
+        .with_context(|| format!("{self:?}"))
     }
 }
 
@@ -132,8 +151,8 @@ on_each_device! {
     }
 
     fn tall_and_wide_weights(device) {
-        // Tall ones take taller tiles. Past 14,336 and 28,672 columns one token is no longer staged.
-        let shapes = [([8453, 128], 1), ([40_001, 128], 1), ([8453, 128], 20), ([17, 14_336], 1), ([17, 14_464], 1), ([17, 28_800], 1), ([33, 4224], 12)];
+        // Tall ones take taller tiles. On Hopper, past 37,376 and 75,008 columns one token is no longer staged.
+        let shapes = [([8453, 128], 1), ([40_001, 128], 1), ([8453, 128], 20), ([17, 37_376], 1), ([17, 37_504], 1), ([17, 75_136], 1), ([33, 4224], 12)];
         for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
             Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
             Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;

@@ -27,9 +27,10 @@ fn cuda_handles_and_threads_are_independent() -> Result<()> {
             case.check(device)?;
             let inputs = case.placed(&case.inputs()?, device)?;
             let first = bits(&case.run(&inputs, Some(KernelTier::Hopper))?)?;
-            (0..20).try_for_each(|_| {
-                Ok(anyhow::ensure!(bits(&case.run(&inputs, Some(KernelTier::Hopper))?)? == first))
-            })
+            for _ in 0..20 {
+                assert_eq!(bits(&case.run(&inputs, Some(KernelTier::Hopper))?)?, first);
+            }
+            Ok(())
         };
         let threads: Vec<_> =
             devices.iter().enumerate().map(|each| scope.spawn(move || run(each))).collect();
@@ -115,7 +116,6 @@ fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
             1.,
         )
     };
-    type Op<'a> = &'a dyn Fn(&Tensor) -> candle_core::Result<Tensor>;
     let consumers: [Op; 14] = [
         &|x| norm.forward(x),
         &ops::softmax_last_dim,

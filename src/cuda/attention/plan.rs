@@ -106,11 +106,12 @@ impl Planner<'_> {
         }
     }
 
-    fn variant(&self, long: bool) -> Result<Variant> {
+    /// `short_rows` is the most that a sequence has on the short schedule, and `None` on the long one.
+    fn variant(&self, short_rows: Option<usize>) -> Result<Variant> {
         use KernelTier::{Hopper, Mma};
+        let long = short_rows.is_none();
         let AttentionSizes { key_dim, value_dim, .. } = self.sizes;
-        let few_blocks = self.sizes.seqs * self.sizes.kv_heads
-            <= std::env::var("TUNE_FEW").map_or(self.gpu.multiprocessors, |v| v.parse().unwrap());
+        let few_blocks = self.sizes.seqs * self.sizes.kv_heads <= self.gpu.multiprocessors;
         // A kernel for much wider heads would spend most of its time on padding.
         let snug =
             |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
@@ -132,6 +133,9 @@ impl Planner<'_> {
                     && value_dim <= slices * t.value_dim as usize
                     && t.shared_bytes as usize <= self.gpu.max_shared_bytes
                     && !idle_warps
+                    && (tier < Hopper
+                        || t.rows >= 64
+                        || short_rows.is_some_and(|rows| rows <= t.rows as usize))
             };
             let found = tilings.iter().enumerate().find(fits);
             let Some((index, &tiling)) = found.filter(|(_, t)| tier < Hopper || snug(t)) else {
@@ -175,7 +179,7 @@ impl Planner<'_> {
     }
 
     fn short_pass(&self, short_len: usize) -> Result<Pass> {
-        let variant = self.variant(false)?;
+        let variant = self.variant(Some(short_len * self.sizes.group()))?;
         let AttentionSizes { seqs, capacity, .. } = self.sizes;
         let row_tiles = (short_len * self.sizes.group()).div_ceil(variant.tiling.rows as usize);
         let mut pass = self.pass(variant, abi::SCHEDULE_SHORT, row_tiles);
@@ -186,7 +190,7 @@ impl Planner<'_> {
             .window
             .map_or(capacity, |w| capacity.min(w.saturating_add(short_len)));
         let (most_parts, slots) =
-            (longest.div_ceil(pass.min_split_keys), pass.kernel.resident_blocks / pass.items);
+            (longest / pass.min_split_keys, pass.kernel.resident_blocks / pass.items);
         // Dense contexts are all alike, so the host can tell that none would be split.
         let fewest_slots = if self.call.batch.is_some() { 2 } else { 2 * seqs };
         if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {
@@ -198,7 +202,7 @@ impl Planner<'_> {
     }
 
     fn long_pass(&self) -> Result<Pass> {
-        let variant = self.variant(true)?;
+        let variant = self.variant(None)?;
         let AttentionSizes { seqs, tokens, kv_heads, key_dim, value_dim, capacity, .. } =
             self.sizes;
         let (rows, tile_rows) = (tokens * self.sizes.group(), variant.tiling.rows as usize);

@@ -58,6 +58,9 @@ macro_rules! on_each_device {
     )*};
 }
 
+#[cfg(feature = "cuda")]
+pub type Op<'a, T = Tensor> = &'a dyn Fn(&Tensor) -> candle_core::Result<T>;
+
 pub struct Random(pub StdRng);
 
 impl Random {
