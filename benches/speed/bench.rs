@@ -47,9 +47,7 @@ impl Bench {
         let hardware = format!("CPU, {} threads", candle_core::utils::get_num_threads());
         let bench = Self { device, hardware, ceilings: None, args };
         #[cfg(feature = "cuda")]
-        if let (Device::Cuda(cuda), false) =
-            (&bench.device.clone(), bench.args.once || std::env::var("TUNE_DIR").is_ok())
-        {
+        if let (Device::Cuda(cuda), false) = (&bench.device.clone(), bench.args.once) {
             let bench = Self { hardware: cuda.cuda_stream().context().name()?, ..bench };
             return Ok(Self { ceilings: Some(crate::ceilings::measure(&bench, cuda)?), ..bench });
         }

@@ -11,8 +11,6 @@
 #include "common/pipeline.cuh"
 #include "common/wgmma.cuh"
 
-enum NamedBarrier { HANDED = 1, TAKEN };
-
 template <class Shape> struct Shared {
   using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
   using KeyTile = Tile<Shape::KEYS, Shape::KEY_DIM>;
@@ -26,6 +24,7 @@ template <class Shape> struct Shared {
     ExpSum totals[2][WARPGROUP];
   };
   float2 factors[WARPGROUP];
+  Barrier handed, taken;
   Ring<Shape::STAGES> keys;
 
   DEVICE QueryTile query_tile() { return {shared_address(query_bytes)}; }
@@ -59,10 +58,10 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
   const int thread = threadIdx.x % WARPGROUP, first_row = warp_id() % 4 * 16;
   OnlineSoftmax<ADJUSTED> softmax;
   float out[COLUMNS / STRIP][STRIP / 8][4] = {};
-  if constexpr (!LEFT) named_arrive(TAKEN, 2 * WARPGROUP);
+  const int tiles = work.key_tiles(Shape::KEYS);
 
 #pragma unroll 1
-  for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
+  for (int n = 0; n < tiles; ++n) {
     Fragment probabilities[STEPS];
     bool moved;
     shared.keys.await_full(n);
@@ -72,15 +71,15 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
       await_products<0>(scores);
       moved = softmax.step(p, work, first_row, work.first_key + n * Shape::KEYS, scores);
       to_fragments<T>(probabilities, scores);
-      named_sync(TAKEN, 2 * WARPGROUP);
+      shared.taken.wait(~n & 1);
       UNROLL for (int s = 0; s < STEPS; ++s) {
         const Fragment &f = probabilities[s];
         shared.probabilities[s][thread] = {f[0], f[1], f[2], f[3]};
       }
       shared.factors[thread] = {softmax.factor[0], softmax.factor[1]};
-      named_arrive(HANDED, 2 * WARPGROUP);
+      shared.handed.arrive();
     } else {
-      named_sync(HANDED, 2 * WARPGROUP);
+      shared.handed.wait(n & 1);
       UNROLL for (int s = 0; s < STEPS; ++s) {
         const uint4 words = shared.probabilities[s][thread];
         Fragment &f = probabilities[s];
@@ -89,7 +88,7 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
       const float2 factors = shared.factors[thread];
       softmax.factor[0] = factors.x, softmax.factor[1] = factors.y;
       moved = __any_sync(ALL_LANES, factors.x != 1.f || factors.y != 1.f);
-      named_arrive(TAKEN, 2 * WARPGROUP);
+      shared.taken.arrive();
     }
 
     if (moved) {
@@ -108,11 +107,11 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
   ExpSum totals[2];
   if constexpr (LEFT) {
     softmax.totals(p, totals);
-    named_sync(TAKEN, 2 * WARPGROUP);
+    shared.taken.wait(~tiles & 1);
     shared.totals[0][thread] = totals[0], shared.totals[1][thread] = totals[1];
-    named_arrive(HANDED, 2 * WARPGROUP);
+    shared.handed.arrive();
   } else {
-    named_sync(HANDED, 2 * WARPGROUP);
+    shared.handed.wait(tiles & 1);
     totals[0] = shared.totals[0][thread], totals[1] = shared.totals[1][thread];
   }
   UNROLL for (int s = 0; s < COLUMNS / STRIP; ++s) {
@@ -124,7 +123,11 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
   static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
   extern __shared__ __align__(1024) char bytes[];
   auto &shared = *reinterpret_cast<Shared<Shape> *>(bytes);
-  if (threadIdx.x == 0) shared.keys.init(8);
+  if (threadIdx.x == 0) {
+    shared.keys.init(8);
+    shared.handed.init(WARPGROUP);
+    shared.taken.init(WARPGROUP);
+  }
   __syncthreads();
   await_previous_kernel();
   const Work work = find_work(p, blockIdx.x, Shape::ROWS, Shape::KEYS);

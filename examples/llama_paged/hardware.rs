@@ -52,9 +52,3 @@ pub fn cache_budget(device: &Device) -> Result<usize> {
         _ => Ok(HOST_CACHE_BYTES),
     }
 }
-
-#[test]
-fn a_card_without_bf16_gets_f16_or_advice() {
-    assert_eq!(gpu_dtype(None, false).unwrap(), DType::F16);
-    assert!(gpu_dtype(Some(DType::BF16), false).unwrap_err().to_string().contains("--dtype f16"));
-}

@@ -171,32 +171,6 @@ impl<'a> Launcher<'a> {
         unsafe { sys::cuMemsetD32Async(address, 0, 1, self.stream.cu_stream()) }.result().w()
     }
 
-    /// `out = x weightᵀ` by cuBLAS, for contiguous half-precision matrices of these sizes.
-    pub fn gemm(
-        &self,
-        device: &CudaDevice,
-        dtype: DType,
-        [x, weight, out]: [Ptr; 3],
-        [tokens, rows, columns]: [usize; 3],
-    ) -> Result<()> {
-        use cudarc::cublas::sys::{
-            cublasComputeType_t::*, cublasGemmAlgo_t::*, cublasOperation_t::*, cudaDataType_t::*,
-        };
-        let kind = if dtype == DType::F16 { CUDA_R_16F } else { CUDA_R_16BF };
-        let (m, n, k) = (i32::try_from(rows)?, i32::try_from(tokens)?, i32::try_from(columns)?);
-        let [one, zero] = [&1f32, &0f32].map(|scalar| std::ptr::from_ref(scalar).cast());
-        // SAFETY: see the module's rules. candle's handle is bound to this stream.
-        unsafe {
-            #[rustfmt::skip]
-            let status = cudarc::cublas::result::gemm_ex(
-                *device.cublas_handle().handle(), CUBLAS_OP_T, CUBLAS_OP_N, m, n, k,
-                one, weight as _, kind, k, x as _, kind, k, zero, out as _, kind, m,
-                CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DFALT,
-            );
-            status.w()
-        }
-    }
-
     /// Loads and launches the kernel `name`, whose one argument is a `P`.
     pub fn run<P: Copy>(
         &self,

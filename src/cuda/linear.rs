@@ -88,32 +88,9 @@ fn choose_tiling(call: &ProductCall, multiprocessors: usize) -> Result<ProductTi
     }
 }
 
-/// candle's own call to cuBLAS would put an allocation into a graph, between two kernels that could
-/// otherwise overlap.
-fn plain_product(
-    call: &ProductCall,
-    queue: &Queue,
-    inputs: &Inputs<CudaStorage>,
-) -> Result<CudaStorage> {
-    let (dtype, Matrix { data, rows, columns, .. }) = (call.x.dtype(), call.matrix);
-    let plain = call.tensors().len() == 2 && data.dtype() == dtype && dtype != DType::F32;
-    if !plain || !data.is_contiguous() || !call.x.is_contiguous() {
-        bail!("internal error: cuBLAS was given more than a plain product");
-    }
-    let mut result = queue.allocate(dtype, call.tokens() * rows)?;
-    let mut launcher = queue.launcher(inputs);
-    let matrices = [launcher.read(&call.x)?, launcher.read(data)?, launcher.write(&mut result)?];
-    launcher.gemm(queue.device, dtype, matrices, [call.tokens(), *rows, *columns])?;
-    drop(launcher);
-    Ok(result)
-}
-
 pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
     let (queue, dtype, Matrix { rows, columns, .. }) =
         (Queue::new(inputs, &call.x)?, call.x.dtype(), call.matrix);
-    if !support(call, queue.device)?.0 || !aligned(dtype, [&call.x]) {
-        return plain_product(call, &queue, inputs);
-    }
     let (stem, matrices) =
         (format!("{}_{}", dtype.as_str(), format_name(call.matrix)), call.matrices().count());
     let (kernel, grid, token_blocks);

@@ -126,12 +126,7 @@ impl Gpu {
         };
         // Machine code runs within its major version alone; past that, the driver compiles.
         let code = match self.card_arch / 10 == ARCH / 10 {
-            true => Ptx::from_binary(
-                std::env::var("TUNE_DIR")
-                    .ok()
-                    .and_then(|d| std::fs::read(format!("{d}/{name}.cubin")).ok())
-                    .unwrap_or(image.cubin.to_vec()),
-            ),
+            true => Ptx::from_binary(image.cubin.to_vec()),
             false => Ptx::from_src(image.ptx),
         };
         let module = self.context.load_module(code).map_err(|e| explain(e, self.card_arch))?;

@@ -163,27 +163,7 @@ fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
     let part = |first: usize| {
         let rows = unpack(matrix, Selection::Range(first..matrix.rows.min(first + step)), dtype)?;
         let transposed = rows.t()?;
-        if transposed.is_contiguous() {
-            return wide.matmul(&transposed);
-        }
-        let slab = Matrix::new(contiguous(rows)?, None, [transposed.dim(1)?, matrix.columns]);
-        if x.device().is_cpu()
-            || dtype == DType::F32
-            || dispatch::needs_reference(&[&wide, &slab.data])
-        {
-            return wide.matmul(&slab.data.t()?);
-        }
-        let (check, x) = (Check("linear"), wide.clone());
-        let call = ProductCall {
-            check,
-            x,
-            norm: None,
-            matrix: &slab,
-            up: None,
-            bias: None,
-            residual: None,
-        };
-        dispatch::run_kernel(&call, &wide, (call.tokens(), slab.rows))
+        wide.matmul(&if transposed.is_contiguous() { transposed } else { contiguous(rows)?.t()? })
     };
     Tensor::cat(&(0..matrix.rows).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 1)?
         .to_dtype(x.dtype())
