@@ -48,6 +48,13 @@ impl<'a> Step<'a> {
             return Err(CHECK.bad_shape("hidden", hidden, format_args!("[{tokens}, ..]")));
         }
         match self.metadata.query_starts {
+            // candle's gather would have the driver compile its PTX, which takes seconds.
+            Some(_)
+                if hidden.rank() == 2 && hidden.dtype().is_float() && hidden.elem_count() > 0 =>
+            {
+                crate::Weight::dense(hidden.clone())?
+                    .embed(self.last_token_indices(), hidden.dtype())
+            }
             Some(_) => hidden.contiguous()?.index_select(self.last_token_indices(), 0),
             None => Ok(hidden.clone()),
         }

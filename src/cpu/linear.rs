@@ -50,26 +50,62 @@ fn spread(x: &[f32], packed: Packed) -> Vec<[f32; 8]> {
     vectors
 }
 
+/// Each word's codes, times their activations. The compiler won't vectorise this unaided.
+#[inline(always)]
+fn sum_products(packed: Packed, words: [[u32; 8]; 4], vectors: &[[f32; 8]]) -> [[f32; 8]; 4] {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = pulp::x86::V3::try_new() {
+        use pulp::{cast, f32x8, i32x8, u32x8};
+        let (mut words, mut sums): ([u32x8; 4], _) = (cast(words), [simd.splat_f32x8(0.); 4]);
+        let (one, three) = (simd.splat_i32x8(1), simd.splat_u32x8(3));
+        for x in vectors {
+            for (word, sum) in words.iter_mut().zip(&mut sums) {
+                let term: f32x8 = if packed == Packed::Binary {
+                    let flip = simd.shl_const_u32x8::<31>(*word);
+                    *word = simd.shr_const_u32x8::<1>(*word);
+                    cast(simd.xor_u32x8(flip, cast(*x)))
+                } else {
+                    let code: i32x8 = cast(simd.and_u32x8(*word, three));
+                    *word = simd.shr_const_u32x8::<2>(*word);
+                    simd.mul_f32x8(
+                        simd.convert_i32x8_to_f32x8(simd.wrapping_sub_i32x8(code, one)),
+                        cast(*x),
+                    )
+                };
+                *sum = simd.add_f32x8(*sum, term);
+            }
+        }
+        return cast(sums);
+    }
+    words.map(|words| {
+        let term = |lane: usize, (place, x): (usize, &[f32; 8])| {
+            packed.unit(words[lane], place * packed.bits()) * x[lane]
+        };
+        std::array::from_fn(|lane| vectors.iter().enumerate().map(|each| term(lane, each)).sum())
+    })
+}
+
 #[inline(always)]
 fn tile_product<const BITS: usize>(records: &[Record], spread: &[[f32; 8]], out: &mut [f32]) {
     let packed = if BITS == 1 { Packed::Binary } else { Packed::Ternary };
-    let mut totals = [0f32; CODE_WORDS];
+    let mut totals = [[0f32; 8]; 8];
     for (record, vectors) in records.iter().zip(spread.chunks_exact(32 / BITS)) {
-        let mut sums = [0f32; CODE_WORDS];
-        for (place, x) in vectors.iter().enumerate() {
-            for word in 0..CODE_WORDS {
-                sums[word] += packed.unit(record[word], place * BITS) * x[word % 8];
+        let (codes, scale_words) = record.split_at(CODE_WORDS);
+        let halves: [f16; TILE_ROWS] =
+            std::array::from_fn(|i| f16::from_bits((scale_words[i / 2] >> (i % 2 * 16)) as u16));
+        let mut scales = [0.; TILE_ROWS];
+        halves.convert_to_f32_slice(&mut scales);
+        // Four vectors at a time keep their words and their sums in registers.
+        for (half, words) in codes.as_chunks::<8>().0.as_chunks::<4>().0.iter().enumerate() {
+            let sums = sum_products(packed, *words, vectors);
+            for (g, sums) in (4 * half..).zip(sums) {
+                for lane in 0..8 {
+                    totals[g][lane] += sums[lane] * scales[2 * g + lane % 2];
+                }
             }
         }
-        let mut scales = [0.; TILE_ROWS];
-        let halves: [f16; TILE_ROWS] = std::array::from_fn(|i| {
-            f16::from_bits((record[CODE_WORDS + i / 2] >> (i % 2 * 16)) as u16)
-        });
-        halves.convert_to_f32_slice(&mut scales);
-        for word in 0..CODE_WORDS {
-            totals[word] += sums[word] * scales[word / 8 * 2 + word % 2];
-        }
     }
+    let totals = totals.as_flattened();
     for (row, out) in out.iter_mut().enumerate() {
         *out = (0..4).map(|piece| totals[code_word(row, 8 * piece)]).sum();
     }

@@ -2,7 +2,7 @@
 //!
 //! On CUDA they use two process-wide scratch buffers, which move when they grow, and a graph would
 //! go on using the old address. The one for up to eight tokens is grown in advance; the other is
-//! kept out of graphs.
+//! never used.
 
 use crate::spec::Check;
 use candle_core::quantized::{GgmlDType, QTensor};
@@ -28,11 +28,15 @@ pub fn prepare(weight: &QTensor) -> Result<()> {
 }
 
 pub fn multiply(weight: &QTensor, x: &Tensor) -> Result<Tensor> {
-    if x.track_op() {
-        return x.matmul(&weight.dequantize(x.device())?.to_dtype(x.dtype())?.t()?);
+    let (tokens, on_gpu) = (x.dim(0)?, x.device().is_cuda());
+    // For a prefill, cuBLAS is worth a dense copy, and leaves the activations unrounded.
+    if x.track_op()
+        || (on_gpu && tokens > 4 * VECTOR_TOKENS && !crate::dispatch::is_capturing(x.device()))
+    {
+        return x.contiguous()?.matmul(&weight.dequantize(x.device())?.to_dtype(x.dtype())?.t()?);
     }
-    let (tokens, wide) = (x.dim(0)?, x.to_dtype(DType::F32)?.contiguous()?);
-    let step = if crate::dispatch::is_capturing(x.device()) { VECTOR_TOKENS } else { tokens };
+    let (wide, step) =
+        (x.to_dtype(DType::F32)?.contiguous()?, if on_gpu { VECTOR_TOKENS } else { tokens });
     let part = |first| wide.narrow(0, first, step.min(tokens - first))?.apply_op1_no_bwd(weight);
     Tensor::cat(&(0..tokens).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 0)?
         .to_dtype(x.dtype())

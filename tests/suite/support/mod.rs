@@ -110,8 +110,9 @@ pub fn bits(tensor: &Tensor) -> Result<Vec<u64>> {
 /// Leaves NaN in the memory that the device's next allocations will get.
 pub fn poison(device: &Device) -> Result<()> {
     if device.is_cuda() {
-        let dirty = [1 << 8, 1 << 14, 1 << 20]
-            .map(|len| Tensor::ones(len, DType::F16, device)?.affine(f64::NAN, 0.));
+        // Copies, because a kernel this size is very slow under racecheck.
+        let dirty = [1 << 7, 1 << 13, 1 << 19]
+            .map(|len| Tensor::from_vec(vec![u32::MAX; len], len, device));
         dirty.into_iter().try_for_each(|tensor| tensor.map(drop))?;
     }
     Ok(())
