@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 #[allow(dead_code, reason = "only the header is needed here")]
-#[path = "src/abi.rs"]
+#[path = "src/abi/mod.rs"]
 mod abi;
 
 fn main() -> anyhow::Result<()> {
@@ -32,12 +32,16 @@ mod kernels {
         ("cuda/rope.cu", 0..=u32::MAX),
         ("cuda/softmax.cu", 0..=u32::MAX),
         ("cuda/sample.cu", 0..=u32::MAX),
+        ("cuda/linear/round.cu", 0..=u32::MAX),
         ("cuda/linear/unpack.cu", 0..=u32::MAX),
         ("cuda/linear/product.cu", 80..=u32::MAX),
         ("cuda/linear/vector.cu", 80..=u32::MAX),
+        ("cuda/linear/packed_vector.cu", 80..=u32::MAX),
+        ("cuda/linear/batch.cu", HOPPER..=u32::MAX),
         ("cuda/attention/general.cu", 0..=u32::MAX),
         ("cuda/attention/merge.cu", 0..=u32::MAX),
         ("cuda/attention/decode.cu", 80..=u32::MAX),
+        ("cuda/attention/latent.cu", 80..=u32::MAX),
         ("cuda/attention/prefill.cu", 80..=u32::MAX),
         ("cuda/attention/hopper_latent.cu", HOPPER..=HOPPER),
         ("cuda/attention/hopper_prefill.cu", HOPPER..=HOPPER),
@@ -49,7 +53,7 @@ mod kernels {
         let toolkit = Toolkit::find()?;
         let arch = toolkit.architecture()?;
         toolkit.export(arch)?;
-        fs::write(out_dir.join("abi.cuh"), crate::abi::c_header())?;
+        fs::write(out_dir.join("abi.cuh"), crate::abi::header::c_header())?;
 
         let modules: Vec<Module> = MODULES
             .iter()
@@ -100,7 +104,8 @@ mod kernels {
         fn compile(&self, toolkit: &Toolkit, out_dir: &Path) -> Result<()> {
             let output = |extension| out_dir.join(self.name()).with_extension(extension);
             let mut hasher = DefaultHasher::new();
-            (&self.target, FLAGS, &toolkit.version, crate::abi::c_header()).hash(&mut hasher);
+            (&self.target, FLAGS, &toolkit.version, crate::abi::header::c_header())
+                .hash(&mut hasher);
             ["NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(var).hash(&mut hasher);
             hash_with_includes(&self.source, &mut hasher)?;
             let fingerprint = hasher.finish().to_string();

@@ -1,7 +1,7 @@
 // Attention for few query rows, at the speed of memory (sm_80).
 //
 // Contract: AttentionParams on either schedule, in f16 or bf16, with 16-byte aligned rows and a
-// positive scale. In the latent kernels V is the leading columns of K, and is not loaded again.
+// positive scale.
 // Tiling: a block has 16 rows, one tensor-core tile. Its warps take turns at tiles of 16 keys, each
 // through a ring of its own in shared memory, so the loop has no barrier. They merge at the end.
 #include "attention/online_softmax.cuh"
@@ -35,19 +35,17 @@ DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *
       total.sum += factor * of_warp(w).softmax[row].sum;
       UNROLL for (int j = 0; j < 4; ++j) values[j] += factor * part[j];
     }
-    const int out_column = work.value_slice * Shape::VALUE_DIM + column;
-    if (out_column < p.value_dim)
-      ResultRow(p, work, row, total, out_column == 0).store<T, 4>(out_column, values);
+    if (column < p.value_dim)
+      ResultRow(p, work, row, total, column == 0).store<T, 4>(column, values);
   }
 }
 
-template <class T, class Shape, bool ADJUSTED, bool LATENT>
-DEVICE void attend(const AttentionParams &p) {
+template <class T, class Shape, bool ADJUSTED> DEVICE void decode(const AttentionParams &p) {
   using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
   using KeyTile = Tile<WARP_KEYS, Shape::KEY_DIM>;
   using ValueTile = Tile<WARP_KEYS, Shape::VALUE_DIM>;
   constexpr int STAGES = Shape::STAGES;
-  constexpr int STAGE_BYTES = KeyTile::BYTES + (LATENT ? 0 : ValueTile::BYTES);
+  constexpr int STAGE_BYTES = KeyTile::BYTES + ValueTile::BYTES;
   constexpr int RING_BYTES = STAGES * STAGE_BYTES;
   static_assert(QueryTile::BYTES + Shape::THREADS / WARP * RING_BYTES == Shape::SHARED_BYTES);
   static_assert(sizeof(WarpResult<Shape>) <= RING_BYTES);
@@ -64,7 +62,7 @@ DEVICE void attend(const AttentionParams &p) {
   const int steps = ceil_div(work.end_key - first_key, Shape::KEYS);
 
   // The lower half of the warp finds the rows of K, and the upper half those of V.
-  const Heads cache = LATENT || lane < WARP_KEYS ? p.keys : p.values;
+  const Heads cache = lane < WARP_KEYS ? p.keys : p.values;
   const auto look_up = [&](int step) {
     return KeyPlace(p, work, first_key + step * Shape::KEYS + lane % WARP_KEYS);
   };
@@ -73,8 +71,7 @@ DEVICE void attend(const AttentionParams &p) {
       const Address row = key_row(p, cache, work.kv_head, place);
       const uint32_t to = ring + stage * STAGE_BYTES;
       copy_rows_async<WARP_KEYS>(KeyTile{to}, 0, row, 0, p.key_dim);
-      if constexpr (!LATENT)
-        copy_rows_async<WARP_KEYS>(ValueTile{to + KeyTile::BYTES}, 0, row, WARP_KEYS, p.value_dim);
+      copy_rows_async<WARP_KEYS>(ValueTile{to + KeyTile::BYTES}, 0, row, WARP_KEYS, p.value_dim);
     }
     commit_copies();
   };
@@ -91,7 +88,6 @@ DEVICE void attend(const AttentionParams &p) {
 
   OnlineSoftmax<ADJUSTED> softmax;
   float out[1][Shape::VALUE_DIM / 8][4] = {};
-  const int values_offset = LATENT ? work.value_slice * ValueTile::BYTES : KeyTile::BYTES;
   for (int step = 0, stage = 0; step < steps; ++step, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     await_copies<STAGES - 1>();
     __syncwarp();
@@ -102,7 +98,7 @@ DEVICE void attend(const AttentionParams &p) {
       rescale(out[0], softmax.factor);
     Fragment probabilities[1][1];
     to_fragments<T>(probabilities[0], scores[0]);
-    multiply<T>(out, probabilities, ValueTile{tiles + values_offset});
+    multiply<T>(out, probabilities, ValueTile{tiles + KeyTile::BYTES});
     __syncwarp();
     fetch(step + STAGES, stage, next_place);
     next_place = look_up(step + STAGES + 1);
@@ -124,15 +120,5 @@ DEVICE void attend(const AttentionParams &p) {
   merge_warps<T, Shape, RING_BYTES>(p, work, rings);
 }
 
-template <class T, class Shape, bool ADJUSTED> DEVICE void decode(const AttentionParams &p) {
-  attend<T, Shape, ADJUSTED, false>(p);
-}
-
-template <class T, class Shape, bool ADJUSTED> DEVICE void decode_latent(const AttentionParams &p) {
-  attend<T, Shape, ADJUSTED, true>(p);
-}
-
 #define DECODE(...) ATTENTION_KERNELS(decode, __VA_ARGS__)
-#define DECODE_LATENT(...) ATTENTION_KERNELS(decode_latent, __VA_ARGS__)
 DECODE_TILINGS(DECODE)
-DECODE_LATENT_TILINGS(DECODE_LATENT)

@@ -1,8 +1,7 @@
 // Latent attention, with wgmma (sm_90a).
 //
-// Contract: as the latent kernels of decode.cu, without a mask. V is the leading columns of K.
-// Tiling: a block has 64 rows and two buffers of keys, or 16 rows and room for three. wgmma always
-// reads 64 rows, and the results of those that aren't there are never used. One warpgroup copies.
+// Contract: as latent.cu, without a mask.
+// Tiling: a block has 64 rows and two buffers of 64 keys. One warpgroup copies.
 // The output is too wide for one warpgroup's registers, so two share it: the left one also
 // does Q K^T and the softmax, and hands the probabilities to the right one through shared memory.
 #include "attention/online_softmax.cuh"
@@ -33,18 +32,17 @@ template <class Shape> struct Shared {
 
 template <class Shape>
 DEVICE void produce(const AttentionParams &p, const Work &work, Shared<Shape> &shared) {
+  static_assert(Shape::ROWS == 64 && Shape::KEYS == 64);
   const int first_row = 16 * warp_id(), row = first_row + lane_id() % 16;
   KeyPlace place(p, work, work.first_key + row);
   // Q arrives with the first K.
-  if (first_row < Shape::ROWS)
-    copy_rows_async<16>(shared.query_tile(), first_row, query_row(p, work, row), 0, p.key_dim);
+  copy_rows_async<16>(shared.query_tile(), first_row, query_row(p, work, row), 0, p.key_dim);
 #pragma unroll 1
   for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
     const Address from = key_row(p, p.keys, work.kv_head, place);
     place = KeyPlace(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
     shared.keys.await_empty(n);
-    if (first_row < Shape::KEYS)
-      copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
+    copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
     shared.keys.publish(n);
   }
   commit_copies();

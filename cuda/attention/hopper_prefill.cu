@@ -97,6 +97,9 @@ template <class Shape> DEVICE void produce(const AttentionParams &p, Shared<Shap
 template <class T, class Shape, bool ADJUSTED>
 DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
   constexpr int CONSUMERS = Shape::ROWS / 64;
+  // Where registers allow it, Q moves into them. That spares shared memory a fifth of its reads,
+  // and frees the buffer for the next item's Q.
+  constexpr bool HOLDS_QUERIES = CONSUMERS == 2 && Shape::KEY_DIM <= 128 && !ADJUSTED;
   const int warp = warp_id() - 4, consumer = warp / 4, first_row = 16 * warp;
   auto queries = shared.query_tile();
   queries.base += consumer * 64 * PANEL_ROW_BYTES;
@@ -115,17 +118,30 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
     OnlineSoftmax<ADJUSTED> softmax;
     float out[Shape::VALUE_DIM / 8][4] = {};
     shared.queries.await_full(works);
+    Fragment held[Shape::KEY_DIM / 16];
+    if constexpr (HOLDS_QUERIES) {
+      auto own_rows = queries;
+      own_rows.base += warp % 4 * 16 * PANEL_ROW_BYTES;
+      load_fragments(held, own_rows);
+    }
+    if (HOLDS_QUERIES || first_key >= end_key) shared.queries.release(works);
+    const auto start_scores = [&](auto &scores, uint32_t n) {
+      if constexpr (HOLDS_QUERIES)
+        start_multiply_transposed<T, Shape::KEY_DIM>(scores, held, shared.key_tile(n));
+      else
+        start_multiply_transposed<T, Shape::KEY_DIM>(scores, queries, shared.key_tile(n));
+    };
 
     if (first_key < end_key) {
       float scores[Shape::KEYS / 8][4];
       Fragment probabilities[Shape::KEYS / 16];
       shared.keys.await_full(tile);
       await_turn();
-      start_multiply_transposed<T, Shape::KEY_DIM>(scores, queries, shared.key_tile(tile));
+      start_scores(scores, tile);
       pass_turn();
       await_products<0>(scores);
       shared.keys.release(tile);
-      if (first_key + Shape::KEYS >= end_key) shared.queries.release(works);
+      if (!HOLDS_QUERIES && first_key + Shape::KEYS >= end_key) shared.queries.release(works);
       softmax.step(p, work, first_row, first_key, scores);
       to_fragments<T>(probabilities, scores);
       if (first_key + Shape::KEYS < end_key) shared.keys.await_full(tile + 1);
@@ -133,13 +149,13 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
 #pragma unroll 1
       for (int key = first_key + Shape::KEYS; key < end_key; key += Shape::KEYS, ++tile) {
         await_turn();
-        start_multiply_transposed<T, Shape::KEY_DIM>(scores, queries, shared.key_tile(tile + 1));
+        start_scores(scores, tile + 1);
         shared.values.await_full(tile);
         start_multiply<T>(out, probabilities, shared.value_tile(tile));
         pass_turn();
         await_products<1>(scores);
         shared.keys.release(tile + 1);
-        if (key + Shape::KEYS >= end_key) shared.queries.release(works);
+        if (!HOLDS_QUERIES && key + Shape::KEYS >= end_key) shared.queries.release(works);
         const bool moved = softmax.step(p, work, first_row, key, scores);
         pin(scores);
         // The branch also stops ptxas from hoisting the next wait above the softmax.
@@ -154,8 +170,6 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
       start_multiply<T>(out, probabilities, shared.value_tile(tile));
       await_products<0>(out);
       shared.values.release(tile++);
-    } else {
-      shared.queries.release(works);
     }
 
     ExpSum totals[2];

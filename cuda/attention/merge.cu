@@ -1,16 +1,14 @@
 // Combines the parts of split contexts into the output.
 //
 // Contract: launched straight after a kernel on the short schedule, with the same parameters.
-// Tiling: a strip is 128 columns of one row, four to a lane. A few blocks share the strips of each
-// split sequence. With few parts a warp has a strip to itself; with many, a block's warps take
-// turns at the parts of one strip, and meet in shared memory.
+// Tiling: a strip is 128 columns of one row. A few blocks share the strips of each split sequence.
+// With many parts, a block's warps take turns at the parts of one strip, and meet in shared memory.
+// With few, a warp has a strip to itself, and in `merge_wide` one of 512 columns.
 #include "attention/results.cuh"
 
-constexpr int WARPS = MERGE_THREADS / WARP, LANE_COLUMNS = MERGE_COLUMNS / WARP;
-// Parts that a warp loads before it uses any.
-constexpr int BATCH = 4;
+constexpr int WARPS = MERGE_THREADS / WARP;
 
-struct Partial {
+template <int LANE_COLUMNS> struct Partial {
   ExpSum softmax;
   float values[LANE_COLUMNS];
 
@@ -30,13 +28,15 @@ struct Partial {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
-    merge(const __grid_constant__ AttentionParams p) {
-  __shared__ Partial of_warp[WARPS][WARP];
+// A warp loads BATCH parts before it uses any. RUN columns move together, and must divide the head
+// size.
+template <int COLUMNS, int BATCH, int RUN> DEVICE void merge_parts(const AttentionParams &p) {
+  constexpr int LANE_COLUMNS = COLUMNS / WARP;
+  using Partial = ::Partial<LANE_COLUMNS>;
   // The lengths were ready before the kernel ahead began, so they are read while it runs.
   const Splits::Found found = Splits(p).find<true>(blockIdx.x / p.merge_blocks);
   const Sequence sequence = load_sequence(p, found.seq);
-  const int heads = p.kv_heads * int(p.group.value), slices = ceil_div(p.value_dim, MERGE_COLUMNS);
+  const int heads = p.kv_heads * int(p.group.value), slices = ceil_div(p.value_dim, COLUMNS);
   const int strips = found.parts ? sequence.query_len * heads * slices : 0;
   // One block always waits, or this kernel could end before that one and release the next.
   if (strips == 0 && blockIdx.x > 0) return;
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
 
   for (; strip < strips; strip += stride) {
     const int token = strip / slices / heads, head = strip / slices % heads;
-    const int first_column = strip % slices * MERGE_COLUMNS + lane;
+    const int first_column = strip % slices * COLUMNS + lane * RUN;
     const Address out = head_address(p.out, found.seq, sequence.first_token + token, head);
     // As late as can be: the divisions above are a good part of this kernel's time.
     asm volatile("" ::"l"(out), "r"(first_column));
@@ -63,27 +63,30 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
         if (part >= found.parts) continue;
         const uint64_t row = partial_row(p, found.first_slot + part, token, head);
         parts[b].softmax = global<ExpSum>(p.partial_softmax, row);
-        UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) {
-          const int column = first_column + j * WARP;
-          if (column < p.value_dim)
-            parts[b].values[j] = global<float>(p.partial_values, row * p.value_dim + column);
+        UNROLL for (int j = 0; j < LANE_COLUMNS; j += RUN) {
+          if (first_column + j * WARP >= p.value_dim) continue;
+          const Address from = p.partial_values + (row * p.value_dim + first_column) * sizeof(f32);
+          const auto run = Pack<f32, RUN>::load(from + j * WARP * sizeof(f32));
+          UNROLL for (int i = 0; i < RUN; ++i) parts[b].values[j + i] = run[i];
         }
       }
       mine.absorb(parts);
     }
 
-    const auto store = [&](int j, float value, float sum) {
+    const auto store = [&](int j, const float *values, float sum) {
       with_dtype(p.dtype, [&](auto zero) {
         const int column = first_column + j * WARP;
+        const auto divided = [&](int i) { return values[i] * reciprocal_or_zero(sum); };
         if (column < p.value_dim)
-          global<decltype(zero)>(out, column) =
-              from_f32<decltype(zero)>(value * reciprocal_or_zero(sum));
+          Pack<decltype(zero), RUN>::of(divided).store(out + column * sizeof(zero));
       });
     };
-    if (p.merge_warps == 1) {
-      UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) store(j, mine.values[j], mine.softmax.sum);
+    if (RUN > 1 || p.merge_warps == 1) {
+      UNROLL for (int j = 0; j < LANE_COLUMNS; j += RUN)
+          store(j, &mine.values[j], mine.softmax.sum);
       continue;
     }
+    __shared__ Partial of_warp[WARPS][WARP];
     of_warp[warp][lane] = mine;
     __syncthreads();
     if (warp < LANE_COLUMNS) {
@@ -93,8 +96,16 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)
         const float factor = each[lane].softmax.factor_to(largest);
         sum += factor * each[lane].softmax.sum, value += factor * each[lane].values[warp];
       }
-      store(warp, value, sum);
+      store(warp, &value, sum);
     }
     __syncthreads();
   }
 }
+
+#define MERGE_KERNEL(NAME, ...)                                                                    \
+  extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 4)                                   \
+      NAME(const __grid_constant__ AttentionParams params) {                                       \
+    merge_parts<__VA_ARGS__>(params);                                                              \
+  }
+MERGE_KERNEL(merge, MERGE_COLUMNS, 4, 1)
+MERGE_KERNEL(merge_wide, WIDE_MERGE_COLUMNS, 2, 4)

@@ -33,28 +33,16 @@ template <bool ADJUSTED> struct OnlineSoftmax {
       hide_invisible(p, work, first_row, first_key, scores);
 
     const float to_exponent = ADJUSTED ? LOG2_E : p.scale * LOG2_E;
-    float largest[2];
-    bool moves = false;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      float even = reference[half], odd = reference[half];
-      UNROLL for (int t = 0; t < TILES; ++t) {
-        even = fmaxf(even, scores[t][2 * half]);
-        odd = fmaxf(odd, scores[t][2 * half + 1]);
-      }
-      largest[half] = lanes_max(fmaxf(even, odd), 4);
-      moves |= (largest[half] - reference[half]) * to_exponent > SLACK;
-    }
-    moves = __any_sync(ALL_LANES, moves);
+    factor[0] = factor[1] = 1.f;
+    const bool moves = !surely_within(scores, __fdividef(SLACK, to_exponent)) &&
+                       follow_maximum(scores, to_exponent);
 
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float next = moves ? largest[half] : reference[half];
-      factor[half] = fast_exp2((reference[half] - next) * to_exponent);
-      reference[half] = next;
-      const float offset = next == -FLT_MAX ? 0.f : -next * to_exponent;
+      const float from = reference[half], offset = from == -FLT_MAX ? 0.f : -from * to_exponent;
       float sums[2] = {sum[half] * factor[half], 0.f};
       UNROLL for (int i = 0; i < 2 * TILES; ++i) {
         float &score = scores[i / 2][2 * half + i % 2];
-        score = ADJUSTED ? fast_exp(score - next) : fast_exp2(fmaf(score, to_exponent, offset));
+        score = ADJUSTED ? fast_exp(score - from) : fast_exp2(fmaf(score, to_exponent, offset));
         sums[i % 2] += score;
       }
       sum[half] = sums[0] + sums[1];
@@ -70,6 +58,48 @@ template <bool ADJUSTED> struct OnlineSoftmax {
   }
 
 private:
+  // A cheaper way than the maximum to learn that no reference moves. Hopper takes the largest of
+  // three integers in one instruction, and a float compares with a positive one as its bits do.
+  template <int TILES>
+  DEVICE bool surely_within(const float (&scores)[TILES][4], float slack) const {
+#if __CUDA_ARCH__ >= 900
+    if (TILES >= 8 && __all_sync(ALL_LANES, fminf(reference[0], reference[1]) + slack > 0.f)) {
+      int largest[2] = {};
+      UNROLL for (int i = 0; i < 2 * TILES; ++i) {
+        const float *pair = &scores[i / 2][i % 2 * 2];
+        largest[i % 2] =
+            __vimax3_s32(largest[i % 2], __float_as_int(pair[0]), __float_as_int(pair[1]));
+      }
+      return __all_sync(ALL_LANES, largest[0] < __float_as_int(reference[0] + slack) &&
+                                       largest[1] < __float_as_int(reference[1] + slack));
+    }
+#endif
+    return false;
+  }
+
+  // Moves every reference to its row's maximum, if any of the warp's is too far behind.
+  template <int TILES>
+  DEVICE bool follow_maximum(const float (&scores)[TILES][4], float to_exponent) {
+    float largest[2];
+    bool moves = false;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float even = reference[half], odd = reference[half];
+      UNROLL for (int t = 0; t < TILES; ++t) {
+        even = fmaxf(even, scores[t][2 * half]);
+        odd = fmaxf(odd, scores[t][2 * half + 1]);
+      }
+      largest[half] = lanes_max(fmaxf(even, odd), 4);
+      moves |= (largest[half] - reference[half]) * to_exponent > SLACK;
+    }
+    moves = __any_sync(ALL_LANES, moves);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float next = moves ? largest[half] : reference[half];
+      factor[half] = fast_exp2((reference[half] - next) * to_exponent);
+      reference[half] = next;
+    }
+    return moves;
+  }
+
   // Rows past the end of the work stand in for its last.
   static DEVICE QueryRow row_of(const AttentionParams &p, const Work &work, int first, int half) {
     return QueryRow(p, work, min(first + lane_id() / 4 + 8 * half, work.rows - 1));

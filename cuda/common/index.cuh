@@ -7,7 +7,8 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 
-// The shuffle tells the compiler that the result is the same in every lane.
+// The shuffle tells the compiler that the result is the same in every lane. So the whole warp must
+// call this: under a branch that only some lanes take, it hangs.
 DEVICE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

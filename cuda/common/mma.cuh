@@ -36,9 +36,28 @@ template <class T> DEVICE void mma(float (&c)[4], const Fragment &a, uint32_t b0
 #undef MMA
 }
 
+// The same over 32 columns, with unsigned bytes on the left and signed ones on the right.
+DEVICE void mma_bytes(int (&c)[4], const Fragment &a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Rows `row..row + 16` and columns `16 step..16 step + 16` of a tile.
 template <class ATile> DEVICE void load_fragment(Fragment &a, ATile tile, int row, int step) {
   load_matrices(a, tile.at(lane_id() % 16, lane_id() / 16, row, 2 * step));
+}
+
+// The whole of a tile's first 16 rows.
+template <int STEPS, class ATile> DEVICE void load_fragments(Fragment (&a)[STEPS], ATile tile) {
+  UNROLL for (int step = 0; step < STEPS; ++step) load_fragment(a[step], tile, 0, step);
+}
+
+// Rows `8 t..8 t + 16` and columns `16 step..16 step + 16` of a tile, as two right operands.
+template <class BTile> DEVICE void load_operands(uint32_t (&b)[4], BTile tile, int t, int step) {
+  const int lane = lane_id();
+  load_matrices(b, tile.at(lane % 8 + lane / 16 * 8, lane / 8 % 2, 8 * t, 2 * step));
 }
 
 // Rounds an accumulator into the left operand of the next product.
@@ -53,17 +72,29 @@ DEVICE void to_fragments(Fragment (&a)[STEPS], const float (&c)[2 * STEPS][4]) {
 // c += a b^T over DEPTH columns, for SLABS slabs of 16 rows.
 template <class T, int DEPTH, int SLABS, int TILES, class ATile, class BTile>
 DEVICE void multiply_transposed(float (&c)[SLABS][TILES][4], ATile a_tile, BTile b_tile) {
-  const int lane = lane_id();
   UNROLL for (int step = 0; step < DEPTH / 16; ++step) {
     Fragment a[SLABS];
     UNROLL for (int s = 0; s < SLABS; ++s) load_fragment(a[s], a_tile, 16 * s, step);
     UNROLL for (int t = 0; t < TILES; t += 2) {
       uint32_t b[4];
-      load_matrices(b, b_tile.at(lane % 8 + lane / 16 * 8, lane / 8 % 2, 8 * t, 2 * step));
+      load_operands(b, b_tile, t, step);
       UNROLL for (int s = 0; s < SLABS; ++s) {
         mma<T>(c[s][t], a[s], b[0], b[1]);
         mma<T>(c[s][t + 1], a[s], b[2], b[3]);
       }
+    }
+  }
+}
+
+// c += a b^T, with a in registers.
+template <class T, int TILES, int STEPS, class BTile>
+DEVICE void multiply_transposed(float (&c)[TILES][4], const Fragment (&a)[STEPS], BTile b_tile) {
+  UNROLL for (int step = 0; step < STEPS; ++step) {
+    UNROLL for (int t = 0; t < TILES; t += 2) {
+      uint32_t b[4];
+      load_operands(b, b_tile, t, step);
+      mma<T>(c[t], a[step], b[0], b[1]);
+      mma<T>(c[t + 1], a[step], b[2], b[3]);
     }
   }
 }

@@ -118,6 +118,9 @@ DEVICE float load_as_f32(Address address, uint32_t dtype) {
   return value;
 }
 
+// `exponent` must be from -126 to 127.
+DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -1,5 +1,6 @@
 // Handing buffers in shared memory from producer warps to consumer warps (sm_90a).
 #pragma once
+#include "common/sync.cuh"
 #include "common/tile.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
@@ -58,15 +59,6 @@ template <int STAGES> struct Ring {
     if (lane_id() == 0) empty[n % STAGES].arrive();
   }
 };
-
-// Barriers among some of a block's threads. Number 0 is __syncthreads'.
-DEVICE void named_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-DEVICE void named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
 
 // The producer needs few registers, and gives the rest of the block's to the consumers.
 template <int CONSUMERS> struct RegisterSplit {

@@ -1,5 +1,5 @@
-// Ordering between kernels, and between the blocks of a cluster. Before sm_90 there are neither
-// overlapping launches nor clusters, and these do nothing.
+// Ordering between kernels, warps and the blocks of a cluster. Before sm_90 there are neither
+// overlapping launches nor clusters, and their functions do nothing.
 #pragma once
 #include "common/numeric.cuh"
 
@@ -26,6 +26,15 @@ constexpr int LINE_BYTES = 128;
 // it can't see a stale one.
 DEVICE void prefetch_line(Address address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Barriers among some of a block's threads. Number 0 is __syncthreads'.
+DEVICE void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Announces that this block runs, and so that its shared memory may be written.

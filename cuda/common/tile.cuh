@@ -24,6 +24,15 @@ template <int ROWS, int COLUMNS> struct Tile {
   }
 };
 
+DEVICE uint4 load_chunk(uint32_t from) {
+  uint4 chunk;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(from)
+               : "memory");
+  return chunk;
+}
+
 // Copies one chunk, or writes zeros without reading.
 DEVICE void copy_chunk_async(uint32_t to, Address from, bool read) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -25,44 +25,39 @@ template <class ATile> DEVICE int depth_offset(int step) {
 
 // clang-format off
 #define WGMMA_TILE(c, t) "+f"(c[t][0]), "+f"(c[t][1]), "+f"(c[t][2]), "+f"(c[t][3])
-#define WGMMA_SIX_TILES(c, t) \
+#define WGMMA_TILES(c, t) \
   WGMMA_TILE(c, t), WGMMA_TILE(c, t + 1), WGMMA_TILE(c, t + 2), WGMMA_TILE(c, t + 3), \
-  WGMMA_TILE(c, t + 4), WGMMA_TILE(c, t + 5)
-#define WGMMA_TILES(c, t) WGMMA_SIX_TILES(c, t), WGMMA_TILE(c, t + 6), WGMMA_TILE(c, t + 7)
-#define WGMMA_FIRST_24 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23"
-#define WGMMA_FIRST_32 WGMMA_FIRST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+  WGMMA_TILE(c, t + 4), WGMMA_TILE(c, t + 5), WGMMA_TILE(c, t + 6), WGMMA_TILE(c, t + 7)
+#define WGMMA_FIRST_32 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define WGMMA_NEXT_32 \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA_OP(N, TYPE) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " "
-#define WGMMA_OF(TYPE, TAIL_48, TAIL_64, TAIL_128, ...) \
-  if constexpr (TILES == 6) \
-    asm volatile(WGMMA_OP(48, TYPE) "{" WGMMA_FIRST_24 "}, " TAIL_48 \
-                 : WGMMA_SIX_TILES(c, 0) : __VA_ARGS__ : "memory"); \
-  else if constexpr (TILES == 8) \
+#define WGMMA_OF(TYPE, TAIL_64, TAIL_128, ...) \
+  if constexpr (TILES == 8) \
     asm volatile(WGMMA_OP(64, TYPE) "{" WGMMA_FIRST_32 "}, " TAIL_64 \
                  : WGMMA_TILES(c, 0) : __VA_ARGS__ : "memory"); \
   else \
     asm volatile(WGMMA_OP(128, TYPE) "{" WGMMA_FIRST_32 "," WGMMA_NEXT_32 "}, " TAIL_128 \
                  : WGMMA_TILES(c, 0), WGMMA_TILES(c, 8) : __VA_ARGS__ : "memory");
 #define WGMMA(...) \
-  static_assert(TILES == 6 || TILES == 8 || TILES == 16); \
+  static_assert(TILES == 8 || TILES == 16); \
   if constexpr (std::is_same_v<T, f16>) { WGMMA_OF("f16", __VA_ARGS__) } \
   else { WGMMA_OF("bf16", __VA_ARGS__) }
 
 // c = a b^T, plus c if ADD.
 template <class T, bool ADD, int TILES>
 DEVICE void wgmma(float (&c)[TILES][4], uint64_t a, uint64_t b) {
-  WGMMA("%24, %25, %26, 1, 1, 0, 0;", "%32, %33, %34, 1, 1, 0, 0;", "%64, %65, %66, 1, 1, 0, 0;",
-        "l"(a), "l"(b), "n"(int(ADD)))
+  WGMMA("%32, %33, %34, 1, 1, 0, 0;", "%64, %65, %66, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)))
 }
 
-// c += a b, with a in registers.
-template <class T, int TILES>
+// c = a b or, if TRANSPOSED, a b^T, plus c if ADD, with a in registers.
+template <class T, bool ADD, bool TRANSPOSED, int TILES>
 DEVICE void wgmma(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
-  WGMMA("{%24,%25,%26,%27}, %28, 1, 1, 1, 1;", "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;",
-        "{%64,%65,%66,%67}, %68, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  WGMMA("{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", "{%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
+        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(!TRANSPOSED)))
 }
 // clang-format on
 
@@ -93,6 +88,19 @@ DEVICE void start_multiply_transposed(float (&c)[TILES][4], ATile a_tile, BTile 
   commit_products();
 }
 
+// The same with a in registers.
+template <class T, int DEPTH, int TILES, class BTile>
+DEVICE void start_multiply_transposed(float (&c)[TILES][4], const Fragment (&a)[DEPTH / 16],
+                                      BTile b_tile) {
+  const Descriptor b(b_tile);
+  begin_products();
+  wgmma<T, false, true>(c, a[0], b.advanced(0));
+  UNROLL for (int step = 1; step < DEPTH / 16; ++step) {
+    wgmma<T, true, true>(c, a[step], b.advanced(depth_offset<BTile>(step)));
+  }
+  commit_products();
+}
+
 // Starts c += a b, as one group.
 template <class T, int TILES, int STEPS, class BTile>
 DEVICE void start_multiply(float (&c)[TILES][4], const Fragment (&a)[STEPS], BTile b_tile) {
@@ -100,7 +108,7 @@ DEVICE void start_multiply(float (&c)[TILES][4], const Fragment (&a)[STEPS], BTi
   pin(c);
   begin_products();
   UNROLL for (int step = 0; step < STEPS; ++step) {
-    wgmma<T>(c, a[step], b.advanced(step * 16 * PANEL_ROW_BYTES));
+    wgmma<T, true, false>(c, a[step], b.advanced(step * 16 * PANEL_ROW_BYTES));
   }
   commit_products();
 }

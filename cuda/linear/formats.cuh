@@ -3,6 +3,10 @@
 // A record is a lane's share of 16 rows by COLUMNS columns. Lane 4g + c holds rows g (half 0) and
 // g + 8 (half 1), and of every 32 columns the eight from 8c on: one piece, or four pairs. Products
 // take the same pieces of x, so this order needs no shuffle on its way into a tensor core.
+//
+// A packed weight is its scale times ZERO_VALUE + CODE_VALUE code. Each byte of a word has PLACES
+// codes, and place n holds pair n of one half of the record: `half_in(byte)`. The even columns are
+// in the word's two low bytes.
 #pragma once
 #include "common/index.cuh"
 
@@ -44,7 +48,14 @@ template <class T> struct PackedRecord {
 };
 
 template <class T> struct Binary : PackedRecord<T> {
-  static constexpr int COLUMNS = 128;
+  static constexpr int COLUMNS = 128, PLACES = 8;
+  static constexpr float ZERO_VALUE = 1.f, CODE_VALUE = -2.f;
+
+  static DEVICE constexpr int half_in(int byte) { return 1 - byte % 2; }
+  static DEVICE int lowest_bit(int place) { return 7 - place; }
+  static DEVICE uint32_t bytes(uint32_t codes, int place) {
+    return codes & 0x01010101u << lowest_bit(place);
+  }
 
   // A set bit flips the scale's sign.
   DEVICE uint32_t pair(int half, int i) const {
@@ -53,7 +64,14 @@ template <class T> struct Binary : PackedRecord<T> {
 };
 
 template <class T> struct Ternary : PackedRecord<T> {
-  static constexpr int COLUMNS = 64;
+  static constexpr int COLUMNS = 64, PLACES = 4;
+  static constexpr float ZERO_VALUE = -1.f, CODE_VALUE = 1.f;
+
+  static DEVICE constexpr int half_in(int byte) { return byte % 2; }
+  static DEVICE int lowest_bit(int place) { return 2 * place; }
+  static DEVICE uint32_t bytes(uint32_t codes, int place) {
+    return codes & 0x03030303u << lowest_bit(place);
+  }
 
   // A code, set into the mantissa of a power of two whose unit is its lower bit, reads as that
   // power plus the code. Three codes fit a mantissa, so one shift serves three pairs.
@@ -74,10 +92,11 @@ template <class Record> DEVICE void fragment_of(uint32_t (&a)[4], const Record &
   UNROLL for (int i = 0; i < 4; ++i) a[i] = record.pair(i % 2, 2 * index + i / 2);
 }
 
-template <class T> DEVICE float bias_and_residual(const LinearParams &p, int token, int row) {
-  const auto read = [&](const Rows &rows) {
-    const Address at = rows.data + token * rows.outer_stride + row * rows.column_stride;
-    return rows.data ? to_f32(global<T>(at)) : 0.f;
-  };
-  return read(p.bias) + read(p.residual);
+// The start of a block's row `local`, or of the packed tile that holds it. The block's `outputs`
+// rows are followed by as many of up's, if it is gated. Rows past the end repeat the last.
+template <class Record>
+DEVICE Address weight_address(const LinearParams &p, int first_output, int outputs, int local) {
+  const bool up = local >= outputs;
+  const uint32_t row = min(first_output + local - (up ? outputs : 0), p.rows - 1);
+  return p.weights[up] + (Record::PACKED ? row / TILE_ROWS : row) * p.weight_strides[up];
 }

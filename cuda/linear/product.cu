@@ -7,38 +7,25 @@
 // which go from memory straight into the tensor cores' left operand, and add up at the end.
 #include "common/mma.cuh"
 #include "common/sync.cuh"
+#include "linear/epilogue.cuh"
 #include "linear/formats.cuh"
 
 constexpr int WARPS = LINEAR_THREADS / WARP;
-
-// Where a block's rows come from.
-template <class Record, int TILES> struct BlockRows {
-  static constexpr int COUNT = TILES * TILE_ROWS;
-  const LinearParams &p;
-  const bool gated = p.weights[1];
-  const int outputs = gated ? COUNT / 2 : COUNT;
-  const int first_output = blockIdx.x / p.token_blocks * outputs;
-
-  // The start of a dense row, or of the packed tile that holds it. Rows past the end repeat the
-  // last.
-  DEVICE Address address(int local) const {
-    const bool up = local >= outputs;
-    const uint32_t row = min(first_output + local - (up ? outputs : 0), p.rows - 1);
-    return p.weights[up] + (Record::PACKED ? row / TILE_ROWS : row) * p.weight_strides[up];
-  }
-};
 
 // DEPTH is how many records of each tile a warp has in flight.
 template <class T, class Record, int TILES, int TOKEN_TILES, int DEPTH>
 DEVICE void product(const LinearParams &p) {
   constexpr int PIECES = Record::COLUMNS / 32;
-  const BlockRows<Record, TILES> rows{p};
+  const bool gated = p.weights[1];
+  const int outputs = TILES * TILE_ROWS >> gated, first_output = blockIdx.x / p.splits * outputs;
   const int warp = warp_id(), lane = lane_id(), group = lane / 4, first_column = lane % 4 * CHUNK;
-  const int first_token = blockIdx.x % p.token_blocks * 8 * TOKEN_TILES;
+  const int first_token = blockIdx.x % p.splits * 8 * TOKEN_TILES;
   const int records = ceil_div(p.columns, Record::COLUMNS);
 
   Address weight_at[TILES][2], x_at[TOKEN_TILES];
-  UNROLL for (int i = 0; i < 2 * TILES; ++i) weight_at[i / 2][i % 2] = rows.address(8 * i + group);
+  UNROLL for (int i = 0; i < 2 * TILES; ++i) {
+    weight_at[i / 2][i % 2] = weight_address<Record>(p, first_output, outputs, 8 * i + group);
+  }
   UNROLL for (int n = 0; n < TOKEN_TILES; ++n) {
     x_at[n] = p.x + min(first_token + 8 * n + group, p.tokens - 1) * p.x_stride;
   }
@@ -103,18 +90,18 @@ DEVICE void product(const LinearParams &p) {
       sums_of_warp[warp][token][i / 2 * 8 + group] = sums[n][i / 4][i % 4];
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < TOKENS * rows.outputs; i += LINEAR_THREADS) {
-      const int local_token = i >> (__ffs(rows.outputs) - 1), local = i & (rows.outputs - 1);
-      const int token = first_token + 8 * n + local_token, row = rows.first_output + local;
+    for (int i = threadIdx.x; i < TOKENS * outputs; i += LINEAR_THREADS) {
+      const int local_token = i >> (__ffs(outputs) - 1), local = i & (outputs - 1);
+      const int token = first_token + 8 * n + local_token, row = first_output + local;
       if (token >= p.tokens || row >= p.rows) continue;
       const auto total = [&](int at) {
         float sum = 0.f;
         UNROLL for (int w = 0; w < WARPS; ++w) sum += sums_of_warp[w][local_token][at];
         return sum;
       };
-      const float y = rows.gated ? silu(total(local)) * total(local + rows.outputs)
-                                 : total(local) + bias_and_residual<T>(p, token, row);
-      global<T>(p.out, uint64_t(token) * p.rows + row) = from_f32<T>(y);
+      const float y = gated ? silu(total(local)) * total(local + outputs)
+                            : total(local) + bias_and_residual<T>(p, token, row);
+      write_output<T>(p, token, row, y);
     }
   }
 }

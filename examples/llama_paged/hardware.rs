@@ -1,6 +1,6 @@
 //! Choosing the device and dtype, and how much memory the cache may take.
 
-use crate::args::Args;
+use super::args::Args;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 
@@ -27,7 +27,7 @@ pub fn choose(args: &Args) -> Result<(Device, DType)> {
     Ok((device, dtype))
 }
 
-fn gpu_dtype(wanted: Option<DType>, has_bf16: bool) -> Result<DType> {
+pub fn gpu_dtype(wanted: Option<DType>, has_bf16: bool) -> Result<DType> {
     ensure!(
         has_bf16 || wanted != Some(DType::BF16),
         "this GPU has no bf16, which came with sm_80. Pass --dtype f16"

@@ -1,24 +1,34 @@
 use super::launch::{Grid, Queue};
-use super::modules::Gpu;
+use super::modules::{Gpu, Kernel};
 use super::views::{Packing, dtype_code};
 use crate::abi::{
-    self, Divisor, LINEAR_THREADS, LinearParams, MAP_THREADS, ProductTiling, UnpackParams,
-    VECTOR_THREADS,
+    self, BatchTiling, Divisor, LINEAR_THREADS, LinearParams, MAP_THREADS, ProductTiling,
+    UnpackParams, VECTOR_THREADS,
 };
 use crate::inputs::Inputs;
 use crate::spec::linear::{Matrix, ProductCall, Selection, UnpackCall};
 use crate::spec::tiles::{Packed, TILE_ROWS};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor, bail};
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, atomic::Ordering};
 
-/// Past these, cuBLAS is faster, even with a packed weight to unpack first.
-const MAX_DENSE_TOKENS: usize = 8;
+/// Up to this many tokens, `product.cu` is the fastest, except on dense layers of this many weights.
+const FEW_TOKENS: usize = 8;
+const LARGE_WEIGHTS: usize = 1 << 21;
+/// Past this, cuBLAS is faster, even with the weight to unpack first.
 const MAX_PACKED_TOKENS: usize = 96;
-/// The one-token kernel's shared memory: its rings, and what it declares itself.
+/// The dense one-token kernel's shared memory: its rings, and what it declares itself.
 const RINGS_BYTES: usize = (VECTOR_THREADS / 32 * abi::VECTOR_RING_BYTES) as usize;
 const DECLARED_BYTES: usize = 8 * 4 * abi::VECTOR_ROWS as usize + 128;
 /// It takes at least this much for the token, so that exactly two blocks fit a multiprocessor.
 const MIN_STAGED_BYTES: usize = 32 << 10;
+
+/// A kernel with its grid.
+struct Variant {
+    kernel: Arc<Kernel>,
+    grid: Grid,
+    /// See `LinearParams`.
+    splits: usize,
+}
 
 fn format_name(matrix: &Matrix) -> &'static str {
     match matrix.packed {
@@ -33,15 +43,31 @@ fn stride(matrix: &Matrix) -> usize {
     matrix.data.stride()[0] * matrix.data.dtype().size_in_bytes()
 }
 
-/// The one-token kernel's dynamic shared memory, if it can take this call.
+/// A one-token kernel's dynamic shared memory, if one can take this call.
 fn vector_bytes(call: &ProductCall, gpu: &Gpu) -> Option<u32> {
+    if call.matrix.packed.is_some() {
+        return (call.tokens() == 1).then_some(abi::PACKED_VECTOR_BYTES);
+    }
     let padded = call.matrix.columns.next_multiple_of(abi::VECTOR_STEP as usize);
-    let (staged, room) = (
-        2 * padded * (1 + usize::from(call.norm.is_some())),
-        gpu.max_shared_bytes - DECLARED_BYTES,
-    );
+    let staged = 2 * padded * (1 + usize::from(call.norm.is_some()));
+    let room = gpu.max_shared_bytes - DECLARED_BYTES;
     let fits = call.tokens() == 1 && RINGS_BYTES + staged <= room;
     fits.then_some(room.min(RINGS_BYTES + staged.max(MIN_STAGED_BYTES)) as u32)
+}
+
+/// The tiling of `batch.cu`, with its index, if that kernel takes this call.
+fn batch_tiling(call: &ProductCall, gpu: &Gpu) -> Option<(usize, BatchTiling)> {
+    let Matrix { rows, columns, packed, .. } = *call.matrix;
+    let large = packed.is_none() && call.matrices().count() * rows * columns >= LARGE_WEIGHTS;
+    let applies =
+        gpu.has_clusters() && (call.tokens() > FEW_TOKENS || (call.tokens() > 1 && large));
+    let fits = |(_, tiling): &(usize, BatchTiling)| {
+        applies
+            && tiling.format == format_name(call.matrix)
+            && call.tokens() <= tiling.tokens
+            && tiling.shared_bytes <= gpu.max_shared_bytes
+    };
+    abi::BATCH.iter().copied().enumerate().find(fits)
 }
 
 /// Whether every row of these allows 16-byte accesses.
@@ -57,7 +83,8 @@ pub fn support(call: &ProductCall, device: &CudaDevice) -> Result<(bool, bool)> 
     let fits = match call.matrix.packed {
         Some(_) => call.tokens() <= MAX_PACKED_TOKENS,
         None => {
-            call.tokens() <= MAX_DENSE_TOKENS && aligned(dtype, call.matrices().map(|m| &m.data))
+            (call.tokens() <= FEW_TOKENS || batch_tiling(call, &gpu).is_some())
+                && aligned(dtype, call.matrices().map(|m| &m.data))
         }
     };
     let takes_norm =
@@ -88,31 +115,49 @@ fn choose_tiling(call: &ProductCall, multiprocessors: usize) -> Result<ProductTi
     }
 }
 
+fn variant(call: &ProductCall, gpu: &Gpu) -> Result<Variant> {
+    let (dtype, format) = (call.x.dtype().as_str(), format_name(call.matrix));
+    let Matrix { rows, columns, packed, .. } = *call.matrix;
+    // Gated, half of a block's rows are up's.
+    let blocks_of = |block_rows: usize| rows.div_ceil(block_rows / call.matrices().count());
+
+    if let Some(shared_bytes) = vector_bytes(call, gpu) {
+        let (module, most_bytes) = match packed {
+            Some(_) => ("packed_vector", shared_bytes),
+            None => ("vector", (gpu.max_shared_bytes - DECLARED_BYTES) as u32),
+        };
+        let name = format!("vector_{dtype}_{format}");
+        let kernel = gpu.kernel(module, &name, VECTOR_THREADS, most_bytes)?;
+        let blocks = blocks_of(abi::VECTOR_ROWS as usize).next_multiple_of(gpu.multiprocessors);
+        let grid = Grid { shared_bytes, ..Grid::new(blocks, VECTOR_THREADS) };
+        return Ok(Variant { kernel, grid, splits: 1 });
+    }
+    if let Some((index, tiling)) = batch_tiling(call, gpu) {
+        let (threads, shared_bytes) = (tiling.threads as u32, tiling.shared_bytes as u32);
+        let kernel =
+            gpu.kernel("batch", &format!("batch_{dtype}_{index}"), threads, shared_bytes)?;
+        // The fastest on an H200. Unpacking wants more warps to hide behind.
+        let wanted_blocks = gpu.multiprocessors * if packed.is_some() { 4 } else { 3 } / 2;
+        let most = columns.div_ceil(2 * tiling.columns).min(abi::MAX_CLUSTER as usize);
+        let splits = (wanted_blocks / blocks_of(tiling.rows)).clamp(1, most);
+        let (blocks, cluster) = (blocks_of(tiling.rows) * splits, splits as u32);
+        return Ok(Variant {
+            kernel,
+            grid: Grid { blocks, threads, shared_bytes, cluster },
+            splits,
+        });
+    }
+    let ProductTiling { tiles, tokens, .. } = choose_tiling(call, gpu.multiprocessors)?;
+    let name = format!("product_{dtype}_{format}_{tiles}_{tokens}");
+    let splits = call.tokens().div_ceil(tokens);
+    let grid = Grid::new(blocks_of(tiles * TILE_ROWS) * splits, LINEAR_THREADS);
+    Ok(Variant { kernel: gpu.kernel("product", &name, LINEAR_THREADS, 0)?, grid, splits })
+}
+
 pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
     let (queue, dtype, Matrix { rows, columns, .. }) =
         (Queue::new(inputs, &call.x)?, call.x.dtype(), call.matrix);
-    let (stem, matrices) =
-        (format!("{}_{}", dtype.as_str(), format_name(call.matrix)), call.matrices().count());
-    let (kernel, grid, token_blocks);
-    if let Some(shared_bytes) = vector_bytes(call, &queue.gpu) {
-        let most = (queue.gpu.max_shared_bytes - DECLARED_BYTES) as u32;
-        kernel = queue.gpu.kernel("vector", &format!("vector_{stem}"), VECTOR_THREADS, most)?;
-        let blocks = rows
-            .div_ceil(abi::VECTOR_ROWS as usize / matrices)
-            .next_multiple_of(queue.gpu.multiprocessors);
-        (grid, token_blocks) = (Grid { shared_bytes, ..Grid::new(blocks, VECTOR_THREADS) }, 1);
-    } else {
-        let ProductTiling { tiles, tokens, .. } = choose_tiling(call, queue.gpu.multiprocessors)?;
-        kernel = queue.gpu.kernel(
-            "product",
-            &format!("product_{stem}_{tiles}_{tokens}"),
-            LINEAR_THREADS,
-            0,
-        )?;
-        token_blocks = call.tokens().div_ceil(tokens);
-        grid =
-            Grid::new(rows.div_ceil(tiles * TILE_ROWS / matrices) * token_blocks, LINEAR_THREADS);
-    }
+    let Variant { kernel, grid, splits } = variant(call, &queue.gpu)?;
     // Once a kernel has waited for a weight, whatever wrote it has ended.
     let unsettled =
         call.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
@@ -135,7 +180,7 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
         tokens: call.tokens() as i32,
         rows: *rows as i32,
         columns: *columns as i32,
-        token_blocks: token_blocks as u32,
+        splits: splits as u32,
         weights_settled: (unsettled == 0).into(),
     };
     launcher.launch(&kernel, grid, &params)?;
@@ -170,6 +215,24 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
         grid,
         &params,
     )?;
+    drop(launcher);
+    Ok(result)
+}
+
+/// `x` in f32, with each run of 32 rounded to 8 bits.
+pub fn round_runs(x: &Tensor, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    let (queue, count) = (Queue::new(inputs, x)?, x.elem_count());
+    let mut result = queue.allocate(DType::F32, count)?;
+    let mut launcher = queue.launcher(inputs);
+    let params = abi::RoundParams {
+        x: launcher.rows(x)?,
+        out: launcher.write(&mut result)?,
+        count: count as u64,
+        width: Divisor::new(x.dim(1)?),
+        dtype: dtype_code(x.dtype()),
+    };
+    let grid = Grid::new(count.div_ceil(MAP_THREADS as usize), MAP_THREADS);
+    launcher.run("round", "round_runs", grid, &params)?;
     drop(launcher);
     Ok(result)
 }

@@ -155,8 +155,12 @@ fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
         (_, dtype) => (dtype, GPU_SLAB),
     };
     let whole = matrix.packed.is_none() && matrix.data.dtype() == dtype;
-    let step =
-        if whole { matrix.rows } else { (slab / matrix.columns).next_multiple_of(16).max(16) };
+    let step = match (whole, x.device().is_cuda()) {
+        // cuBLAS is many times slower for a result whose rows aren't 16-byte aligned.
+        (true, true) if matrix.rows > 1024 => matrix.rows / 8 * 8,
+        (true, _) => matrix.rows,
+        (false, _) => (slab / matrix.columns).next_multiple_of(16).max(16),
+    };
     let contiguous =
         |t: Tensor| if t.is_contiguous() { Ok(t) } else { activation::copy(&t)?.contiguous() };
     let wide = contiguous(x.to_dtype(dtype)?)?;

@@ -4,8 +4,12 @@
 //! go on using the old address. The one for up to eight tokens is grown in advance; the other is
 //! never used.
 
-use crate::spec::Check;
+#[cfg(feature = "cuda")]
+use crate::inputs::Inputs;
+use crate::{dispatch, spec::Check};
 use candle_core::quantized::{GgmlDType, QTensor};
+#[cfg(feature = "cuda")]
+use candle_core::{CpuStorage, CudaStorage};
 use candle_core::{DType, Result, Tensor};
 
 const VECTOR_TOKENS: usize = 8;
@@ -30,16 +34,52 @@ pub fn prepare(weight: &QTensor) -> Result<()> {
 pub fn multiply(weight: &QTensor, x: &Tensor) -> Result<Tensor> {
     let (tokens, on_gpu) = (x.dim(0)?, x.device().is_cuda());
     // For a prefill, cuBLAS is worth a dense copy, and leaves the activations unrounded.
-    if x.track_op()
-        || (on_gpu && tokens > 4 * VECTOR_TOKENS && !crate::dispatch::is_capturing(x.device()))
+    if x.track_op() || (on_gpu && tokens > 4 * VECTOR_TOKENS && !dispatch::is_capturing(x.device()))
     {
         return x.contiguous()?.matmul(&weight.dequantize(x.device())?.to_dtype(x.dtype())?.t()?);
     }
-    let (wide, step) =
-        (x.to_dtype(DType::F32)?.contiguous()?, if on_gpu { VECTOR_TOKENS } else { tokens });
+    let (wide, step) = (widen(weight, x)?, if on_gpu { VECTOR_TOKENS } else { tokens });
     let part = |first| wide.narrow(0, first, step.min(tokens - first))?.apply_op1_no_bwd(weight);
     Tensor::cat(&(0..tokens).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 0)?
         .to_dtype(x.dtype())
+}
+
+/// `x` in f32.
+///
+/// On CUDA, candle multiplies Q4_0's and Q5_0's codes by rounded activations and their offset by
+/// unrounded ones, which doubles the error. Rounding first makes the two agree.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn widen(weight: &QTensor, x: &Tensor) -> Result<Tensor> {
+    #[cfg(feature = "cuda")]
+    if x.device().is_cuda()
+        && matches!(weight.dtype(), GgmlDType::Q4_0 | GgmlDType::Q5_0)
+        && !dispatch::needs_reference(&[x])
+    {
+        return dispatch::run_kernel(&RoundRuns(x), x, x.shape());
+    }
+    x.to_dtype(DType::F32)?.contiguous()
+}
+
+#[cfg(feature = "cuda")]
+struct RoundRuns<'a>(&'a Tensor);
+
+#[cfg(feature = "cuda")]
+impl dispatch::Kernel for RoundRuns<'_> {
+    fn name(&self) -> &'static str {
+        "linear"
+    }
+
+    fn tensors(&self) -> Vec<&Tensor> {
+        vec![self.0]
+    }
+
+    fn cpu_fwd(&self, _: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+        candle_core::bail!("internal error: the CPU's quantised products need no rounding")
+    }
+
+    fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+        crate::cuda::linear::round_runs(self.0, inputs)
+    }
 }
 
 pub fn embed(weight: &QTensor, ids: &Tensor) -> Result<Tensor> {

@@ -151,8 +151,10 @@ on_each_device! {
     }
 
     fn tall_and_wide_weights(device) {
-        // Tall ones take taller tiles. On Hopper, past 37,376 and 75,008 columns one token is no longer staged.
-        let shapes = [([8453, 128], 1), ([40_001, 128], 1), ([8453, 128], 20), ([17, 37_376], 1), ([17, 37_504], 1), ([17, 75_136], 1), ([33, 4224], 12)];
+        // Tall ones take taller tiles, and wide ones are shared out by their columns. On Hopper, past
+        // 37,376 and 75,008 columns one token is no longer staged for a dense weight.
+        let one = [[8453, 128], [40_001, 128], [300, 1280], [300, 4352], [17, 37_376], [17, 37_504], [17, 75_136]].map(|shape| (shape, 1));
+        let shapes = [&one[..], &[([8453, 128], 20), ([4096, 512], 3), ([4095, 512], 8), ([8453, 128], 70), ([33, 4224], 12), ([300, 1664], 50)]].concat();
         for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
             Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
             Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;
@@ -187,6 +189,23 @@ on_each_device! {
         let layer = Linear::new(Weight::dense(ones(&[3, 64])?)?).with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
         assert_eq!(values(&layer.forward(&filled(60_000., &[1, 1, 64], DType::F16, device)?)?)?, [128.; 3]);
         assert_eq!(layer.forward(&ones(&[2, 0, 64])?)?.dims(), [2, 0, 3]);
+    }
+
+    fn one_token_keeps_its_small_elements_at_any_size(device) {
+        // The weights of the large elements are zero, so the result rests on those a 500th their size.
+        let (mut random, format) = (Random::new(3), Format::Q2_0);
+        let large = Tensor::from_iter((0..512).map(|i| f32::from(i % 50 == 7)), CPU)?;
+        let weight = random.tensor(&[48, 512], 0.05, DType::F32)?.broadcast_mul(&(1. - &large)?)?;
+        let (layer, weight) = (Linear::new(format.quantize(&weight.to_device(device)?)?), format.quantize(&weight)?.dequantize(DType::F32)?);
+        let x = random.tensor(&[1, 512], 1., DType::F32)?.broadcast_add(&(large * 500.)?)?;
+        for (dtype, size) in [(DType::F16, 1e-3), (DType::F16, 100.), (DType::BF16, 1e-25), (DType::BF16, 1e30), (DType::BF16, 0.)] {
+            let x = (&x * size)?.to_dtype(dtype)?;
+            ensure_close(&layer.forward(&x.to_device(device)?)?, &product(&x, &weight)?, &product(&exact(&x)?, &weight)?)?;
+        }
+        for spoilt in [f64::NAN, f64::INFINITY] {
+            let y = layer.forward(&filled(spoilt, &[1, 512], DType::BF16, device)?)?;
+            assert!(values(&y)?.iter().all(|y| y.is_nan()));
+        }
     }
 
     fn gradients_flow(device) {
@@ -224,6 +243,19 @@ on_each_device! {
             let (apart, stacked) = (Tensor::cat(&[apply(a)?, apply(b)?], 1)?, Weight::stack(&[a.clone(), b.clone()])?);
             let exact = product(&exact(&x)?, &exact(&stacked.dequantize(DType::F32)?)?.contiguous()?)?;
             ensure_close(&apply(&stacked)?, &apart, &exact)?;
+        }
+    }
+
+    fn candles_types_round_activations_once(device) {
+        let dense = Random::new(1).tensor(&[64, 256], 0.06, DType::F32)?;
+        for (kind, tokens) in [GgmlDType::Q4_0, GgmlDType::Q5_0].into_iter().flat_map(|kind| [1, 8, 9, 33].map(|tokens| (kind, tokens))) {
+            let x = Random::new(2).tensor(&[tokens, 256], 1., DType::F32)?;
+            let weight = QTensor::quantize(&dense, kind)?.dequantize(CPU)?;
+            let rounded = QTensor::quantize(&x, GgmlDType::Q8_0)?.dequantize(CPU)?;
+            let layer = Linear::new(Weight::quantized(QTensor::quantize_onto(&dense, kind, device)?)?);
+            let got = layer.forward(&View::Transposed.place(&x, device)?)?.to_device(CPU)?;
+            let error = |y: &Tensor| anyhow::Ok(values(&(y - product(&x, &weight)?)?.sqr()?.mean_all()?)?[0].sqrt());
+            assert!(error(&got)? < 1.2 * error(&product(&rounded, &weight)?)?, "{kind:?}, {tokens} tokens");
         }
     }
 

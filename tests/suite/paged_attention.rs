@@ -142,6 +142,17 @@ on_each_device! {
         PagedCase { dims: (512, 448), view: View::Padded, ..chunked }.check(device)?;
     }
 
+    fn latent_contexts_around_every_tile(device) {
+        let lens = [1, 16, 17, 32, 33, 63, 161, 400].map(|len| (1, len));
+        for (heads, soft_cap) in [(16, None), (5, Some(4.)), (17, None)] {
+            PagedCase { soft_cap, block_size: 16, ..PagedCase::latent(&lens, heads) }.check(device)?;
+        }
+        // Many sequences are cut into few parts each, which merge in whole rows.
+        let few_parts = PagedCase::latent(&[(1, 130), (1, 1), (1, 200)].repeat(12), 3);
+        few_parts.check(device)?;
+        PagedCase { dims: (320, 264), dtype: DType::F32, ..few_parts }.check(device)?;
+    }
+
     fn drawn_batches(device) {
         let lens = vec((prop_oneof![Just(1usize), 0..60usize], 0..300usize), 1..5);
         let shape = (1..6usize, 1..4usize, select(&[8usize, 20, 64, 96, 128][..]), 1..40usize);

@@ -69,6 +69,10 @@ impl Case {
     }
 
     fn check(&self, device: &Device) -> Result<()> {
+        self.check_on(&self.inputs()?, device)
+    }
+
+    fn check_on(&self, inputs: &[Tensor], device: &Device) -> Result<()> {
         let plain = |x: &[Tensor]| {
             Ok(vec![reference::sdpa(
                 &x[0],
@@ -80,7 +84,7 @@ impl Case {
                 self.soft_cap,
             )?])
         };
-        compare(device, self.view, &self.inputs()?, |x| self.fused(x), plain)
+        compare(device, self.view, inputs, |x| self.fused(x), plain)
             .with_context(|| format!("{self:?}"))
     }
 }
@@ -98,6 +102,18 @@ on_each_device! {
             for (causal, mask) in [(true, None), (false, None), (false, Some([false, false, true, true]))] {
                 Case { dims, lens: (queries, 300), heads: (2, 2), causal, mask, ..PLAIN }.check(device)?;
             }
+        }
+    }
+
+    fn scores_that_drift_far_from_zero(device) {
+        // From one tile of keys to the next they rise or fall, slowly or by more than f32's exponent holds.
+        for (dim, (first, last)) in [64, 128].into_iter().flat_map(|dim| [(-40., 40.), (40., -40.), (-900., -600.), (0., 900.)].map(|ends| (dim, ends))) {
+            let case = Case { batch: 1, heads: (1, 1), lens: (70, 700), dims: (dim, dim), dtype: DType::F16, ..PLAIN };
+            let mut x = case.inputs()?;
+            let ramp = Tensor::arange(0f32, 700., CPU)?.affine((last - first) / 700., first)?.reshape((1, 1, 700, 1))?;
+            x[0] = x[0].slice_scatter(&filled(1. / f64::from(case.scale()), &[1, 1, 70, 1], case.dtype, CPU)?, 3, 0)?;
+            x[1] = x[1].slice_scatter(&ramp.to_dtype(case.dtype)?, 3, 0)?;
+            case.check_on(&x, device)?;
         }
     }
 

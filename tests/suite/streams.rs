@@ -51,9 +51,8 @@ fn cuda_attention_repeats_bit_for_bit() -> Result<()> {
     let _gpu = share_gpu();
     let device = &Device::new_cuda(0)?;
     let many_tiles = PagedCase { heads: (32, 8), ..PagedCase::new(&[(600, 600)]) };
-    for case in
-        [PagedCase::new(&[(1, 3000), (1, 70)]), many_tiles, PagedCase::latent(&[(1, 1000)], 128)]
-    {
+    let latent = [PagedCase::latent(&[(1, 1000)], 128), PagedCase::latent(&[(1, 150); 40], 16)];
+    for case in [PagedCase::new(&[(1, 3000), (1, 70)]), many_tiles].into_iter().chain(latent) {
         let inputs = case.placed(&case.inputs()?, device)?;
         for &tier in tiers(device) {
             let first = case.run(&inputs, Some(tier))?;
@@ -116,7 +115,10 @@ fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
             1.,
         )
     };
-    let consumers: [Op; 14] = [
+    let gated = |x: &Tensor, tokens| {
+        GatedLinear::new(packed.clone(), packed.clone())?.forward(&x.narrow(0, 0, tokens)?)
+    };
+    let consumers: [Op; 18] = [
         &|x| norm.forward(x),
         &ops::softmax_last_dim,
         &ops::swiglu,
@@ -132,13 +134,17 @@ fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
         &|x| attend(x, 200, 128),
         &|x| attend(x, 100, 256),
         &|x| attend(x, 1, 576),
+        &|x| attend(x, 20, 576),
         &|x| attend(x, 1, 12),
         &|x| {
             Linear::new(Weight::dense(x.clone())?)
                 .with_norm(RmsNorm::new(x.get(1)?, 1e-5))
                 .forward(&x.get(0)?)
         },
-        &|x| GatedLinear::new(packed.clone(), packed.clone())?.forward(&x.narrow(0, 0, 8)?),
+        &|x| Linear::new(Weight::dense(x.clone())?).forward(&x.narrow(0, 0, 20)?),
+        &|x| gated(x, 1),
+        &|x| gated(x, 8),
+        &|x| gated(x, 20),
         &|x| Weight::dense(x.clone())?.dequantize(DType::F32),
         &|x| {
             Tensor::new(

@@ -2,7 +2,7 @@ mod plan;
 
 use super::launch::{Grid, Launcher, Queue};
 use super::views::dtype_code;
-use crate::abi::{AttentionParams, Divisor, Heads, MERGE_COLUMNS, MERGE_THREADS, Ptr};
+use crate::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr};
 use crate::inputs::Inputs;
 use crate::spec::attention::AttentionCall;
 use candle_core::{CudaStorage, Result, Tensor, bail};
@@ -110,18 +110,22 @@ fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
         [params.seqs, params.split_slots, params.short_len, params.kv_heads, params.value_dim]
             .map(|n| n as usize);
     let (split_seqs, block_warps) = (seqs.min(slots / 2), MERGE_THREADS as usize / 32);
-    let strips = short_len
-        * kv_heads
-        * params.group.value as usize
-        * value_dim.div_ceil(MERGE_COLUMNS as usize);
     let warps = if slots > 4 * split_seqs { block_warps } else { 1 };
+    let (kernel, columns) = match warps == 1
+        && value_dim.is_multiple_of(4)
+        && 2 * value_dim > abi::WIDE_MERGE_COLUMNS as usize
+    {
+        true => ("merge_wide", abi::WIDE_MERGE_COLUMNS as usize),
+        false => ("merge", abi::MERGE_COLUMNS as usize),
+    };
+    let strips = short_len * kv_heads * params.group.value as usize * value_dim.div_ceil(columns);
     // Often no sequence turns out to be split, so the blocks are few enough to leave in one wave.
     let blocks = strips
         .div_ceil(block_warps / warps)
         .min((4 * launcher.gpu.multiprocessors).div_ceil(split_seqs));
     let params =
         AttentionParams { merge_warps: warps as i32, merge_blocks: blocks as i32, ..params };
-    launcher.run("merge", "merge", Grid::new(split_seqs * blocks, MERGE_THREADS), &params)
+    launcher.run("merge", kernel, Grid::new(split_seqs * blocks, MERGE_THREADS), &params)
 }
 
 pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {

@@ -115,27 +115,25 @@ impl Planner<'_> {
         // A kernel for much wider heads would spend most of its time on padding.
         let snug =
             |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
-        let families: [(bool, KernelTier, &'static str, &str, &[Tiling]); 5] = [
-            (long, Hopper, "hopper_prefill", "hopper_prefill", abi::HOPPER_PREFILL),
-            (long, Mma, "prefill", "prefill", abi::PREFILL),
-            (!long, Mma, "decode", "decode", abi::DECODE),
-            (self.latent, Hopper, "hopper_latent", "hopper_latent", abi::HOPPER_LATENT),
-            (self.latent, Mma, "decode", "decode_latent", abi::DECODE_LATENT),
+        // A Hopper tile is 64 rows, and would be mostly idle on what fits one of `latent`'s.
+        let one_tile = short_rows.is_some_and(|rows| rows <= abi::LATENT[0].rows as usize);
+        let families: [(bool, KernelTier, &'static str, &[Tiling]); 5] = [
+            (long, Hopper, "hopper_prefill", abi::HOPPER_PREFILL),
+            (long, Mma, "prefill", abi::PREFILL),
+            (!long, Mma, "decode", abi::DECODE),
+            (self.latent && !one_tile, Hopper, "hopper_latent", abi::HOPPER_LATENT),
+            (self.latent, Mma, "latent", abi::LATENT),
         ];
         let usable =
             families.into_iter().filter(|&(applies, tier, ..)| applies && tier <= self.tier);
-        for (_, tier, module, stem, tilings) in usable {
-            let slices = if stem == "decode_latent" { 2 } else { 1 };
+        for (_, tier, module, tilings) in usable {
             let fits = |(_, t): &(usize, &Tiling)| {
                 // Decode blocks of eight warps fill a multiprocessor, and pay only when blocks are few.
-                let idle_warps = stem == "decode" && t.threads > 128 && !few_blocks;
+                let idle_warps = module == "decode" && t.threads > 128 && !few_blocks;
                 key_dim <= t.key_dim as usize
-                    && value_dim <= slices * t.value_dim as usize
+                    && value_dim <= t.value_dim as usize
                     && t.shared_bytes as usize <= self.gpu.max_shared_bytes
                     && !idle_warps
-                    && (tier < Hopper
-                        || t.rows >= 64
-                        || short_rows.is_some_and(|rows| rows <= t.rows as usize))
             };
             let found = tilings.iter().enumerate().find(fits);
             let Some((index, &tiling)) = found.filter(|(_, t)| tier < Hopper || snug(t)) else {
@@ -144,7 +142,7 @@ impl Planner<'_> {
             let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
             let (dtype, scores) =
                 (self.call.query.dtype().as_str(), if adjusted { "adjusted" } else { "plain" });
-            let name = format!("{stem}_{dtype}_{index}_{scores}");
+            let name = format!("{module}_{dtype}_{index}_{scores}");
             return self.load(module, &name, tiling);
         }
         self.load(

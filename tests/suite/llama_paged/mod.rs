@@ -3,6 +3,7 @@
 mod golden;
 mod hub;
 mod inputs;
+mod old_gpu;
 
 use crate::support::*;
 use anyhow::{Context, ensure};

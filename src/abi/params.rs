@@ -1,75 +1,9 @@
-//! What the host and the kernels must agree on: parameter structs, constants and tilings.
-//!
-//! `build.rs` includes this file and writes [`c_header`] to `abi.cuh`, with an assertion for every
-//! size and offset, so the two sides cannot drift. Strides are in bytes unless stated.
+//! The kernels' constants and parameter structs. Strides are in bytes unless stated.
+
+use super::header::CType;
 
 /// A device address. Zero stands for an absent argument.
 pub type Ptr = u64;
-
-/// The C++ spelling of a field's type.
-trait CType {
-    fn c_name() -> String;
-}
-
-macro_rules! c_types {
-    ($($rust:ty => $c:literal),*) => {$(
-        impl CType for $rust {
-            fn c_name() -> String {
-                $c.into()
-            }
-        }
-    )*};
-}
-c_types!(u32 => "uint32_t", i32 => "int32_t", u64 => "uint64_t", f32 => "float");
-
-impl<T: CType, const N: usize> CType for [T; N] {
-    fn c_name() -> String {
-        format!("Array<{}, {N}>", T::c_name())
-    }
-}
-
-macro_rules! shared_constants {
-    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
-        $($(#[$doc])* pub const $name: u32 = $value;)*
-
-        fn c_constants() -> String {
-            [$(format!("constexpr int {} = {};\n", stringify!($name), $name)),*].concat()
-        }
-    };
-}
-
-macro_rules! shared_structs {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*) => {
-        $(
-            $(#[$doc])*
-            #[repr(C)]
-            #[derive(Clone, Copy, Debug, Default)]
-            pub struct $name {
-                $($(#[$field_doc])* pub $field: $type,)*
-            }
-            impl CType for $name {
-                fn c_name() -> String {
-                    stringify!($name).into()
-                }
-            }
-        )*
-
-        fn c_structs() -> String {
-            let mut text = String::new();
-            $(
-                let name = stringify!($name);
-                text += &format!("struct {name} {{\n");
-                $(text += &format!("  {} {};\n", <$type>::c_name(), stringify!($field));)*
-                text += &format!("}};\nstatic_assert(sizeof({name}) == {});\n", size_of::<$name>());
-                $(
-                    let (field, offset) = (stringify!($field), std::mem::offset_of!($name, $field));
-                    text += &format!("static_assert(offsetof({name}, {field}) == {offset});\n");
-                )*
-            )*
-            text
-        }
-    };
-}
 
 shared_constants! {
     DTYPE_F32 = 0;
@@ -109,8 +43,11 @@ shared_constants! {
     SCHEDULE_SHORT = 0;
     /// The other sequences, in tiles of query rows.
     SCHEDULE_LONG = 1;
+    /// Warps that share the columns of a latent row.
+    LATENT_TEAM_WARPS = 3;
     MERGE_THREADS = 256;
     MERGE_COLUMNS = 128;
+    WIDE_MERGE_COLUMNS = 512;
     /// The widest head of any tensor-core kernel.
     MAX_TUNED_HEAD = 576;
 
@@ -118,11 +55,13 @@ shared_constants! {
     TILE_ROWS = 16;
     RECORD_WORDS = 72;
     LINEAR_THREADS = 256;
-    /// In the one-token kernel: a step's columns, a warp's ring, and the most weight rows of a block.
+    /// In the one-token kernels: a step's columns, a warp's ring, and the most weight rows of a block.
     VECTOR_STEP = 256;
     VECTOR_RING_BYTES = 4608;
     VECTOR_ROWS = 256;
     VECTOR_THREADS = 512;
+    /// For packed weights a warp has its ring, 16 bytes a lane to trade digits in, and its sums.
+    PACKED_VECTOR_BYTES = VECTOR_THREADS / 32 * (VECTOR_RING_BYTES + 16 * 32 + 4 * VECTOR_ROWS);
 
     /// Logits that one block of the sampler's first kernel summarises.
     SAMPLE_SLICE = 2048;
@@ -324,7 +263,8 @@ shared_structs! {
         tokens: i32,
         rows: i32,
         columns: i32,
-        token_blocks: u32,
+        /// Blocks that share the same weight rows, by tokens or (in `batch.cu`) by columns.
+        splits: u32,
         /// Whether no kernel that may still run writes the weights, so they may be read early.
         weights_settled: u32,
     }
@@ -341,6 +281,14 @@ shared_structs! {
         first_row: u32,
         rows: u32,
         weight_dtype: u32,
+    }
+
+    RoundParams {
+        x: Rows,
+        out: Ptr,
+        count: u64,
+        width: Divisor,
+        dtype: u32,
     }
 
     SampleParams {
@@ -367,176 +315,4 @@ impl Divisor {
         let multiplier = ((((1 << shift) - value) << 32) / value + 1) as u32;
         Self { value, multiplier, shift }
     }
-}
-
-/// One compiled shape of an attention kernel. Narrower heads run in it, padded with zeros.
-#[derive(Clone, Copy, Debug)]
-pub struct Tiling {
-    pub key_dim: u32,
-    /// Columns of V that one block produces.
-    pub value_dim: u32,
-    /// Query rows in a block.
-    pub rows: u32,
-    /// Keys that a block takes in one step.
-    pub keys: u32,
-    pub threads: u32,
-    pub stages: u32,
-    /// Dynamic shared memory.
-    pub shared_bytes: u32,
-}
-
-/// Bytes of a half-precision tile, which shared memory holds in panels of 64 columns.
-const fn tile_bytes(rows: u32, columns: u32) -> u32 {
-    rows * columns.div_ceil(64) * 128
-}
-
-/// With `latent`, V is the leading columns of K and takes no room of its own.
-const fn decode(key_dim: u32, value_dim: u32, warps: u32, stages: u32, latent: bool) -> Tiling {
-    let (rows, keys) = (16, 16 * warps);
-    let stage = tile_bytes(keys, key_dim) + if latent { 0 } else { tile_bytes(keys, value_dim) };
-    let shared_bytes = tile_bytes(rows, key_dim) + stages * stage;
-    Tiling { key_dim, value_dim, rows, keys, threads: 32 * warps, stages, shared_bytes }
-}
-
-const fn prefill(key_dim: u32, value_dim: u32, rows: u32) -> Tiling {
-    let keys = 64;
-    let shared_bytes = tile_bytes(rows + keys, key_dim) + tile_bytes(keys, value_dim);
-    Tiling { key_dim, value_dim, rows, keys, threads: 128, stages: 1, shared_bytes }
-}
-
-/// Room for barriers and other bookkeeping beside a Hopper kernel's tiles.
-const HOPPER_CONTROL_BYTES: u32 = 2048;
-
-const fn hopper(key_dim: u32, value_dim: u32, consumers: u32, keys: u32, stages: u32) -> Tiling {
-    let (rows, threads) = (64 * consumers, 128 * (consumers + 1));
-    let stage = tile_bytes(keys, key_dim) + tile_bytes(keys, value_dim);
-    let shared_bytes = tile_bytes(rows, key_dim) + stages * stage + HOPPER_CONTROL_BYTES;
-    Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes }
-}
-
-const fn hopper_latent(rows: u32, keys: u32, stages: u32) -> Tiling {
-    // Beside Q and K are the probabilities that one warpgroup hands to the other.
-    let shared_bytes = tile_bytes(rows + stages * keys, 576) + 128 * keys + HOPPER_CONTROL_BYTES;
-    Tiling { key_dim: 576, value_dim: 512, rows, keys, threads: 384, stages, shared_bytes }
-}
-
-// Each list is ordered by width, and the first tiling that fits the heads and the GPU is taken. Up
-// to 256 columns there is always one within the 99 KiB of shared memory that sm_86 gives a block.
-pub const DECODE: &[Tiling] = &[
-    decode(64, 64, 8, 5, false),
-    decode(64, 64, 4, 6, false),
-    decode(96, 96, 4, 3, false),
-    decode(128, 128, 8, 3, false),
-    decode(128, 128, 4, 3, false),
-    decode(128, 128, 4, 2, false),
-    decode(192, 128, 4, 2, false),
-    decode(256, 256, 2, 2, false),
-];
-pub const DECODE_LATENT: &[Tiling] = &[decode(576, 256, 2, 2, true)];
-pub const PREFILL: &[Tiling] = &[
-    prefill(64, 64, 128),
-    prefill(96, 96, 128),
-    prefill(128, 128, 128),
-    prefill(192, 128, 128),
-    prefill(256, 256, 64),
-];
-pub const HOPPER_PREFILL: &[Tiling] =
-    &[hopper(64, 64, 3, 128, 3), hopper(128, 128, 2, 128, 3), hopper(192, 128, 2, 128, 2)];
-pub const HOPPER_LATENT: &[Tiling] = &[hopper_latent(16, 48, 3), hopper_latent(64, 64, 2)];
-/// Here `key_dim` is how many columns are staged at a time: the kernel takes any head size.
-pub const GENERAL: &[Tiling] = &[Tiling {
-    key_dim: 128,
-    value_dim: 256,
-    rows: 16,
-    keys: 32,
-    threads: 128,
-    stages: 1,
-    shared_bytes: 0,
-}];
-
-/// One compiled shape of the linear kernel.
-#[derive(Clone, Copy, Debug)]
-pub struct ProductTiling {
-    /// The weight format's name in `formats.cuh`.
-    pub format: &'static str,
-    /// Tiles of weight rows in a block.
-    pub tiles: usize,
-    /// The most tokens in a block.
-    pub tokens: usize,
-    /// Records of each tile that a warp has in flight.
-    pub depth: usize,
-    /// Blocks that must fit on a multiprocessor, which caps their registers.
-    pub resident: usize,
-}
-
-const fn product(
-    format: &'static str,
-    [tiles, tokens, depth, resident]: [usize; 4],
-) -> ProductTiling {
-    ProductTiling { format, tiles, tokens, depth, resident }
-}
-
-/// Within a format, ordered by tokens and then by tiles.
-pub const PRODUCT: &[ProductTiling] = &[
-    product("Dense", [1, 8, 2, 3]),
-    product("Binary", [2, 8, 2, 3]),
-    product("Binary", [2, 16, 2, 2]),
-    product("Binary", [2, 32, 2, 1]),
-    product("Binary", [4, 32, 2, 1]),
-    product("Ternary", [2, 8, 4, 3]),
-    product("Ternary", [2, 16, 4, 2]),
-    product("Ternary", [2, 32, 2, 2]),
-    product("Ternary", [4, 32, 2, 1]),
-];
-
-fn c_product_tilings() -> String {
-    let calls = PRODUCT.iter().map(|ProductTiling { format, tiles, tokens, depth, resident }| {
-        format!(" X({format}, {tiles}, {tokens}, {depth}, {resident})")
-    });
-    format!("#define PRODUCT_TILINGS(X){}\n", calls.collect::<String>())
-}
-
-/// `NAME_TILINGS(X)` expands to `X(index, type)` for each tiling.
-fn c_tilings(name: &str, tilings: &[Tiling]) -> String {
-    let calls = tilings.iter().enumerate().map(|(index, tiling)| {
-        let Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes } = tiling;
-        format!(
-            " X({index}, \
-             Tiling<{key_dim}, {value_dim}, {rows}, {keys}, {threads}, {stages}, {shared_bytes}>)"
-        )
-    });
-    format!("#define {name}_TILINGS(X){}\n", calls.collect::<String>())
-}
-
-const C_PRELUDE: &str = "\
-// Generated from src/abi.rs.
-#pragma once
-#include <cstddef>
-#include <cstdint>
-template <class T, int N> struct Array {
-  T items[N];
-  __device__ const T &operator[](int i) const { return items[i]; }
-};
-template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
-  static constexpr int KEY_DIM = DK, VALUE_DIM = DV, ROWS = M, KEYS = N;
-  static constexpr int THREADS = T, STAGES = S, SHARED_BYTES = B;
-};
-";
-
-/// This file as a C++ header.
-#[allow(dead_code, reason = "called by build.rs alone")]
-pub fn c_header() -> String {
-    [
-        C_PRELUDE.into(),
-        c_constants(),
-        c_structs(),
-        c_product_tilings(),
-        c_tilings("DECODE", DECODE),
-        c_tilings("DECODE_LATENT", DECODE_LATENT),
-        c_tilings("PREFILL", PREFILL),
-        c_tilings("HOPPER_PREFILL", HOPPER_PREFILL),
-        c_tilings("HOPPER_LATENT", HOPPER_LATENT),
-        c_tilings("GENERAL", GENERAL),
-    ]
-    .concat()
 }

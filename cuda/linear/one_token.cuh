@@ -1,0 +1,73 @@
+// What the two one-token kernels share.
+//
+// Each warp streams its weights through a ring of its own in shared memory, and the rings fill
+// while the kernel ahead still runs. Unlike loads into registers, they don't depend on the L1
+// cache, which an attention kernel leaves at its smallest.
+//
+// A multiprocessor holds two blocks, and a launch has one block for each. So every block takes the
+// place of one from the launch before last, and no multiprocessor gets a double share.
+#pragma once
+#include "common/mma.cuh"
+#include "common/reduce.cuh"
+#include "common/vec.cuh"
+#include "linear/epilogue.cuh"
+
+constexpr int WARPS = VECTOR_THREADS / WARP;
+
+// A block's even share of the outputs, a thread to each. Its weight rows come in units of UNIT
+// rows, and gated, runs of RUN rows of the gate and of up alternate.
+template <int UNIT, int RUN> struct BlockShare {
+  const LinearParams &p;
+  const bool gated = p.weights[1];
+  int first_output, outputs, first_unit, units;
+
+  DEVICE explicit BlockShare(const LinearParams &p) : p(p) {
+    const int grain = gated ? RUN : UNIT, grains = ceil_div(p.rows, grain);
+    const int each = grains / gridDim.x, extra = grains % gridDim.x;
+    const int whole_outputs = (each + (blockIdx.x < extra)) * grain;
+    first_output = (blockIdx.x * each + min(int(blockIdx.x), extra)) * grain;
+    outputs = min(whole_outputs, p.rows - first_output);
+    first_unit = (first_output << gated) / UNIT, units = (whole_outputs << gated) / UNIT;
+  }
+
+  DEVICE bool has_output() const { return int(threadIdx.x) < outputs; }
+
+  template <class T> DEVICE float addend() const {
+    return has_output() ? bias_and_residual<T>(p, 0, first_output + threadIdx.x) : 0.f;
+  }
+
+  // `product(i)` is that of the block's weight row i.
+  template <class T, class Product> DEVICE void write(float addend, Product product) const {
+    if (!has_output()) return;
+    const int gate = threadIdx.x + threadIdx.x / RUN * RUN;
+    const float y =
+        gated ? silu(product(gate)) * product(gate + RUN) : product(threadIdx.x) + addend;
+    write_output<T>(p, 0, first_output + threadIdx.x, y);
+  }
+};
+
+// Calls `fetch` for each stage as early as the weights allow, and waits for the kernel ahead.
+template <int STAGES, class Fetch> DEVICE void fill_ring(const LinearParams &p, Fetch fetch) {
+  if (blockIdx.x == 0 && p.norm.data && threadIdx.x * LINE_BYTES < 2 * p.columns)
+    prefetch_line(p.norm.data + threadIdx.x * LINE_BYTES);
+  if (p.weights_settled)
+    release_next_kernel();
+  else
+    await_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; ++stage) fetch(stage);
+  if (p.weights_settled) await_previous_kernel();
+}
+
+// What RMSNorm multiplies by, from each warp's sum of squares.
+DEVICE float norm_factor(const LinearParams &p, const float (&squares_of_warp)[WARPS]) {
+  float squares = 0.f;
+  UNROLL for (float part : squares_of_warp) squares += part;
+  return rsqrtf(__fdividef(squares, p.columns) + p.norm.eps);
+}
+
+#define ONE_TOKEN_KERNEL(NAME, ...)                                                                \
+  extern "C" __global__ void __launch_bounds__(VECTOR_THREADS, 2)                                  \
+      NAME(const __grid_constant__ LinearParams params) {                                          \
+    __VA_ARGS__(params);                                                                           \
+  }

@@ -1,0 +1,128 @@
+//! Spells the parameters and tilings in C++.
+
+use super::*;
+
+/// The C++ spelling of a field's type.
+pub trait CType {
+    fn c_name() -> String;
+}
+
+macro_rules! c_types {
+    ($($rust:ty => $c:literal),*) => {$(
+        impl CType for $rust {
+            fn c_name() -> String {
+                $c.into()
+            }
+        }
+    )*};
+}
+c_types!(u32 => "uint32_t", i32 => "int32_t", u64 => "uint64_t", f32 => "float");
+
+impl<T: CType, const N: usize> CType for [T; N] {
+    fn c_name() -> String {
+        format!("Array<{}, {N}>", T::c_name())
+    }
+}
+
+macro_rules! shared_constants {
+    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: u32 = $value;)*
+
+        pub fn c_constants() -> String {
+            [$(format!("constexpr int {} = {};\n", stringify!($name), $name)),*].concat()
+        }
+    };
+}
+
+macro_rules! shared_structs {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*) => {
+        $(
+            $(#[$doc])*
+            #[repr(C)]
+            #[derive(Clone, Copy, Debug, Default)]
+            pub struct $name {
+                $($(#[$field_doc])* pub $field: $type,)*
+            }
+            impl CType for $name {
+                fn c_name() -> String {
+                    stringify!($name).into()
+                }
+            }
+        )*
+
+        pub fn c_structs() -> String {
+            let mut text = String::new();
+            $(
+                let name = stringify!($name);
+                text += &format!("struct {name} {{\n");
+                $(text += &format!("  {} {};\n", <$type>::c_name(), stringify!($field));)*
+                text += &format!("}};\nstatic_assert(sizeof({name}) == {});\n", size_of::<$name>());
+                $(
+                    let (field, offset) = (stringify!($field), std::mem::offset_of!($name, $field));
+                    text += &format!("static_assert(offsetof({name}, {field}) == {offset});\n");
+                )*
+            )*
+            text
+        }
+    };
+}
+
+fn c_product_tilings() -> String {
+    let calls = PRODUCT.iter().map(|ProductTiling { format, tiles, tokens, depth, resident }| {
+        format!(" X({format}, {tiles}, {tokens}, {depth}, {resident})")
+    });
+    format!("#define PRODUCT_TILINGS(X){}\n", calls.collect::<String>())
+}
+
+fn c_batch_tilings() -> String {
+    let calls = BATCH.iter().enumerate().map(|(index, tiling)| {
+        let BatchTiling { format, rows, columns, tokens, stages, threads, shared_bytes } = tiling;
+        format!(" X({index}, {format}, {threads}, {rows}, {columns}, {tokens}, {stages}, {shared_bytes})")
+    });
+    format!("#define BATCH_TILINGS(X){}\n", calls.collect::<String>())
+}
+
+/// `NAME_TILINGS(X)` expands to `X(index, type)` for each tiling.
+fn c_tilings(name: &str, tilings: &[Tiling]) -> String {
+    let calls = tilings.iter().enumerate().map(|(index, tiling)| {
+        let Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes } = tiling;
+        format!(
+            " X({index}, \
+             Tiling<{key_dim}, {value_dim}, {rows}, {keys}, {threads}, {stages}, {shared_bytes}>)"
+        )
+    });
+    format!("#define {name}_TILINGS(X){}\n", calls.collect::<String>())
+}
+
+const C_PRELUDE: &str = "\
+// Generated from src/abi/.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+template <class T, int N> struct Array {
+  T items[N];
+  __device__ const T &operator[](int i) const { return items[i]; }
+};
+template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
+  static constexpr int KEY_DIM = DK, VALUE_DIM = DV, ROWS = M, KEYS = N;
+  static constexpr int THREADS = T, STAGES = S, SHARED_BYTES = B;
+};
+";
+
+/// The whole of `abi.cuh`.
+pub fn c_header() -> String {
+    [
+        C_PRELUDE.into(),
+        c_constants(),
+        c_structs(),
+        c_product_tilings(),
+        c_batch_tilings(),
+        c_tilings("DECODE", DECODE),
+        c_tilings("LATENT", LATENT),
+        c_tilings("PREFILL", PREFILL),
+        c_tilings("HOPPER_PREFILL", HOPPER_PREFILL),
+        c_tilings("HOPPER_LATENT", HOPPER_LATENT),
+        c_tilings("GENERAL", GENERAL),
+    ]
+    .concat()
+}
