@@ -4,12 +4,12 @@
 //! Each distinct storage is locked once, in address order, so that neither aliased arguments nor
 //! another thread can make a call hang.
 
-use crate::inputs::{CachesMut, Inputs};
+use crate::inputs::{CachesMut, Few, Inputs};
 #[cfg(feature = "cuda")]
 use candle_core::CudaStorage;
 use candle_core::{
     CpuStorage, CustomOp1, DType, InplaceOp1, Layout, Result, Shape, Storage, StorageRef, Tensor,
-    TensorId, bail, op::BackpropOp,
+    bail, op::BackpropOp,
 };
 use std::cell::Cell;
 
@@ -17,7 +17,7 @@ use std::cell::Cell;
 pub trait Kernel {
     fn name(&self) -> &'static str;
     /// Every tensor that the call reads.
-    fn tensors(&self) -> Vec<&Tensor>;
+    fn tensors(&self) -> Few<&Tensor>;
     fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage>;
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage>;
@@ -54,20 +54,30 @@ pub fn run(
     shape: impl Into<Shape>,
     reference: impl FnOnce() -> Result<Tensor>,
 ) -> Result<Tensor> {
-    match needs_reference(&kernel.tensors()) {
+    let tensors = kernel.tensors();
+    match needs_reference(&tensors) {
         true => reference(),
-        false => run_kernel(kernel, like, shape),
+        false => run_with(kernel, &tensors, like, shape.into()),
     }
 }
 
 /// Runs `kernel` into a tensor of `shape`, with the dtype and device of `like`.
 pub fn run_kernel(kernel: &impl Kernel, like: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
-    let shape = shape.into();
+    run_with(kernel, &kernel.tensors(), like, shape.into())
+}
+
+fn run_with(
+    kernel: &impl Kernel,
+    tensors: &[&Tensor],
+    like: &Tensor,
+    shape: Shape,
+) -> Result<Tensor> {
     if shape.elem_count() == 0 {
         return Tensor::zeros(shape, like.dtype(), like.device());
     }
-    let operands = Operand::sorted(kernel.tensors());
-    operands[0].tensor.apply_op1_no_bwd(&Forward { kernel, operands: &operands, shape }).map(kept)
+    let operands = Operand::sorted(tensors);
+    let forward = Forward { kernel, operands: &operands, shape };
+    operands[0].tensor.apply_op1_no_bwd(&forward).map(kept)
 }
 
 /// Lets a graph that is being captured hold on to a result.
@@ -83,7 +93,7 @@ pub fn run_on_caches(
     caches: [&Tensor; 2],
     shape: impl Into<Shape>,
 ) -> Result<Option<Tensor>> {
-    let operands = Operand::sorted(kernel.tensors());
+    let operands = Operand::sorted(&kernel.tensors());
     let caches = caches.map(Operand::new);
     let name = kernel.name();
     if operands.iter().any(|source| caches.iter().any(|cache| cache.address == source.address)) {
@@ -110,8 +120,8 @@ impl<'a> Operand<'a> {
         Self { tensor, address: std::ptr::from_ref(&*tensor.storage_and_layout().0).addr() }
     }
 
-    fn sorted(tensors: Vec<&'a Tensor>) -> Vec<Self> {
-        let mut operands: Vec<_> = tensors.into_iter().map(Self::new).collect();
+    fn sorted(tensors: &[&'a Tensor]) -> Few<Self> {
+        let mut operands: Few<_> = tensors.iter().copied().map(Self::new).collect();
         operands.sort_unstable_by_key(|operand| operand.address);
         operands
     }
@@ -142,14 +152,14 @@ fn with_inputs<S: Backend, T>(
 ) -> Result<T> {
     let groups = || operands.chunk_by(|a, b| a.address == b.address);
     let unlocked = groups().skip(usize::from(first.is_some()));
-    let guards: Vec<StorageRef> = unlocked.map(|g| g[0].tensor.storage_and_layout().0).collect();
+    let guards: Few<StorageRef> = unlocked.map(|g| g[0].tensor.storage_and_layout().0).collect();
     let storages = first.map(Some).into_iter().chain(guards.iter().map(|guard| S::within(guard)));
-    let mut inputs: Vec<(TensorId, &S)> = Vec::with_capacity(operands.len());
+    let mut inputs = Few::new();
     for (group, storage) in groups().zip(storages) {
         let Some(storage) = storage else { bail!("an op's tensors are on different devices") };
         inputs.extend(group.iter().map(|operand| (operand.tensor.id(), storage)));
     }
-    body(&Inputs(inputs))
+    body(&Inputs(&inputs))
 }
 
 struct Forward<'a, K> {

@@ -2,8 +2,12 @@
 
 use candle_core::{Layout, Result, Tensor, TensorId, bail};
 
+/// A list with an entry for each of an op's tensors. On the heap, these would be a good part of
+/// what an eager call costs the host.
+pub type Few<T> = smallvec::SmallVec<[T; 8]>;
+
 /// The storage of each tensor that an op reads.
-pub struct Inputs<'a, S>(pub Vec<(TensorId, &'a S)>);
+pub struct Inputs<'a, S>(pub &'a [(TensorId, &'a S)]);
 
 impl<'a, S> Inputs<'a, S> {
     pub fn storage(&self, tensor: &Tensor) -> Result<&'a S> {

@@ -8,7 +8,7 @@ use candle_core::{Error, Result, bail};
 use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// The shared memory that a kernel may have without asking.
@@ -32,8 +32,8 @@ pub struct Gpu {
     pub l2_bytes: usize,
     /// The most that one block can have.
     pub max_shared_bytes: usize,
-    modules: Mutex<HashMap<&'static str, Arc<CudaModule>>>,
-    kernels: Mutex<HashMap<String, Arc<Kernel>>>,
+    modules: Mutex<BTreeMap<&'static str, Arc<CudaModule>>>,
+    kernels: Mutex<BTreeMap<String, Arc<Kernel>>>,
 }
 
 pub struct Kernel {

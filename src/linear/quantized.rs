@@ -5,7 +5,7 @@
 //! never used.
 
 #[cfg(feature = "cuda")]
-use crate::inputs::Inputs;
+use crate::inputs::{Few, Inputs};
 use crate::{dispatch, spec::Check};
 use candle_core::quantized::{GgmlDType, QTensor};
 #[cfg(feature = "cuda")]
@@ -69,8 +69,8 @@ impl dispatch::Kernel for RoundRuns<'_> {
         "linear"
     }
 
-    fn tensors(&self) -> Vec<&Tensor> {
-        vec![self.0]
+    fn tensors(&self) -> Few<&Tensor> {
+        Few::from_slice(&[self.0])
     }
 
     fn cpu_fwd(&self, _: &Inputs<CpuStorage>) -> Result<CpuStorage> {

@@ -31,7 +31,7 @@ macro_rules! kernel {
                 self.check.0
             }
 
-            fn tensors(&self) -> Vec<&candle_core::Tensor> {
+            fn tensors(&self) -> $crate::inputs::Few<&candle_core::Tensor> {
                 let $this = self;
                 $tensors.into_iter().collect()
             }

@@ -1,5 +1,5 @@
 use crate::dispatch::{self, CacheKernel, Kernel};
-use crate::inputs::{CachesMut, Inputs};
+use crate::inputs::{CachesMut, Few, Inputs};
 use crate::spec::qkv::{QkvCall, Rotation, Store};
 use crate::spec::{norm::RmsNorm, rope_table::RopeTable};
 use crate::{cpu, reference};
@@ -13,8 +13,8 @@ impl Kernel for QkvCall<'_> {
         self.check.0
     }
 
-    fn tensors(&self) -> Vec<&Tensor> {
-        QkvCall::tensors(self)
+    fn tensors(&self) -> Few<&Tensor> {
+        QkvCall::tensors(self).into()
     }
 
     fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
