@@ -45,3 +45,7 @@ pub use spec::norm::RmsNorm;
 pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use spec::sample::{Sample, Sampling};
 pub use spec::workspace::Workspace;
+
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/porting.md"))]
+struct Manual;

@@ -149,6 +149,5 @@ pub fn run(bench: &Bench) -> Result<()> {
     sdpa(bench, "sdpa 4x4096", [4, 32, 8, 4096, 128, 128])?;
     sdpa(bench, "sdpa 1x4096 192/128", [1, 128, 128, 4096, 192, 128])?;
     MLA.time(bench, "mla 64x4096 16 heads", &[4096; 64])?;
-    Paged { heads: 128, ..MLA }.time(bench, "mla 64x4096 128 heads", &[4096; 64])?;
-    Paged { tier: KernelTier::Mma, ..MLA }.time(bench, "mla 64x4096 16 heads mma.sync", &[4096; 64])
+    Paged { heads: 128, ..MLA }.time(bench, "mla 64x4096 128 heads", &[4096; 64])
 }

@@ -1,0 +1,162 @@
+"""Rewrites the tables of docs/benchmarks.md, and draws docs/speed.svg, from the benchmarks' JSON.
+
+A table stands between `<!-- NAME -->` and the next blank line. One for which the input has no
+figures is left as it is, so GPU and CPU runs can be reported apart.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+OURS = "candle-fused"
+COLOURS = {OURS: "#c2410c", "llama.cpp": "#475569", "stock candle": "#a8b3c2"}
+
+
+@dataclass
+class Timing:
+    us: float
+    rate: float
+    unit: str
+    share: float | None
+
+
+# By case, and then by who was timed.
+Results = dict[str, dict[str, Timing]]
+
+
+def read(paths: Iterable[Path]) -> tuple[Results, Results]:
+    """Returns the GPU's results and the CPU's."""
+    gpu: Results = {}
+    cpu: Results = {}
+    for line in (line for path in paths for line in path.read_text().splitlines()):
+        row = json.loads(line)
+        results = cpu if row["hardware"].startswith("CPU") else gpu
+        timing = Timing(row["us"], row["rate"], row["unit"], row.get("share"))
+        results.setdefault(row["name"], {})[row["who"]] = timing
+    return gpu, cpu
+
+
+def group(results: Results, prefix: str) -> Results:
+    cases = results.items()
+    return {name[len(prefix) :]: by for name, by in cases if name.startswith(prefix) and OURS in by}
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    lines = [header, ["---"] * len(header), *body]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if body else ""
+
+
+def peers(by: dict[str, Timing], *, rates: bool = False) -> str:
+    def describe(who: str, peer: Timing) -> str:
+        return f"{who} {number(peer.rate if rates else peer.us)} ({peer.us / by[OURS].us:.2f} x)"
+
+    return ", ".join(describe(who, peer) for who, peer in by.items() if who != OURS)
+
+
+def kernel_table(cases: Results) -> str:
+    def row(name: str, by: dict[str, Timing]) -> list[str]:
+        ours = by[OURS]
+        rate = f"{number(ours.rate)} {ours.unit} ({ours.share:.2f})" if ours.share else ""
+        return [name, number(ours.us), rate, peers(by)]
+
+    header = ["Case", "µs", "Rate (of the ceiling)", "Peers, µs (our speed over theirs)"]
+    return table(header, (row(name, by) for name, by in cases.items()))
+
+
+def time_table(cases: Results) -> str:
+    rows = ([name, number(by[OURS].us), peers(by)] for name, by in cases.items())
+    return table(["Case", "µs", "Peers, µs (our speed over theirs)"], rows)
+
+
+def model_table(cases: Results) -> str:
+    rows = ([name, number(by[OURS].rate), peers(by, rates=True)] for name, by in cases.items())
+    return table(["Model and work", "Tokens/s", "Peers (our speed over theirs)"], rows)
+
+
+def linear_table(results: Results) -> str:
+    formats = {name: group(results, f"linear {name} ") for name in ("dense", "Q1_0", "Q2_0")}
+
+    def row(shape: str, peer: Timing) -> list[str]:
+        times = (cases[shape][OURS].us for cases in formats.values())
+        return [shape, number(peer.us), *(f"{number(us)} ({peer.us / us:.2f} x)" for us in times)]
+
+    dense = formats["dense"].items()
+    rows = (row(shape, by["cuBLAS"]) for shape, by in dense if "cuBLAS" in by)
+    return table(["Weight and tokens", "cuBLAS, µs", *formats], rows)
+
+
+def ceiling_table(results: Results) -> str:
+    found = ((name, by["ceiling"]) for name, by in results.items() if "ceiling" in by)
+    return table(["Ceiling", "Rate"], ([name, f"{number(t.rate)} {t.unit}"] for name, t in found))
+
+
+def draw(gpu: Results) -> None:
+    models = {name: by for name, by in group(gpu, "model ").items() if "llama.cpp" in by}
+    kernels = group(gpu, "attention ") | group(gpu, "row ")
+    kernels = {name: by for name, by in kernels.items() if set(by) - {OURS, "candle-nn"}}
+    if not models or not kernels:
+        return
+    mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+
+    for i, (who, colour) in enumerate(COLOURS.items()):
+        rows = [(y, by) for y, by in enumerate(models.values()) if who in by]
+        speeds = [by[who].rate / by["llama.cpp"].rate for _, by in rows]
+        places = [y + 0.28 * (i - 1) for y, _ in rows]
+        bars = left.barh(places, speeds, 0.28, color=colour, label=who)
+        left.bar_label(bars, [f"{by[who].rate:,.0f}" for _, by in rows], padding=2, fontsize=7)
+    left.set_yticks(range(len(models)), list(models))
+    left.set(title="Whole models, in tokens/s", xlabel="Speed over llama.cpp's")
+    left.legend(frameon=False)
+
+    best = [min((t.us, who) for who, t in by.items() if who != OURS) for by in kernels.values()]
+    ratios = [us / by[OURS].us for (us, _), by in zip(best, kernels.values(), strict=True)]
+    bars = right.barh(list(kernels), ratios, color=COLOURS[OURS])
+    labels = [f"{ratio:.2f} x {who}" for ratio, (_, who) in zip(ratios, best, strict=True)]
+    right.bar_label(bars, labels, padding=2, fontsize=7)
+    right.axvline(1, color=COLOURS["llama.cpp"], linewidth=0.8)
+    right.set(title="Kernels", xlabel="Speed over the fastest peer's")
+
+    for axes in (left, right):
+        axes.margins(x=0.25, y=0.01)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="output of --json")
+    gpu, cpu = read(parser.parse_args().files)
+    tables = {
+        "ceilings": ceiling_table(gpu),
+        "models": model_table(group(gpu, "model ")),
+        "attention": kernel_table(group(gpu, "attention ")),
+        "rows": kernel_table(group(gpu, "row ")),
+        "linear": linear_table(gpu),
+        "scheduling": time_table(group(gpu, "scheduling ")),
+        "cpu models": model_table(group(cpu, "model ")),
+        "cpu rows": time_table(group(cpu, "row ")),
+    }
+    page = DOCS / "benchmarks.md"
+    pattern = re.compile(r"(<!-- (.*) -->\n)((?:\|.*\n)*)")
+    text = pattern.sub(lambda m: m[1] + (tables[m[2]] or m[3]), page.read_text(encoding="utf-8"))
+    page.write_text(text, encoding="utf-8")
+    draw(gpu)
+
+
+if __name__ == "__main__":
+    main()
