@@ -41,6 +41,7 @@ mod kernels {
         ("cuda/attention/general.cu", 0..=u32::MAX),
         ("cuda/attention/merge.cu", 0..=u32::MAX),
         ("cuda/attention/decode.cu", 80..=u32::MAX),
+        ("cuda/attention/qkv_decode.cu", 80..=u32::MAX),
         ("cuda/attention/latent.cu", 80..=u32::MAX),
         ("cuda/attention/prefill.cu", 80..=u32::MAX),
         ("cuda/attention/hopper_latent.cu", HOPPER..=HOPPER),

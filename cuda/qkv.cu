@@ -5,28 +5,11 @@
 // and a position out of range makes the rotated columns NaN. A finite value stays finite in an
 // f16 cache.
 // Tiling: a group of lanes takes up to QKV_HEADS heads of one token, a unit (see rotary.cuh)
-// a lane. Columns that are not rotated are paired into units too. Only a head of more than 32 units
+// a lane. Only a head of more than 32 units
 // makes a lane loop, and then a norm reads the later units twice.
 #include "common/reduce.cuh"
 #include "common/rotary.cuh"
 #include "common/vec.cuh"
-
-// The packs of one unit of a head.
-template <int N> struct Unit {
-  int packs[2];
-  bool present[2], rotated;
-
-  DEVICE Unit(const QkvPart &part, int unit, bool interleaved) {
-    const int first_rotary = part.rotary_start / N, rotary_units = part.rotary_dim / (2 * N);
-    rotated = unit < rotary_units;
-    UNROLL for (int side = 0; side < 2; ++side) {
-      const int plain = 2 * (unit - rotary_units) + side;
-      packs[side] = rotated ? first_rotary + unit_pack(unit, side, rotary_units, interleaved)
-                            : plain + (plain < first_rotary ? 0 : 2 * rotary_units);
-      present[side] = packs[side] < part.dim / N;
-    }
-  }
-};
 
 template <class T, int N>
 DEVICE void store_converted(const QkvPart &part, Address head, int pack, const float *x) {

@@ -80,6 +80,17 @@ fn run_with(
     operands[0].tensor.apply_op1_no_bwd(&forward).map(kept)
 }
 
+/// Runs a launch that joins several ops. Each of those has its own form for other devices.
+#[cfg(feature = "cuda")]
+pub fn run_joined(
+    tensors: &[&Tensor],
+    shape: impl Into<Shape>,
+    launch: impl FnOnce(&Inputs<CudaStorage>) -> Result<CudaStorage>,
+) -> Result<Tensor> {
+    let storage = Storage::Cuda(with_inputs(&Operand::sorted(tensors), None, launch)?);
+    Ok(kept(Tensor::from_storage(storage, shape, BackpropOp::none(), false)))
+}
+
 /// Lets a graph that is being captured hold on to a result.
 fn kept(result: Tensor) -> Tensor {
     #[cfg(feature = "cuda")]

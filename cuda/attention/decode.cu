@@ -2,123 +2,28 @@
 //
 // Contract: AttentionParams on either schedule, in f16 or bf16, with 16-byte aligned rows and a
 // positive scale.
-// Tiling: a block has 16 rows, one tensor-core tile. Its warps take turns at tiles of 16 keys, each
-// through a ring of its own in shared memory, so the loop has no barrier. They merge at the end.
-#include "attention/online_softmax.cuh"
-#include "attention/pages.cuh"
-#include "attention/results.cuh"
-#include "common/mma.cuh"
-
-constexpr int WARP_KEYS = 16;
-
-// A warp's result, which takes the place of its ring. The padding spreads rows over the banks.
-template <class Shape> struct WarpResult {
-  alignas(16) float values[Shape::ROWS][Shape::VALUE_DIM + 8];
-  ExpSum softmax[Shape::ROWS];
-};
-
-template <class T, class Shape, int RING_BYTES>
-DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *rings) {
-  constexpr int WARPS = Shape::THREADS / WARP, QUADS = Shape::VALUE_DIM / 4;
-  const auto of_warp = [&](int warp) -> const WarpResult<Shape> & {
-    return *reinterpret_cast<const WarpResult<Shape> *>(rings + warp * RING_BYTES);
-  };
-  for (int i = threadIdx.x; i < work.rows * QUADS; i += Shape::THREADS) {
-    const int row = i / QUADS, column = i % QUADS * 4;
-    ExpSum total = ExpSum::empty();
-    UNROLL for (int w = 0; w < WARPS; ++w) total.max =
-        fmaxf(total.max, of_warp(w).softmax[row].max);
-    float values[4] = {};
-    UNROLL for (int w = 0; w < WARPS; ++w) {
-      const float factor = of_warp(w).softmax[row].factor_to(total.max);
-      const auto part = reinterpret_cast<const Pack<f32, 4> &>(of_warp(w).values[row][column]);
-      total.sum += factor * of_warp(w).softmax[row].sum;
-      UNROLL for (int j = 0; j < 4; ++j) values[j] += factor * part[j];
-    }
-    if (column < p.value_dim)
-      ResultRow(p, work, row, total, column == 0).store<T, 4>(column, values);
-  }
-}
+// Tiling: see decode.cuh.
+#include "attention/decode.cuh"
 
 template <class T, class Shape, bool ADJUSTED> DEVICE void decode(const AttentionParams &p) {
   using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
-  using KeyTile = Tile<WARP_KEYS, Shape::KEY_DIM>;
-  using ValueTile = Tile<WARP_KEYS, Shape::VALUE_DIM>;
-  constexpr int STAGES = Shape::STAGES;
-  constexpr int STAGE_BYTES = KeyTile::BYTES + ValueTile::BYTES;
-  constexpr int RING_BYTES = STAGES * STAGE_BYTES;
-  static_assert(QueryTile::BYTES + Shape::THREADS / WARP * RING_BYTES == Shape::SHARED_BYTES);
-  static_assert(sizeof(WarpResult<Shape>) <= RING_BYTES);
+  static_assert(QueryTile::BYTES + WarpKeys<Shape>::BLOCK_BYTES == Shape::SHARED_BYTES);
   extern __shared__ __align__(128) char shared[];
 
   await_previous_kernel();
   const Work work = find_work(p, blockIdx.x, Shape::ROWS, WARP_KEYS);
   if (work.rows <= 0) return;
 
-  const int warp = warp_id(), lane = lane_id();
-  char *const rings = shared + QueryTile::BYTES;
-  const uint32_t ring = shared_address(rings) + warp * RING_BYTES;
-  const int first_key = work.first_key + warp * WARP_KEYS;
-  const int steps = ceil_div(work.end_key - first_key, Shape::KEYS);
-
-  // The lower half of the warp finds the rows of K, and the upper half those of V.
-  const Heads cache = lane < WARP_KEYS ? p.keys : p.values;
-  const auto look_up = [&](int step) {
-    return KeyPlace(p, work, first_key + step * Shape::KEYS + lane % WARP_KEYS);
-  };
-  const auto fetch = [&](int step, int stage, KeyPlace place) {
-    if (step < steps) {
-      const Address row = key_row(p, cache, work.kv_head, place);
-      const uint32_t to = ring + stage * STAGE_BYTES;
-      copy_rows_async<WARP_KEYS>(KeyTile{to}, 0, row, 0, p.key_dim);
-      copy_rows_async<WARP_KEYS>(ValueTile{to + KeyTile::BYTES}, 0, row, WARP_KEYS, p.value_dim);
-    }
-    commit_copies();
-  };
-
-  KeyPlace places[STAGES + 1];
-  UNROLL for (int step = 0; step <= STAGES; ++step) places[step] = look_up(step);
+  WarpKeys<Shape> keys(p, work, shared + QueryTile::BYTES, work.end_key);
   const QueryTile queries{shared_address(shared)};
-  if (warp == 0) copy_rows_async<Shape::ROWS>(queries, 0, query_row(p, work, lane), 0, p.key_dim);
+  if (keys.warp == 0)
+    copy_rows_async<Shape::ROWS>(queries, 0, query_row(p, work, lane_id()), 0, p.key_dim);
   commit_copies();
-  UNROLL for (int step = 0; step < STAGES; ++step) fetch(step, step, places[step]);
-  KeyPlace next_place = places[STAGES];
-  await_copies<STAGES>();
+  keys.fill_ring();
+  await_copies<Shape::STAGES>();
   __syncthreads();
-
-  OnlineSoftmax<ADJUSTED> softmax;
-  float out[1][Shape::VALUE_DIM / 8][4] = {};
-  for (int step = 0, stage = 0; step < steps; ++step, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-    await_copies<STAGES - 1>();
-    __syncwarp();
-    const uint32_t tiles = ring + stage * STAGE_BYTES;
-    float scores[1][WARP_KEYS / 8][4] = {};
-    multiply_transposed<T, Shape::KEY_DIM>(scores, queries, KeyTile{tiles});
-    if (softmax.step(p, work, 0, first_key + step * Shape::KEYS, scores[0]))
-      rescale(out[0], softmax.factor);
-    Fragment probabilities[1][1];
-    to_fragments<T>(probabilities[0], scores[0]);
-    multiply<T>(out, probabilities, ValueTile{tiles + KeyTile::BYTES});
-    __syncwarp();
-    fetch(step + STAGES, stage, next_place);
-    next_place = look_up(step + STAGES + 1);
-  }
-
-  auto &mine = *reinterpret_cast<WarpResult<Shape> *>(rings + warp * RING_BYTES);
-  ExpSum totals[2];
-  softmax.totals(p, totals);
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int row = lane / 4 + 8 * half;
-    if (row >= work.rows) continue;
-    if (lane % 4 == 0) mine.softmax[row] = totals[half];
-    UNROLL for (int t = 0; t < Shape::VALUE_DIM / 8; ++t) {
-      reinterpret_cast<float2 &>(mine.values[row][8 * t + 2 * (lane % 4)]) = {
-          out[0][t][2 * half], out[0][t][2 * half + 1]};
-    }
-  }
-  __syncthreads();
-  merge_warps<T, Shape, RING_BYTES>(p, work, rings);
+  keys.template attend<T, ADJUSTED>(queries, [](int, auto, auto) {});
 }
 
-#define DECODE(...) ATTENTION_KERNELS(decode, __VA_ARGS__)
+#define DECODE(...) ATTENTION_KERNELS(decode, AttentionParams, __VA_ARGS__)
 DECODE_TILINGS(DECODE)

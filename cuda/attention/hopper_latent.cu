@@ -144,5 +144,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
   }
 }
 
-#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, __VA_ARGS__)
+#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, AttentionParams, __VA_ARGS__)
 HOPPER_LATENT_TILINGS(HOPPER_LATENT)

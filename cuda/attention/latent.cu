@@ -144,5 +144,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const Attentio
   store_accumulator<T, true>(p, work, 0, first_column, out[0], totals);
 }
 
-#define LATENT(...) ATTENTION_KERNELS(latent, __VA_ARGS__)
+#define LATENT(...) ATTENTION_KERNELS(latent, AttentionParams, __VA_ARGS__)
 LATENT_TILINGS(LATENT)

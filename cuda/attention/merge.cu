@@ -4,29 +4,9 @@
 // Tiling: a strip is 128 columns of one row. A few blocks share the strips of each split sequence.
 // With many parts, a block's warps take turns at the parts of one strip, and meet in shared memory.
 // With few, a warp has a strip to itself, and in `merge_wide` one of 512 columns.
-#include "attention/results.cuh"
+#include "attention/parts.cuh"
 
 constexpr int WARPS = MERGE_THREADS / WARP;
-
-template <int LANE_COLUMNS> struct Partial {
-  ExpSum softmax;
-  float values[LANE_COLUMNS];
-
-  static DEVICE Partial empty() { return {ExpSum::empty(), {}}; }
-
-  template <int N> DEVICE void absorb(const Partial (&others)[N]) {
-    float largest = softmax.max;
-    UNROLL for (const Partial &other : others) largest = fmaxf(largest, other.softmax.max);
-    const float own = softmax.factor_to(largest);
-    softmax = {largest, softmax.sum * own};
-    UNROLL for (float &value : values) value *= own;
-    UNROLL for (const Partial &other : others) {
-      const float factor = other.softmax.factor_to(largest);
-      softmax.sum += factor * other.softmax.sum;
-      UNROLL for (int j = 0; j < LANE_COLUMNS; ++j) values[j] += factor * other.values[j];
-    }
-  }
-};
 
 // A warp loads BATCH parts before it uses any. RUN columns move together, and must divide the head
 // size.

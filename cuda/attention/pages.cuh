@@ -11,11 +11,13 @@ struct KeyPlace {
 
   KeyPlace() = default;
   DEVICE KeyPlace(const AttentionParams &p, const Work &work, int key)
-      : block{uint32_t(work.seq), 0}, offset(key < work.end_key ? key : -1) {
+      : KeyPlace(p, work.seq, key, work.end_key) {}
+  DEVICE KeyPlace(const AttentionParams &p, int seq, int key, int end_key)
+      : block{uint32_t(seq), 0}, offset(key < end_key ? key : -1) {
     if (p.block_tables.data && offset >= 0) {
       const int page = divide(key, p.block_size);
       offset -= page * int(p.block_size.value);
-      block = load_index(p.block_tables, page, work.seq * p.table_row_stride);
+      block = load_index(p.block_tables, page, seq * p.table_row_stride);
     }
   }
   DEVICE bool absent() const { return offset < 0; }

@@ -56,8 +56,8 @@ struct Work {
   int first_key, end_key;
   // Keys in [first_common_key, end_common_key) are visible to every row.
   int first_common_key, end_common_key;
-  // Where a part of a split context leaves its result.
-  int slot;
+  // Where a part of a split context leaves its result, among those of all its parts.
+  int slot, first_slot, parts;
 
   DEVICE void select_rows(const AttentionParams &p, int tile, int tile_rows) {
     first_row = tile * tile_rows;
@@ -120,7 +120,10 @@ struct Splits {
 
   // Zero for a context that stays whole.
   DEVICE int parts_of(int keys) const {
-    const int parts = min(int(keys * slots_per_key), keys / p.min_split_keys);
+    int parts = min(int(keys * slots_per_key), keys / p.min_split_keys);
+    // Where one block merges them all, that should take no longer than a part does. A row of a part
+    // has as many bytes as a key and its value.
+    if (p.arrivals) parts = min(parts, int(fast_sqrt(divide(keys, p.group))));
     return parts > 1 ? parts : 0;
   }
 
@@ -179,7 +182,7 @@ DEVICE Work short_work(const AttentionParams &p, uint32_t item, int tile_rows, i
     work.first_key = max(work.first_key, edge(part));
     work.end_key = max(min(work.end_key, edge(part + 1)), work.first_key);
     work.end_common_key = min(work.end_common_key, work.end_key);
-    work.slot = item;
+    work.slot = item, work.first_slot = found.first_slot, work.parts = found.parts;
   }
   return work;
 }

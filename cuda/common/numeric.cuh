@@ -129,6 +129,12 @@ DEVICE float fast_exp2(float x) {
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
+DEVICE float fast_sqrt(float x) {
+  float y;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp(-x)); }
 
 DEVICE float silu(float x) { return x * sigmoid(x); }

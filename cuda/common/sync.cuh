@@ -37,6 +37,20 @@ DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts this block in, and tells all of its threads whether it is the last of `blocks`. That one
+// sees what the others wrote before they arrived, and leaves the counter at zero again.
+DEVICE bool is_last_to_arrive(Address counter, uint32_t blocks) {
+  uint32_t before = UINT32_MAX;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
+  }
+  return __syncthreads_or(before == blocks - 1);
+}
+
 // Announces that this block runs, and so that its shared memory may be written.
 DEVICE void cluster_announce() {
 #if __CUDA_ARCH__ >= 900

@@ -33,6 +33,12 @@ DEVICE uint4 load_chunk(uint32_t from) {
   return chunk;
 }
 
+DEVICE void store_chunk(uint32_t to, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(chunk.x), "r"(chunk.y),
+               "r"(chunk.z), "r"(chunk.w)
+               : "memory");
+}
+
 // Copies one chunk, or writes zeros without reading.
 DEVICE void copy_chunk_async(uint32_t to, Address from, bool read) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -2,12 +2,12 @@
 //
 // Contract: out = W x + bias + residual, or silu(W x) * (U x), where x may be normalised first. In
 // f16 or bf16, with x and the weights' rows 16-byte aligned.
-// Tiling: a unit is two rows; gated, the gate's and up's. A block's two teams take turns at units,
-// and a team's warps at steps of 256 columns. One token needs one column of a tensor core's result,
-// so the lanes of each column are given another piece of x, and the sums lie on the diagonal.
+// Tiling: a unit is two rows; gated, the gate's and up's. Teams of `splits` warps take turns at
+// units, and a team's warps at steps of 256 columns. One token needs one column of a tensor core's
+// result, so the lanes of each column are given another piece of x, and the sums lie on the
+// diagonal.
 #include "linear/one_token.cuh"
 
-constexpr int TEAMS = 2, TEAM_WARPS = WARPS / TEAMS;
 constexpr int STEP_BYTES = 2 * 2 * VECTOR_STEP, STAGES = VECTOR_RING_BYTES / STEP_BYTES;
 
 // Starts to copy the token into shared memory, padded with zeros, and after it the norm's weight.
@@ -75,9 +75,10 @@ DEVICE void store_diagonals(const float (&sums)[4], float *rows) {
 }
 
 template <class T> DEVICE void vector(const LinearParams &p) {
-  __shared__ float sums_of_warp[TEAM_WARPS][VECTOR_ROWS];
+  __shared__ float sums_of_warp[VECTOR_TEAM_WARPS][VECTOR_ROWS];
   extern __shared__ __align__(16) char shared[];
-  const int team = warp_id() / TEAM_WARPS, member = warp_id() % TEAM_WARPS;
+  const int team_warps = p.splits, team_log2 = __ffs(team_warps) - 1, teams = WARPS >> team_log2;
+  const int team = warp_id() >> team_log2, member = warp_id() & (team_warps - 1);
   const int steps = ceil_div(p.columns, VECTOR_STEP), chunks = steps * VECTOR_STEP / CHUNK;
   const char *const lane_ring = shared + warp_id() * STAGES * STEP_BYTES + 16 * lane_id();
   auto *const staged = reinterpret_cast<Pack<T, CHUNK> *>(shared + WARPS * VECTOR_RING_BYTES);
@@ -88,9 +89,9 @@ template <class T> DEVICE void vector(const LinearParams &p) {
   const auto fetch = [&](int stage) {
     if (next_unit < share.units) {
       source.fetch(p, next_step, shared_address(lane_ring) + stage * STEP_BYTES);
-      next_step += TEAM_WARPS;
+      next_step += team_warps;
       if (next_step >= steps) {
-        next_step = member, next_unit += TEAMS;
+        next_step = member, next_unit += teams;
         source = Source(p, share.first_unit + next_unit);
       }
     }
@@ -102,11 +103,11 @@ template <class T> DEVICE void vector(const LinearParams &p) {
   normalize_token(p, staged, chunks);
 
 #pragma unroll 1
-  for (int unit = team, stage = 0; unit < share.units; unit += TEAMS) {
+  for (int unit = team, stage = 0; unit < share.units; unit += teams) {
     float sums[4] = {};
 #pragma unroll 1
     for (int step = member; step < steps;
-         step += TEAM_WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+         step += team_warps, stage = stage + 1 == STAGES ? 0 : stage + 1) {
       await_copies<STAGES - 1>();
       __syncwarp();
       const uint4 *rows = reinterpret_cast<const uint4 *>(lane_ring + stage * STEP_BYTES);
@@ -122,7 +123,8 @@ template <class T> DEVICE void vector(const LinearParams &p) {
   __syncthreads();
   share.write<T>(addend, [&](int row) {
     float sum = 0.f;
-    UNROLL for (const auto &of_warp : sums_of_warp) sum += of_warp[row];
+    UNROLL for (int w = 0; w < VECTOR_TEAM_WARPS; ++w) sum +=
+        w < team_warps ? sums_of_warp[w][row] : 0.f;
     return sum;
   });
 }

@@ -118,6 +118,7 @@ pub fn c_header() -> String {
         c_product_tilings(),
         c_batch_tilings(),
         c_tilings("DECODE", DECODE),
+        c_tilings("QKV_DECODE", QKV_DECODE),
         c_tilings("LATENT", LATENT),
         c_tilings("PREFILL", PREFILL),
         c_tilings("HOPPER_PREFILL", HOPPER_PREFILL),

@@ -45,6 +45,8 @@ shared_constants! {
     SCHEDULE_LONG = 1;
     /// Warps that share the columns of a latent row.
     LATENT_TEAM_WARPS = 3;
+    /// A group's queries, and the new key and value, in whole runs of eight rows.
+    QKV_DECODE_TILE_ROWS = 24;
     MERGE_THREADS = 256;
     MERGE_COLUMNS = 128;
     WIDE_MERGE_COLUMNS = 512;
@@ -60,6 +62,8 @@ shared_constants! {
     VECTOR_RING_BYTES = 4608;
     VECTOR_ROWS = 256;
     VECTOR_THREADS = 512;
+    /// The most warps that share a dense row.
+    VECTOR_TEAM_WARPS = 8;
     /// For packed weights a warp has its ring, 16 bytes a lane to trade digits in, and its sums.
     PACKED_VECTOR_BYTES = VECTOR_THREADS / 32 * (VECTOR_RING_BYTES + 16 * 32 + 4 * VECTOR_ROWS);
 
@@ -213,6 +217,8 @@ shared_structs! {
         partial_softmax: Ptr,
         /// A zeroed counter from which persistent blocks draw their next item.
         next_item: Ptr,
+        /// A zeroed counter for each slot and KV head, if the last part to end merges its context.
+        arrivals: Ptr,
         block_size: Divisor,
         /// Query heads for each KV head.
         group: Divisor,
@@ -248,6 +254,16 @@ shared_structs! {
         items: u32,
     }
 
+    /// Each sequence's new token is the last of its context, which gives its position and its slot.
+    QkvDecodeParams {
+        attention: AttentionParams,
+        parts: [QkvPart; 3],
+        /// As in `QkvParams`.
+        table: Ptr,
+        table_positions: u32,
+        interleaved: u32,
+    }
+
     LinearParams {
         /// The second, if there is one, is the `up` to the first's gate.
         weights: [Ptr; 2],
@@ -263,7 +279,8 @@ shared_structs! {
         tokens: i32,
         rows: i32,
         columns: i32,
-        /// Blocks that share the same weight rows, by tokens or (in `batch.cu`) by columns.
+        /// Blocks that share the same weight rows, by tokens or (in `batch.cu`) by columns. In
+        /// `vector.cu`, warps that do: a power of two.
         splits: u32,
         /// Whether no kernel that may still run writes the weights, so they may be read early.
         weights_settled: u32,

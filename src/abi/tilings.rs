@@ -1,6 +1,6 @@
 //! The shapes in which the attention and linear kernels are compiled.
 
-use super::params::{LATENT_TEAM_WARPS, RECORD_WORDS};
+use super::params::{LATENT_TEAM_WARPS, QKV_DECODE_TILE_ROWS, RECORD_WORDS};
 
 /// One compiled shape of an attention kernel. Narrower heads run in it, padded with zeros.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,12 @@ const fn decode(key_dim: u32, value_dim: u32, warps: u32, stages: u32) -> Tiling
     let stage = tile_bytes(keys, key_dim) + tile_bytes(keys, value_dim);
     let shared_bytes = tile_bytes(rows, key_dim) + stages * stage;
     Tiling { key_dim, value_dim, rows, keys, threads: 32 * warps, stages, shared_bytes }
+}
+
+const fn qkv_decode(dim: u32, warps: u32, stages: u32) -> Tiling {
+    let tiling = decode(dim, dim, warps, stages);
+    let new_rows = tile_bytes(QKV_DECODE_TILE_ROWS - tiling.rows, dim);
+    Tiling { shared_bytes: tiling.shared_bytes + new_rows, ..tiling }
 }
 
 const fn latent(teams: u32, stages: u32) -> Tiling {
@@ -70,6 +76,14 @@ pub const DECODE: &[Tiling] = &[
     decode(128, 128, 4, 2),
     decode(192, 128, 4, 2),
     decode(256, 256, 2, 2),
+];
+/// Each fits a multiprocessor beside a block of the linear kernel before it.
+pub const QKV_DECODE: &[Tiling] = &[
+    qkv_decode(64, 4, 6),
+    qkv_decode(96, 4, 3),
+    qkv_decode(128, 4, 3),
+    qkv_decode(128, 4, 2),
+    qkv_decode(256, 2, 2),
 ];
 pub const LATENT: &[Tiling] = &[latent(2, 3), latent(1, 5)];
 pub const PREFILL: &[Tiling] = &[

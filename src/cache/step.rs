@@ -1,7 +1,11 @@
 use super::{PagedKvCache, metadata::Metadata, sequences::Growth, storage::Layer};
+use crate::ops::attention;
 use crate::paged::{self, PagedBatch};
-use crate::spec::{Check, attention::AttentionOptions, norm::RmsNorm, rope_table::RopeTable};
+use crate::spec::attention::{AttentionCall, AttentionOptions};
+use crate::spec::qkv::{QkvCall, Rotation, Store};
+use crate::spec::{Check, norm::RmsNorm, rope_table::RopeTable};
 use candle_core::{Result, Tensor};
+use tracing::trace_span;
 
 /// One forward pass over new tokens of several sequences.
 ///
@@ -69,13 +73,15 @@ impl<'a> Step<'a> {
         v: &Tensor,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
+        let _span = trace_span!("attend").entered();
         let layer = self.head_layer(layer)?;
-        paged::reshape_and_cache(k, v, &layer.keys, &layer.values, &self.metadata.slots)?;
-        self.attend_stored(layer, q, options)
+        let store = self.store(layer);
+        let qkv = QkvCall::store(k, v, store)?;
+        attention::store_and_run(&qkv, store, self.attention(layer, q, options)?)
     }
 
     /// [`attend`](Self::attend) from a packed projection, with QK-norm and RoPE in the same launch
-    /// as the store. See [`paged::rope_and_cache`].
+    /// as the store. See [`paged::rope_and_cache`]. On CUDA, all of a decode step is one launch.
     pub fn attend_qkv(
         &self,
         layer: usize,
@@ -84,10 +90,12 @@ impl<'a> Step<'a> {
         rope: &RopeTable,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        let (layer, Metadata { positions, slots, .. }) = (self.head_layer(layer)?, &self.metadata);
-        let q =
-            paged::rope_and_cache(qkv, norms, rope, positions, &layer.keys, &layer.values, slots)?;
-        self.attend_stored(layer, &q, options)
+        let _span = trace_span!("attend_qkv").entered();
+        let layer = self.head_layer(layer)?;
+        let (store, rotation) =
+            (self.store(layer), Rotation { table: rope, positions: self.positions() });
+        let qkv = QkvCall::packed(qkv, norms, rotation, store)?;
+        attention::store_and_run(&qkv, store, self.attention(layer, &qkv.parts[0].source, options)?)
     }
 
     /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
@@ -117,7 +125,8 @@ impl<'a> Step<'a> {
         q: &Tensor,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        self.attend_stored(self.latent_layer(layer)?.0, q, options)
+        let _span = trace_span!("attend_latent").entered();
+        attention::run(&self.attention(self.latent_layer(layer)?.0, q, options)?)
     }
 
     /// Makes the step's tokens part of their sequences.
@@ -125,12 +134,16 @@ impl<'a> Step<'a> {
         self.cache.sequences.commit(std::mem::take(&mut self.growth));
     }
 
-    fn attend_stored(
+    fn store<'b>(&'b self, layer: &'b Layer) -> Store<'b> {
+        Store { caches: [&layer.keys, &layer.values], slots: &self.metadata.slots }
+    }
+
+    fn attention(
         &self,
         layer: &Layer,
         q: &Tensor,
         options: &AttentionOptions,
-    ) -> Result<Tensor> {
+    ) -> Result<AttentionCall<'_>> {
         let Metadata { block_tables, context_lens, query_starts, positions, .. } = &self.metadata;
         if q.dims().first() != Some(&positions.elem_count()) {
             return Err(CHECK.bad_shape(
@@ -144,7 +157,7 @@ impl<'a> Step<'a> {
             known_query_lens: Some(&self.growth.counts),
             ..PagedBatch::new(block_tables, context_lens).workspace(&self.cache.workspace)
         };
-        paged::paged_attention_with(q, &layer.keys, &layer.values, &batch, options)
+        AttentionCall::paged(q, [&layer.keys, &layer.values], &batch, options)
     }
 
     fn layer(&self, index: usize) -> Result<&Layer> {

@@ -14,7 +14,7 @@ use candle_core::{Storage, op::BackpropOp};
 use cudarc::driver::result::malloc_sync;
 use cudarc::driver::sys::{self, CUlaunchAttribute, CUlaunchAttributeID, CUresult};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, SyncOnDrop};
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 pub const OUT_OF_MEMORY: &str = "the GPU is out of memory. Use a smaller batch, cache or dtype, \
                                  or stop whatever else is using it";
@@ -102,11 +102,42 @@ pub struct Grid {
     pub threads: u32,
     pub shared_bytes: u32,
     pub cluster: u32,
+    paired: bool,
+}
+
+thread_local! {
+    /// The stream of this thread's latest launch, if that was [paired](Grid::paired). Only speed
+    /// depends on it.
+    static PAIRED_STREAM: Cell<Option<sys::CUstream>> = const { Cell::new(None) };
 }
 
 impl Grid {
     pub fn new(blocks: usize, threads: u32) -> Self {
-        Self { blocks, threads, shared_bytes: 0, cluster: 1 }
+        Self { blocks, threads, shared_bytes: 0, cluster: 1, paired: false }
+    }
+
+    pub fn shared(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    pub fn in_clusters(self, cluster: u32) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// The grid of a kernel for one token. Such kernels follow each other within microseconds, two
+    /// to a multiprocessor, so that one loads while the other works.
+    ///
+    /// Each has a block on every multiprocessor, and all blocks are of one size. So a new block fits
+    /// just where one from the launch before last has ended. Otherwise some multiprocessors get two
+    /// blocks of one launch, in that and in every later launch, and all the others wait for them.
+    /// For the same reason it starts early only behind another like it.
+    pub fn paired(self, gpu: &Gpu, kernel: &Kernel) -> Self {
+        Self {
+            blocks: self.blocks.next_multiple_of(gpu.multiprocessors),
+            shared_bytes: self.shared_bytes.max(kernel.half_shared_bytes),
+            paired: true,
+            ..self
+        }
     }
 }
 
@@ -186,12 +217,14 @@ impl<'a> Launcher<'a> {
         let Ok(blocks @ 1..) = i32::try_from(grid.blocks) else {
             bail!("a launch of {} blocks is more than CUDA allows; split the input", grid.blocks)
         };
+        let paired_stream = grid.paired.then(|| self.stream.cu_stream());
+        let starts_early = PAIRED_STREAM.replace(paired_stream) == paired_stream || !grid.paired;
         // SAFETY: these are plain C data, for which zeros are valid.
         let mut attributes: [CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
         // Every kernel waits for the one before it by itself: see `await_previous_kernel`.
         attributes[0].id =
             CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        attributes[0].value.programmaticStreamSerializationAllowed = starts_early.into();
         attributes[1].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
         attributes[1].value.clusterDim.x = grid.cluster;
         attributes[1].value.clusterDim.y = 1;

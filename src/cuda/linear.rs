@@ -18,9 +18,7 @@ const LARGE_WEIGHTS: usize = 1 << 21;
 const MAX_PACKED_TOKENS: usize = 96;
 /// The dense one-token kernel's shared memory: its rings, and what it declares itself.
 const RINGS_BYTES: usize = (VECTOR_THREADS / 32 * abi::VECTOR_RING_BYTES) as usize;
-const DECLARED_BYTES: usize = 8 * 4 * abi::VECTOR_ROWS as usize + 128;
-/// It takes at least this much for the token, so that exactly two blocks fit a multiprocessor.
-const MIN_STAGED_BYTES: usize = 32 << 10;
+const DECLARED_BYTES: usize = (4 * abi::VECTOR_TEAM_WARPS * abi::VECTOR_ROWS) as usize + 128;
 
 /// A kernel with its grid.
 struct Variant {
@@ -50,9 +48,8 @@ fn vector_bytes(call: &ProductCall, gpu: &Gpu) -> Option<u32> {
     }
     let padded = call.matrix.columns.next_multiple_of(abi::VECTOR_STEP as usize);
     let staged = 2 * padded * (1 + usize::from(call.norm.is_some()));
-    let room = gpu.max_shared_bytes - DECLARED_BYTES;
-    let fits = call.tokens() == 1 && RINGS_BYTES + staged <= room;
-    fits.then_some(room.min(RINGS_BYTES + staged.max(MIN_STAGED_BYTES)) as u32)
+    let fits = call.tokens() == 1 && DECLARED_BYTES + RINGS_BYTES + staged <= gpu.max_shared_bytes;
+    fits.then_some((RINGS_BYTES + staged) as u32)
 }
 
 /// The tiling of `batch.cu`, with its index, if that kernel takes this call.
@@ -122,15 +119,16 @@ fn variant(call: &ProductCall, gpu: &Gpu) -> Result<Variant> {
     let blocks_of = |block_rows: usize| rows.div_ceil(block_rows / call.matrices().count());
 
     if let Some(shared_bytes) = vector_bytes(call, gpu) {
-        let (module, most_bytes) = match packed {
-            Some(_) => ("packed_vector", shared_bytes),
-            None => ("vector", (gpu.max_shared_bytes - DECLARED_BYTES) as u32),
-        };
+        let module = if packed.is_some() { "packed_vector" } else { "vector" };
         let name = format!("vector_{dtype}_{format}");
-        let kernel = gpu.kernel(module, &name, VECTOR_THREADS, most_bytes)?;
-        let blocks = blocks_of(abi::VECTOR_ROWS as usize).next_multiple_of(gpu.multiprocessors);
-        let grid = Grid { shared_bytes, ..Grid::new(blocks, VECTOR_THREADS) };
-        return Ok(Variant { kernel, grid, splits: 1 });
+        let kernel = gpu.kernel(module, &name, VECTOR_THREADS, shared_bytes)?;
+        let grid = Grid::new(blocks_of(abi::VECTOR_ROWS as usize), VECTOR_THREADS);
+        let grid = grid.shared(shared_bytes).paired(gpu, &kernel);
+        // A warp's share of a dense row should fit its ring, where that leaves warps for other rows.
+        let ring_columns = abi::VECTOR_RING_BYTES as usize / 4;
+        let splits =
+            columns.div_ceil(ring_columns).next_power_of_two().min(abi::VECTOR_TEAM_WARPS as usize);
+        return Ok(Variant { kernel, grid, splits });
     }
     if let Some((index, tiling)) = batch_tiling(call, gpu) {
         let (threads, shared_bytes) = (tiling.threads as u32, tiling.shared_bytes as u32);
@@ -140,12 +138,8 @@ fn variant(call: &ProductCall, gpu: &Gpu) -> Result<Variant> {
         let wanted_blocks = gpu.multiprocessors * if packed.is_some() { 4 } else { 3 } / 2;
         let most = columns.div_ceil(2 * tiling.columns).min(abi::MAX_CLUSTER as usize);
         let splits = (wanted_blocks / blocks_of(tiling.rows)).clamp(1, most);
-        let (blocks, cluster) = (blocks_of(tiling.rows) * splits, splits as u32);
-        return Ok(Variant {
-            kernel,
-            grid: Grid { blocks, threads, shared_bytes, cluster },
-            splits,
-        });
+        let grid = Grid::new(blocks_of(tiling.rows) * splits, threads).shared(shared_bytes);
+        return Ok(Variant { kernel, grid: grid.in_clusters(splits as u32), splits });
     }
     let ProductTiling { tiles, tokens, .. } = choose_tiling(call, gpu.multiprocessors)?;
     let name = format!("product_{dtype}_{format}_{tiles}_{tokens}");

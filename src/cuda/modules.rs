@@ -11,8 +11,8 @@ use cudarc::nvrtc::Ptx;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// The shared memory that a kernel may have without asking.
-const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+/// The shared memory that the driver takes for each block.
+const RESERVED_SHARED_BYTES: usize = 1 << 10;
 
 struct Image {
     name: &'static str,
@@ -40,6 +40,8 @@ pub struct Kernel {
     pub function: CudaFunction,
     /// Blocks that the whole GPU holds at once, at the size with which it was first asked for.
     pub resident_blocks: usize,
+    /// The dynamic shared memory with which a block takes exactly half of a multiprocessor's.
+    pub half_shared_bytes: u32,
 }
 
 /// A panic elsewhere cannot leave a table of loaded code half changed.
@@ -101,17 +103,20 @@ impl Gpu {
         }
         self.context.bind_to_thread().w()?;
         let function = self.module(module)?.load_function(name).w()?;
-        if shared_bytes > DEFAULT_SHARED_BYTES {
+        let declared = function.shared_size_bytes().w()? as usize;
+        if shared_bytes > 0 {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            function.set_attribute(limit, shared_bytes as i32).w()?;
+            function.set_attribute(limit, (self.max_shared_bytes - declared) as i32).w()?;
         }
+        let half = (self.max_shared_bytes - RESERVED_SHARED_BYTES) / 2;
         let each = function.occupancy_max_active_blocks_per_multiprocessor(
             threads,
             shared_bytes as usize,
             None,
         );
         let resident_blocks = each.w()?.max(1) as usize * self.multiprocessors;
-        let kernel = Arc::new(Kernel { function, resident_blocks });
+        let half_shared_bytes = half.saturating_sub(declared) as u32;
+        let kernel = Arc::new(Kernel { function, resident_blocks, half_shared_bytes });
         kernels.insert(name.into(), kernel.clone());
         Ok(kernel)
     }

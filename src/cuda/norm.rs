@@ -50,7 +50,7 @@ impl Plan {
         };
         let cluster = if clustered { slices as u32 } else { 1 };
         let grid =
-            Grid { cluster, ..Grid::new(rows.div_ceil(block / threads) * slices, block as u32) };
+            Grid::new(rows.div_ceil(block / threads) * slices, block as u32).in_clusters(cluster);
         let scratch = (slices > 1 && !clustered).then(|| queue.scratch(2 * rows * slices));
         Ok((Self { tiling, grid, packing }, scratch.transpose()?))
     }

@@ -2,10 +2,10 @@ use super::launch::{Grid, Launcher, Queue, start_of};
 use super::views::{self, Packing, dtype_code};
 use crate::abi::{Divisor, Heads, QKV_HEADS, QKV_THREADS, QkvParams, QkvPart};
 use crate::inputs::{CachesMut, Inputs};
-use crate::spec::qkv::QkvCall;
+use crate::spec::qkv::{Part, QkvCall};
 use candle_core::{CudaStorage, DType, Layout, Result};
 
-fn packing(call: &QkvCall) -> Packing {
+pub fn packing(call: &QkvCall) -> Packing {
     let mut packing = Packing::new(call.parts[0].source.dtype());
     for part in &call.parts {
         packing.tensors([&part.source].into_iter().chain(part.norm.map(|norm| norm.weight())));
@@ -24,6 +24,21 @@ fn cache_views<'a>(
     let values = caches.values.map_or(Ok(keys), |values| launcher.write(values))?;
     let view = |base, layout| views::heads(base + start_of(layout, dtype), layout, dtype);
     Ok([view(keys, caches.layouts[0]), view(values, caches.layouts[1])])
+}
+
+/// All of a part but where it goes.
+pub fn describe_source(launcher: &mut Launcher, call: &QkvCall, part: &Part) -> Result<QkvPart> {
+    let [_, heads, dim] = part.dims();
+    let columns = call.rotation.filter(|_| part.rotated).map_or(0..0, |r| r.table.columns(dim));
+    Ok(QkvPart {
+        source: launcher.heads(&part.source)?,
+        norm: launcher.norm_weight(part.norm)?,
+        heads: heads as u32,
+        dim: dim as u32,
+        rotary_start: columns.start as u32,
+        rotary_dim: columns.len() as u32,
+        ..QkvPart::default()
+    })
 }
 
 /// Returns the parts that go to no cache, if there are any.
@@ -50,22 +65,16 @@ pub fn qkv(
     for (part, params) in call.parts.iter().zip(&mut parts) {
         let [_, heads, dim] = part.dims();
         let cache = part.cache.zip(caches).map(|(which, caches)| caches[which]);
-        let columns = call.rotation.filter(|_| part.rotated).map_or(0..0, |r| r.table.columns(dim));
         *params = QkvPart {
-            source: launcher.heads(&part.source)?,
             destination: cache.unwrap_or(views::heads(
                 out,
                 &Layout::contiguous(part.source.shape()),
                 dtype,
             )),
-            norm: launcher.norm_weight(part.norm)?,
-            heads: heads as u32,
-            dim: dim as u32,
-            rotary_start: columns.start as u32,
-            rotary_dim: columns.len() as u32,
             first_group: groups as u32,
             cached: cache.is_some().into(),
             destination_dtype: dtype_code(if cache.is_some() { cache_dtype } else { dtype }),
+            ..describe_source(&mut launcher, call, part)?
         };
         if cache.is_none() {
             out += (part.source.elem_count() * dtype.size_in_bytes()) as u64;

@@ -1,5 +1,6 @@
 use super::kernel;
 use crate::spec::attention::AttentionCall;
+use crate::spec::qkv::{QkvCall, Store};
 use crate::{dispatch, reference};
 use candle_core::{Result, Tensor};
 use tracing::trace_span;
@@ -8,6 +9,26 @@ kernel!(AttentionCall<'_>, attention::attention, |call| AttentionCall::tensors(c
 
 pub(crate) fn run(call: &AttentionCall) -> Result<Tensor> {
     dispatch::run(call, &call.query, call.result_shape(), || reference::attention::evaluate(call))
+}
+
+/// A step of a `PagedKvCache`: runs `qkv`, and then attends from its queries if it has any, or else
+/// from `call`'s. On CUDA a decode step is one launch.
+pub(crate) fn store_and_run(
+    qkv: &QkvCall,
+    store: Store,
+    mut call: AttentionCall,
+) -> Result<Tensor> {
+    #[cfg(feature = "cuda")]
+    if !dispatch::needs_reference(&call.tensors())
+        && let Some(joined) = crate::cuda::attention::QkvDecode::new(qkv, &call)?
+    {
+        let launch = |inputs: &crate::inputs::Inputs<_>| joined.launch(inputs);
+        return dispatch::run_joined(&joined.tensors(), call.result_shape(), launch);
+    }
+    if let Some(query) = super::qkv::run_storing(qkv, store)? {
+        call.query = query.reshape(call.query.shape())?;
+    }
+    run(&call)
 }
 
 /// `softmax(q kᵀ * scale + mask) v`, without ever holding the scores.

@@ -1,7 +1,7 @@
 //! Scratch memory that outlives a call.
 
 use candle_core::Tensor;
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 /// Scratch memory for attention, owned by the caller and reused from call to call.
 ///
@@ -15,6 +15,8 @@ use std::cell::RefCell;
 pub struct Workspace {
     /// Oldest and smallest first.
     buffers: RefCell<Vec<Tensor>>,
+    /// Zeros, which every kernel that counts in them leaves as zeros.
+    counters: OnceCell<Tensor>,
 }
 
 impl Workspace {
@@ -25,7 +27,20 @@ impl Workspace {
 
     /// The device memory that it holds.
     pub fn bytes(&self) -> usize {
-        self.buffers.borrow().iter().map(|buffer| 4 * buffer.elem_count()).sum()
+        let buffers = self.buffers.borrow();
+        buffers.iter().chain(self.counters.get()).map(|buffer| 4 * buffer.elem_count()).sum()
+    }
+
+    /// `make` is asked for them until it gives them.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn counters(
+        &self,
+        make: impl FnOnce() -> candle_core::Result<Option<Tensor>>,
+    ) -> candle_core::Result<Option<&Tensor>> {
+        Ok(match self.counters.get() {
+            None => make()?.map(|zeros| self.counters.get_or_init(|| zeros)),
+            counters => counters,
+        })
     }
 
     #[cfg(feature = "cuda")]

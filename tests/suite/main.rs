@@ -5,6 +5,7 @@
 mod support;
 
 mod cache;
+mod decode_step;
 mod gguf;
 mod graphs;
 #[cfg(feature = "cuda")]

@@ -88,6 +88,7 @@ extern "C" __global__ void late_copy(const short *from, short *to, int count) {
 
 #[test]
 fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
+    use candle_fused::{AttentionOptions, CacheConfig, PagedKvCache, RopeConfig, RopeTable};
     use candle_fused::{GatedLinear, Linear, RmsNorm, Sampling, Weight, lowbit::Format};
     use cudarc::driver::{LaunchConfig, PushKernelArg};
     let _gpu = own_gpu();
@@ -118,7 +119,17 @@ fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
     let gated = |x: &Tensor, tokens| {
         GatedLinear::new(packed.clone(), packed.clone())?.forward(&x.narrow(0, 0, tokens)?)
     };
-    let consumers: [Op; 18] = [
+    // Nothing may come between the late kernel and the step's, so the step has begun already.
+    let config = CacheConfig::gqa(1, 1, 128).num_blocks(1);
+    let mut cache = PagedKvCache::new(config, DType::F16, device)?;
+    let (seq, rope) =
+        (cache.add_sequence(), RopeTable::new(&RopeConfig::new(128, 1e4), 1, device)?);
+    let step = cache.begin_step(&[(seq, 1)])?;
+    let consumers: [Op; 19] = [
+        &|x| {
+            let (qkv, options) = (x.narrow(0, 0, 6)?.unsqueeze(0)?, AttentionOptions::new(0.1));
+            step.attend_qkv(0, &qkv, Some((&norm, &norm)), &rope, &options)
+        },
         &|x| norm.forward(x),
         &ops::softmax_last_dim,
         &ops::swiglu,

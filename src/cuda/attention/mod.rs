@@ -1,4 +1,7 @@
 mod plan;
+mod qkv_decode;
+
+pub use qkv_decode::QkvDecode;
 
 use super::launch::{Grid, Launcher, Queue};
 use super::views::dtype_code;
@@ -80,11 +83,11 @@ fn describe(launcher: &mut Launcher, call: &AttentionCall, out: Ptr) -> Result<A
     })
 }
 
-fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams, counter: Ptr) -> Result<()> {
+fn pass_params(pass: &Pass, common: AttentionParams) -> Result<AttentionParams> {
     let Ok(items) = i32::try_from(pass.items) else {
         bail!("attention over {} tiles is more than one launch takes; split the batch", pass.items)
     };
-    let mut params = AttentionParams {
+    Ok(AttentionParams {
         schedule: pass.schedule,
         row_tiles: pass.row_tiles as i32,
         value_slices: pass.value_slices as i32,
@@ -92,11 +95,15 @@ fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams, counter: 
         min_split_keys: pass.min_split_keys as i32,
         section_heads: pass.section_heads as i32,
         items: items as u32,
+        next_item: if pass.items > pass.grid.blocks { common.next_item } else { 0 },
         ..common
-    };
-    if pass.items > pass.grid.blocks {
-        params.next_item = counter;
-        launcher.zero_word(counter)?;
+    })
+}
+
+fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams) -> Result<()> {
+    let params = pass_params(pass, common)?;
+    if params.next_item != 0 {
+        launcher.zero_word(params.next_item)?;
     }
     launcher.launch(&pass.kernel, pass.grid, &params)?;
     if pass.split_slots == 0 {
@@ -128,12 +135,16 @@ fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
     launcher.run("merge", kernel, Grid::new(split_seqs * blocks, MERGE_THREADS), &params)
 }
 
-pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
-    let queue = Queue::new(inputs, &call.query)?;
-    let same_storage = std::ptr::eq(inputs.storage(&call.keys)?, inputs.storage(&call.values)?);
-    let plan = Plan::new(&queue.gpu, call, same_storage)?;
-    let layout = ScratchLayout::new(call, &plan);
-    let scratch = layout.as_ref().map(|layout| layout.buffer(&queue, call)).transpose()?;
+/// Makes the scratch and the result, and calls `launch` with what all of a plan's passes share.
+fn with_buffers(
+    queue: &Queue,
+    call: &AttentionCall,
+    inputs: &Inputs<CudaStorage>,
+    plan: &Plan,
+    launch: impl FnOnce(&mut Launcher, AttentionParams) -> Result<()>,
+) -> Result<CudaStorage> {
+    let layout = ScratchLayout::new(call, plan);
+    let scratch = layout.as_ref().map(|layout| layout.buffer(queue, call)).transpose()?;
     let scratch = scratch.as_ref().map(|tensor| tensor.storage_and_layout().0);
     let mut result = queue.allocate(call.query.dtype(), call.result_shape().iter().product())?;
 
@@ -141,15 +152,22 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<C
     let out = launcher.write(&mut result)?;
     let mut params = describe(&mut launcher, call, out)?;
     params.short_len = plan.short_len as i32;
-    let mut counter = 0;
     if let (Some(layout), Some(storage)) = (layout, scratch.as_deref()) {
-        counter = launcher.scratch(storage)?;
-        params.partial_values = counter + 4 * layout.partial_values as u64;
-        params.partial_softmax = counter + 4 * layout.partial_softmax as u64;
+        params.next_item = launcher.scratch(storage)?;
+        params.partial_values = params.next_item + 4 * layout.partial_values as u64;
+        params.partial_softmax = params.next_item + 4 * layout.partial_softmax as u64;
     }
-    for pass in [&plan.long, &plan.short].into_iter().flatten() {
-        run_pass(&launcher, pass, params, counter)?;
-    }
+    launch(&mut launcher, params)?;
     drop(launcher);
     Ok(result)
+}
+
+pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    let queue = Queue::new(inputs, &call.query)?;
+    let same_storage = std::ptr::eq(inputs.storage(&call.keys)?, inputs.storage(&call.values)?);
+    let plan = Plan::new(&queue.gpu, call, same_storage)?;
+    with_buffers(&queue, call, inputs, &plan, |launcher, params| {
+        let mut passes = [&plan.long, &plan.short].into_iter().flatten();
+        passes.try_for_each(|pass| run_pass(launcher, pass, params))
+    })
 }

@@ -14,6 +14,10 @@ const SHORT_ROWS: usize = 64;
 const MAX_SPLIT_SEQS: usize = 1024;
 /// A part with fewer keys costs more to merge than it saves.
 const MIN_SPLIT_KEYS: usize = 64;
+/// The same for `qkv_decode.cu`, whose blocks have their first keys at hand when they start.
+const MIN_QKV_DECODE_KEYS: usize = 192;
+/// The most parts, over all KV heads, that a launch can merge by itself.
+pub const ARRIVAL_COUNTERS: usize = 1024;
 
 /// A kernel, before it is given its share of the work.
 struct Variant {
@@ -59,11 +63,37 @@ impl Plan {
             && call.sizes.value_dim <= call.sizes.key_dim;
         let planner = Planner { gpu, call, sizes: call.sizes, tier: best_tier(gpu, call), latent };
         let (short_len, any_long) = planner.divide_batch();
+        let short = || -> Result<Pass> {
+            let variant = planner.variant(Some(short_len * call.sizes.group()))?;
+            Ok(planner.short_pass(variant, short_len, MIN_SPLIT_KEYS, usize::MAX))
+        };
         Ok(Self {
             short_len,
-            short: (short_len > 0).then(|| planner.short_pass(short_len)).transpose()?,
+            short: (short_len > 0).then(short).transpose()?,
             long: any_long.then(|| planner.long_pass()).transpose()?,
         })
+    }
+
+    /// One pass of `qkv_decode.cu`, if it takes these shapes.
+    pub fn qkv_decode(gpu: &Gpu, call: &AttentionCall) -> Result<Option<Self>> {
+        let (sizes, tier) = (call.sizes, best_tier(gpu, call));
+        let planner = Planner { gpu, call, sizes, tier, latent: false };
+        let one_query = call.batch.is_some_and(|batch| batch.query_starts.is_none());
+        let fits = |(_, tiling): &(usize, Tiling)| {
+            planner.fits(tiling) && (1..=tiling.rows as usize).contains(&sizes.group())
+        };
+        let found = abi::QKV_DECODE.iter().copied().enumerate().find(fits);
+        let Some((index, tiling)) = found.filter(|_| one_query && tier >= KernelTier::Mma) else {
+            return Ok(None);
+        };
+        let variant = planner.load_tuned("qkv_decode", index, tiling)?;
+        let alone = sizes.seqs == 1;
+        let max_blocks = ARRIVAL_COUNTERS.min(if alone { gpu.multiprocessors } else { usize::MAX });
+        let mut pass = planner.short_pass(variant, 1, MIN_QKV_DECODE_KEYS, max_blocks);
+        if alone {
+            pass.grid = pass.grid.paired(gpu, &pass.kernel);
+        }
+        Ok(Some(Self { short_len: 1, short: Some(pass), long: None }))
     }
 }
 
@@ -110,7 +140,7 @@ impl Planner<'_> {
     fn variant(&self, short_rows: Option<usize>) -> Result<Variant> {
         use KernelTier::{Hopper, Mma};
         let long = short_rows.is_none();
-        let AttentionSizes { key_dim, value_dim, .. } = self.sizes;
+        let key_dim = self.sizes.key_dim;
         let few_blocks = self.sizes.seqs * self.sizes.kv_heads <= self.gpu.multiprocessors;
         // A kernel for much wider heads would spend most of its time on padding.
         let snug =
@@ -130,26 +160,32 @@ impl Planner<'_> {
             let fits = |(_, t): &(usize, &Tiling)| {
                 // Decode blocks of eight warps fill a multiprocessor, and pay only when blocks are few.
                 let idle_warps = module == "decode" && t.threads > 128 && !few_blocks;
-                key_dim <= t.key_dim as usize
-                    && value_dim <= t.value_dim as usize
-                    && t.shared_bytes as usize <= self.gpu.max_shared_bytes
-                    && !idle_warps
+                self.fits(t) && !idle_warps
             };
             let found = tilings.iter().enumerate().find(fits);
             let Some((index, &tiling)) = found.filter(|(_, t)| tier < Hopper || snug(t)) else {
                 continue;
             };
-            let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
-            let (dtype, scores) =
-                (self.call.query.dtype().as_str(), if adjusted { "adjusted" } else { "plain" });
-            let name = format!("{module}_{dtype}_{index}_{scores}");
-            return self.load(module, &name, tiling);
+            return self.load_tuned(module, index, tiling);
         }
         self.load(
             "general",
             &format!("general_{}", self.call.keys.dtype().as_str()),
             abi::GENERAL[0],
         )
+    }
+
+    fn fits(&self, tiling: &Tiling) -> bool {
+        self.sizes.key_dim <= tiling.key_dim as usize
+            && self.sizes.value_dim <= tiling.value_dim as usize
+            && tiling.shared_bytes as usize <= self.gpu.max_shared_bytes
+    }
+
+    fn load_tuned(&self, module: &'static str, index: usize, tiling: Tiling) -> Result<Variant> {
+        let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
+        let (dtype, scores) =
+            (self.call.query.dtype().as_str(), if adjusted { "adjusted" } else { "plain" });
+        self.load(module, &format!("{module}_{dtype}_{index}_{scores}"), tiling)
     }
 
     fn load(&self, module: &'static str, name: &str, tiling: Tiling) -> Result<Variant> {
@@ -165,38 +201,49 @@ impl Planner<'_> {
             if variant.persistent { items.min(variant.kernel.resident_blocks) } else { items };
         Pass {
             kernel: variant.kernel,
-            grid: Grid { shared_bytes, ..Grid::new(blocks, threads) },
+            grid: Grid::new(blocks, threads).shared(shared_bytes),
             schedule,
             row_tiles,
             value_slices,
             split_slots: 0,
-            min_split_keys: MIN_SPLIT_KEYS.max(keys as usize),
+            min_split_keys: keys as usize,
             section_heads: 1,
             items,
         }
     }
 
-    fn short_pass(&self, short_len: usize) -> Result<Pass> {
-        let variant = self.variant(Some(short_len * self.sizes.group()))?;
+    /// A part has at least `min_keys` keys, and at most `max_blocks` blocks work on parts.
+    fn short_pass(
+        &self,
+        variant: Variant,
+        short_len: usize,
+        min_keys: usize,
+        max_blocks: usize,
+    ) -> Pass {
         let AttentionSizes { seqs, capacity, .. } = self.sizes;
         let row_tiles = (short_len * self.sizes.group()).div_ceil(variant.tiling.rows as usize);
         let mut pass = self.pass(variant, abi::SCHEDULE_SHORT, row_tiles);
+        pass.min_split_keys = pass.min_split_keys.max(min_keys);
 
         let longest = self
             .call
             .options
             .window
             .map_or(capacity, |w| capacity.min(w.saturating_add(short_len)));
-        let (most_parts, slots) =
-            (longest / pass.min_split_keys, pass.kernel.resident_blocks / pass.items);
+        let (most_parts, slots) = (
+            longest / pass.min_split_keys,
+            pass.kernel.resident_blocks.min(max_blocks) / pass.items,
+        );
         // Dense contexts are all alike, so the host can tell that none would be split.
         let fewest_slots = if self.call.batch.is_some() { 2 } else { 2 * seqs };
         if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {
             pass.split_slots = slots.min(most_parts * seqs);
         }
-        pass.items = pass.items.saturating_mul(seqs + pass.split_slots);
+        // A lone context is either split or whole.
+        let pieces = if seqs == 1 { pass.split_slots.max(1) } else { seqs + pass.split_slots };
+        pass.items = pass.items.saturating_mul(pieces);
         pass.grid.blocks = pass.items;
-        Ok(pass)
+        pass
     }
 
     fn long_pass(&self) -> Result<Pass> {

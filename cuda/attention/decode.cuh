@@ -1,0 +1,131 @@
+// The core of the kernels for few query rows.
+//
+// A block has 16 rows, one tensor-core tile. Its warps take turns at tiles of 16 keys, each through
+// a ring of its own in shared memory, so the loop has no barrier. They merge at the end.
+#pragma once
+#include "attention/online_softmax.cuh"
+#include "attention/pages.cuh"
+#include "attention/results.cuh"
+#include "common/mma.cuh"
+
+constexpr int WARP_KEYS = 16;
+
+// A warp's result, which takes the place of its ring. The padding spreads rows over the banks.
+template <class Shape> struct WarpResult {
+  alignas(16) float values[Shape::ROWS][Shape::VALUE_DIM + 8];
+  ExpSum softmax[Shape::ROWS];
+};
+
+template <class T, class Shape, int RING_BYTES>
+DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *rings) {
+  constexpr int WARPS = Shape::THREADS / WARP, QUADS = Shape::VALUE_DIM / 4;
+  const auto of_warp = [&](int warp) -> const WarpResult<Shape> & {
+    return *reinterpret_cast<const WarpResult<Shape> *>(rings + warp * RING_BYTES);
+  };
+  for (int i = threadIdx.x; i < work.rows * QUADS; i += Shape::THREADS) {
+    const int row = i / QUADS, column = i % QUADS * 4;
+    ExpSum total = ExpSum::empty();
+    UNROLL for (int w = 0; w < WARPS; ++w) total.max =
+        fmaxf(total.max, of_warp(w).softmax[row].max);
+    float values[4] = {};
+    UNROLL for (int w = 0; w < WARPS; ++w) {
+      const float factor = of_warp(w).softmax[row].factor_to(total.max);
+      const auto part = reinterpret_cast<const Pack<f32, 4> &>(of_warp(w).values[row][column]);
+      total.sum += factor * of_warp(w).softmax[row].sum;
+      UNROLL for (int j = 0; j < 4; ++j) values[j] += factor * part[j];
+    }
+    if (column < p.value_dim)
+      ResultRow(p, work, row, total, column == 0).store<T, 4>(column, values);
+  }
+}
+
+// One warp's share of a Work's keys.
+template <class Shape> struct WarpKeys {
+  using KeyTile = Tile<WARP_KEYS, Shape::KEY_DIM>;
+  using ValueTile = Tile<WARP_KEYS, Shape::VALUE_DIM>;
+  static constexpr int STAGES = Shape::STAGES, STAGE_BYTES = KeyTile::BYTES + ValueTile::BYTES;
+  static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
+  static constexpr int BLOCK_BYTES = Shape::THREADS / WARP * RING_BYTES;
+  static_assert(sizeof(WarpResult<Shape>) <= RING_BYTES);
+
+  const AttentionParams &p;
+  const Work &work;
+  char *const rings;
+  // Keys from here on are not read from the cache, and arrive as zeros.
+  const int end_stored;
+  const int warp = warp_id(), first_key = work.first_key + warp * WARP_KEYS;
+  const int steps = ceil_div(work.end_key - first_key, Shape::KEYS);
+  const uint32_t ring = shared_address(rings) + warp * RING_BYTES;
+  // The lower half of the warp finds the rows of K, and the upper half those of V.
+  const Heads cache = lane_id() < WARP_KEYS ? p.keys : p.values;
+  KeyPlace places[STAGES + 1];
+
+  DEVICE WarpKeys(const AttentionParams &p, const Work &work, char *rings, int end_stored)
+      : p(p), work(work), rings(rings), end_stored(end_stored) {
+    UNROLL for (int step = 0; step <= STAGES; ++step) places[step] = look_up(step);
+  }
+
+  // Commits STAGES groups of copies.
+  DEVICE void fill_ring() {
+    UNROLL for (int step = 0; step < STAGES; ++step) fetch(step, step, places[step]);
+  }
+
+  // The whole block calls this, once the queries are in. `amend(first_key, keys, values)` may
+  // change a step's tiles before they are used.
+  template <class T, bool ADJUSTED, class QueryTile, class Amend>
+  DEVICE void attend(QueryTile queries, Amend amend) {
+    OnlineSoftmax<ADJUSTED> softmax;
+    float out[1][Shape::VALUE_DIM / 8][4] = {};
+    KeyPlace next_place = places[STAGES];
+    for (int step = 0, stage = 0; step < steps;
+         ++step, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+      await_copies<STAGES - 1>();
+      __syncwarp();
+      const KeyTile keys{ring + stage * STAGE_BYTES};
+      const ValueTile values{keys.base + KeyTile::BYTES};
+      amend(first_key + step * Shape::KEYS, keys, values);
+      float scores[1][WARP_KEYS / 8][4] = {};
+      multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
+      if (softmax.step(p, work, 0, first_key + step * Shape::KEYS, scores[0]))
+        rescale(out[0], softmax.factor);
+      Fragment probabilities[1][1];
+      to_fragments<T>(probabilities[0], scores[0]);
+      multiply<T>(out, probabilities, values);
+      __syncwarp();
+      fetch(step + STAGES, stage, next_place);
+      next_place = look_up(step + STAGES + 1);
+    }
+
+    auto &mine = *reinterpret_cast<WarpResult<Shape> *>(rings + warp * RING_BYTES);
+    const int lane = lane_id();
+    ExpSum totals[2];
+    softmax.totals(p, totals);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = lane / 4 + 8 * half;
+      if (row >= work.rows) continue;
+      if (lane % 4 == 0) mine.softmax[row] = totals[half];
+      UNROLL for (int t = 0; t < Shape::VALUE_DIM / 8; ++t) {
+        reinterpret_cast<float2 &>(mine.values[row][8 * t + 2 * (lane % 4)]) = {
+            out[0][t][2 * half], out[0][t][2 * half + 1]};
+      }
+    }
+    __syncthreads();
+    merge_warps<T, Shape, RING_BYTES>(p, work, rings);
+  }
+
+private:
+  DEVICE KeyPlace look_up(int step) const {
+    return KeyPlace(p, work.seq, first_key + step * Shape::KEYS + lane_id() % WARP_KEYS,
+                    end_stored);
+  }
+
+  DEVICE void fetch(int step, int stage, KeyPlace place) const {
+    if (step < steps) {
+      const Address row = key_row(p, cache, work.kv_head, place);
+      const uint32_t to = ring + stage * STAGE_BYTES;
+      copy_rows_async<WARP_KEYS>(KeyTile{to}, 0, row, 0, p.key_dim);
+      copy_rows_async<WARP_KEYS>(ValueTile{to + KeyTile::BYTES}, 0, row, WARP_KEYS, p.value_dim);
+    }
+    commit_copies();
+  }
+};

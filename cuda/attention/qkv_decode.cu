@@ -1,0 +1,118 @@
+// A whole decode step of one layer: qkv.cu, decode.cu and merge.cu in one launch (sm_80).
+//
+// Contract: as decode.cu, with one query for each sequence and a group of at most 16 heads. A
+// sequence's new token is the last of its context. Its Q and K are optionally normalised and
+// rotated, and its K and V are stored. No kernel that may still run writes the tables, the lengths,
+// the RoPE table or the older keys, so those are read while the kernels ahead work.
+// Tiling: see decode.cuh. Each block prepares the heads that it needs, a unit (see rotary.cuh) to a
+// thread. The new K and V go straight into their tile, without a trip through the cache.
+#include "attention/decode.cuh"
+#include "attention/parts.cuh"
+#include "common/rotary.cuh"
+
+// Below the queries lie the new K and V.
+constexpr int KEY_ROW = 16, VALUE_ROW = 17;
+template <class Shape> using HeadTile = Tile<QKV_DECODE_TILE_ROWS, Shape::KEY_DIM>;
+
+// Waits for the kernel ahead, and fills the tile. The block that has the new key also stores it.
+template <class T, class Shape>
+DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work, HeadTile<Shape> tile) {
+  using Values = Pack<T, CHUNK>;
+  constexpr int LANES = Shape::KEY_DIM <= 64 ? 4 : Shape::KEY_DIM <= 128 ? 8 : 16;
+  const AttentionParams &p = params.attention;
+  const int position = work.sequence.context_len - 1, index = threadIdx.x % LANES;
+  const KeyPlace place(p, work, position);
+
+  // Which columns are rotated depends on the table alone, and is the same for Q and K.
+  const Unit<CHUNK> unit(params.parts[0], index, params.interleaved);
+  Pack<f32, CHUNK> cos, sin;
+  cos = sin = Pack<f32, CHUNK>::of([](int) { return NAN; });
+  if (unit.rotated && uint32_t(position) < params.table_positions) {
+    const uint32_t rotary_dim = params.parts[0].rotary_dim;
+    const Address at = params.table + (uint64_t(position) * rotary_dim + index * CHUNK) * 4;
+    cos = Pack<f32, CHUNK>::load(at);
+    sin = Pack<f32, CHUNK>::load(at + rotary_dim / 2 * 4);
+  }
+
+  int first = 0;
+#pragma unroll 1
+  do {
+    // 0, 1 and 2 are Q, K and V. Threads past those repeat V and keep nothing, so warps stay whole.
+    const int row = first + threadIdx.x / LANES, past_queries = row - work.rows;
+    const int which = min(max(past_queries + 1, 0), 2);
+    const QkvPart &part = params.parts[which];
+    const int head = which ? work.kv_head : work.kv_head * work.rows + row;
+    const Address source = head_address(part.source, 0, work.seq, head);
+    const bool normed = part.norm.data, rotated = unit.rotated && part.rotary_dim;
+    const bool stores = which && !place.absent() && place.in_range(p);
+    const Address slot = head_address(part.destination, place.block.low, place.offset, head);
+    if (normed && unit.present[0]) prefetch_line(part.norm.data + unit.packs[0] * Values::BYTES);
+    if (normed && unit.present[1]) prefetch_line(part.norm.data + unit.packs[1] * Values::BYTES);
+    await_previous_kernel();
+
+    Values x[2] = {}, weight[2] = {};
+    UNROLL for (int side = 0; side < 2; ++side) {
+      if (!unit.present[side]) continue;
+      x[side] = Values::load(source + unit.packs[side] * Values::BYTES);
+      if (normed) weight[side] = Values::load(part.norm.data + unit.packs[side] * Values::BYTES);
+    }
+    float y[2 * CHUNK];
+    UNROLL for (int j = 0; j < 2 * CHUNK; ++j) y[j] = x[j / CHUNK][j % CHUNK];
+    if (params.parts[0].norm.data) {
+      float squares = 0.f;
+      UNROLL for (float element : y) squares += element * element;
+      const float scale = rsqrtf(__fdividef(lanes_sum(squares, LANES), p.key_dim) + part.norm.eps);
+      UNROLL for (int j = 0; j < 2 * CHUNK; ++j) {
+        if (normed) y[j] = y[j] * scale * (weight[j / CHUNK][j % CHUNK] + part.norm.offset);
+      }
+    }
+    if (rotated) rotate_unit<CHUNK>(y, cos, sin, params.interleaved);
+
+    UNROLL for (int side = 0; side < 2; ++side) {
+      if (!unit.present[side] || past_queries >= 2) continue;
+      const Values pack = Values::of([&](int j) { return y[side * CHUNK + j]; });
+      const int tile_row = which ? KEY_ROW + past_queries : row;
+      store_chunk(tile.at(tile_row, 0, 0, unit.packs[side]), reinterpret_cast<const uint4 &>(pack));
+      if (stores) pack.store(slot + unit.packs[side] * Values::BYTES);
+    }
+    first += Shape::THREADS / LANES;
+  } while (first < work.rows + 2);
+}
+
+template <class T, class Shape, bool ADJUSTED>
+DEVICE void qkv_decode(const QkvDecodeParams &params) {
+  static_assert(HeadTile<Shape>::BYTES + WarpKeys<Shape>::BLOCK_BYTES == Shape::SHARED_BYTES);
+  extern __shared__ __align__(128) char shared[];
+  const AttentionParams &p = params.attention;
+
+  release_next_kernel();
+  const Work work = short_work(p, blockIdx.x, Shape::ROWS, WARP_KEYS);
+  // An idle block holds its place until the next kernel's have theirs: see `Grid::paired`.
+  if (work.rows <= 0) return await_previous_kernel();
+  const int new_key = work.sequence.context_len - 1;
+  WarpKeys<Shape> keys(p, work, shared + HeadTile<Shape>::BYTES, min(work.end_key, new_key));
+
+  // Rows past the group and columns past the head stay zero.
+  const HeadTile<Shape> heads{shared_address(shared)};
+  for (int at = 16 * threadIdx.x; at < heads.BYTES; at += 16 * Shape::THREADS) {
+    store_chunk(heads.base + at, {});
+  }
+  keys.fill_ring();
+  __syncthreads();
+  prepare_heads<T, Shape>(params, work, heads);
+  __syncthreads();
+
+  keys.template attend<T, ADJUSTED>(heads, [&](int first_key, auto key_tile, auto value_tile) {
+    const int row = new_key - first_key, chunk = lane_id();
+    if (row >= WARP_KEYS) return;
+    if (chunk < Shape::KEY_DIM / CHUNK) {
+      store_chunk(key_tile.at(row, 0, 0, chunk), load_chunk(heads.at(KEY_ROW, 0, 0, chunk)));
+      store_chunk(value_tile.at(row, 0, 0, chunk), load_chunk(heads.at(VALUE_ROW, 0, 0, chunk)));
+    }
+    __syncwarp();
+  });
+  if (work.slot != UNSPLIT) merge_if_last<T, Shape::THREADS>(p, work);
+}
+
+#define QKV_DECODE(...) ATTENTION_KERNELS(qkv_decode, QkvDecodeParams, __VA_ARGS__)
+QKV_DECODE_TILINGS(QKV_DECODE)
