@@ -25,6 +25,7 @@ class Timing:
     rate: float
     unit: str
     share: float | None
+    memory: int | None
 
 
 # By case, and then by who was timed.
@@ -38,7 +39,7 @@ def read(paths: Iterable[Path]) -> tuple[Results, Results]:
     for line in (line for path in paths for line in path.read_text().splitlines()):
         row = json.loads(line)
         results = cpu if row["hardware"].startswith("CPU") else gpu
-        timing = Timing(row["us"], row["rate"], row["unit"], row.get("share"))
+        timing = Timing(row["us"], row["rate"], row["unit"], row.get("share"), row.get("memory"))
         results.setdefault(row["name"], {})[row["who"]] = timing
     return gpu, cpu
 
@@ -83,6 +84,16 @@ def time_table(cases: Results) -> str:
 def model_table(cases: Results) -> str:
     rows = ([name, number(by[OURS].rate), peers(by, rates=True)] for name, by in cases.items())
     return table(["Model and work", "Tokens/s", "Peers (our speed over theirs)"], rows)
+
+
+def scaling_table(cases: Results) -> str:
+    def row(name: str, job: Timing) -> list[str]:
+        usual = next(iter(cases.values()))[OURS]
+        pairs = [(job.us, usual.us, 1e3), (job.memory or 0, usual.memory or 1, 1e9)]
+        return [name, *(f"{number(now / unit)} ({now / base:.1f} x)" for now, base, unit in pairs)]
+
+    rows = (row(name, by[OURS]) for name, by in cases.items())
+    return table(["Work", "A step, ms", "Memory, GB"], rows)
 
 
 def linear_table(results: Results) -> str:
@@ -141,9 +152,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="output of --json")
     gpu, cpu = read(parser.parse_args().files)
+    models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
     tables = {
         "ceilings": ceiling_table(gpu),
-        "models": model_table(group(gpu, "model ")),
+        "models": model_table(models),
+        "scaling": scaling_table(group(gpu, "model scaled 1B ")),
         "attention": kernel_table(group(gpu, "attention ")),
         "rows": kernel_table(group(gpu, "row ")),
         "linear": linear_table(gpu),

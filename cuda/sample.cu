@@ -1,10 +1,10 @@
 // Chooses each row's next token. src/spec/sample.rs defines the distribution.
 //
 // Contract: `summarize`, then `choose`, with the same parameters. A row with NaN or without a
-// finite maximum gives token 0 and a log-probability of NaN. Tiling: `summarize` gives each slice
-// of a row a block. `choose` gives each row one, which for a greedy row only merges the summaries.
-// Otherwise it finds the top-k and top-p cut-offs by radix selection, without sorting. Weights are
-// integers, so that no sum depends on its order.
+// finite maximum gives token 0 and a log-probability of NaN.
+// Tiling: `summarize` gives each slice of a row a block. `choose` gives each row one, which for a
+// greedy row only merges the summaries. Otherwise it finds the top-k and top-p cut-offs by radix
+// selection, without sorting. Weights are integers, so that no sum depends on its order.
 #include "common/reduce.cuh"
 
 struct alignas(16) Summary {

@@ -20,6 +20,11 @@ pub enum Work {
     Read(usize),
     Flops(usize),
     Tokens(usize),
+    /// A model's step, and the most GPU memory that it took beside the weights.
+    Step {
+        tokens: usize,
+        memory: Option<usize>,
+    },
 }
 
 /// The machine's limits, each for one microsecond.
@@ -87,6 +92,23 @@ impl Bench {
         if self.device.is_cuda() { (400_000_000 / bytes).clamp(2, CALLS) } else { 1 }
     }
 
+    /// The GPU's free memory. The pool keeps what tensors have freed, unless it is `emptied` first.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn free_memory(&self, emptied: bool) -> Result<Option<usize>> {
+        self.device.synchronize()?;
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(cuda) = &self.device {
+            use cudarc::driver::result::{device::get_mem_pool, mem_pool::trim_to};
+            let context = cuda.cuda_stream().context().clone();
+            if emptied {
+                // SAFETY: the device is live, and the pool is its own.
+                unsafe { trim_to(get_mem_pool(context.cu_device())?, 0) }?;
+            }
+            return Ok(Some(context.mem_get_info()?.0));
+        }
+        Ok(None)
+    }
+
     /// Times `call(i)` for rising `i`, and reports it. Returns microseconds a call.
     pub fn time(
         &self,
@@ -131,21 +153,23 @@ impl Bench {
             Work::Flops(flops) => {
                 (flops, 1e-6, "TFLOP/s", self.ceilings.map(|c| (c.flops, "cuBLAS")))
             }
-            Work::Tokens(tokens) => (tokens, 1e6, "tokens/s", None),
+            Work::Tokens(tokens) | Work::Step { tokens, .. } => (tokens, 1e6, "tokens/s", None),
         };
+        let memory = if let Work::Step { memory, .. } = work { memory } else { None };
         let per_micro = amount as f64 / micros;
         let (rate, share) = (per_micro * scale, ceiling.map(|(limit, of)| (per_micro / limit, of)));
         if self.args.json {
             let (share, ceiling) = share.unzip();
             let row = json!({
                 "name": name, "who": who, "us": micros, "rate": rate, "unit": unit,
-                "share": share, "ceiling": ceiling, "hardware": self.hardware,
+                "share": share, "ceiling": ceiling, "memory": memory, "hardware": self.hardware,
             });
             println!("{row}");
         } else {
             let digits = if rate >= 100. { 0 } else { 3 };
             let share = share.map_or(String::new(), |(share, of)| format!("{share:.2} x {of}"));
-            println!("{name:<44} {who:<12} {micros:>10.1} us {rate:>8.digits$} {unit:<8} {share}");
+            let note = memory.map_or(share, |bytes| format!("{} MiB", bytes >> 20));
+            println!("{name:<44} {who:<12} {micros:>10.1} us {rate:>8.digits$} {unit:<8} {note}");
         }
     }
 }

@@ -107,16 +107,19 @@ fn micros_per_token(Throughput { tokens, time }: Throughput) -> f64 {
     time.as_secs_f64() * 1e6 / tokens as f64
 }
 
-/// Microseconds a token, scheduling and sampling included. The first run captures the graphs.
+/// Microseconds a token, scheduling and sampling included, and the most memory that the job took.
+/// The first run captures the graphs.
 fn ours(
     model: &Model,
     config: &Config,
     from: &Random,
     (phase, batch, context): Job,
-) -> Result<f64> {
+) -> Result<(f64, Option<usize>)> {
+    let free_before = from.bench.free_memory(true)?;
     let blocks = batch * (context + GENERATED).div_ceil(16);
     let cache = PagedKvCache::new(config.cache().num_blocks(blocks), from.dtype, from.device())?;
-    let mut engine = Engine::new(model, cache, Scheduler::new(batch * context), true, Vec::new());
+    let scheduler = Scheduler::new(batch * context).max_sequences(batch);
+    let mut engine = Engine::new(model, cache, scheduler, true, Vec::new());
     let mut rng = StdRng::seed_from_u64(0);
     let mut run = |generated: usize| {
         for tag in 0..batch {
@@ -139,7 +142,9 @@ fn ours(
     };
     run(2)?;
     let runs = if batch > 1 { 1 } else { RUNS };
-    Ok(median((0..runs).map(|_| run(GENERATED)).collect::<Result<_>>()?))
+    let micros = median((0..runs).map(|_| run(GENERATED)).collect::<Result<_>>()?);
+    let free = free_before.zip(from.bench.free_memory(false)?);
+    Ok((micros, free.map(|(before, after)| before.saturating_sub(after))))
 }
 
 fn stock_config(config: &Config, positions: usize) -> llama::Config {
@@ -208,12 +213,12 @@ fn time_model(
     let wanted = |kind: &'static str| {
         jobs.iter().filter(move |job| bench.wants(&format!("{kind} {}", name(job))))
     };
-    let report = |job: &Job, who, micros: f64| {
+    let report = |job: &Job, who, (micros, memory): (f64, Option<usize>)| {
         let tokens = if let (Decode, batch, _) = *job { batch } else { job.1 * job.2 };
         bench.report(
             &format!("model {}", name(job)),
             who,
-            Work::Tokens(tokens),
+            Work::Step { tokens, memory },
             micros * tokens as f64,
         );
     };
@@ -234,7 +239,7 @@ fn time_model(
             &config,
         )?;
         for job in stock_jobs() {
-            report(job, "stock candle", stock(&model, &config, &from, *job)?);
+            report(job, "stock candle", (stock(&model, &config, &from, *job)?, None));
         }
     }
     Ok(())
@@ -263,6 +268,12 @@ pub fn run(bench: &Bench) -> Result<()> {
     time_model(bench, "Bonsai-1.7B Q1_0", &bonsai_2b, binary, &[one])?;
     time_model(bench, "Bonsai-8B Q1_0", &bonsai_8b, binary, &[one, many, prefill])?;
     time_model(bench, "Bonsai-8B Q2_0", &bonsai_8b, ternary, &[one])?;
-    // Ten times the usual context, and ten times the usual batch.
-    time_model(bench, "scaled 1B", &llama_1b, None, &[(Decode, 32, 10240), (Decode, 320, 1024)])
+    // The usual job, then ten times its context and ten times its batch, each in ten times the pool.
+    time_model(
+        bench,
+        "scaled 1B",
+        &llama_1b,
+        None,
+        &[many, (Decode, 32, 10240), (Decode, 320, 1024)],
+    )
 }

@@ -10,8 +10,7 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void decode(const Attentio
   static_assert(QueryTile::BYTES + WarpKeys<Shape>::BLOCK_BYTES == Shape::SHARED_BYTES);
   extern __shared__ __align__(128) char shared[];
 
-  await_previous_kernel();
-  const Work work = find_work(p, blockIdx.x, Shape::ROWS, WARP_KEYS);
+  const Work work = await_work(p, Shape::ROWS, WARP_KEYS);
   if (work.rows <= 0) return;
 
   WarpKeys<Shape> keys(p, work, shared + QueryTile::BYTES, work.end_key);
@@ -25,5 +24,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void decode(const Attentio
   keys.template attend<T, ADJUSTED>(queries, [](int, auto, auto) {});
 }
 
-#define DECODE(...) ATTENTION_KERNELS(decode, AttentionParams, __VA_ARGS__)
+#define DECODE(...) ATTENTION_KERNELS(decode, AttentionParams, 1, __VA_ARGS__)
 DECODE_TILINGS(DECODE)

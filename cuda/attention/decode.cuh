@@ -92,8 +92,10 @@ template <class Shape> struct WarpKeys {
       to_fragments<T>(probabilities[0], scores[0]);
       multiply<T>(out, probabilities, values);
       __syncwarp();
-      fetch(step + STAGES, stage, next_place);
+      // A load returns only after the copies before it, so the look-up goes first.
+      const KeyPlace place = next_place;
       next_place = look_up(step + STAGES + 1);
+      fetch(step + STAGES, stage, place);
     }
 
     auto &mine = *reinterpret_cast<WarpResult<Shape> *>(rings + warp * RING_BYTES);

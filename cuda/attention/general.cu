@@ -18,8 +18,7 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
   __shared__ alignas(16) float staged[Shape::KEYS][COLUMNS + 4];
   __shared__ float probabilities[Shape::ROWS][Shape::KEYS];
 
-  await_previous_kernel();
-  const Work work = find_work(p, blockIdx.x, Shape::ROWS, Shape::KEYS);
+  const Work work = await_work(p, Shape::ROWS, Shape::KEYS);
   if (work.rows <= 0) return;
   const int warp = warp_id(), lane = lane_id();
   const auto row_of = [&](int r) { return warp + r * WARPS; };

@@ -127,8 +127,7 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
     shared.taken.init(WARPGROUP);
   }
   __syncthreads();
-  await_previous_kernel();
-  const Work work = find_work(p, blockIdx.x, Shape::ROWS, Shape::KEYS);
+  const Work work = await_work(p, Shape::ROWS, Shape::KEYS);
   if (work.rows <= 0) return;
 
   const int warpgroup = warp_id() / 4;
@@ -144,5 +143,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
   }
 }
 
-#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, AttentionParams, __VA_ARGS__)
+#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, AttentionParams, 1, __VA_ARGS__)
 HOPPER_LATENT_TILINGS(HOPPER_LATENT)

@@ -204,5 +204,5 @@ DEVICE void hopper_prefill(const AttentionParams &p) {
   }
 }
 
-#define HOPPER_PREFILL(...) ATTENTION_KERNELS(hopper_prefill, AttentionParams, __VA_ARGS__)
+#define HOPPER_PREFILL(...) ATTENTION_KERNELS(hopper_prefill, AttentionParams, 1, __VA_ARGS__)
 HOPPER_PREFILL_TILINGS(HOPPER_PREFILL)

@@ -71,8 +71,7 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const Attentio
   static_assert(Shape::THREADS / WARP * sizeof(Shared) == Shape::SHARED_BYTES);
   extern __shared__ __align__(128) char bytes[];
 
-  await_previous_kernel();
-  const Work work = find_work(p, blockIdx.x, Shape::ROWS, TEAM_KEYS);
+  const Work work = await_work(p, Shape::ROWS, TEAM_KEYS);
   if (work.rows <= 0) return;
 
   const int team = warp_id() / LATENT_TEAM_WARPS, member = warp_id() % LATENT_TEAM_WARPS;
@@ -121,8 +120,10 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const Attentio
     to_fragments<T>(probabilities[0], scores);
     multiply<T>(out, probabilities, mine.strip(stage));
     __syncwarp();
-    fetch(step + STAGES, stage, next_place);
+    // A load returns only after the copies before it, so the look-up goes first.
+    const KeyPlace place = next_place;
     next_place = look_up(step + STAGES + 1);
+    fetch(step + STAGES, stage, place);
   }
 
   ExpSum totals[2];
@@ -144,5 +145,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const Attentio
   store_accumulator<T, true>(p, work, 0, first_column, out[0], totals);
 }
 
-#define LATENT(...) ATTENTION_KERNELS(latent, AttentionParams, __VA_ARGS__)
+#define LATENT(...) ATTENTION_KERNELS(latent, AttentionParams, 1, __VA_ARGS__)
 LATENT_TILINGS(LATENT)

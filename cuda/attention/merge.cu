@@ -16,7 +16,7 @@ template <int COLUMNS, int BATCH, int RUN> DEVICE void merge_parts(const Attenti
   // The lengths were ready before the kernel ahead began, so they are read while it runs.
   const Splits::Found found = Splits(p).find<true>(blockIdx.x / p.merge_blocks);
   const Sequence sequence = load_sequence(p, found.seq);
-  const int heads = p.kv_heads * int(p.group.value), slices = ceil_div(p.value_dim, COLUMNS);
+  const int heads = p.heads, slices = ceil_div(p.value_dim, COLUMNS);
   const int strips = found.parts ? sequence.query_len * heads * slices : 0;
   // One block always waits, or this kernel could end before that one and release the next.
   if (strips == 0 && blockIdx.x > 0) return;

@@ -150,14 +150,14 @@ template <int TILES> DEVICE void rescale(float (&out)[TILES][4], const float (&f
 }
 
 // Defines the kernels NAME_{f16,bf16}_INDEX_{plain,adjusted}, which call
-// NAME<T, Tiling, ADJUSTED>(params).
-#define ATTENTION_KERNEL(NAME, PARAMS, T, INDEX, SUFFIX, ADJUSTED, ...)                            \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::THREADS, 1)                            \
+// NAME<T, Tiling, ADJUSTED>(params). RESIDENT blocks must fit a multiprocessor.
+#define ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, T, INDEX, SUFFIX, ADJUSTED, ...)                  \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::THREADS, RESIDENT)                     \
       NAME##_##T##_##INDEX##_##SUFFIX(const __grid_constant__ PARAMS params) {                     \
     NAME<T, __VA_ARGS__, ADJUSTED>(params);                                                        \
   }
-#define ATTENTION_KERNELS(NAME, PARAMS, INDEX, ...)                                                \
-  ATTENTION_KERNEL(NAME, PARAMS, f16, INDEX, plain, false, __VA_ARGS__)                            \
-  ATTENTION_KERNEL(NAME, PARAMS, f16, INDEX, adjusted, true, __VA_ARGS__)                          \
-  ATTENTION_KERNEL(NAME, PARAMS, bf16, INDEX, plain, false, __VA_ARGS__)                           \
-  ATTENTION_KERNEL(NAME, PARAMS, bf16, INDEX, adjusted, true, __VA_ARGS__)
+#define ATTENTION_KERNELS(NAME, PARAMS, RESIDENT, INDEX, ...)                                      \
+  ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, f16, INDEX, plain, false, __VA_ARGS__)                  \
+  ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, f16, INDEX, adjusted, true, __VA_ARGS__)                \
+  ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, bf16, INDEX, plain, false, __VA_ARGS__)                 \
+  ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, bf16, INDEX, adjusted, true, __VA_ARGS__)

@@ -29,7 +29,7 @@ template <int COLUMNS> struct Partial {
 template <class T, int THREADS>
 DEVICE void merge_if_last(const AttentionParams &p, const Work &work) {
   constexpr int BATCH = 16;
-  const uint32_t counter = work.first_slot * p.kv_heads + work.kv_head;
+  const uint32_t counter = work.first_slot * int(p.kv_heads.value) + work.kv_head;
   if (!is_last_to_arrive(p.arrivals + counter * sizeof(uint32_t), work.parts)) return;
 
   const int quads = p.value_dim / 4;

@@ -73,5 +73,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void prefill(const Attenti
   }
 }
 
-#define PREFILL(...) ATTENTION_KERNELS(prefill, AttentionParams, __VA_ARGS__)
+#define PREFILL(...) ATTENTION_KERNELS(prefill, AttentionParams, 1, __VA_ARGS__)
 PREFILL_TILINGS(PREFILL)

@@ -14,26 +14,36 @@
 constexpr int KEY_ROW = 16, VALUE_ROW = 17;
 template <class Shape> using HeadTile = Tile<QKV_DECODE_TILE_ROWS, Shape::KEY_DIM>;
 
+// What a thread can know of the new token before the kernel ahead ends.
+template <class Shape> struct NewToken {
+  // Threads to a head.
+  static constexpr int LANES = Shape::KEY_DIM <= 64 ? 4 : Shape::KEY_DIM <= 128 ? 8 : 16;
+  const KeyPlace place;
+  // Which columns are rotated depends on the table alone, and is the same for Q and K.
+  const Unit<CHUNK> unit;
+  Pack<f32, CHUNK> cos, sin;
+
+  DEVICE NewToken(const QkvDecodeParams &params, const Work &work, int position)
+      : place(params.attention, work, position),
+        unit(params.parts[0], threadIdx.x % LANES, params.interleaved) {
+    cos = sin = Pack<f32, CHUNK>::of([](int) { return NAN; });
+    if (!unit.rotated || uint32_t(position) >= params.table_positions) return;
+    const uint32_t rotary_dim = params.parts[0].rotary_dim, column = threadIdx.x % LANES * CHUNK;
+    const Address at = params.table + (uint64_t(position) * rotary_dim + column) * sizeof(f32);
+    cos = Pack<f32, CHUNK>::load(at);
+    sin = Pack<f32, CHUNK>::load(at + rotary_dim / 2 * sizeof(f32));
+  }
+};
+
 // Waits for the kernel ahead, and fills the tile. The block that has the new key also stores it.
 template <class T, class Shape>
-DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work, HeadTile<Shape> tile) {
+DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work,
+                          const NewToken<Shape> &token, HeadTile<Shape> tile) {
   using Values = Pack<T, CHUNK>;
-  constexpr int LANES = Shape::KEY_DIM <= 64 ? 4 : Shape::KEY_DIM <= 128 ? 8 : 16;
+  constexpr int LANES = NewToken<Shape>::LANES;
   const AttentionParams &p = params.attention;
-  const int position = work.sequence.context_len - 1, index = threadIdx.x % LANES;
-  const KeyPlace place(p, work, position);
-
-  // Which columns are rotated depends on the table alone, and is the same for Q and K.
-  const Unit<CHUNK> unit(params.parts[0], index, params.interleaved);
-  Pack<f32, CHUNK> cos, sin;
-  cos = sin = Pack<f32, CHUNK>::of([](int) { return NAN; });
-  if (unit.rotated && uint32_t(position) < params.table_positions) {
-    const uint32_t rotary_dim = params.parts[0].rotary_dim;
-    const Address at = params.table + (uint64_t(position) * rotary_dim + index * CHUNK) * 4;
-    cos = Pack<f32, CHUNK>::load(at);
-    sin = Pack<f32, CHUNK>::load(at + rotary_dim / 2 * 4);
-  }
-
+  const KeyPlace &place = token.place;
+  const Unit<CHUNK> &unit = token.unit;
   int first = 0;
 #pragma unroll 1
   do {
@@ -66,7 +76,7 @@ DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work, HeadT
         if (normed) y[j] = y[j] * scale * (weight[j / CHUNK][j % CHUNK] + part.norm.offset);
       }
     }
-    if (rotated) rotate_unit<CHUNK>(y, cos, sin, params.interleaved);
+    if (rotated) rotate_unit<CHUNK>(y, token.cos, token.sin, params.interleaved);
 
     UNROLL for (int side = 0; side < 2; ++side) {
       if (!unit.present[side] || past_queries >= 2) continue;
@@ -91,6 +101,7 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
   if (work.rows <= 0) return await_previous_kernel();
   const int new_key = work.sequence.context_len - 1;
   WarpKeys<Shape> keys(p, work, shared + HeadTile<Shape>::BYTES, min(work.end_key, new_key));
+  const NewToken<Shape> token(params, work, new_key);
 
   // Rows past the group and columns past the head stay zero.
   const HeadTile<Shape> heads{shared_address(shared)};
@@ -99,7 +110,7 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
   }
   keys.fill_ring();
   __syncthreads();
-  prepare_heads<T, Shape>(params, work, heads);
+  prepare_heads<T, Shape>(params, work, token, heads);
   __syncthreads();
 
   keys.template attend<T, ADJUSTED>(heads, [&](int first_key, auto key_tile, auto value_tile) {
@@ -114,5 +125,5 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
   if (work.slot != UNSPLIT) merge_if_last<T, Shape::THREADS>(p, work);
 }
 
-#define QKV_DECODE(...) ATTENTION_KERNELS(qkv_decode, QkvDecodeParams, __VA_ARGS__)
+#define QKV_DECODE(...) ATTENTION_KERNELS(qkv_decode, QkvDecodeParams, 2, __VA_ARGS__)
 QKV_DECODE_TILINGS(QKV_DECODE)

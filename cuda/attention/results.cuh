@@ -5,7 +5,7 @@
 #include "common/vec.cuh"
 
 DEVICE uint64_t partial_row(const AttentionParams &p, int slot, int token, int head) {
-  return (uint64_t(slot) * p.short_len + token) * (p.kv_heads * int(p.group.value)) + head;
+  return (uint64_t(slot) * p.short_len + token) * p.heads + head;
 }
 
 // One row's destination.

@@ -7,6 +7,7 @@
 // schedule, in tiles of rows. Every function here must be called by a whole warp.
 #pragma once
 #include "common/index.cuh"
+#include "common/sync.cuh"
 
 struct Sequence {
   int first_token, query_len, context_len;
@@ -89,7 +90,9 @@ struct QueryRow {
 
 // How the short schedule cuts up contexts. Parts take consecutive slots, in sequence order.
 struct Splits {
+  static constexpr int KEPT_ROUNDS = 2;
   const AttentionParams &p;
+  int spans[KEPT_ROUNDS];
   float slots_per_key = 0.f;
   bool any = false;
 
@@ -97,8 +100,15 @@ struct Splits {
     if (p.split_slots == 0) return;
     float total = 0.f;
     int longest = 0;
-#pragma unroll 4
-    for (int seq = lane_id(); seq < p.seqs; seq += WARP) {
+    // Most batches fit these, which are loaded together and not again.
+    UNROLL for (int round = 0; round < KEPT_ROUNDS; ++round) {
+      const int seq = round * WARP + lane_id();
+      spans[round] = span(min(seq, p.seqs - 1));
+      if (seq >= p.seqs) spans[round] = 0;
+    }
+    UNROLL for (int keys : spans) total += keys, longest = max(longest, keys);
+#pragma unroll 2
+    for (int seq = KEPT_ROUNDS * WARP + lane_id(); seq < p.seqs; seq += WARP) {
       const int keys = span(seq);
       total += keys;
       longest = max(longest, keys);
@@ -120,7 +130,7 @@ struct Splits {
 
   // Zero for a context that stays whole.
   DEVICE int parts_of(int keys) const {
-    int parts = min(int(keys * slots_per_key), keys / p.min_split_keys);
+    int parts = min(int(keys * slots_per_key), divide(keys, p.min_split_keys));
     // Where one block merges them all, that should take no longer than a part does. A row of a part
     // has as many bytes as a key and its value.
     if (p.arrivals) parts = min(parts, int(fast_sqrt(divide(keys, p.group))));
@@ -136,7 +146,13 @@ struct Splits {
   template <bool BY_RANK> DEVICE Found find(int wanted) const {
     int slots = 0, rank = 0;
     for (int first = 0; any && first < p.seqs; first += WARP) {
-      const int seq = first + lane_id(), parts = seq < p.seqs ? parts_of(span(seq)) : 0;
+      int keys = spans[0];
+      UNROLL for (int round = 1; round < KEPT_ROUNDS; ++round) {
+        if (first == round * WARP) keys = spans[round];
+      }
+      const int seq = first + lane_id();
+      if (first >= KEPT_ROUNDS * WARP) keys = seq < p.seqs ? span(seq) : 0;
+      const int parts = parts_of(keys);
       int end = parts;
       UNROLL for (int step = 1; step < WARP; step *= 2) {
         const int before = __shfl_up_sync(ALL_LANES, end, step);
@@ -159,12 +175,11 @@ struct Splits {
 
 // Parts of split contexts come first, being the longest items, then the whole ones. Items that
 // read the same pages are neighbours. Parts begin on multiples of `key_step`.
-DEVICE Work short_work(const AttentionParams &p, uint32_t item, int tile_rows, int key_step) {
+DEVICE Work short_work(const AttentionParams &p, int item, int tile_rows, int key_step) {
   Work work{};
-  work.value_slice = item % p.value_slices, item /= p.value_slices;
-  const int tile = item % p.row_tiles;
-  item /= p.row_tiles;
-  work.kv_head = item % p.kv_heads, item /= p.kv_heads;
+  work.value_slice = split_off(item, p.value_slices);
+  const int tile = split_off(item, p.row_tiles);
+  work.kv_head = split_off(item, p.kv_heads);
 
   const Splits splits(p);
   const Splits::Found found = splits.find<false>(item);
@@ -189,12 +204,12 @@ DEVICE Work short_work(const AttentionParams &p, uint32_t item, int tile_rows, i
 
 // A section of KV heads is finished before the next begins, so that its keys stay in the L2 cache.
 // Within it a sequence's last tiles, which see the most keys, come first.
-DEVICE Work long_work(const AttentionParams &p, uint32_t item, int tile_rows) {
+DEVICE Work long_work(const AttentionParams &p, int item, int tile_rows) {
   Work work{};
-  work.value_slice = item % p.value_slices, item /= p.value_slices;
-  work.kv_head = item % p.section_heads, item /= p.section_heads;
-  work.kv_head += item / p.row_tiles * p.section_heads;
-  int tile = p.row_tiles - 1 - item % p.row_tiles;
+  work.value_slice = split_off(item, p.value_slices);
+  work.kv_head = split_off(item, p.section_heads);
+  int tile = int(p.row_tiles.value) - 1 - split_off(item, p.row_tiles);
+  work.kv_head += item * int(p.section_heads.value);
 
   if (p.query_starts.data) {
     // One spare tile for each sequence makes this monotonic without a prefix sum.
@@ -211,7 +226,7 @@ DEVICE Work long_work(const AttentionParams &p, uint32_t item, int tile_rows) {
     }
     tile -= first_tile(work.seq);
   } else {
-    const int tiles = p.row_tiles / p.seqs;
+    const int tiles = int(p.row_tiles.value) / p.seqs;
     work.seq = tile / tiles, tile %= tiles;
   }
   work.sequence = load_sequence(p, work.seq);
@@ -219,7 +234,17 @@ DEVICE Work long_work(const AttentionParams &p, uint32_t item, int tile_rows) {
   return work;
 }
 
-DEVICE Work find_work(const AttentionParams &p, uint32_t item, int tile_rows, int key_step) {
-  return p.schedule == SCHEDULE_SHORT ? short_work(p, item, tile_rows, key_step)
-                                      : long_work(p, item, tile_rows);
+// Waits for the kernel ahead, and finds this block's work on either schedule. No key can move until
+// the lengths and then the table are read, so those start on their way before the wait.
+DEVICE Work await_work(const AttentionParams &p, int tile_rows, int key_step) {
+  const uint32_t index = threadIdx.x * (LINE_BYTES / sizeof(uint32_t));
+  if (p.block_tables.data && threadIdx.x < WARP) {
+    const Address row = p.block_tables.data + blockIdx.x % p.seqs * p.table_row_stride;
+    if (index < p.seqs) prefetch_line(p.context_lens.data + index * p.context_lens.stride);
+    if (index < divide(p.capacity, p.block_size))
+      prefetch_line(row + index * p.block_tables.stride);
+  }
+  await_previous_kernel();
+  return p.schedule == SCHEDULE_SHORT ? short_work(p, blockIdx.x, tile_rows, key_step)
+                                      : long_work(p, blockIdx.x, tile_rows);
 }

@@ -16,6 +16,13 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 // `n` must not be negative.
 DEVICE int divide(int n, const Divisor &by) { return (__umulhi(n, by.multiplier) + n) >> by.shift; }
 
+// Divides `n` in place, and returns the remainder.
+DEVICE int split_off(int &n, const Divisor &by) {
+  const int whole = n;
+  n = divide(whole, by);
+  return whole - n * int(by.value);
+}
+
 DEVICE uint64_t divide(uint64_t n, const Divisor &by) {
   return n >> 31 ? n / by.value : uint64_t(divide(int(n), by));
 }

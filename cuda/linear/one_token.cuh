@@ -4,8 +4,7 @@
 // while the kernel ahead still runs. Unlike loads into registers, they don't depend on the L1
 // cache, which an attention kernel leaves at its smallest.
 //
-// A multiprocessor holds two blocks, and a launch has one block for each. So every block takes the
-// place of one from the launch before last, and no multiprocessor gets a double share.
+// A multiprocessor holds two blocks, of this launch and of the next: see `Grid::paired`.
 #pragma once
 #include "common/mma.cuh"
 #include "common/reduce.cuh"

@@ -222,12 +222,19 @@ shared_structs! {
         block_size: Divisor,
         /// Query heads for each KV head.
         group: Divisor,
+        kv_heads: Divisor,
+        /// Row tiles: of one sequence on the short schedule, of the whole batch on the long one.
+        row_tiles: Divisor,
+        value_slices: Divisor,
+        min_split_keys: Divisor,
+        /// KV heads that the long schedule works through together.
+        section_heads: Divisor,
         blocks: u32,
         capacity: i32,
         seqs: i32,
         tokens: i32,
         query_len: i32,
-        kv_heads: i32,
+        heads: i32,
         key_dim: i32,
         value_dim: i32,
         dtype: u32,
@@ -240,14 +247,8 @@ shared_structs! {
         schedule: u32,
         /// The most queries that a sequence on the short schedule has.
         short_len: i32,
-        /// Row tiles: of one sequence on the short schedule, of the whole batch on the long one.
-        row_tiles: i32,
-        value_slices: i32,
         /// How many parts the split contexts may have between them.
         split_slots: i32,
-        min_split_keys: i32,
-        /// KV heads that the long schedule works through together.
-        section_heads: i32,
         /// In the merge kernel: warps that share a row's parts, and blocks that share a sequence's rows.
         merge_warps: i32,
         merge_blocks: i32,

@@ -79,7 +79,7 @@ pub const DECODE: &[Tiling] = &[
 ];
 /// Each fits a multiprocessor beside a block of the linear kernel before it.
 pub const QKV_DECODE: &[Tiling] = &[
-    qkv_decode(64, 4, 6),
+    qkv_decode(64, 8, 3),
     qkv_decode(96, 4, 3),
     qkv_decode(128, 4, 3),
     qkv_decode(128, 4, 2),

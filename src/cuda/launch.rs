@@ -124,6 +124,12 @@ impl Grid {
         Self { cluster, ..self }
     }
 
+    /// Lets a multiprocessor hold no more than `blocks`, by asking for shared memory. A kernel that
+    /// starts early would otherwise crowd onto the first few to come free.
+    pub fn at_most(self, blocks: usize, gpu: &Gpu, kernel: &Kernel) -> Self {
+        self.shared(self.shared_bytes.max(gpu.share_of_shared(kernel, blocks)))
+    }
+
     /// The grid of a kernel for one token. Such kernels follow each other within microseconds, two
     /// to a multiprocessor, so that one loads while the other works.
     ///
@@ -132,12 +138,8 @@ impl Grid {
     /// blocks of one launch, in that and in every later launch, and all the others wait for them.
     /// For the same reason it starts early only behind another like it.
     pub fn paired(self, gpu: &Gpu, kernel: &Kernel) -> Self {
-        Self {
-            blocks: self.blocks.next_multiple_of(gpu.multiprocessors),
-            shared_bytes: self.shared_bytes.max(kernel.half_shared_bytes),
-            paired: true,
-            ..self
-        }
+        let blocks = self.blocks.next_multiple_of(gpu.multiprocessors);
+        Self { blocks, paired: true, ..self.at_most(2, gpu, kernel) }
     }
 }
 

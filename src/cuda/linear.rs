@@ -11,7 +11,8 @@ use crate::spec::tiles::{Packed, TILE_ROWS};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor, bail};
 use std::sync::{Arc, atomic::Ordering};
 
-/// Up to this many tokens, `product.cu` is the fastest, except on dense layers of this many weights.
+/// Up to this many tokens, `product.cu` is the fastest, except on layers of this many weights that
+/// are dense or wide: it doesn't share out columns among blocks.
 const FEW_TOKENS: usize = 8;
 const LARGE_WEIGHTS: usize = 1 << 21;
 /// Past this, cuBLAS is faster, even with the weight to unpack first.
@@ -55,9 +56,10 @@ fn vector_bytes(call: &ProductCall, gpu: &Gpu) -> Option<u32> {
 /// The tiling of `batch.cu`, with its index, if that kernel takes this call.
 fn batch_tiling(call: &ProductCall, gpu: &Gpu) -> Option<(usize, BatchTiling)> {
     let Matrix { rows, columns, packed, .. } = *call.matrix;
-    let large = packed.is_none() && call.matrices().count() * rows * columns >= LARGE_WEIGHTS;
+    let rows = call.matrices().count() * rows;
+    let pays_early = rows * columns >= LARGE_WEIGHTS && (packed.is_none() || columns > 2 * rows);
     let applies =
-        gpu.has_clusters() && (call.tokens() > FEW_TOKENS || (call.tokens() > 1 && large));
+        gpu.has_clusters() && (call.tokens() > FEW_TOKENS || (call.tokens() > 1 && pays_early));
     let fits = |(_, tiling): &(usize, BatchTiling)| {
         applies
             && tiling.format == format_name(call.matrix)
@@ -135,11 +137,12 @@ fn variant(call: &ProductCall, gpu: &Gpu) -> Result<Variant> {
         let kernel =
             gpu.kernel("batch", &format!("batch_{dtype}_{index}"), threads, shared_bytes)?;
         // The fastest on an H200. Unpacking wants more warps to hide behind.
-        let wanted_blocks = gpu.multiprocessors * if packed.is_some() { 4 } else { 3 } / 2;
+        let wanted_blocks = gpu.multiprocessors * if packed.is_some() { 6 } else { 3 } / 2;
         let most = columns.div_ceil(2 * tiling.columns).min(abi::MAX_CLUSTER as usize);
         let splits = (wanted_blocks / blocks_of(tiling.rows)).clamp(1, most);
         let grid = Grid::new(blocks_of(tiling.rows) * splits, threads).shared(shared_bytes);
-        return Ok(Variant { kernel, grid: grid.in_clusters(splits as u32), splits });
+        let grid = grid.in_clusters(splits as u32).at_most(3, gpu, &kernel);
+        return Ok(Variant { kernel, grid, splits });
     }
     let ProductTiling { tiles, tokens, .. } = choose_tiling(call, gpu.multiprocessors)?;
     let name = format!("product_{dtype}_{format}_{tiles}_{tokens}");

@@ -40,8 +40,8 @@ pub struct Kernel {
     pub function: CudaFunction,
     /// Blocks that the whole GPU holds at once, at the size with which it was first asked for.
     pub resident_blocks: usize,
-    /// The dynamic shared memory with which a block takes exactly half of a multiprocessor's.
-    pub half_shared_bytes: u32,
+    /// Shared memory that a block takes before any that is dynamic.
+    fixed_shared_bytes: usize,
 }
 
 /// A panic elsewhere cannot leave a table of loaded code half changed.
@@ -89,6 +89,12 @@ impl Gpu {
         ARCH == 90 && self.card_arch == 90
     }
 
+    /// The dynamic shared memory with which exactly `blocks` of a kernel fill a multiprocessor.
+    pub fn share_of_shared(&self, kernel: &Kernel, blocks: usize) -> u32 {
+        let share = (self.max_shared_bytes + RESERVED_SHARED_BYTES) / blocks / 1024 * 1024;
+        share.saturating_sub(kernel.fixed_shared_bytes) as u32
+    }
+
     /// Loads a kernel, if this is its first use.
     pub fn kernel(
         &self,
@@ -104,19 +110,16 @@ impl Gpu {
         self.context.bind_to_thread().w()?;
         let function = self.module(module)?.load_function(name).w()?;
         let declared = function.shared_size_bytes().w()? as usize;
-        if shared_bytes > 0 {
-            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            function.set_attribute(limit, (self.max_shared_bytes - declared) as i32).w()?;
-        }
-        let half = (self.max_shared_bytes - RESERVED_SHARED_BYTES) / 2;
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        function.set_attribute(limit, (self.max_shared_bytes - declared) as i32).w()?;
         let each = function.occupancy_max_active_blocks_per_multiprocessor(
             threads,
             shared_bytes as usize,
             None,
         );
         let resident_blocks = each.w()?.max(1) as usize * self.multiprocessors;
-        let half_shared_bytes = half.saturating_sub(declared) as u32;
-        let kernel = Arc::new(Kernel { function, resident_blocks, half_shared_bytes });
+        let fixed_shared_bytes = declared + RESERVED_SHARED_BYTES;
+        let kernel = Arc::new(Kernel { function, resident_blocks, fixed_shared_bytes });
         kernels.insert(name.into(), kernel.clone());
         Ok(kernel)
     }

@@ -155,20 +155,20 @@ fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
         (_, dtype) => (dtype, GPU_SLAB),
     };
     let whole = matrix.packed.is_none() && matrix.data.dtype() == dtype;
-    let step = match (whole, x.device().is_cuda()) {
-        // cuBLAS is many times slower for a result whose rows aren't 16-byte aligned.
-        (true, true) if matrix.rows > 1024 => matrix.rows / 8 * 8,
-        (true, _) => matrix.rows,
-        (false, _) => (slab / matrix.columns).next_multiple_of(16).max(16),
-    };
+    let step =
+        if whole { matrix.rows } else { (slab / matrix.columns).next_multiple_of(16).max(16) };
+    // cuBLAS is many times slower for a result whose rows aren't 16-byte aligned.
+    let aligned =
+        if x.device().is_cuda() && matrix.rows > 1024 { matrix.rows / 8 * 8 } else { matrix.rows };
+    let slabs = (0..aligned).step_by(step).map(|first| first..aligned.min(first + step));
+    let slabs = slabs.chain((aligned < matrix.rows).then_some(aligned..matrix.rows));
     let contiguous =
         |t: Tensor| if t.is_contiguous() { Ok(t) } else { activation::copy(&t)?.contiguous() };
     let wide = contiguous(x.to_dtype(dtype)?)?;
-    let part = |first: usize| {
-        let rows = unpack(matrix, Selection::Range(first..matrix.rows.min(first + step)), dtype)?;
+    let part = |rows| {
+        let rows = unpack(matrix, Selection::Range(rows), dtype)?;
         let transposed = rows.t()?;
         wide.matmul(&if transposed.is_contiguous() { transposed } else { contiguous(rows)?.t()? })
     };
-    Tensor::cat(&(0..matrix.rows).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 1)?
-        .to_dtype(x.dtype())
+    Tensor::cat(&slabs.map(part).collect::<Result<Vec<_>>>()?, 1)?.to_dtype(x.dtype())
 }

@@ -88,6 +88,9 @@ impl Case {
             match self.form {
                 Form::Plain => y.broadcast_add(&x[2])?,
                 Form::Residual => (y.broadcast_add(&x[2])? + &x[3])?,
+                // cuBLAS splits its sums by the shape, and a layer stacks only dense weights.
+                Form::Gated if self.format.is_some() =>
+                    reference::silu_mul(&y, &product(&input, &weights[1])?)?,
                 Form::Gated => reference::swiglu(&product(&input, &Tensor::cat(weights, 0)?)?)?,
             };
             2

@@ -3,7 +3,9 @@
 use crate::support::paged_case::{PagedCase, tiers};
 use crate::support::*;
 use candle_core::Storage;
-use candle_fused::{KernelTier, ops};
+use candle_fused::{
+    AttentionOptions, CacheConfig, KernelTier, PagedKvCache, RopeConfig, RopeTable, ops,
+};
 
 #[test]
 fn cuda_ops_wait_for_their_own_stream() -> Result<()> {
@@ -67,6 +69,32 @@ fn cuda_attention_repeats_bit_for_bit() -> Result<()> {
 }
 
 #[test]
+fn cuda_a_split_decode_step_repeats_bit_for_bit() -> Result<()> {
+    let _gpu = share_gpu();
+    let (device, options) = (&Device::new_cuda(0)?, AttentionOptions::new(0.1));
+    let (mut random, config) = (Random::new(1), CacheConfig::gqa(1, 4, 128).num_blocks(200));
+    let mut heads = |tokens, heads| {
+        anyhow::Ok(random.tensor(&[tokens, heads, 128], 1., DType::F16)?.to_device(device)?)
+    };
+    let mut cache = PagedKvCache::new(config, DType::F16, device)?;
+    let (seq, held) = (cache.add_sequence(), heads(3000, 4)?);
+    let step = cache.begin_step(&[(seq, 3000)])?;
+    step.attend(0, &held, &held, &held, &options)?;
+    step.commit();
+
+    // Two tokens take turns, so a part that is left over from the launch before would show.
+    let (step, rope) =
+        (cache.begin_step(&[(seq, 1)])?, RopeTable::new(&RopeConfig::new(128, 1e4), 3001, device)?);
+    let tokens = [heads(1, 16 + 2 * 4)?, heads(1, 16 + 2 * 4)?];
+    let run = |i: usize| step.attend_qkv(0, &tokens[i % 2], None, &rope, &options);
+    let results = (0..2000).map(run).collect::<Result<Vec<_>, _>>()?;
+    let all = bits(&Tensor::cat(&results, 0)?)?;
+    let (one, pair) = (16 * 128, 2 * 16 * 128);
+    assert!(all[..one] != all[one..pair] && all.chunks(pair).all(|each| each == &all[..pair]));
+    Ok(())
+}
+
+#[test]
 fn cuda_out_of_memory_says_what_to_do() -> Result<()> {
     let _gpu = share_gpu();
     let device = &Device::new_cuda(0)?;
@@ -88,7 +116,6 @@ extern "C" __global__ void late_copy(const short *from, short *to, int count) {
 
 #[test]
 fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
-    use candle_fused::{AttentionOptions, CacheConfig, PagedKvCache, RopeConfig, RopeTable};
     use candle_fused::{GatedLinear, Linear, RmsNorm, Sampling, Weight, lowbit::Format};
     use cudarc::driver::{LaunchConfig, PushKernelArg};
     let _gpu = own_gpu();

@@ -65,12 +65,13 @@ fn describe(launcher: &mut Launcher, call: &AttentionCall, out: Ptr) -> Result<A
         query_starts: launcher.indices(starts)?,
         block_size: Divisor::new(sizes.block_size),
         group: Divisor::new(sizes.group()),
+        kv_heads: Divisor::new(sizes.kv_heads),
         blocks: sizes.blocks as u32,
         capacity: sizes.capacity as i32,
         seqs: sizes.seqs as i32,
         tokens: sizes.tokens as i32,
         query_len: sizes.tokens as i32,
-        kv_heads: sizes.kv_heads as i32,
+        heads: sizes.heads as i32,
         key_dim: sizes.key_dim as i32,
         value_dim: sizes.value_dim as i32,
         dtype: dtype_code(dtype),
@@ -89,11 +90,11 @@ fn pass_params(pass: &Pass, common: AttentionParams) -> Result<AttentionParams> 
     };
     Ok(AttentionParams {
         schedule: pass.schedule,
-        row_tiles: pass.row_tiles as i32,
-        value_slices: pass.value_slices as i32,
+        row_tiles: Divisor::new(pass.row_tiles),
+        value_slices: Divisor::new(pass.value_slices),
         split_slots: pass.split_slots as i32,
-        min_split_keys: pass.min_split_keys as i32,
-        section_heads: pass.section_heads as i32,
+        min_split_keys: Divisor::new(pass.min_split_keys),
+        section_heads: Divisor::new(pass.section_heads),
         items: items as u32,
         next_item: if pass.items > pass.grid.blocks { common.next_item } else { 0 },
         ..common
@@ -113,26 +114,30 @@ fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams) -> Result
 }
 
 fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
-    let [seqs, slots, short_len, kv_heads, value_dim] =
-        [params.seqs, params.split_slots, params.short_len, params.kv_heads, params.value_dim]
+    let [seqs, slots, short_len, heads, value_dim] =
+        [params.seqs, params.split_slots, params.short_len, params.heads, params.value_dim]
             .map(|n| n as usize);
     let (split_seqs, block_warps) = (seqs.min(slots / 2), MERGE_THREADS as usize / 32);
     let warps = if slots > 4 * split_seqs { block_warps } else { 1 };
-    let (kernel, columns) = match warps == 1
+    let wide = warps == 1
         && value_dim.is_multiple_of(4)
-        && 2 * value_dim > abi::WIDE_MERGE_COLUMNS as usize
-    {
-        true => ("merge_wide", abi::WIDE_MERGE_COLUMNS as usize),
-        false => ("merge", abi::MERGE_COLUMNS as usize),
+        && 2 * value_dim > abi::WIDE_MERGE_COLUMNS as usize;
+    // A wide block reads so much that four on a multiprocessor would wait for each other.
+    let (name, columns, resident) = match wide {
+        true => ("merge_wide", abi::WIDE_MERGE_COLUMNS as usize, 2),
+        false => ("merge", abi::MERGE_COLUMNS as usize, 4),
     };
-    let strips = short_len * kv_heads * params.group.value as usize * value_dim.div_ceil(columns);
+    let strips = short_len * heads * value_dim.div_ceil(columns);
     // Often no sequence turns out to be split, so the blocks are few enough to leave in one wave.
     let blocks = strips
         .div_ceil(block_warps / warps)
-        .min((4 * launcher.gpu.multiprocessors).div_ceil(split_seqs));
+        .min((resident * launcher.gpu.multiprocessors).div_ceil(split_seqs));
     let params =
         AttentionParams { merge_warps: warps as i32, merge_blocks: blocks as i32, ..params };
-    launcher.run("merge", kernel, Grid::new(split_seqs * blocks, MERGE_THREADS), &params)
+    let kernel = launcher.gpu.kernel("merge", name, MERGE_THREADS, 0)?;
+    let grid = Grid::new(split_seqs * blocks, MERGE_THREADS);
+    let grid = if wide { grid.at_most(resident, launcher.gpu, &kernel) } else { grid };
+    launcher.launch(&kernel, grid, &params)
 }
 
 /// Makes the scratch and the result, and calls `launch` with what all of a plan's passes share.
