@@ -68,12 +68,25 @@ impl MetadataShape {
             }
             (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
             context_lens[row] = (sequence.len + count) as u32;
-            for (page, &block) in tables.chunks_exact_mut(self.seqs).zip(&sequence.blocks) {
-                page[row] = block;
-            }
         }
         slots[token..].fill(u32::MAX);
+        let rows: Vec<_> =
+            growth.sequences(all).map(|(sequence, _)| &sequence.blocks[..]).collect();
+        self.transpose(&rows, tables);
         words
+    }
+
+    /// A cache line of rows at a time. One row alone would touch a line for each of its pages.
+    fn transpose(self, rows: &[&[u32]], tables: &mut [u32]) {
+        const LINE: usize = 16;
+        for (rows, first) in rows.chunks(LINE).zip((0..).step_by(LINE)) {
+            let pages = rows.iter().map(|blocks| blocks.len()).max().unwrap_or(0);
+            for (page, entries) in tables.chunks_exact_mut(self.seqs).take(pages).enumerate() {
+                for (entry, blocks) in entries[first..].iter_mut().zip(rows) {
+                    *entry = blocks.get(page).copied().unwrap_or(0);
+                }
+            }
+        }
     }
 
     pub fn views(self, buffer: &Tensor) -> Result<Metadata> {
