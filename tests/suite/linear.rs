@@ -116,6 +116,10 @@ impl Case {
     }
 
     fn check(&self, device: &Device) -> Result<()> {
+        self.check_against(device, device)
+    }
+
+    fn check_against(&self, device: &Device, plain_device: &Device) -> Result<()> {
         let mut inputs = self.inputs()?;
         let (mut weights, mut blocks) = (inputs[4..].to_vec(), Vec::new());
         if let Some(format) = self.format {
@@ -130,7 +134,7 @@ impl Case {
             self.view,
             &inputs,
             |x| self.fused(x, &blocks),
-            |x| self.plain(x, &weights, device),
+            |x| self.plain(x, &weights, plain_device),
         )
         .with_context(|| format!("{self:?}"))
     }
@@ -161,6 +165,16 @@ on_each_device! {
         for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
             Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
             Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;
+        }
+    }
+
+    fn columns_shared_among_warps_and_blocks(device) {
+        // On Hopper none of this reaches cuBLAS, so every sanitizer can follow it.
+        let one = [384, 1280, 2560, 4864].map(|columns| ([75, columns], 1));
+        let shapes = [&one[..], &[([75, 1280], 5), ([75, 384], 12), ([33, 2176], 20)]].concat();
+        for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
+            Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check_against(device, CPU)?;
+            Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check_against(device, CPU)?;
         }
     }
 
