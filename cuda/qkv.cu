@@ -5,8 +5,8 @@
 // and a position out of range makes the rotated columns NaN. A finite value stays finite in an
 // f16 cache.
 // Tiling: a group of lanes takes up to QKV_HEADS heads of one token, a unit (see rotary.cuh)
-// a lane. Only a head of more than 32 units
-// makes a lane loop, and then a norm reads the later units twice.
+// a lane. Only a head of more than 32 units makes a lane loop, and then a norm reads the later
+// units twice.
 #include "common/reduce.cuh"
 #include "common/rotary.cuh"
 #include "common/vec.cuh"
