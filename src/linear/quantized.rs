@@ -4,12 +4,8 @@
 //! go on using the old address. The one for up to eight tokens is grown in advance; the other is
 //! never used.
 
-#[cfg(feature = "cuda")]
-use crate::inputs::{Few, Inputs};
 use crate::{dispatch, spec::Check};
 use candle_core::quantized::{GgmlDType, QTensor};
-#[cfg(feature = "cuda")]
-use candle_core::{CpuStorage, CudaStorage};
 use candle_core::{DType, Result, Tensor};
 
 const VECTOR_TOKENS: usize = 8;
@@ -55,31 +51,11 @@ fn widen(weight: &QTensor, x: &Tensor) -> Result<Tensor> {
         && matches!(weight.dtype(), GgmlDType::Q4_0 | GgmlDType::Q5_0)
         && !dispatch::needs_reference(&[x])
     {
-        return dispatch::run_kernel(&RoundRuns(x), x, x.shape());
+        return dispatch::run_on_cuda(&[x], x.shape(), |inputs| {
+            crate::cuda::linear::round_runs(x, inputs)
+        });
     }
     x.to_dtype(DType::F32)?.contiguous()
-}
-
-#[cfg(feature = "cuda")]
-struct RoundRuns<'a>(&'a Tensor);
-
-#[cfg(feature = "cuda")]
-impl dispatch::Kernel for RoundRuns<'_> {
-    fn name(&self) -> &'static str {
-        "linear"
-    }
-
-    fn tensors(&self) -> Few<&Tensor> {
-        Few::from_slice(&[self.0])
-    }
-
-    fn cpu_fwd(&self, _: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-        candle_core::bail!("internal error: the CPU's quantised products need no rounding")
-    }
-
-    fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
-        crate::cuda::linear::round_runs(self.0, inputs)
-    }
 }
 
 pub fn embed(weight: &QTensor, ids: &Tensor) -> Result<Tensor> {

@@ -23,7 +23,7 @@ pub(crate) fn store_and_run(
         && let Some(joined) = crate::cuda::attention::QkvDecode::new(qkv, &call)?
     {
         let launch = |inputs: &crate::inputs::Inputs<_>| joined.launch(inputs);
-        return dispatch::run_joined(&joined.tensors(), call.result_shape(), launch);
+        return dispatch::run_on_cuda(&joined.tensors(), call.result_shape(), launch);
     }
     if let Some(query) = super::qkv::run_storing(qkv, store)? {
         call.query = query.reshape(call.query.shape())?;

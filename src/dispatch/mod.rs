@@ -1,0 +1,117 @@
+//! Runs a checked call as one of candle's custom ops, or as tensor math where no kernel applies.
+//!
+//! candle's ops take at most three tensors and write at most one. Here a call may have any number.
+
+mod locks;
+mod write;
+
+pub use write::{CacheKernel, run_on_caches};
+
+use crate::inputs::{Few, Inputs};
+use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
+#[cfg(feature = "cuda")]
+use candle_core::{CudaStorage, Storage, op::BackpropOp};
+use locks::{Operand, with_inputs};
+
+/// A checked call that makes one contiguous result.
+pub trait Kernel {
+    fn name(&self) -> &'static str;
+    /// Every tensor that the call reads.
+    fn tensors(&self) -> Few<&Tensor>;
+    fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage>;
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage>;
+}
+
+/// Whether only tensor math can serve: for gradients, on Metal, or in a dtype without kernels.
+pub fn needs_reference(tensors: &[&Tensor]) -> bool {
+    tensors.iter().any(|tensor| {
+        let has_kernels = !tensor.dtype().is_float()
+            || matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16);
+        tensor.track_op() || tensor.device().is_metal() || !has_kernels
+    })
+}
+
+/// Runs `kernel` into a tensor of `shape`, or `reference` if it [must](needs_reference).
+pub fn run(
+    kernel: &impl Kernel,
+    like: &Tensor,
+    shape: impl Into<Shape>,
+    reference: impl FnOnce() -> Result<Tensor>,
+) -> Result<Tensor> {
+    let tensors = kernel.tensors();
+    match needs_reference(&tensors) {
+        true => reference(),
+        false => run_with(kernel, &tensors, like, shape.into()),
+    }
+}
+
+/// Runs `kernel` into a tensor of `shape`, with the dtype and device of `like`.
+pub fn run_kernel(kernel: &impl Kernel, like: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
+    run_with(kernel, &kernel.tensors(), like, shape.into())
+}
+
+fn run_with(
+    kernel: &impl Kernel,
+    tensors: &[&Tensor],
+    like: &Tensor,
+    shape: Shape,
+) -> Result<Tensor> {
+    if shape.elem_count() == 0 {
+        return Tensor::zeros(shape, like.dtype(), like.device());
+    }
+    let operands = Operand::sorted(tensors);
+    let forward = Forward { kernel, operands: &operands, shape };
+    operands[0].tensor.apply_op1_no_bwd(&forward).map(kept)
+}
+
+/// Runs a launch that has no twin on the CPU, such as one that joins several ops.
+#[cfg(feature = "cuda")]
+pub fn run_on_cuda(
+    tensors: &[&Tensor],
+    shape: impl Into<Shape>,
+    launch: impl FnOnce(&Inputs<CudaStorage>) -> Result<CudaStorage>,
+) -> Result<Tensor> {
+    let storage = Storage::Cuda(with_inputs(&Operand::sorted(tensors), None, launch)?);
+    Ok(kept(Tensor::from_storage(storage, shape, BackpropOp::none(), false)))
+}
+
+/// Lets a graph that is being captured hold on to a result.
+fn kept(result: Tensor) -> Tensor {
+    #[cfg(feature = "cuda")]
+    let result = crate::cuda::graph::keep(result);
+    result
+}
+
+struct Forward<'a, K> {
+    kernel: &'a K,
+    operands: &'a [Operand<'a>],
+    shape: Shape,
+}
+
+impl<K: Kernel> CustomOp1 for Forward<'_, K> {
+    fn name(&self) -> &'static str {
+        self.kernel.name()
+    }
+
+    fn cpu_fwd(&self, first: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        let result = with_inputs(self.operands, Some(first), |inputs| self.kernel.cpu_fwd(inputs))?;
+        Ok((result, self.shape.clone()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, first: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        let result =
+            with_inputs(self.operands, Some(first), |inputs| self.kernel.cuda_fwd(inputs))?;
+        Ok((result, self.shape.clone()))
+    }
+}
+
+/// Whether this thread is capturing a graph on `device`.
+pub fn is_capturing(device: &candle_core::Device) -> bool {
+    match device {
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(device) => crate::cuda::graph::is_capturing(device),
+        _ => false,
+    }
+}

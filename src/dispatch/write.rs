@@ -1,0 +1,157 @@
+//! Calls that write both caches. Only an in-place op gets a write lock, so one runs inside another.
+
+use super::locks::{Operand, with_inputs};
+use super::{Kernel, kept};
+use crate::inputs::{CachesMut, Inputs};
+#[cfg(feature = "cuda")]
+use candle_core::CudaStorage;
+use candle_core::{
+    CpuStorage, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail, op::BackpropOp,
+};
+use std::cell::Cell;
+
+/// A checked call that writes the key and value caches, and may make a result besides.
+pub trait CacheKernel: Kernel {
+    fn cpu_write(
+        &self,
+        inputs: &Inputs<CpuStorage>,
+        caches: CachesMut<CpuStorage>,
+    ) -> Result<Option<CpuStorage>>;
+    #[cfg(feature = "cuda")]
+    fn cuda_write(
+        &self,
+        inputs: &Inputs<CudaStorage>,
+        caches: CachesMut<CudaStorage>,
+    ) -> Result<Option<CudaStorage>>;
+}
+
+/// Runs `kernel` on `[key_cache, value_cache]`. Its result, if it has one, gets `shape`.
+pub fn run_on_caches(
+    kernel: &impl CacheKernel,
+    caches: [&Tensor; 2],
+    shape: impl Into<Shape>,
+) -> Result<Option<Tensor>> {
+    let operands = Operand::sorted(&kernel.tensors());
+    let caches = caches.map(Operand::new);
+    let name = kernel.name();
+    if operands.iter().any(|source| caches.iter().any(|cache| cache.address == source.address)) {
+        bail!("{name}: an input shares its storage with the cache; copy it first");
+    }
+    if caches.iter().any(|cache| cache.tensor.layout().has_internal_overlap()) {
+        bail!("{name}: a cache is a broadcast view, whose slots would overwrite each other");
+    }
+    let write = Write { kernel, operands: &operands, caches, result: Cell::new(None) };
+    caches[write.first()].tensor.inplace_op1(&write)?;
+    let wrap = |storage| Tensor::from_storage(storage, shape, BackpropOp::none(), false);
+    Ok(write.result.take().map(wrap).map(kept))
+}
+
+/// Holds the write lock of the cache at the lower address.
+struct Write<'a, K> {
+    kernel: &'a K,
+    operands: &'a [Operand<'a>],
+    caches: [Operand<'a>; 2],
+    result: Cell<Option<Storage>>,
+}
+
+/// Holds the other cache's, inside a [`Write`].
+struct SecondWrite<'a, K, S> {
+    outer: &'a Write<'a, K>,
+    first: Cell<Option<&'a mut S>>,
+}
+
+impl<K: CacheKernel> Write<'_, K> {
+    fn first(&self) -> usize {
+        usize::from(self.caches[1].address < self.caches[0].address)
+    }
+
+    fn lock_second<'a, S>(&'a self, first: &'a mut S) -> Result<()>
+    where
+        Self: Finish<S>,
+        SecondWrite<'a, K, S>: InplaceOp1,
+    {
+        if self.caches[0].address == self.caches[1].address {
+            return self.finish(self.ordered(first, None));
+        }
+        let second = SecondWrite { outer: self, first: Cell::new(Some(first)) };
+        self.caches[1 - self.first()].tensor.inplace_op1(&second)
+    }
+
+    fn ordered<'a, S>(&'a self, first: &'a mut S, second: Option<&'a mut S>) -> CachesMut<'a, S> {
+        let layouts = self.caches.map(|cache| cache.tensor.layout());
+        match second {
+            Some(keys) if self.first() == 1 => CachesMut { keys, values: Some(first), layouts },
+            values => CachesMut { keys: first, values, layouts },
+        }
+    }
+}
+
+/// Runs the kernel once both caches are locked.
+trait Finish<S> {
+    fn finish(&self, caches: CachesMut<S>) -> Result<()>;
+}
+
+macro_rules! write_on {
+    ($storage:ty, $variant:ident, $write:ident) => {
+        impl<K: CacheKernel> Finish<$storage> for Write<'_, K> {
+            fn finish(&self, caches: CachesMut<$storage>) -> Result<()> {
+                let result = with_inputs(self.operands, None, |i| self.kernel.$write(i, caches))?;
+                self.result.set(result.map(Storage::$variant));
+                Ok(())
+            }
+        }
+    };
+}
+write_on!(CpuStorage, Cpu, cpu_write);
+#[cfg(feature = "cuda")]
+write_on!(CudaStorage, Cuda, cuda_write);
+
+impl<K: CacheKernel> InplaceOp1 for Write<'_, K> {
+    fn name(&self) -> &'static str {
+        self.kernel.name()
+    }
+
+    fn cpu_fwd(&self, first: &mut CpuStorage, _: &Layout) -> Result<()> {
+        self.lock_second(first)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, first: &mut CudaStorage, _: &Layout) -> Result<()> {
+        self.lock_second(first)
+    }
+}
+
+impl<'a, K: CacheKernel, S> SecondWrite<'a, K, S>
+where
+    Write<'a, K>: Finish<S>,
+{
+    fn finish(&self, second: &mut S) -> Result<()> {
+        let Some(first) = self.first.take() else { bail!("internal error: a write ran twice") };
+        self.outer.finish(self.outer.ordered(first, Some(second)))
+    }
+}
+
+impl<K: CacheKernel> InplaceOp1 for SecondWrite<'_, K, CpuStorage> {
+    fn name(&self) -> &'static str {
+        self.outer.kernel.name()
+    }
+
+    fn cpu_fwd(&self, second: &mut CpuStorage, _: &Layout) -> Result<()> {
+        self.finish(second)
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl<K: CacheKernel> InplaceOp1 for SecondWrite<'_, K, CudaStorage> {
+    fn name(&self) -> &'static str {
+        self.outer.kernel.name()
+    }
+
+    fn cpu_fwd(&self, _: &mut CpuStorage, _: &Layout) -> Result<()> {
+        bail!("{}: the caches are on different devices", self.name())
+    }
+
+    fn cuda_fwd(&self, second: &mut CudaStorage, _: &Layout) -> Result<()> {
+        self.finish(second)
+    }
+}

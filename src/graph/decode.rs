@@ -1,0 +1,96 @@
+//! Choosing between a graph and an eager pass for each of a model's steps.
+
+#[cfg(feature = "cuda")]
+use super::buckets::Buckets;
+use crate::cache::{CacheError, PagedKvCache, SeqId, Step};
+#[cfg(feature = "cuda")]
+use candle_core::Device;
+use candle_core::{Result, Tensor};
+
+/// A model's forward pass, replayed from a CUDA graph whenever every sequence has one new token.
+///
+/// Batches are padded to a few sizes, each captured when it first comes up. Tokens, positions, slots,
+/// tables and lengths are refreshed in place, so a context grows without a new capture. Any other
+/// step, and any step on another device, runs the same code eagerly.
+///
+/// The forward pass takes all that changes from its [`Step`], follows the rules of [`Graph`](crate::Graph), and
+/// returns one row for each sequence. A step may run it more than once. One `DecodeGraphs` serves one
+/// cache, on the thread that made it.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// use candle_fused::{CacheConfig, DecodeGraphs, PagedKvCache};
+/// let mut cache = PagedKvCache::new(CacheConfig::gqa(1, 1, 64).num_blocks(4), DType::F32, &Device::Cpu)?;
+/// let mut graphs = DecodeGraphs::new(|step| step.last_tokens(step.token_ids()?)); // or model.forward(step)
+/// let seq = cache.add_sequence();
+/// assert_eq!(graphs.step(&mut cache, &[(seq, &[5, 6, 7])])?.to_vec1::<u32>()?, [7]);
+/// assert_eq!(graphs.step(&mut cache, &[(seq, &[8])])?.to_vec1::<u32>()?, [8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub struct DecodeGraphs<'a> {
+    #[cfg(feature = "cuda")]
+    buckets: Option<Buckets>,
+    forward: Forward<'a>,
+    max_batch: usize,
+    max_context: usize,
+}
+
+type Forward<'a> = Box<dyn FnMut(&Step) -> Result<Tensor> + 'a>;
+
+impl<'a> DecodeGraphs<'a> {
+    /// Wraps a forward pass. Nothing is captured yet.
+    pub fn new(forward: impl FnMut(&Step) -> Result<Tensor> + 'a) -> Self {
+        Self {
+            #[cfg(feature = "cuda")]
+            buckets: None,
+            forward: Box::new(forward),
+            max_batch: 256,
+            max_context: 1 << 17,
+        }
+    }
+
+    /// Runs batches of more sequences eagerly. The default is 256, and 0 turns graphs off.
+    #[must_use]
+    pub fn max_batch(self, sequences: usize) -> Self {
+        Self { max_batch: sequences, ..self }
+    }
+
+    /// Runs batches with a longer context eagerly. The default is 131,072 tokens.
+    #[must_use]
+    pub fn max_context(self, tokens: usize) -> Self {
+        Self { max_context: tokens, ..self }
+    }
+
+    /// How many graphs have been captured.
+    pub fn captures(&self) -> usize {
+        #[cfg(feature = "cuda")]
+        if let Some(buckets) = &self.buckets {
+            return buckets.captures();
+        }
+        0
+    }
+
+    /// Begins a step with these tokens, runs the forward pass and commits. If anything fails, the
+    /// step is rolled back.
+    pub fn step(
+        &mut self,
+        cache: &mut PagedKvCache,
+        batch: &[(SeqId, &[u32])],
+    ) -> std::result::Result<Tensor, CacheError> {
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(device) = cache.device().clone() {
+            let decodes = |&(seq, tokens): &(SeqId, &[u32])| {
+                tokens.len() == 1 && cache.sequence_len(seq).is_ok_and(|len| len < self.max_context)
+            };
+            if (1..=self.max_batch).contains(&batch.len()) && batch.iter().all(decodes) {
+                let buckets = self.buckets.get_or_insert_with(|| Buckets::new(cache, device));
+                return buckets.step(cache, batch, self.max_context, &mut self.forward);
+            }
+        }
+        let step = cache.begin_token_step(batch)?;
+        let output = (self.forward)(&step)?;
+        step.commit();
+        Ok(output)
+    }
+}

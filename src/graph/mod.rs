@@ -1,0 +1,71 @@
+//! CUDA graphs: record a run of launches once, and replay it without the host in between.
+
+#[cfg(feature = "cuda")]
+mod buckets;
+mod decode;
+
+pub use decode::DecodeGraphs;
+
+#[cfg(feature = "cuda")]
+use crate::cuda::graph::Captured;
+use candle_core::{Device, Result, Tensor};
+
+/// Any work on fixed tensors, captured once. For a model's decode step, see [`DecodeGraphs`].
+///
+/// The work sees what its tensors hold at each replay, so change them in place. It must not wait for
+/// the device or read from it, and whatever it computes on the host is fixed at capture. On any
+/// device but CUDA it simply runs each time.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let x = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// let mut graph = candle_fused::Graph::capture(x.device(), || candle_fused::ops::softmax_last_dim(&x))?;
+/// x.slice_set(&Tensor::new(&[f32::NEG_INFINITY], x.device())?, 0, 0)?;
+/// assert_eq!(graph.replay()?.to_vec1::<f32>()?, [0., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub struct Graph<'a> {
+    #[cfg(feature = "cuda")]
+    captured: Option<Captured>,
+    /// Kept even once it is captured: it owns or borrows what the graph points to.
+    work: Box<dyn FnMut() -> Result<Tensor> + 'a>,
+}
+
+impl<'a> Graph<'a> {
+    /// On CUDA, runs `work` twice. If it can't be captured, the error says why, and the device
+    /// stays usable.
+    pub fn capture(device: &Device, work: impl FnMut() -> Result<Tensor> + 'a) -> Result<Self> {
+        match (device, Box::new(work)) {
+            #[cfg(feature = "cuda")]
+            (Device::Cuda(device), mut work) => {
+                Ok(Self { captured: Some(Captured::new(device, &mut work)?), work })
+            }
+            (_, work) => Ok(Self {
+                #[cfg(feature = "cuda")]
+                captured: None,
+                work,
+            }),
+        }
+    }
+
+    /// Runs the work again. On CUDA, the next replay overwrites the result.
+    pub fn replay(&mut self) -> Result<Tensor> {
+        #[cfg(feature = "cuda")]
+        if let Some(captured) = &self.captured {
+            return captured.launch().cloned();
+        }
+        (self.work)()
+    }
+}
+
+/// Lets a CUDA device's memory pool keep what tensors free. On other devices this does nothing.
+///
+/// By default the pool returns memory to the driver each time that the host waits, as it does for
+/// every sampled token, and then pays to get it back. This affects the whole process's use of the GPU.
+pub fn keep_freed_memory(device: &Device) -> Result<()> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => crate::cuda::graph::keep_freed_memory(device),
+        _ => Ok(()),
+    }
+}
