@@ -11,7 +11,7 @@
 //! | [`mod@reference`] | Every op as plain tensor math |
 //!
 //! Everything runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 #![deny(unsafe_code)]
 
 #[cfg(feature = "cuda")]

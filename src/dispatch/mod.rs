@@ -8,9 +8,9 @@ mod write;
 pub use write::{CacheKernel, run_on_caches};
 
 use crate::inputs::{Few, Inputs};
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
+use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
 #[cfg(feature = "cuda")]
-use candle_core::{CudaStorage, Storage, op::BackpropOp};
+use candle_core::{Storage, op::BackpropOp};
 use locks::{Operand, with_inputs};
 
 /// A checked call that makes one contiguous result.
@@ -105,6 +105,19 @@ impl<K: Kernel> CustomOp1 for Forward<'_, K> {
             with_inputs(self.operands, Some(first), |inputs| self.kernel.cuda_fwd(inputs))?;
         Ok((result, self.shape.clone()))
     }
+
+    #[cfg(not(feature = "cuda"))]
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        without_cuda(self.name())
+    }
+}
+
+/// A project can turn on candle's `cuda` feature and forget ours.
+#[cfg(not(feature = "cuda"))]
+fn without_cuda<T>(op: &str) -> Result<T> {
+    candle_core::bail!(
+        "{op}: the tensors are on a GPU, but candle-fused was built for the CPU alone. Turn on its `cuda` feature"
+    )
 }
 
 /// Whether this thread is capturing a graph on `device`.
@@ -113,5 +126,25 @@ pub fn is_capturing(device: &candle_core::Device) -> bool {
         #[cfg(feature = "cuda")]
         candle_core::Device::Cuda(device) => crate::cuda::graph::is_capturing(device),
         _ => false,
+    }
+}
+
+#[cfg(all(test, not(feature = "cuda")))]
+mod tests {
+    use super::*;
+    use crate::spec::norm::SoftmaxCall;
+    use candle_core::Device;
+
+    #[test]
+    fn a_gpu_tensor_in_a_cpu_build_asks_for_the_feature() -> Result<()> {
+        let x = Tensor::new(&[1f32], &Device::Cpu)?;
+        let op =
+            Forward { kernel: &SoftmaxCall::new(&x)?, operands: &[], shape: x.shape().clone() };
+        let message = op.cuda_fwd(&CudaStorage, x.layout()).unwrap_err().to_string();
+        assert!(
+            message.contains("softmax_last_dim") && message.contains("`cuda` feature"),
+            "{message}"
+        );
+        Ok(())
     }
 }

@@ -3,10 +3,9 @@
 use super::locks::{Operand, with_inputs};
 use super::{Kernel, kept};
 use crate::inputs::{CachesMut, Inputs};
-#[cfg(feature = "cuda")]
-use candle_core::CudaStorage;
 use candle_core::{
-    CpuStorage, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail, op::BackpropOp,
+    CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
+    op::BackpropOp,
 };
 use std::cell::Cell;
 
@@ -119,6 +118,11 @@ impl<K: CacheKernel> InplaceOp1 for Write<'_, K> {
     fn cuda_fwd(&self, first: &mut CudaStorage, _: &Layout) -> Result<()> {
         self.lock_second(first)
     }
+
+    #[cfg(not(feature = "cuda"))]
+    fn cuda_fwd(&self, _: &mut CudaStorage, _: &Layout) -> Result<()> {
+        super::without_cuda(self.name())
+    }
 }
 
 impl<'a, K: CacheKernel, S> SecondWrite<'a, K, S>
@@ -153,5 +157,31 @@ impl<K: CacheKernel> InplaceOp1 for SecondWrite<'_, K, CudaStorage> {
 
     fn cuda_fwd(&self, second: &mut CudaStorage, _: &Layout) -> Result<()> {
         self.finish(second)
+    }
+}
+
+#[cfg(all(test, not(feature = "cuda")))]
+mod tests {
+    use super::*;
+    use crate::spec::qkv::{QkvCall, Store};
+    use candle_core::{DType, Device};
+
+    #[test]
+    fn a_gpu_cache_in_a_cpu_build_asks_for_the_feature() -> Result<()> {
+        let cache = Tensor::zeros((1, 1, 1, 1), DType::F32, &Device::Cpu)?;
+        let (x, slots) = (cache.get(0)?, Tensor::new(&[0u32], &Device::Cpu)?);
+        let kernel = &QkvCall::store(&x, &x, Store { caches: [&cache; 2], slots: &slots })?;
+        let op = Write {
+            kernel,
+            operands: &[],
+            caches: [Operand::new(&cache); 2],
+            result: Cell::new(None),
+        };
+        let message = op.cuda_fwd(&mut CudaStorage, cache.layout()).unwrap_err().to_string();
+        assert!(
+            message.contains("reshape_and_cache") && message.contains("`cuda` feature"),
+            "{message}"
+        );
+        Ok(())
     }
 }

@@ -27,7 +27,6 @@ use candle_core::{Result, Tensor};
 /// assert_eq!(graphs.step(&mut cache, &[(seq, &[8])])?.to_vec1::<u32>()?, [8]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct DecodeGraphs<'a> {
     #[cfg(feature = "cuda")]
     buckets: Option<Buckets>,
@@ -37,6 +36,16 @@ pub struct DecodeGraphs<'a> {
 }
 
 type Forward<'a> = Box<dyn FnMut(&Step) -> Result<Tensor> + 'a>;
+
+impl std::fmt::Debug for DecodeGraphs<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("DecodeGraphs")
+            .field("max_batch", &self.max_batch)
+            .field("max_context", &self.max_context)
+            .field("captures", &self.captures())
+            .finish_non_exhaustive()
+    }
+}
 
 impl<'a> DecodeGraphs<'a> {
     /// Wraps a forward pass. Nothing is captured yet.

@@ -31,6 +31,12 @@ pub struct Graph<'a> {
     work: Box<dyn FnMut() -> Result<Tensor> + 'a>,
 }
 
+impl std::fmt::Debug for Graph<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Graph").finish_non_exhaustive()
+    }
+}
+
 impl<'a> Graph<'a> {
     /// On CUDA, runs `work` twice. If it can't be captured, the error says why, and the device
     /// stays usable.

@@ -24,3 +24,4 @@ mod scheduler;
 mod sdpa;
 #[cfg(feature = "cuda")]
 mod streams;
+mod threads;
