@@ -2,12 +2,13 @@
 
 use candle_core::DType;
 use candle_fused::{Sampling, lowbit::Format};
-use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 use std::path::PathBuf;
 
-fn positive() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..)
+fn positive(text: &str) -> anyhow::Result<usize> {
+    let number = text.parse()?;
+    anyhow::ensure!(number > 0, "it must be at least 1");
+    Ok(number)
 }
 
 /// Runs Llama, Mistral, Qwen2 and Qwen3 models through candle-fused's paged KV cache.
@@ -41,7 +42,7 @@ pub struct Args {
     pub json: bool,
 
     /// The most tokens in an answer
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = positive())]
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = positive)]
     pub max_tokens: usize,
     /// 0 is greedy [default: 0, or 1 with --top-k or --top-p]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
@@ -66,13 +67,13 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     pub gpu: Option<usize>,
     /// Tokens in a block of the cache
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = positive())]
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = positive)]
     pub block_size: usize,
     /// Blocks in the cache [default: what the prompts need, if memory allows]
-    #[arg(long, value_name = "N", value_parser = positive())]
+    #[arg(long, value_name = "N", value_parser = positive)]
     pub num_blocks: Option<usize>,
     /// The most tokens in one step; longer prompts go in chunks [default: 512 on the CPU, else 4096]
-    #[arg(long, value_name = "N", value_parser = positive())]
+    #[arg(long, value_name = "N", value_parser = positive)]
     pub max_batch_tokens: Option<usize>,
     /// Launch every kernel from the host, without CUDA graphs
     #[arg(long)]

@@ -77,6 +77,11 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    // RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
+    if std::env::var_os("RUST_LIB_BACKTRACE").is_none() {
+        // SAFETY: no other thread has started yet.
+        unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
+    }
     let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
     // Whoever was reading has had enough.
     if error

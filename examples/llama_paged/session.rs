@@ -7,7 +7,7 @@ use crate::{args::Args, source::Source};
 use anyhow::{Error, Result, anyhow, bail};
 use candle_fused::CacheError;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use std::io::{Write, stderr, stdin, stdout};
+use std::io::{BufRead, Write, stderr, stdin, stdout};
 use std::time::{Duration, Instant};
 
 /// A line of `--json`.
@@ -142,7 +142,12 @@ impl Session<'_> {
         note("Type a message. /clear starts over, and Ctrl-D ends.");
         loop {
             write!(stderr(), "> ").ok();
-            let Some(line) = stdin().lines().next().transpose()? else { return Ok(()) };
+            let Some(line) = stdin().lock().split(b'\n').next().transpose()? else { return Ok(()) };
+            // Some terminals leave part of a character behind when it is erased.
+            let Ok(line) = String::from_utf8(line) else {
+                note("That line is not UTF-8 text. Type it again.");
+                continue;
+            };
             match line.trim() {
                 "" => continue,
                 "/clear" => {

@@ -32,8 +32,8 @@ impl Storage {
         let bytes = blocks * block_bytes;
         let too_large = |cause: &dyn std::fmt::Display| {
             CacheError::Invalid(format!(
-                "cannot allocate a KV cache of {blocks} blocks, {} MiB. Use fewer blocks, or free \
-                 some memory ({cause})",
+                "cannot allocate a KV cache of {blocks} blocks, {} MiB. Use fewer blocks or \
+                 smaller ones, or free some memory ({cause})",
                 bytes >> 20
             ))
         };

@@ -104,6 +104,19 @@ fn a_chat_reuses_its_prefix() -> Result<()> {
 }
 
 #[test]
+fn a_chat_outlives_a_line_that_is_not_text() -> Result<()> {
+    let model = ChatModel::new()?;
+    let chat = |typed: &[u8]| {
+        let typed = std::fs::File::open(model.write("typed", typed)?)?;
+        run(model.with(&["--chat", "--max-tokens", "4"]).stdin(typed))
+    };
+    let (said, report) = chat(b"One\r\ncaf\xc3\nTwo")?;
+    assert_eq!(said, chat(b"One\nTwo\n")?.0);
+    assert!(report.contains("not UTF-8"), "{report}");
+    Ok(())
+}
+
+#[test]
 fn a_closed_pipe_ends_the_program_quietly() -> Result<()> {
     let model = ChatModel::new()?;
     for flags in [&["--json"][..], &[]] {
@@ -147,6 +160,7 @@ fn bad_prompts_are_named() -> Result<()> {
         &["605 tokens", "context of 512"],
     );
     assert_error(answers(&mut model.with(&["--top-p", "2"])), &["top-p is 2"]);
+    assert_error(answers(&mut model.with(&["--block-size", "0"])), &["--block-size", "at least 1"]);
     assert_error(answers(&mut model.with(&["--num-blocks", "99999999999999"])), &["too large"]);
     assert_error(
         answers(&mut model.with(&["--prompts", "nowhere.txt"])),

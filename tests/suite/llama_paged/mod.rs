@@ -21,7 +21,10 @@ fn program() -> Command {
         .env("HF_ENDPOINT", "invalid:")
         .env("HF_HUB_CACHE", "/nonexistent")
         .env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
-    command.env("NO_PROXY", "127.0.0.1").env_remove("RUST_BACKTRACE");
+    command
+        .env("NO_PROXY", "127.0.0.1")
+        .env("RUST_BACKTRACE", "1")
+        .env_remove("RUST_LIB_BACKTRACE");
     command
 }
 
@@ -40,6 +43,7 @@ fn run(command: &mut Command) -> Result<(String, String)> {
     let Output { status, stdout, stderr } = command.output().context("build the example first")?;
     let stderr = String::from_utf8(stderr)?;
     ensure!(status.code() != Some(101) && !stderr.contains("panicked"), "it crashed");
+    ensure!(!stderr.contains("std::rt::"), "it printed a backtrace");
     ensure!(status.success(), "{stderr}");
     Ok((String::from_utf8(stdout)?, stderr))
 }
