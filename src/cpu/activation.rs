@@ -1,5 +1,6 @@
 use super::math::sigmoid;
-use super::rows::{Output, Rows, matrix_shape};
+use super::output::Output;
+use super::rows::{Rows, matrix_shape};
 use crate::inputs::Inputs;
 use crate::spec::activation::{Activation, ActivationCall};
 use candle_core::{CpuStorage, Result, cpu::erf::erf_f32};

@@ -4,7 +4,8 @@
 //! keys and values once, for all of its rows.
 
 use super::math::{self, dot, exp, finite_max, reciprocal_or_zero, sum, vectorized};
-use super::rows::{Output, Rows, TASK_SIZE, read_indices};
+use super::output::{Output, TASK_SIZE};
+use super::rows::{Rows, read_indices};
 use crate::inputs::Inputs;
 use crate::spec::attention::{AttentionCall, AttentionOptions, AttentionSizes, Sequence};
 use candle_core::{CpuStorage, Result};

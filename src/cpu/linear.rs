@@ -1,7 +1,8 @@
 //! Products for few tokens, which read each weight once and as it is stored.
 
 use super::math::{dot, sigmoid, vectorized};
-use super::rows::{Output, Rows, TASK_SIZE, read_indices};
+use super::output::{Output, TASK_SIZE};
+use super::rows::{Rows, read_indices};
 use crate::inputs::Inputs;
 use crate::spec::linear::{Matrix, ProductCall, UnpackCall};
 use crate::spec::tiles::{CODE_WORDS, Packed, RECORD_WORDS, TILE_ROWS, code_word, scale_place};

@@ -1,5 +1,8 @@
 //! Arithmetic on f32 slices, written so that the compiler vectorises it.
 
+use candle_core::DType;
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+
 /// Independent accumulators in a reduction: two AVX registers' worth.
 const LANES: usize = 16;
 
@@ -109,6 +112,35 @@ pub fn scale(x: &mut [f32], factor: f32) {
 #[inline(always)]
 pub fn reciprocal_or_zero(sum: f32) -> f32 {
     if sum == 0. { 0. } else { 1. / sum }
+}
+
+// `half` branches on NaN in both directions, which stops a loop from being vectorised.
+#[inline(always)]
+pub fn widen_bf16(x: bf16) -> f32 {
+    f32::from_bits(u32::from(x.to_bits()) << 16)
+}
+
+#[inline(always)]
+pub fn narrow_bf16(x: f32) -> bf16 {
+    let bits = x.to_bits();
+    let nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    bf16::from_bits((if x.is_nan() { bits | 0x40_0000 } else { nearest_even } >> 16) as u16)
+}
+
+/// Rounds each element to the nearest that `dtype` has.
+#[inline(always)]
+pub fn round_to(dtype: DType, x: &mut [f32]) {
+    match dtype {
+        DType::BF16 => x.iter_mut().for_each(|x| *x = widen_bf16(narrow_bf16(*x))),
+        DType::F16 => {
+            for chunk in x.chunks_mut(256) {
+                let halves = &mut [f16::ZERO; 256][..chunk.len()];
+                halves.convert_from_f32_slice(chunk);
+                halves.convert_to_f32_slice(chunk);
+            }
+        }
+        _ => {}
+    }
 }
 
 #[cfg(test)]

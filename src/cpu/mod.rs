@@ -5,6 +5,7 @@ pub mod attention;
 pub mod linear;
 mod math;
 pub mod norm;
+mod output;
 pub mod qkv;
 pub mod rope;
 mod rows;

@@ -1,5 +1,6 @@
-use super::math::{self, dot, exp, finite_max, reciprocal_or_zero, sum, vectorized};
-use super::rows::{Output, Rows, matrix_shape, round_to};
+use super::math::{self, dot, exp, finite_max, reciprocal_or_zero, round_to, sum, vectorized};
+use super::output::Output;
+use super::rows::{Rows, matrix_shape};
 use crate::inputs::Inputs;
 use crate::spec::norm::{NormCall, RmsNorm, SoftmaxCall};
 use candle_core::{CpuStorage, Result};
@@ -34,7 +35,7 @@ impl Norm {
 }
 
 pub fn rms_norm(call: &NormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-    let (dtype, shape @ [rows, width]) = (call.x.dtype(), matrix_shape(call.x));
+    let (dtype, shape @ [_, width]) = (call.x.dtype(), matrix_shape(call.x));
     let (x, norm) = (Rows::new(inputs, call.x)?, Norm::new(inputs, call.norm)?);
     let Some(residual) = Rows::optional(inputs, call.residual)? else {
         return Ok(Output::of_rows(
@@ -47,23 +48,17 @@ pub fn rms_norm(call: &NormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
             },
         ));
     };
-    // Adding twice is cheaper than keeping the sums in f32.
-    Ok(Output::of_rows(
+    Ok(Output::of_row_pairs(
         dtype,
-        [2 * rows, width],
-        3 * width,
+        shape,
+        2 * width,
         #[inline(always)]
         |row, out, scratch| {
-            let (sum, scratch) = scratch.split_at_mut(width);
-            let (a, b) = scratch.split_at_mut(width);
-            let terms = x.row(row % rows, a).iter().zip(residual.row(row % rows, b));
-            if row < rows {
-                sum.iter_mut().zip(terms).for_each(|(sum, (a, b))| *sum = a + b);
-                round_to(dtype, sum);
-                norm.apply(sum, out);
-            } else {
-                out.iter_mut().zip(terms).for_each(|(sum, (a, b))| *sum = a + b);
-            }
+            let ((normed, sum), (a, b)) = (out.split_at_mut(width), scratch.split_at_mut(width));
+            let terms = x.row(row, a).iter().zip(residual.row(row, b));
+            sum.iter_mut().zip(terms).for_each(|(sum, (a, b))| *sum = a + b);
+            round_to(dtype, sum);
+            norm.apply(sum, normed);
         },
     ))
 }

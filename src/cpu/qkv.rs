@@ -1,5 +1,6 @@
-use super::math::vectorized;
-use super::rows::{Output, Rows, offset_of, read_indices, round_to, write_row};
+use super::math::{round_to, vectorized};
+use super::output::{Output, write_row};
+use super::rows::{Rows, offset_of, read_indices};
 use super::{norm::Norm, rope::rotate};
 use crate::inputs::{CachesMut, Inputs};
 use crate::spec::qkv::{Part, QkvCall};

@@ -1,4 +1,5 @@
-use super::rows::{Output, Rows, matrix_shape};
+use super::output::Output;
+use super::rows::{Rows, matrix_shape};
 use crate::inputs::Inputs;
 use crate::spec::rope::RopeCall;
 use candle_core::{CpuStorage, Result};

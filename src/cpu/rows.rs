@@ -1,13 +1,9 @@
-//! Reading rows of any dtype and strides as f32, and writing them back.
+//! Reading rows of any dtype and strides as f32.
 
-use super::math::vectorized;
+use super::math::widen_bf16;
 use crate::inputs::Inputs;
-use candle_core::{CpuStorage, DType, Layout, Result, Tensor, bail};
-use half::{bf16, f16, slice::HalfFloatSliceExt, vec::HalfBitsVecExt};
-use rayon::prelude::*;
-
-/// Elements that are worth handing to another thread.
-pub const TASK_SIZE: usize = 1 << 14;
+use candle_core::{CpuStorage, Layout, Result, Tensor, bail};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 #[derive(Clone, Copy)]
 enum Floats<'a> {
@@ -113,38 +109,9 @@ impl<'a> Rows<'a> {
     }
 }
 
-// `half` branches on NaN in both directions, which stops a loop from being vectorised.
-#[inline(always)]
-fn widen_bf16(x: bf16) -> f32 {
-    f32::from_bits(u32::from(x.to_bits()) << 16)
-}
-
-#[inline(always)]
-fn narrow_bf16(x: f32) -> bf16 {
-    let bits = x.to_bits();
-    let nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    bf16::from_bits((if x.is_nan() { bits | 0x40_0000 } else { nearest_even } >> 16) as u16)
-}
-
 #[inline(always)]
 pub fn offset_of(layout: &Layout, index: &[usize]) -> usize {
     layout.start_offset() + index.iter().zip(layout.stride()).map(|(i, s)| i * s).sum::<usize>()
-}
-
-/// Rounds each element to the nearest that `dtype` has.
-#[inline(always)]
-pub fn round_to(dtype: DType, x: &mut [f32]) {
-    match dtype {
-        DType::BF16 => x.iter_mut().for_each(|x| *x = widen_bf16(narrow_bf16(*x))),
-        DType::F16 => {
-            for chunk in x.chunks_mut(256) {
-                let halves = &mut [f16::ZERO; 256][..chunk.len()];
-                halves.convert_from_f32_slice(chunk);
-                halves.convert_to_f32_slice(chunk);
-            }
-        }
-        _ => {}
-    }
 }
 
 /// An index tensor's values, in row-major order.
@@ -157,116 +124,6 @@ pub fn read_indices(inputs: &Inputs<CpuStorage>, tensor: &Tensor) -> Result<Vec<
         CpuStorage::I64(data) => offsets.map(|i| data[i]).collect(),
         _ => bail!("{:?} is not an index dtype", tensor.dtype()),
     })
-}
-
-/// A contiguous result, filled in row by row.
-pub struct Output(pub CpuStorage);
-
-impl Output {
-    pub fn new(dtype: DType, len: usize) -> Self {
-        // Integer zeros come from the allocator untouched.
-        Self(match dtype {
-            DType::F16 => CpuStorage::F16(vec![0u16; len].reinterpret_into()),
-            DType::BF16 => CpuStorage::BF16(vec![0u16; len].reinterpret_into()),
-            _ => CpuStorage::F32(vec![0.; len]),
-        })
-    }
-
-    /// Makes `rows` rows of `width`. See [`Self::fill`].
-    pub fn of_rows(
-        dtype: DType,
-        [rows, width]: [usize; 2],
-        scratch: usize,
-        compute: impl RowFn,
-    ) -> CpuStorage {
-        let mut output = Self::new(dtype, rows * width);
-        output.fill(0, [rows, width], scratch, compute);
-        output.0
-    }
-
-    /// Fills rows from element `start` on, in parallel, by `compute(row, out, scratch)`. Mark that
-    /// `#[inline(always)]`, so that it is [`vectorized`].
-    pub fn fill(
-        &mut self,
-        start: usize,
-        [rows, width]: [usize; 2],
-        scratch: usize,
-        compute: impl RowFn,
-    ) {
-        let range = start..start + rows * width;
-        match &mut self.0 {
-            CpuStorage::F32(data) => each_row(&mut data[range], width, scratch, compute),
-            CpuStorage::F16(data) => each_row(
-                &mut data[range],
-                width,
-                width + scratch,
-                #[inline(always)]
-                |row, out, scratch| {
-                    let (wide, scratch) = scratch.split_at_mut(width);
-                    compute(row, wide, scratch);
-                    out.convert_from_f32_slice(wide);
-                },
-            ),
-            CpuStorage::BF16(data) => each_row(
-                &mut data[range],
-                width,
-                width + scratch,
-                #[inline(always)]
-                |row, out, scratch| {
-                    let (wide, scratch) = scratch.split_at_mut(width);
-                    compute(row, wide, scratch);
-                    out.iter_mut().zip(wide).for_each(|(out, x)| *out = narrow_bf16(*x));
-                },
-            ),
-            _ => unreachable!("`new` makes no other dtype"),
-        }
-    }
-}
-
-pub trait RowFn: Fn(usize, &mut [f32], &mut [f32]) + Sync {}
-impl<F: Fn(usize, &mut [f32], &mut [f32]) + Sync> RowFn for F {}
-
-fn each_row<T: Send>(
-    data: &mut [T],
-    width: usize,
-    scratch: usize,
-    compute: impl Fn(usize, &mut [T], &mut [f32]) + Sync,
-) {
-    if data.is_empty() {
-        return;
-    }
-    let task_rows = TASK_SIZE.div_ceil(width);
-    let run_task = |scratch: &mut Vec<f32>, (task, rows): (usize, &mut [T])| {
-        vectorized(
-            #[inline(always)]
-            || {
-                for (i, row) in rows.chunks_exact_mut(width).enumerate() {
-                    compute(task * task_rows + i, row, scratch);
-                }
-            },
-        );
-    };
-    if data.len() <= width.max(2 * TASK_SIZE) {
-        run_task(&mut vec![0.; scratch], (0, data));
-    } else {
-        let tasks = data.par_chunks_mut(task_rows * width).enumerate();
-        tasks.for_each_init(|| vec![0.; scratch], run_task);
-    }
-}
-
-/// Writes `row` into a cache from `offset` on, keeping finite values finite in f16.
-pub fn write_row(cache: &mut CpuStorage, offset: usize, step: usize, row: &[f32]) {
-    fn scatter<T>(data: &mut [T], step: usize, row: &[f32], narrow: impl Fn(f32) -> T) {
-        data.iter_mut().step_by(step.max(1)).zip(row).for_each(|(out, &x)| *out = narrow(x));
-    }
-    let limit = f16::MAX.to_f32();
-    let saturate = |x: f32| f16::from_f32(if x.is_finite() { x.clamp(-limit, limit) } else { x });
-    match cache {
-        CpuStorage::F32(data) => scatter(&mut data[offset..], step, row, |x| x),
-        CpuStorage::F16(data) => scatter(&mut data[offset..], step, row, saturate),
-        CpuStorage::BF16(data) => scatter(&mut data[offset..], step, row, narrow_bf16),
-        _ => unreachable!("other dtypes take the reference"),
-    }
 }
 
 /// A tensor as `[rows, width]`. A scalar is one row of one.

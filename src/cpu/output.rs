@@ -1,0 +1,202 @@
+//! Writing rows of f32 into a result or a cache of any dtype.
+
+use super::math::{narrow_bf16, vectorized};
+use candle_core::{CpuStorage, DType};
+use half::{bf16, f16, slice::HalfFloatSliceExt, vec::HalfBitsVecExt};
+use rayon::prelude::*;
+
+/// Elements that are worth handing to another thread.
+pub const TASK_SIZE: usize = 1 << 14;
+
+/// A contiguous result, filled in row by row.
+pub struct Output(pub CpuStorage);
+
+impl Output {
+    pub fn new(dtype: DType, len: usize) -> Self {
+        Self(match dtype {
+            DType::F16 => CpuStorage::F16(zeros::<u16>(len).reinterpret_into()),
+            DType::BF16 => CpuStorage::BF16(zeros::<u16>(len).reinterpret_into()),
+            _ => CpuStorage::F32(zeros(len)),
+        })
+    }
+
+    /// Makes `rows` rows of `width`. See [`Self::fill`].
+    pub fn of_rows(
+        dtype: DType,
+        [rows, width]: [usize; 2],
+        scratch: usize,
+        compute: impl RowFn,
+    ) -> CpuStorage {
+        let mut output = Self::new(dtype, rows * width);
+        output.fill(0, [rows, width], scratch, compute);
+        output.0
+    }
+
+    /// Makes two such results, one after the other, in one pass over the inputs. `compute`'s `out`
+    /// is a row of the first and then a row of the second.
+    pub fn of_row_pairs(
+        dtype: DType,
+        [rows, width]: [usize; 2],
+        scratch: usize,
+        compute: impl RowFn,
+    ) -> CpuStorage {
+        let Self(mut storage) = Self::new(dtype, 2 * rows * width);
+        match &mut storage {
+            CpuStorage::F32(data) => {
+                each_pair(data, width, scratch, compute, <[f32]>::copy_from_slice)
+            }
+            CpuStorage::F16(data) => {
+                each_pair(data, width, scratch, compute, <[f16]>::convert_from_f32_slice)
+            }
+            CpuStorage::BF16(data) => each_pair(data, width, scratch, compute, narrow_row),
+            _ => unreachable!("`new` makes no other dtype"),
+        }
+        storage
+    }
+
+    /// Fills rows from element `start` on, in parallel, by `compute(row, out, scratch)`. Mark that
+    /// `#[inline(always)]`, so that it is [`vectorized`].
+    pub fn fill(
+        &mut self,
+        start: usize,
+        [rows, width]: [usize; 2],
+        scratch: usize,
+        compute: impl RowFn,
+    ) {
+        let range = start..start + rows * width;
+        match &mut self.0 {
+            CpuStorage::F32(data) => each_row(&mut data[range], width, scratch, compute),
+            CpuStorage::F16(data) => each_row(
+                &mut data[range],
+                width,
+                width + scratch,
+                #[inline(always)]
+                |row, out, scratch| {
+                    let (wide, scratch) = scratch.split_at_mut(width);
+                    compute(row, wide, scratch);
+                    out.convert_from_f32_slice(wide);
+                },
+            ),
+            CpuStorage::BF16(data) => each_row(
+                &mut data[range],
+                width,
+                width + scratch,
+                #[inline(always)]
+                |row, out, scratch| {
+                    let (wide, scratch) = scratch.split_at_mut(width);
+                    compute(row, wide, scratch);
+                    narrow_row(out, wide);
+                },
+            ),
+            _ => unreachable!("`new` makes no other dtype"),
+        }
+    }
+}
+
+/// Results this large get fresh pages from the allocator, which need no clearing.
+const FRESH_BYTES: usize = 32 << 20;
+
+/// In parallel, as one thread takes as long to clear a result as two take to compute it.
+fn zeros<T: Copy + Default + Send + Sync>(len: usize) -> Vec<T> {
+    const RUN: usize = 1024;
+    if len < 8 * TASK_SIZE || len >= FRESH_BYTES / size_of::<T>() {
+        return vec![T::default(); len];
+    }
+    let runs = (0..len.div_ceil(RUN)).into_par_iter().with_min_len(TASK_SIZE / RUN);
+    let mut zeros = runs.map(|_| [T::default(); RUN]).collect::<Vec<_>>().into_flattened();
+    zeros.truncate(len);
+    zeros
+}
+
+pub trait RowFn: Fn(usize, &mut [f32], &mut [f32]) + Sync {}
+impl<F: Fn(usize, &mut [f32], &mut [f32]) + Sync> RowFn for F {}
+
+fn each_row<T: Send>(
+    data: &mut [T],
+    width: usize,
+    scratch: usize,
+    compute: impl Fn(usize, &mut [T], &mut [f32]) + Sync,
+) {
+    if data.is_empty() {
+        return;
+    }
+    let task_rows = TASK_SIZE.div_ceil(width);
+    let run_task = |scratch: &mut Vec<f32>, (task, rows): (usize, &mut [T])| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (i, row) in rows.chunks_exact_mut(width).enumerate() {
+                    compute(task * task_rows + i, row, scratch);
+                }
+            },
+        );
+    };
+    if data.len() <= width.max(2 * TASK_SIZE) {
+        run_task(&mut vec![0.; scratch], (0, data));
+    } else {
+        let tasks = data.par_chunks_mut(task_rows * width).enumerate();
+        tasks.for_each_init(|| vec![0.; scratch], run_task);
+    }
+}
+
+fn each_pair<T: Send>(
+    data: &mut [T],
+    width: usize,
+    scratch: usize,
+    compute: impl RowFn,
+    narrow: impl Fn(&mut [T], &[f32]) + Sync,
+) {
+    let task_rows = TASK_SIZE.div_ceil(width);
+    let (firsts, seconds) = data.split_at_mut(data.len() / 2);
+    let tasks =
+        firsts.par_chunks_mut(task_rows * width).zip(seconds.par_chunks_mut(task_rows * width));
+    tasks.enumerate().for_each_init(
+        || vec![0.; 2 * width + scratch],
+        |scratch, (task, (firsts, seconds))| {
+            let (wide, scratch) = scratch.split_at_mut(2 * width);
+            let pairs = firsts.chunks_exact_mut(width).zip(seconds.chunks_exact_mut(width));
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (row, (first, second)) in (task * task_rows..).zip(pairs) {
+                        compute(row, wide, scratch);
+                        narrow(first, &wide[..width]);
+                        narrow(second, &wide[width..]);
+                    }
+                },
+            );
+        },
+    );
+}
+
+#[inline(always)]
+fn narrow_row(out: &mut [bf16], wide: &[f32]) {
+    out.iter_mut().zip(wide).for_each(|(out, x)| *out = narrow_bf16(*x));
+}
+
+/// Writes `row` into a cache from `offset` on, keeping finite values finite in f16.
+pub fn write_row(cache: &mut CpuStorage, offset: usize, step: usize, row: &[f32]) {
+    fn scatter<T>(data: &mut [T], step: usize, row: &[f32], narrow: impl Fn(f32) -> T) {
+        data.iter_mut().step_by(step.max(1)).zip(row).for_each(|(out, &x)| *out = narrow(x));
+    }
+    let limit = f16::MAX.to_f32();
+    let saturate = |x: f32| f16::from_f32(if x.is_finite() { x.clamp(-limit, limit) } else { x });
+    match cache {
+        CpuStorage::F32(data) => scatter(&mut data[offset..], step, row, |x| x),
+        CpuStorage::F16(data) => scatter(&mut data[offset..], step, row, saturate),
+        CpuStorage::BF16(data) => scatter(&mut data[offset..], step, row, narrow_bf16),
+        _ => unreachable!("other dtypes take the reference"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn zeros_on_both_sides_of_each_threshold() {
+        for len in [0, 8 * TASK_SIZE - 1, 8 * TASK_SIZE + 1, FRESH_BYTES / 4 - 1, FRESH_BYTES / 4] {
+            assert!(zeros::<f32>(len) == vec![0.; len], "{len}");
+        }
+    }
+}
