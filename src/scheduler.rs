@@ -116,8 +116,10 @@ pub struct Scheduler {
     max_sequences: usize,
     prefix_reuse: bool,
     /// Both are in order of age, and every running request is older than every waiting one.
-    running: Vec<Running>,
+    running: VecDeque<Running>,
     waiting: VecDeque<(RequestId, Request)>,
+    /// The place in `running` of the latest search. Callers go through a plan's entries in order.
+    last_found: usize,
     submitted: u64,
     stats: Stats,
 }
@@ -133,6 +135,7 @@ impl Scheduler {
             prefix_reuse: true,
             running,
             waiting,
+            last_found: 0,
             submitted: 0,
             stats,
         }
@@ -236,16 +239,25 @@ impl Scheduler {
     }
 
     fn preempt_youngest(&mut self, cache: &mut PagedKvCache) -> Result<()> {
-        let Some(Running { id, request, seq }) = self.running.pop() else { return Ok(()) };
+        let Some(Running { id, request, seq }) = self.running.pop_back() else { return Ok(()) };
         self.waiting.push_front((id, request));
         self.stats.preemptions += 1;
         cache.free(seq)
     }
 
+    fn find_running(&mut self, id: RequestId) -> Option<usize> {
+        let is_at =
+            |&index: &usize| self.running.get(index).is_some_and(|running| running.id == id);
+        let nearby = [self.last_found + 1, self.last_found].into_iter().find(is_at);
+        self.last_found =
+            nearby.or_else(|| self.running.binary_search_by_key(&id, |running| running.id).ok())?;
+        Some(self.last_found)
+    }
+
     /// Gives a request the token that was sampled for it. Returns whether that was the last that it
     /// may have, in which case it is removed.
     pub fn append(&mut self, cache: &mut PagedKvCache, id: RequestId, token: u32) -> Result<bool> {
-        let index = self.running.binary_search_by_key(&id, |running| running.id).ok();
+        let index = self.find_running(id);
         let ready = |running: &&mut Running| {
             cache.sequence_len(running.seq).is_ok_and(|len| len == running.request.tokens.len())
         };
@@ -262,7 +274,7 @@ impl Scheduler {
 
     /// Ends a request, because it reached an end token or was cancelled. Returns whether it was there.
     pub fn remove(&mut self, cache: &mut PagedKvCache, id: RequestId) -> Result<bool> {
-        if let Ok(index) = self.running.binary_search_by_key(&id, |running| running.id) {
+        if let Some(index) = self.find_running(id) {
             cache.free(self.running[index].seq)?;
             self.running.remove(index);
             return Ok(true);

@@ -37,7 +37,10 @@ pub fn run(bench: &Bench) -> Result<()> {
             }
             times.push(start.elapsed().as_secs_f64() * 1e6);
         }
+        // Every request ends in the last step, which the median would hide.
+        let last = times[times.len() - 1];
         bench.report(&name, OURS, Work::Tokens(seqs), median(times));
+        bench.report(&format!("{name}, all ending"), OURS, Work::Tokens(seqs), last);
     }
     Ok(())
 }
