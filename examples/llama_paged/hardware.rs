@@ -1,4 +1,4 @@
-//! Choosing the device and dtype, and how much memory the cache may take.
+//! What the hardware allows: the device, the dtype and the size of the cache.
 
 use super::args::Args;
 use anyhow::{Context, Result, ensure};
@@ -50,5 +50,27 @@ pub fn cache_budget(device: &Device) -> Result<usize> {
         #[cfg(feature = "cuda")]
         Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().mem_get_info()?.0 / 4 * 3),
         _ => Ok(HOST_CACHE_BYTES),
+    }
+}
+
+/// What to do about a GPU's error. candle passes on the driver's and cuBLAS's as bare codes.
+pub fn advice(message: &str) -> Option<&'static str> {
+    let has = |codes: &[&str]| codes.iter().any(|code| message.contains(code));
+    if has(&["DriverError(CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"]) {
+        Some(
+            "The GPU is out of memory. Lower --max-batch-tokens or --num-blocks, or use a smaller model.",
+        )
+    } else if has(&["DriverError(CUDA_ERROR_UNSUPPORTED_PTX_VERSION"]) {
+        Some(
+            "The driver is older than the CUDA toolkit. Update the driver, or build with a toolkit \
+             no newer than the version that nvidia-smi shows.",
+        )
+    } else if has(&[
+        "DriverError(CUDA_ERROR_INVALID_PTX",
+        "DriverError(CUDA_ERROR_NO_BINARY_FOR_GPU",
+    ]) {
+        Some("This build is for a newer GPU. Set CUDA_COMPUTE_CAP to this one's, and build again.")
+    } else {
+        None
     }
 }

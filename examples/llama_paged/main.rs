@@ -91,10 +91,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let message = format!("{error:#}");
-    let advice = "\nThe GPU is out of memory. Lower --max-batch-tokens or --num-blocks, or use a smaller model.";
-    note(format_args!(
-        "error: {message}{}",
-        if message.contains("OUT_OF_MEMORY") { advice } else { "" }
-    ));
+    note(format_args!("error: {message}"));
+    hardware::advice(&message).into_iter().for_each(note);
     ExitCode::FAILURE
 }

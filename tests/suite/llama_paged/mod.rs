@@ -1,9 +1,9 @@
 //! The `llama_paged` example, run as a user runs it. `cargo test` builds it beside this binary.
 
 mod golden;
+mod gpu_faults;
 mod hub;
 mod inputs;
-mod old_gpu;
 
 use crate::support::*;
 use anyhow::{Context, ensure};
