@@ -96,6 +96,12 @@ def scaling_table(cases: Results) -> str:
     return table(["Work", "A step, ms", "Memory, GB"], rows)
 
 
+def scheduling_table(cases: Results) -> str:
+    endings = ((name, cases.get(f"{name}, all ending")) for name in cases)
+    rows = ([name, number(cases[name][OURS].us), number(by[OURS].us)] for name, by in endings if by)
+    return table(["Batch and pool", "A step, µs", "The step that ends them all, µs"], rows)
+
+
 def linear_table(results: Results) -> str:
     formats = {name: group(results, f"linear {name} ") for name in ("dense", "Q1_0", "Q2_0")}
 
@@ -160,8 +166,8 @@ def main() -> None:
         "attention": kernel_table(group(gpu, "attention ")),
         "rows": kernel_table(group(gpu, "row ")),
         "linear": linear_table(gpu),
-        "scheduling": time_table(group(gpu, "scheduling ")),
         "cpu models": model_table(group(cpu, "model ")),
+        "scheduling": scheduling_table(group(cpu, "scheduling ")),
         "cpu rows": time_table(group(cpu, "row ")),
     }
     page = DOCS / "benchmarks.md"
