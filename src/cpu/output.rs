@@ -66,28 +66,16 @@ impl Output {
         let range = start..start + rows * width;
         match &mut self.0 {
             CpuStorage::F32(data) => each_row(&mut data[range], width, scratch, compute),
-            CpuStorage::F16(data) => each_row(
+            CpuStorage::F16(data) => each_narrowed_row(
                 &mut data[range],
                 width,
-                width + scratch,
-                #[inline(always)]
-                |row, out, scratch| {
-                    let (wide, scratch) = scratch.split_at_mut(width);
-                    compute(row, wide, scratch);
-                    out.convert_from_f32_slice(wide);
-                },
+                scratch,
+                compute,
+                <[f16]>::convert_from_f32_slice,
             ),
-            CpuStorage::BF16(data) => each_row(
-                &mut data[range],
-                width,
-                width + scratch,
-                #[inline(always)]
-                |row, out, scratch| {
-                    let (wide, scratch) = scratch.split_at_mut(width);
-                    compute(row, wide, scratch);
-                    narrow_row(out, wide);
-                },
-            ),
+            CpuStorage::BF16(data) => {
+                each_narrowed_row(&mut data[range], width, scratch, compute, narrow_row)
+            }
             _ => unreachable!("`new` makes no other dtype"),
         }
     }
@@ -137,6 +125,27 @@ fn each_row<T: Send>(
         let tasks = data.par_chunks_mut(task_rows * width).enumerate();
         tasks.for_each_init(|| vec![0.; scratch], run_task);
     }
+}
+
+/// Computes each row in f32, at the start of the scratch, and then narrows it into place.
+fn each_narrowed_row<T: Send>(
+    data: &mut [T],
+    width: usize,
+    scratch: usize,
+    compute: impl RowFn,
+    narrow: impl Fn(&mut [T], &[f32]) + Sync,
+) {
+    each_row(
+        data,
+        width,
+        width + scratch,
+        #[inline(always)]
+        |row, out, scratch| {
+            let (wide, scratch) = scratch.split_at_mut(width);
+            compute(row, wide, scratch);
+            narrow(out, wide);
+        },
+    );
 }
 
 fn each_pair<T: Send>(
