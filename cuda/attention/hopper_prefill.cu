@@ -21,9 +21,10 @@ template <class Shape> struct Shared {
   char query_bytes[QueryTile::BYTES];
   char key_bytes[Shape::STAGES][KeyTile::BYTES];
   char value_bytes[Shape::STAGES][ValueTile::BYTES];
-  Ring<1> queries;
+  Ring<1, WARP> queries;
   Ring<Shape::STAGES> keys, values;
-  // The consumers still read one while the producer writes the next. No rows means no more work.
+  // The consumers still read one while the producer writes the next. They are done with item n once
+  // they release the queries of item n + 1. No rows means no more work.
   Work work[2];
   Barrier work_ready;
   uint32_t drawn[2];

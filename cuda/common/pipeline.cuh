@@ -29,14 +29,16 @@ struct Barrier {
 };
 
 // STAGES buffers that one warpgroup fills by asynchronous copies. Both sides number the fills from
-// zero, and fill n uses buffer n % STAGES.
-template <int STAGES> struct Ring {
+// zero, and fill n uses buffer n % STAGES. ARRIVING_LANES of a consumer warp report that it has
+// done with a buffer. One is enough, but racecheck credits a thread's reads only to its own
+// arrival.
+template <int STAGES, int ARRIVING_LANES = 1> struct Ring {
   Barrier full[STAGES], empty[STAGES];
 
   DEVICE void init(int consumer_warps) {
     for (int stage = 0; stage < STAGES; ++stage) {
       full[stage].init(WARPGROUP);
-      empty[stage].init(consumer_warps);
+      empty[stage].init(consumer_warps * ARRIVING_LANES);
     }
   }
   DEVICE void await_empty(uint32_t n) { empty[n % STAGES].wait(~(n / STAGES) & 1); }
@@ -53,10 +55,10 @@ template <int STAGES> struct Ring {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
   }
-  // Once for each warp.
+  // The whole warp calls this.
   DEVICE void release(uint32_t n) {
     __syncwarp();
-    if (lane_id() == 0) empty[n % STAGES].arrive();
+    if (lane_id() < ARRIVING_LANES) empty[n % STAGES].arrive();
   }
 };
 

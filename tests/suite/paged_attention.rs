@@ -94,6 +94,8 @@ on_each_device! {
         let case = PagedCase { heads: (32, 8), ..PagedCase::new(&[(600, 640), (1, 50), (330, 330)]) };
         case.check(device)?;
         PagedCase { dims: (64, 64), window: Some(200), ..case }.check(device)?;
+        // A persistent block goes through enough of these to use each of its buffers again.
+        PagedCase { heads: (16, 16), dims: (64, 64), ..PagedCase::new(&[(65, 65); 36]) }.check(device)?;
     }
 
     fn empty_and_long_contexts_share_a_split_batch(device) {
