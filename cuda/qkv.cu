@@ -71,7 +71,7 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
   }
   Unit<N> unit(part, lane, p.interleaved);
   Values weight[2];
-  Pack<f32, N> cos, sin;
+  Angles<f32, N> angles;
   const auto load_with_factors = [&](int index) {
     load(unit);
     UNROLL for (int side = 0; side < 2; ++side) {
@@ -80,12 +80,9 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
       if (part.norm.data && unit.present[side])
         weight[side] = Values::load(part.norm.data + offset);
     }
-    cos = sin = Pack<f32, N>::of([](int) { return NAN; });
-    if (unit.rotated && position.below(p.table_positions)) {
-      const Address at = p.table + (uint64_t(position.low) * part.rotary_dim + index * N) * 4;
-      cos = Pack<f32, N>::load(at);
-      sin = Pack<f32, N>::load(at + part.rotary_dim / 2 * 4);
-    }
+    angles = Angles<f32, N>::unknown();
+    if (unit.rotated && position.below(p.table_positions))
+      angles = Angles<f32, N>::load(p.table, part.rotary_dim, position.low, index);
   };
   load_with_factors(lane);
 
@@ -132,7 +129,7 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
       if (!COMMON && h >= heads) break;
       float y[2 * N];
       UNROLL for (int j = 0; j < 2 * N; ++j) y[j] = x[h][j / N][j % N] * scale[h] * gains[j];
-      if (COMMON || unit.rotated) rotate_unit<N>(y, cos, sin, interleaved);
+      if (COMMON || unit.rotated) angles.rotate(y, interleaved);
       const Address head = destination + h * part.destination.head_stride;
       UNROLL for (int side = 0; side < 2; ++side) {
         if constexpr (COMMON)

@@ -25,7 +25,7 @@ template <class T, int N> DEVICE void rope(const RopeParams &p) {
     const auto values = Values::load(x_row + pack * pack_stride<T, N>(p.x.column_stride));
     UNROLL for (int j = 0; j < N; ++j) x[side * N + j] = values[j];
   }
-  rotate_unit<N>(x, Values::load(cos_at), Values::load(sin_at), p.interleaved);
+  Angles<T, N>{Values::load(cos_at), Values::load(sin_at)}.rotate(x, p.interleaved);
   UNROLL for (int side = 0; side < 2; ++side) {
     const uint64_t pack = row * 2 * units + unit_pack(unit, side, units, p.interleaved);
     Values::of([&](int j) { return x[side * N + j]; }).store(p.out + pack * Values::BYTES);

@@ -5,7 +5,7 @@
 #pragma once
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
-#include "attention/results.cuh"
+#include "attention/parts.cuh"
 #include "common/mma.cuh"
 
 constexpr int WARP_KEYS = 16;
@@ -19,23 +19,15 @@ template <class Shape> struct WarpResult {
 template <class T, class Shape, int RING_BYTES>
 DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *rings) {
   constexpr int WARPS = Shape::THREADS / WARP, QUADS = Shape::VALUE_DIM / 4;
-  const auto of_warp = [&](int warp) -> const WarpResult<Shape> & {
-    return *reinterpret_cast<const WarpResult<Shape> *>(rings + warp * RING_BYTES);
-  };
   for (int i = threadIdx.x; i < work.rows * QUADS; i += Shape::THREADS) {
     const int row = i / QUADS, column = i % QUADS * 4;
-    ExpSum total = ExpSum::empty();
-    UNROLL for (int w = 0; w < WARPS; ++w) total.max =
-        fmaxf(total.max, of_warp(w).softmax[row].max);
-    float values[4] = {};
-    UNROLL for (int w = 0; w < WARPS; ++w) {
-      const float factor = of_warp(w).softmax[row].factor_to(total.max);
-      const auto part = reinterpret_cast<const Pack<f32, 4> &>(of_warp(w).values[row][column]);
-      total.sum += factor * of_warp(w).softmax[row].sum;
-      UNROLL for (int j = 0; j < 4; ++j) values[j] += factor * part[j];
-    }
+    const auto whole = Partial<4>::join<WARPS>([&](int warp) -> Partial<4> {
+      const auto &result = *reinterpret_cast<const WarpResult<Shape> *>(rings + warp * RING_BYTES);
+      const auto quad = reinterpret_cast<const Pack<f32, 4> &>(result.values[row][column]);
+      return {result.softmax[row], {quad[0], quad[1], quad[2], quad[3]}};
+    });
     if (column < p.value_dim)
-      ResultRow(p, work, row, total, column == 0).store<T, 4>(column, values);
+      ResultRow(p, work, row, whole.softmax, column == 0).store<T, 4>(column, whole.values);
   }
 }
 

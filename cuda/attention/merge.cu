@@ -70,13 +70,10 @@ template <int COLUMNS, int BATCH, int RUN> DEVICE void merge_parts(const Attenti
     of_warp[warp][lane] = mine;
     __syncthreads();
     if (warp < LANE_COLUMNS) {
-      float largest = -FLT_MAX, sum = 0.f, value = 0.f;
-      UNROLL for (const auto &each : of_warp) largest = fmaxf(largest, each[lane].softmax.max);
-      UNROLL for (const auto &each : of_warp) {
-        const float factor = each[lane].softmax.factor_to(largest);
-        sum += factor * each[lane].softmax.sum, value += factor * each[lane].values[warp];
-      }
-      store(warp, &value, sum);
+      const auto whole = ::Partial<1>::join<WARPS>([&](int other) -> ::Partial<1> {
+        return {of_warp[other][lane].softmax, {of_warp[other][lane].values[warp]}};
+      });
+      store(warp, whole.values, whole.softmax.sum);
     }
     __syncthreads();
   }

@@ -9,6 +9,14 @@ template <int COLUMNS> struct Partial {
 
   static DEVICE Partial empty() { return {ExpSum::empty(), {}}; }
 
+  // Joins `part(0)` to `part(N - 1)`.
+  template <int N, class Part> static DEVICE Partial join(Part part) {
+    Partial whole = part(0), others[N - 1];
+    UNROLL for (int i = 1; i < N; ++i) others[i - 1] = part(i);
+    whole.absorb(others);
+    return whole;
+  }
+
   template <int N> DEVICE void absorb(const Partial (&others)[N]) {
     float largest = softmax.max;
     UNROLL for (const Partial &other : others) largest = fmaxf(largest, other.softmax.max);

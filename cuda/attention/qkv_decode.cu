@@ -7,7 +7,6 @@
 // Tiling: see decode.cuh. Each block prepares the heads that it needs, a unit (see rotary.cuh) to a
 // thread. The new K and V go straight into their tile, without a trip through the cache.
 #include "attention/decode.cuh"
-#include "attention/parts.cuh"
 #include "common/rotary.cuh"
 
 // Below the queries lie the new K and V.
@@ -21,17 +20,15 @@ template <class Shape> struct NewToken {
   const KeyPlace place;
   // Which columns are rotated depends on the table alone, and is the same for Q and K.
   const Unit<CHUNK> unit;
-  Pack<f32, CHUNK> cos, sin;
+  using UnitAngles = Angles<f32, CHUNK>;
+  UnitAngles angles = UnitAngles::unknown();
 
   DEVICE NewToken(const QkvDecodeParams &params, const Work &work, int position)
       : place(params.attention, work, position),
         unit(params.parts[0], threadIdx.x % LANES, params.interleaved) {
-    cos = sin = Pack<f32, CHUNK>::of([](int) { return NAN; });
-    if (!unit.rotated || uint32_t(position) >= params.table_positions) return;
-    const uint32_t rotary_dim = params.parts[0].rotary_dim, column = threadIdx.x % LANES * CHUNK;
-    const Address at = params.table + (uint64_t(position) * rotary_dim + column) * sizeof(f32);
-    cos = Pack<f32, CHUNK>::load(at);
-    sin = Pack<f32, CHUNK>::load(at + rotary_dim / 2 * sizeof(f32));
+    const uint32_t rotary_dim = params.parts[0].rotary_dim;
+    if (unit.rotated && uint32_t(position) < params.table_positions)
+      angles = UnitAngles::load(params.table, rotary_dim, position, threadIdx.x % LANES);
   }
 };
 
@@ -76,7 +73,7 @@ DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work,
         if (normed) y[j] = y[j] * scale * (weight[j / CHUNK][j % CHUNK] + part.norm.offset);
       }
     }
-    if (rotated) rotate_unit<CHUNK>(y, token.cos, token.sin, params.interleaved);
+    if (rotated) token.angles.rotate(y, params.interleaved);
 
     UNROLL for (int side = 0; side < 2; ++side) {
       if (!unit.present[side] || past_queries >= 2) continue;

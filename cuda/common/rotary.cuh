@@ -4,7 +4,7 @@
 // rotary width apart and pair up element by element. Interleaved, they are neighbours and each
 // pair is two neighbouring elements.
 #pragma once
-#include "common/numeric.cuh"
+#include "common/vec.cuh"
 
 // Which pack of the rotary columns is side 0 or 1 of a unit, where there are `units` in all.
 template <class Int> DEVICE Int unit_pack(Int unit, int side, Int units, bool interleaved) {
@@ -28,16 +28,33 @@ template <int N> struct Unit {
   }
 };
 
-template <int N, class Angles>
-DEVICE void rotate_unit(float (&x)[2 * N], const Angles &cos, const Angles &sin, bool interleaved) {
-  const auto rotate = [&](int pair, float &a, float &b) {
-    const float rotated_a = fmaf(a, cos[pair], -b * sin[pair]);
-    b = fmaf(a, sin[pair], b * cos[pair]);
-    a = rotated_a;
-  };
-  if (interleaved) {
-    UNROLL for (int i = 0; i < N; ++i) rotate(i, x[2 * i], x[2 * i + 1]);
-  } else {
-    UNROLL for (int i = 0; i < N; ++i) rotate(i, x[i], x[N + i]);
+// The angles of a unit's pairs.
+template <class T, int N> struct Angles {
+  Pack<T, N> cos, sin;
+
+  // For a position that the table lacks.
+  static DEVICE Angles unknown() {
+    const auto nan = Pack<T, N>::of([](int) { return NAN; });
+    return {nan, nan};
   }
-}
+
+  // A row of a RopeTable is its cosines and then its sines.
+  static DEVICE Angles load(Address table, uint32_t rotary_dim, uint32_t position, int unit) {
+    constexpr int BYTES = sizeof(T);
+    const Address at = table + (uint64_t(position) * rotary_dim + unit * N) * BYTES;
+    return {Pack<T, N>::load(at), Pack<T, N>::load(at + rotary_dim / 2 * BYTES)};
+  }
+
+  DEVICE void rotate(float (&x)[2 * N], bool interleaved) const {
+    const auto turn = [&](int pair, float &a, float &b) {
+      const float turned_a = fmaf(a, cos[pair], -b * sin[pair]);
+      b = fmaf(a, sin[pair], b * cos[pair]);
+      a = turned_a;
+    };
+    if (interleaved) {
+      UNROLL for (int i = 0; i < N; ++i) turn(i, x[2 * i], x[2 * i + 1]);
+    } else {
+      UNROLL for (int i = 0; i < N; ++i) turn(i, x[i], x[N + i]);
+    }
+  }
+};
