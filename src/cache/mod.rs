@@ -2,6 +2,7 @@
 
 mod config;
 mod error;
+mod history;
 pub(crate) mod metadata;
 mod pool;
 pub(crate) mod sequences;

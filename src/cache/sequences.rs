@@ -1,9 +1,9 @@
 //! Sequences and their block tables. Nothing here knows a tensor.
 
 use super::CacheError;
-use super::pool::{Content, Parent, Pool, PrefixId};
+use super::history::History;
+use super::pool::Pool;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 
 type Result<T> = std::result::Result<T, CacheError>;
 
@@ -26,28 +26,8 @@ pub struct Sequence {
     pub blocks: Vec<u32>,
     /// Committed tokens.
     pub len: usize,
+    /// Of its leading tokens. A step that doesn't give them ends the record.
     history: Option<History>,
-}
-
-/// What a sequence that takes part in prefix reuse knows of its contents.
-#[derive(Clone, Debug)]
-struct History {
-    salt: Arc<[u8]>,
-    /// Its leading tokens. A step that doesn't give them ends the record.
-    tokens: Vec<u32>,
-    /// One for each full block of `tokens`.
-    prefixes: Vec<PrefixId>,
-}
-
-impl History {
-    /// What the next block holds, if these are its tokens.
-    fn next_content(&self, tokens: &[u32]) -> Content {
-        let parent = self
-            .prefixes
-            .last()
-            .map_or_else(|| Parent::Salt(self.salt.clone()), |&id| Parent::Prefix(id));
-        Content { parent, tokens: tokens.into() }
-    }
 }
 
 /// A sequence's new tokens.
@@ -163,17 +143,9 @@ impl Sequences {
     }
 
     pub fn add_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
-        let mut history = History { salt: salt.into(), tokens: Vec::new(), prefixes: Vec::new() };
-        let mut blocks = Vec::new();
-        for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(self.block_size) {
-            let Some((block, prefix)) = self.pool.find(&history.next_content(tokens)) else {
-                break;
-            };
-            blocks.push(block);
-            history.prefixes.push(prefix);
-            history.tokens.extend(tokens);
-        }
-        let len = history.tokens.len();
+        let mut history = History::new(salt, self.block_size);
+        let blocks = history.reuse(&prompt[..prompt.len().saturating_sub(1)], &self.pool);
+        let len = history.len();
         (self.insert(Sequence { blocks, len, history: Some(history) }), len)
     }
 
@@ -191,8 +163,7 @@ impl Sequences {
         let sequence = &mut self.entries[seq.index].sequence;
         sequence.len = len;
         if let Some(history) = &mut sequence.history {
-            history.tokens.truncate(len);
-            history.prefixes.truncate(len / self.block_size);
+            history.truncate(len);
         }
         self.release_spare_blocks(seq.index);
         Ok(())
@@ -279,15 +250,9 @@ impl Sequences {
         let mut first = 0;
         for (member, count) in growth.members.iter().zip(&growth.counts) {
             let sequence = &mut self.entries[member.index].sequence;
-            let history =
-                sequence.history.as_mut().filter(|history| history.tokens.len() == sequence.len);
+            let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
             if let Some((history, ids)) = history.zip(growth.token_ids.as_ref()) {
-                history.tokens.extend(&ids[first..first + count]);
-                for page in history.prefixes.len()..history.tokens.len() / self.block_size {
-                    let content = history
-                        .next_content(&history.tokens[page * self.block_size..][..self.block_size]);
-                    history.prefixes.push(self.pool.publish(sequence.blocks[page], content));
-                }
+                history.record(&ids[first..first + count], &sequence.blocks, &mut self.pool);
             }
             sequence.len += count;
             first += count;
