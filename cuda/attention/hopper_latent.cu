@@ -4,10 +4,9 @@
 // Tiling: a block has 64 rows and two buffers of 64 keys. One warpgroup copies.
 // The output is too wide for one warpgroup's registers, so two share it: the left one also
 // does Q K^T and the softmax, and hands the probabilities to the right one through shared memory.
+#include "attention/hopper_fetch.cuh"
 #include "attention/online_softmax.cuh"
-#include "attention/pages.cuh"
 #include "attention/results.cuh"
-#include "common/pipeline.cuh"
 #include "common/wgmma.cuh"
 
 template <class Shape> struct Shared {
@@ -31,7 +30,9 @@ template <class Shape> struct Shared {
 };
 
 template <class Shape>
-DEVICE void produce(const AttentionParams &p, const Work &work, Shared<Shape> &shared) {
+DEVICE void produce(const HopperParams &params, const Work &work, Shared<Shape> &shared) {
+  const AttentionParams &p = params.attention;
+  const HeadSource source{p.keys, params.key_map, work.kv_head, p.key_dim};
   static_assert(Shape::ROWS == 64 && Shape::KEYS == 64);
   const int first_row = 16 * warp_id(), row = first_row + lane_id() % 16;
   KeyPlace place(p, work, work.first_key + row);
@@ -39,11 +40,9 @@ DEVICE void produce(const AttentionParams &p, const Work &work, Shared<Shape> &s
   copy_rows_async<16>(shared.query_tile(), first_row, query_row(p, work, row), 0, p.key_dim);
 #pragma unroll 1
   for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
-    const Address from = key_row(p, p.keys, work.kv_head, place);
-    place = KeyPlace(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
-    shared.keys.await_empty(n);
-    copy_rows_async<16>(shared.key_tile(n), first_row, from, 0, p.key_dim);
-    shared.keys.publish(n);
+    const KeyPlace next(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
+    fetch_keys(params, source, place, shared.keys, n, shared.key_tile(n));
+    place = next;
   }
   commit_copies();
   await_copies<0>();
@@ -117,7 +116,9 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
   }
 }
 
-template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const AttentionParams &p) {
+template <class T, class Shape, bool ADJUSTED>
+DEVICE void hopper_latent(const HopperParams &params) {
+  const AttentionParams &p = params.attention;
   static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
   extern __shared__ __align__(1024) char bytes[];
   auto &shared = *reinterpret_cast<Shared<Shape> *>(bytes);
@@ -133,7 +134,7 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
   const int warpgroup = warp_id() / 4;
   if (warpgroup == 0) {
     RegisterSplit<2>::become_producer();
-    produce(p, work, shared);
+    produce(params, work, shared);
   } else {
     RegisterSplit<2>::become_consumer();
     if (warpgroup == 1)
@@ -143,5 +144,5 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void hopper_latent(const A
   }
 }
 
-#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, AttentionParams, 1, __VA_ARGS__)
+#define HOPPER_LATENT(...) ATTENTION_KERNELS(hopper_latent, HopperParams, 1, __VA_ARGS__)
 HOPPER_LATENT_TILINGS(HOPPER_LATENT)

@@ -2,13 +2,12 @@
 //
 // Contract: as prefill.cu, without a mask.
 // Tiling: blocks are persistent, and draw items from a counter. One warpgroup finds the work and
-// copies Q, K and V, running ahead into the next item. Each of the others owns 64 rows. These take
+// fetches Q, K and V, running ahead into the next item. Each of the others owns 64 rows. These take
 // turns to start their products, so that one's softmax runs under another's, and each also overlaps
 // its softmax with its own previous P V.
+#include "attention/hopper_fetch.cuh"
 #include "attention/online_softmax.cuh"
-#include "attention/pages.cuh"
 #include "attention/results.cuh"
-#include "common/pipeline.cuh"
 #include "common/wgmma.cuh"
 
 enum NamedBarrier { PRODUCERS = 1, FIRST_TURN };
@@ -36,7 +35,8 @@ template <class Shape> struct Shared {
   }
 };
 
-template <class Shape> DEVICE void produce(const AttentionParams &p, Shared<Shape> &shared) {
+template <class Shape> DEVICE void produce(const HopperParams &params, Shared<Shape> &shared) {
+  const AttentionParams &p = params.attention;
   constexpr int WARP_KEYS = Shape::KEYS / 4;
   const int warp = warp_id();
   uint32_t works = 0, tiles = 0, draws = 0;
@@ -53,18 +53,18 @@ template <class Shape> DEVICE void produce(const AttentionParams &p, Shared<Shap
     const auto look_up = [&](int key) {
       return KeyPlace(p, work, key + warp * WARP_KEYS + lane_id() % WARP_KEYS);
     };
-    const auto fetch = [&](auto &ring, uint32_t n, auto tile, const Heads &cache, KeyPlace place,
-                           int dim) {
-      const Address row = key_row(p, cache, work.kv_head, place);
-      ring.await_empty(n);
-      copy_rows_async<WARP_KEYS>(tile, warp * WARP_KEYS, row, 0, dim);
-      ring.publish(n);
+    const auto fetch_k = [&](uint32_t n, KeyPlace place) {
+      const HeadSource source{p.keys, params.key_map, work.kv_head, p.key_dim};
+      fetch_keys(params, source, place, shared.keys, n, shared.key_tile(n));
+    };
+    const auto fetch_v = [&](uint32_t n, KeyPlace place) {
+      const HeadSource source{p.values, params.value_map, work.kv_head, p.value_dim};
+      fetch_keys(params, source, place, shared.values, n, shared.value_tile(n));
     };
 
     if (work.rows > 0) {
       KeyPlace place = look_up(work.first_key);
-      if (work.first_key < work.end_key)
-        fetch(shared.keys, tiles, shared.key_tile(tiles), p.keys, place, p.key_dim);
+      if (work.first_key < work.end_key) fetch_k(tiles, place);
       KeyPlace next = look_up(work.first_key + Shape::KEYS);
       announce(work);
 #pragma unroll 1
@@ -78,9 +78,8 @@ template <class Shape> DEVICE void produce(const AttentionParams &p, Shared<Shap
 #pragma unroll 1
       for (int key = work.first_key; key < work.end_key; key += Shape::KEYS, ++tiles) {
         const KeyPlace after_next = look_up(key + 2 * Shape::KEYS);
-        if (key + Shape::KEYS < work.end_key)
-          fetch(shared.keys, tiles + 1, shared.key_tile(tiles + 1), p.keys, next, p.key_dim);
-        fetch(shared.values, tiles, shared.value_tile(tiles), p.values, place, p.value_dim);
+        if (key + Shape::KEYS < work.end_key) fetch_k(tiles + 1, next);
+        fetch_v(tiles, place);
         place = next, next = after_next;
       }
     }
@@ -182,7 +181,7 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
 }
 
 template <class T, class Shape, bool ADJUSTED>
-DEVICE void hopper_prefill(const AttentionParams &p) {
+DEVICE void hopper_prefill(const HopperParams &params) {
   constexpr int CONSUMERS = Shape::ROWS / 64;
   static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
   extern __shared__ __align__(1024) char bytes[];
@@ -198,12 +197,12 @@ DEVICE void hopper_prefill(const AttentionParams &p) {
 
   if (warp_id() < 4) {
     RegisterSplit<CONSUMERS>::become_producer();
-    produce(p, shared);
+    produce(params, shared);
   } else {
     RegisterSplit<CONSUMERS>::become_consumer();
-    consume<T, Shape, ADJUSTED>(p, shared);
+    consume<T, Shape, ADJUSTED>(params.attention, shared);
   }
 }
 
-#define HOPPER_PREFILL(...) ATTENTION_KERNELS(hopper_prefill, AttentionParams, 1, __VA_ARGS__)
+#define HOPPER_PREFILL(...) ATTENTION_KERNELS(hopper_prefill, HopperParams, 1, __VA_ARGS__)
 HOPPER_PREFILL_TILINGS(HOPPER_PREFILL)

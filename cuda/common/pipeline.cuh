@@ -19,6 +19,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
+  // Makes the phase wait for this many bytes of boxes too. It comes before this thread's arrival.
+  DEVICE void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
   DEVICE void wait(uint32_t parity) {
     asm volatile("{\n.reg .pred done;\n"
                  "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
@@ -27,6 +32,24 @@ struct Barrier {
                  : "memory");
   }
 };
+
+// True in one lane of the warp, which must be whole.
+DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
+// Has the copy engine bring the box with this corner, innermost coordinate first, and count its
+// bytes at `landed`. What lies outside the tensor arrives as zeros.
+DEVICE void copy_box_async(uint32_t to, const TensorMap &map, int4 corner, Barrier &landed) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+               "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+               "r"(shared_address(&landed))
+               : "memory");
+}
 
 // STAGES buffers that one warpgroup fills by asynchronous copies. Both sides number the fills from
 // zero, and fill n uses buffer n % STAGES. ARRIVING_LANES of a consumer warp report that it has
@@ -42,10 +65,11 @@ template <int STAGES, int ARRIVING_LANES = 1> struct Ring {
     }
   }
   DEVICE void await_empty(uint32_t n) { empty[n % STAGES].wait(~(n / STAGES) & 1); }
-  DEVICE void publish(uint32_t n) { full[n % STAGES].arrive_after_copies(); }
+  DEVICE Barrier &filled(uint32_t n) { return full[n % STAGES]; }
+  DEVICE void publish(uint32_t n) { filled(n).arrive_after_copies(); }
 
   DEVICE void await_full(uint32_t n) {
-    full[n % STAGES].wait(n / STAGES & 1);
+    filled(n).wait(n / STAGES & 1);
     // wgmma reads through another proxy than the one that the copies wrote through. The two-way
     // fence that older toolkits have is slow: it waits for the copies into other buffers too.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208

@@ -17,6 +17,7 @@ macro_rules! c_types {
     )*};
 }
 c_types!(u32 => "uint32_t", i32 => "int32_t", u64 => "uint64_t", f32 => "float");
+c_types!(TensorMap => "TensorMap");
 
 impl<T: CType, const N: usize> CType for [T; N] {
     fn c_name() -> String {
@@ -102,6 +103,9 @@ const C_PRELUDE: &str = "\
 template <class T, int N> struct Array {
   T items[N];
   __device__ const T &operator[](int i) const { return items[i]; }
+};
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
 };
 template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
   static constexpr int KEY_DIM = DK, VALUE_DIM = DV, ROWS = M, KEYS = N;

@@ -5,6 +5,11 @@ use super::header::CType;
 /// A device address. Zero stands for an absent argument.
 pub type Ptr = u64;
 
+/// The driver's description of a tensor, for Hopper's copy engine.
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TensorMap([u64; 16]);
+
 shared_constants! {
     DTYPE_F32 = 0;
     DTYPE_F16 = 1;
@@ -253,6 +258,15 @@ shared_structs! {
         merge_warps: i32,
         merge_blocks: i32,
         items: u32,
+    }
+
+    /// The maps are of `[block, token, head, column]`, in boxes of `box_rows` tokens by 64 columns.
+    HopperParams {
+        key_map: TensorMap,
+        value_map: TensorMap,
+        attention: AttentionParams,
+        /// A power of two, or zero if there are no maps.
+        box_rows: i32,
     }
 
     /// Each sequence's new token is the last of its context, which gives its position and its slot.

@@ -15,14 +15,11 @@ fn cuda_reaches_the_far_end_of_a_pool() -> Result<()> {
     for (block, queries) in [(131_072u32, 1), (262_144, 1), (262_144, 80)] {
         let token =
             Random::new(block.into()).tensor(&[1, 8, 128], 1., DType::BF16)?.to_device(device)?;
-        reshape_and_cache(
-            &token,
-            &token,
-            &keys,
-            &cached_values,
-            &Tensor::new(&[16 * block], device)?,
-        )?;
-        let (table, len) = (Tensor::new(&[[block]], device)?, Tensor::new(&[1u32], device)?);
+        let (page, slots) = (token.broadcast_as((16, 8, 128))?, 16 * block..16 * (block + 1));
+        let slots = Tensor::from_iter(slots, device)?;
+        reshape_and_cache(&page, &page, &keys, &cached_values, &slots)?;
+        // Hopper fetches the first 32 keys in boxes, and the last by itself.
+        let (table, len) = (Tensor::new(&[[block; 3]], device)?, Tensor::new(&[33u32], device)?);
         let starts = Tensor::new(&[0, queries as u32], device)?;
         let batch = PagedBatch::new(&table, &len).query_starts(&starts);
         for &tier in tiers(device) {

@@ -71,7 +71,7 @@ on_each_device! {
     }
 
     fn block_sizes(device) {
-        for block_size in [1, 3, 16, 17, 64, 1000] {
+        for block_size in [1, 3, 16, 17, 32, 48, 64, 1000] {
             PagedCase { block_size, ..PagedCase::new(MIXED) }.check(device)?;
         }
     }
@@ -130,6 +130,11 @@ on_each_device! {
             let prefill = [(255, 255), (256, 256), (257, 257), (258, 258), (40, 700)];
             PagedCase { window: Some(window), heads: (2, 1), ..PagedCase::new(&prefill) }.check(device)?;
         }
+        // These start at keys 16, 17 and 32, so that runs of keys do and don't cross a page's edge.
+        for block_size in [16, 48, 64] {
+            let lens = [(40, 355), (40, 356), (40, 371)];
+            PagedCase { window: Some(300), block_size, ..PagedCase::new(&lens) }.check(device)?;
+        }
     }
 
     fn latent_attention(device) {
@@ -184,7 +189,7 @@ on_each_device! {
 
     fn an_index_out_of_range_spoils_its_own_sequence(device) {
         let cases = [1, 40].map(|n| PagedCase::new(&[(n, 50), (n, 400), (n, 60)]));
-        for case in cases.into_iter().chain([PagedCase::latent(&[(1, 50), (1, 400), (1, 60)], 16)]) {
+        for case in cases.into_iter().chain([16, 20].map(|heads| PagedCase::latent(&[(1, 50), (1, 400), (1, 60)], heads))) {
             let good = PagedCase { index_dtype: DType::I64, ..case.clone() }.inputs()?;
             let width = good[3].dim(1)?;
             for (input, at, bad) in [(3, width + 1, 9999), (3, width, -1), (4, 1, 9999), (4, 1, -5), (4, 1, 1 << 32)] {

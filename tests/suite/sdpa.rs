@@ -97,6 +97,16 @@ on_each_device! {
         }
     }
 
+    fn keys_and_values_that_are_broadcast(device) {
+        let x = PLAIN.inputs()?.iter().map(|x| View::Fresh.place(x, device)).collect::<Result<Vec<_>>>()?;
+        for (which, dim) in [1, 2].into_iter().flat_map(|which| [0, 1, 2].map(|dim| (which, dim))) {
+            let (mut view, mut copy) = (x.clone(), x.clone());
+            view[which] = x[which].narrow(dim, 1, 1)?.broadcast_as(x[which].shape())?;
+            copy[which] = view[which].force_contiguous()?;
+            assert_eq!(bits(&PLAIN.fused(&view)?[0])?, bits(&PLAIN.fused(&copy)?[0])?);
+        }
+    }
+
     fn keys_and_values_of_different_sizes(device) {
         for (dims, queries) in [(128, 128), (192, 128), (576, 512), (256, 256)].into_iter().flat_map(|d| [(d, 1), (d, 140)]) {
             for (causal, mask) in [(true, None), (false, None), (false, Some([false, false, true, true]))] {

@@ -1,5 +1,6 @@
 mod plan;
 mod qkv_decode;
+mod tensor_maps;
 
 pub use qkv_decode::QkvDecode;
 
@@ -106,7 +107,12 @@ fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams) -> Result
     if params.next_item != 0 {
         launcher.zero_word(params.next_item)?;
     }
-    launcher.launch(&pass.kernel, pass.grid, &params)?;
+    match pass.hopper_warp_keys {
+        Some(keys) => {
+            launcher.launch(&pass.kernel, pass.grid, &tensor_maps::with_maps(params, keys))
+        }
+        None => launcher.launch(&pass.kernel, pass.grid, &params),
+    }?;
     if pass.split_slots == 0 {
         return Ok(());
     }

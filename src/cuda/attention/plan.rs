@@ -23,14 +23,15 @@ pub const ARRIVAL_COUNTERS: usize = 1024;
 struct Variant {
     kernel: Arc<Kernel>,
     tiling: Tiling,
-    /// Whether its blocks stay and draw further items.
-    persistent: bool,
+    module: &'static str,
 }
 
 /// One launch. The fields are those of `AttentionParams`.
 pub struct Pass {
     pub kernel: Arc<Kernel>,
     pub grid: Grid,
+    /// For a kernel that takes `HopperParams`, the keys of a tile that each of its copying warps has.
+    pub hopper_warp_keys: Option<u32>,
     pub schedule: u32,
     pub row_tiles: usize,
     pub value_slices: usize,
@@ -190,18 +191,20 @@ impl Planner<'_> {
 
     fn load(&self, module: &'static str, name: &str, tiling: Tiling) -> Result<Variant> {
         let kernel = self.gpu.kernel(module, name, tiling.threads, tiling.shared_bytes)?;
-        Ok(Variant { kernel, tiling, persistent: module == "hopper_prefill" })
+        Ok(Variant { kernel, tiling, module })
     }
 
     fn pass(&self, variant: Variant, schedule: u32, row_tiles: usize) -> Pass {
         let Tiling { threads, shared_bytes, keys, value_dim, .. } = variant.tiling;
         let value_slices = self.sizes.value_dim.div_ceil(value_dim as usize);
         let items = self.sizes.kv_heads.saturating_mul(row_tiles).saturating_mul(value_slices);
-        let blocks =
-            if variant.persistent { items.min(variant.kernel.resident_blocks) } else { items };
+        // Its blocks stay and draw further items.
+        let persistent = variant.module == "hopper_prefill";
+        let blocks = if persistent { items.min(variant.kernel.resident_blocks) } else { items };
         Pass {
             kernel: variant.kernel,
             grid: Grid::new(blocks, threads).shared(shared_bytes),
+            hopper_warp_keys: variant.module.starts_with("hopper_").then_some(keys / 4),
             schedule,
             row_tiles,
             value_slices,

@@ -1,0 +1,48 @@
+// How the producer warps of a Hopper kernel bring K and V into a ring.
+#pragma once
+#include "attention/pages.cuh"
+#include "common/pipeline.cuh"
+
+// The K or the V of one KV head.
+struct HeadSource {
+  const Heads &cache;
+  const TensorMap &map;
+  int kv_head, dim;
+};
+
+// Does a warp's quarter of the ring's fill n, once the buffer is free. Lane l has the place of key
+// l % (KEYS / 4) of that quarter.
+//
+// The copy engine takes boxes of neighbouring keys for an instruction each. Rows that need a
+// stand-in, or boxes that would cross pages, are left to the threads.
+template <class Ring, int KEYS, int COLUMNS>
+DEVICE void fetch_keys(const HopperParams &params, const HeadSource &source, KeyPlace place,
+                       Ring &ring, uint32_t n, Tile<KEYS, COLUMNS> tile) {
+  constexpr int WARP_KEYS = KEYS / 4;
+  const AttentionParams &p = params.attention;
+  const int first_row = warp_id() * WARP_KEYS, box_rows = params.box_rows;
+  const bool in_box = box_rows && !place.absent() && place.in_range(p) &&
+                      ((place.offset ^ lane_id()) & (box_rows - 1)) == 0;
+  if (__all_sync(ALL_LANES, in_box)) {
+    ring.await_empty(n);
+#pragma unroll 1
+    for (int row = 0; row < WARP_KEYS; row += box_rows) {
+      const int block = __shfl_sync(ALL_LANES, place.block.low, row);
+      const int token = __shfl_sync(ALL_LANES, place.offset, row);
+      if (!is_elected()) continue;
+      Barrier &landed = ring.filled(n);
+      landed.expect(tile.PANELS * box_rows * PANEL_ROW_BYTES);
+      UNROLL for (int panel = 0; panel < tile.PANELS; ++panel) {
+        const uint32_t to =
+            tile.base + panel * tile.PANEL_BYTES + (first_row + row) * PANEL_ROW_BYTES;
+        copy_box_async(to, source.map, {panel * PANEL_COLUMNS, source.kv_head, token, block},
+                       landed);
+      }
+    }
+  } else {
+    const Address row = key_row(p, source.cache, source.kv_head, place);
+    ring.await_empty(n);
+    copy_rows_async<WARP_KEYS>(tile, first_row, row, 0, source.dim);
+  }
+  ring.publish(n);
+}
