@@ -107,6 +107,8 @@ struct Running {
     id: RequestId,
     request: Request,
     seq: SeqId,
+    /// The last of the request's tokens again, as reading it there would miss the processor's cache.
+    newest: u32,
 }
 
 /// See the [module's documentation](self).
@@ -186,7 +188,7 @@ impl Scheduler {
             {
                 break;
             }
-            let Running { id, request, seq } = &self.running[index];
+            let Running { id, request, seq, newest } = &self.running[index];
             let sequence = cache.sequences.get(*seq)?;
             let Some(pending @ [_, ..]) = request.tokens.get(sequence.len..) else {
                 return Err(CacheError::Invalid(format!(
@@ -201,7 +203,10 @@ impl Scheduler {
             }
             let wants_token = tokens.len() == pending.len();
             plan.entries.push(Entry { request: *id, tokens: tokens.len(), wants_token, seq: *seq });
-            plan.tokens.extend(tokens);
+            match pending {
+                [_] => plan.tokens.push(*newest),
+                _ => plan.tokens.extend(tokens),
+            }
             (promised, index) = (promised + needed, index + 1);
         }
         match self.waiting.front().filter(|_| plan.entries.is_empty()) {
@@ -232,6 +237,7 @@ impl Scheduler {
         self.stats.prefix_hit_tokens += held;
         self.running.extend(self.waiting.pop_front().map(|(id, request)| Running {
             id,
+            newest: request.tokens[request.tokens.len() - 1],
             request,
             seq,
         }));
@@ -239,7 +245,7 @@ impl Scheduler {
     }
 
     fn preempt_youngest(&mut self, cache: &mut PagedKvCache) -> Result<()> {
-        let Some(Running { id, request, seq }) = self.running.pop_back() else { return Ok(()) };
+        let Some(Running { id, request, seq, .. }) = self.running.pop_back() else { return Ok(()) };
         self.waiting.push_front((id, request));
         self.stats.preemptions += 1;
         cache.free(seq)
@@ -261,7 +267,7 @@ impl Scheduler {
         let ready = |running: &&mut Running| {
             cache.sequence_len(running.seq).is_ok_and(|len| len == running.request.tokens.len())
         };
-        let Some(Running { request, .. }) =
+        let Some(Running { request, newest, .. }) =
             index.map(|index| &mut self.running[index]).filter(ready)
         else {
             return Err(CacheError::Invalid(format!(
@@ -269,6 +275,7 @@ impl Scheduler {
             )));
         };
         request.tokens.push(token);
+        *newest = token;
         Ok(request.tokens.len() == request.max_len && self.remove(cache, id)?)
     }
 

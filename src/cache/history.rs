@@ -1,24 +1,28 @@
 //! What a sequence that takes part in prefix reuse knows of its contents.
 
 use super::pool::{Content, Parent, Pool, PrefixId};
+use smallvec::SmallVec;
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub struct History {
     salt: Arc<[u8]>,
     block_size: usize,
-    tokens: Vec<u32>,
-    /// One for each full block of `tokens`.
+    /// The tokens of the full blocks, and a prefix for each block.
+    full: Vec<u32>,
     prefixes: Vec<PrefixId>,
+    /// The tokens after those. In line, so that most decode steps follow no pointer.
+    open: SmallVec<[u32; 16]>,
 }
 
 impl History {
     pub fn new(salt: &[u8], block_size: usize) -> Self {
-        Self { salt: salt.into(), block_size, tokens: Vec::new(), prefixes: Vec::new() }
+        let (full, prefixes, open) = Default::default();
+        Self { salt: salt.into(), block_size, full, prefixes, open }
     }
 
     pub fn len(&self) -> usize {
-        self.tokens.len()
+        self.full.len() + self.open.len()
     }
 
     /// What the next block holds, if these are its tokens.
@@ -35,24 +39,33 @@ impl History {
         let found = prompt.chunks_exact(self.block_size).map_while(|tokens| {
             let (block, prefix) = pool.find(&self.next_content(tokens))?;
             self.prefixes.push(prefix);
-            self.tokens.extend(tokens);
+            self.full.extend(tokens);
             Some(block)
         });
         found.collect()
     }
 
     /// Adds tokens, and offers those of the sequence's `blocks` that they fill.
-    pub fn record(&mut self, tokens: &[u32], blocks: &[u32], pool: &mut Pool) {
-        self.tokens.extend(tokens);
-        let first = self.prefixes.len();
-        let filled = self.tokens[first * self.block_size..].chunks_exact(self.block_size);
-        for (tokens, &block) in filled.zip(&blocks[first..]) {
-            self.prefixes.push(pool.publish(block, self.next_content(tokens)));
+    pub fn record(&mut self, mut tokens: &[u32], blocks: &[u32], pool: &mut Pool) {
+        while let Some(filling) = tokens.split_off(..self.block_size - self.open.len()) {
+            let start = self.full.len();
+            self.full.extend(self.open.drain(..));
+            self.full.extend(filling);
+            let content = self.next_content(&self.full[start..]);
+            self.prefixes.push(pool.publish(blocks[self.prefixes.len()], content));
         }
+        self.open.extend_from_slice(tokens);
     }
 
     pub fn truncate(&mut self, len: usize) {
-        self.tokens.truncate(len);
-        self.prefixes.truncate(len / self.block_size);
+        match len.checked_sub(self.full.len()) {
+            Some(open) => self.open.truncate(open),
+            None => {
+                self.prefixes.truncate(len / self.block_size);
+                let start = self.prefixes.len() * self.block_size;
+                self.open = self.full[start..len].into();
+                self.full.truncate(start);
+            }
+        }
     }
 }

@@ -3,8 +3,10 @@
 //! The block tables come last, page by page. So a buffer with room for long contexts is refreshed
 //! by writing only as much of its start as the step needs.
 
-use super::sequences::{Growth, Sequences};
+use super::sequences::{Growth, Sequence, Sequences};
 use candle_core::{Result, Tensor};
+
+const LINE_WORDS: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Metadata {
@@ -59,32 +61,32 @@ impl MetadataShape {
             token_ids[..ids.len()].copy_from_slice(ids);
         }
         let (mut token, block_size) = (0, all.block_size);
-        for (row, (sequence, count)) in growth.sequences(all).enumerate() {
-            for position in sequence.len..sequence.len + count {
-                let block = sequence.blocks[position / block_size] as usize;
-                (positions[token], slots[token]) =
-                    (position as u32, (block * block_size + position % block_size) as u32);
-                token += 1;
+        let rows: Vec<_> = growth.sequences(all).collect();
+        // A cache line of the tables at a time. One row alone would touch a line for each of its pages.
+        for (rows, first) in rows.chunks(LINE_WORDS).zip((0..).step_by(LINE_WORDS)) {
+            self.transpose(rows, first, tables);
+            for (&(sequence, count), row) in rows.iter().zip(first..) {
+                for position in sequence.len..sequence.len + count {
+                    let block = sequence.blocks[position / block_size] as usize;
+                    (positions[token], slots[token]) =
+                        (position as u32, (block * block_size + position % block_size) as u32);
+                    token += 1;
+                }
+                (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
+                context_lens[row] = (sequence.len + count) as u32;
             }
-            (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
-            context_lens[row] = (sequence.len + count) as u32;
         }
         slots[token..].fill(u32::MAX);
-        let rows: Vec<_> =
-            growth.sequences(all).map(|(sequence, _)| &sequence.blocks[..]).collect();
-        self.transpose(&rows, tables);
         words
     }
 
-    /// A cache line of rows at a time. One row alone would touch a line for each of its pages.
-    fn transpose(self, rows: &[&[u32]], tables: &mut [u32]) {
-        const LINE: usize = 16;
-        for (rows, first) in rows.chunks(LINE).zip((0..).step_by(LINE)) {
-            let pages = rows.iter().map(|blocks| blocks.len()).max().unwrap_or(0);
-            for (page, entries) in tables.chunks_exact_mut(self.seqs).take(pages).enumerate() {
-                for (entry, blocks) in entries[first..].iter_mut().zip(rows) {
-                    *entry = blocks.get(page).copied().unwrap_or(0);
-                }
+    fn transpose(self, rows: &[(&Sequence, usize)], first: usize, tables: &mut [u32]) {
+        let blocks: [&[u32]; LINE_WORDS] =
+            std::array::from_fn(|row| rows.get(row).map_or(&[][..], |row| &row.0.blocks));
+        let pages = blocks.iter().map(|blocks| blocks.len()).max().unwrap_or(0);
+        for (page, entries) in tables.chunks_exact_mut(self.seqs).take(pages).enumerate() {
+            for (entry, blocks) in entries[first..].iter_mut().zip(&blocks) {
+                *entry = blocks.get(page).copied().unwrap_or(0);
             }
         }
     }

@@ -124,7 +124,7 @@ impl PagedKvCache {
             let words = shape.fill(&growth, &self.sequences);
             match upload {
                 Some(upload) => (upload.write)(&words),
-                None => shape.views(&Tensor::from_slice(&words, words.len(), self.device())?),
+                None => shape.views(&Tensor::from_vec(words, shape.words(), self.device())?),
             }
         };
         match prepare() {

@@ -28,6 +28,9 @@ pub struct Sequence {
     pub len: usize,
     /// Of its leading tokens. A step that doesn't give them ends the record.
     history: Option<History>,
+    /// Set while its last block is known to be unshared and not on offer. That spares a decode step
+    /// two cache misses for each sequence.
+    owns_last_block: bool,
 }
 
 /// A sequence's new tokens.
@@ -146,11 +149,13 @@ impl Sequences {
         let mut history = History::new(salt, self.block_size);
         let blocks = history.reuse(&prompt[..prompt.len().saturating_sub(1)], &self.pool);
         let len = history.len();
-        (self.insert(Sequence { blocks, len, history: Some(history) }), len)
+        (self.insert(Sequence { blocks, len, history: Some(history), owns_last_block: false }), len)
     }
 
     pub fn fork(&mut self, seq: SeqId) -> Result<SeqId> {
-        Ok(self.insert(self.get(seq)?.clone()))
+        let branch = Sequence { owns_last_block: false, ..self.get(seq)?.clone() };
+        self.entries[seq.index].sequence.owns_last_block = false;
+        Ok(self.insert(branch))
     }
 
     pub fn truncate(&mut self, seq: SeqId, len: usize) -> Result<()> {
@@ -161,7 +166,7 @@ impl Sequences {
             )));
         }
         let sequence = &mut self.entries[seq.index].sequence;
-        sequence.len = len;
+        (sequence.len, sequence.owns_last_block) = (len, false);
         if let Some(history) = &mut sequence.history {
             history.truncate(len);
         }
@@ -183,10 +188,11 @@ impl Sequences {
         Ok(())
     }
 
-    /// The block that the next token lands in, if it holds tokens already.
+    /// The block that the next token lands in, if it holds tokens that others may be using.
     fn open_block(&self, sequence: &Sequence) -> Option<u32> {
         let page = sequence.len / self.block_size;
-        (!sequence.len.is_multiple_of(self.block_size)).then(|| sequence.blocks[page])
+        (!sequence.owns_last_block && !sequence.len.is_multiple_of(self.block_size))
+            .then(|| sequence.blocks[page])
     }
 
     /// Free blocks that `count` more tokens take.
@@ -255,6 +261,7 @@ impl Sequences {
                 history.record(&ids[first..first + count], &sequence.blocks, &mut self.pool);
             }
             sequence.len += count;
+            sequence.owns_last_block = !sequence.len.is_multiple_of(self.block_size);
             first += count;
         }
         growth.copies().for_each(|(original, _)| self.pool.release(original));

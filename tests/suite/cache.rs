@@ -92,13 +92,15 @@ on_each_device! {
     }
 
     fn a_fork_copies_only_the_block_that_it_writes(device) {
-        let mut cache = small_cache(8, device)?;
-        let parent = cache.add_sequence();
-        append(&mut cache, parent, &[2; 7])?;
-        let child = cache.fork(parent)?;
-        assert_eq!(cache.usage().used_blocks, 2);
-        assert_eq!((append(&mut cache, child, &[10])?, cache.usage().used_blocks), (3., 3));
-        assert_eq!((append(&mut cache, parent, &[18])?, cache.usage().used_blocks), (4., 3));
+        for first in [0, 1] {
+            let mut cache = small_cache(8, device)?;
+            let parent = cache.add_sequence();
+            append(&mut cache, parent, &[2; 7])?;
+            let both = [parent, cache.fork(parent)?];
+            assert_eq!(cache.usage().used_blocks, 2);
+            assert_eq!((append(&mut cache, both[first], &[10])?, cache.usage().used_blocks), (3., 3));
+            assert_eq!((append(&mut cache, both[1 - first], &[18])?, cache.usage().used_blocks), (4., 3));
+        }
     }
 
     fn random_use_loses_no_token_and_no_block(device) {
@@ -203,6 +205,27 @@ fn a_prefix_needs_the_same_tokens_parent_and_salt() -> Result<()> {
     assert_eq!(reuse(&[1, 1, 1, 1, 2, 2, 2, 9, 9], b"alice"), 4);
     assert_eq!(reuse(&[2, 2, 2, 2, 9], b"alice"), 0);
     assert_eq!(reuse(&[1, 1, 1, 1, 9], b"bob"), 0);
+    Ok(())
+}
+
+#[test]
+fn a_truncated_sequence_offers_what_it_writes_next() -> Result<()> {
+    // Within the open block, at its edge, within a full one, and at the start.
+    for kept in [9, 8, 6, 0] {
+        let (mut cache, old) = (small_cache(16, CPU)?, [1; 10]);
+        let (seq, _) = cache.add_sequence_with_prefix(&[], b"");
+        append(&mut cache, seq, &old)?;
+        cache.truncate(seq, kept)?;
+        let new = [&old[..kept], &[2; 13][kept..]].concat();
+        append(&mut cache, seq, &new[kept..kept + 1])?;
+        if kept == 6 {
+            assert_eq!(cache.add_sequence_with_prefix(&old, b"").1, 4, "its second block changed");
+        }
+        append(&mut cache, seq, &new[kept + 1..])?;
+        let (again, held) = cache.add_sequence_with_prefix(&new, b"");
+        assert_eq!(held, 12);
+        assert!((append(&mut cache, again, &new[12..])? - mean(&new)).abs() < 1e-6);
+    }
     Ok(())
 }
 
