@@ -25,6 +25,7 @@
 //! ```
 
 use crate::cache::{CacheError, PagedKvCache, SeqId};
+use smallvec::SmallVec;
 use std::collections::VecDeque;
 
 type Result<T> = std::result::Result<T, CacheError>;
@@ -107,8 +108,26 @@ struct Running {
     id: RequestId,
     request: Request,
     seq: SeqId,
-    /// The last of the request's tokens again, as reading it there would miss the processor's cache.
-    newest: u32,
+    /// The tokens after the request's. In line, as each visit to those misses the processor's cache.
+    recent: SmallVec<[u32; 16]>,
+}
+
+impl Running {
+    fn len(&self) -> usize {
+        self.request.tokens.len() + self.recent.len()
+    }
+
+    fn token(&self, position: usize) -> u32 {
+        let older = &self.request.tokens;
+        older.get(position).copied().unwrap_or_else(|| self.recent[position - older.len()])
+    }
+
+    fn push(&mut self, token: u32) {
+        if self.recent.len() == self.recent.inline_size() {
+            self.request.tokens.extend(self.recent.drain(..));
+        }
+        self.recent.push(token);
+    }
 }
 
 /// See the [module's documentation](self).
@@ -188,25 +207,22 @@ impl Scheduler {
             {
                 break;
             }
-            let Running { id, request, seq, newest } = &self.running[index];
-            let sequence = cache.sequences.get(*seq)?;
-            let Some(pending @ [_, ..]) = request.tokens.get(sequence.len..) else {
+            let running @ &Running { id, seq, .. } = &self.running[index];
+            let sequence = cache.sequences.get(seq)?;
+            let pending = running.len().saturating_sub(sequence.len);
+            if pending == 0 {
                 return Err(CacheError::Invalid(format!(
                     "{id:?} wants a token: append one, or remove it"
                 )));
-            };
-            let tokens = &pending[..pending.len().min(self.max_batch_tokens - plan.tokens.len())];
-            let needed = cache.sequences.blocks_needed(sequence, tokens.len());
+            }
+            let tokens = pending.min(self.max_batch_tokens - plan.tokens.len());
+            let needed = cache.sequences.blocks_needed(sequence, tokens);
             if promised + needed > cache.usage().free_blocks {
                 self.preempt_youngest(cache)?;
                 continue;
             }
-            let wants_token = tokens.len() == pending.len();
-            plan.entries.push(Entry { request: *id, tokens: tokens.len(), wants_token, seq: *seq });
-            match pending {
-                [_] => plan.tokens.push(*newest),
-                _ => plan.tokens.extend(tokens),
-            }
+            plan.entries.push(Entry { request: id, tokens, wants_token: tokens == pending, seq });
+            plan.tokens.extend((sequence.len..sequence.len + tokens).map(|at| running.token(at)));
             (promised, index) = (promised + needed, index + 1);
         }
         match self.waiting.front().filter(|_| plan.entries.is_empty()) {
@@ -237,15 +253,18 @@ impl Scheduler {
         self.stats.prefix_hit_tokens += held;
         self.running.extend(self.waiting.pop_front().map(|(id, request)| Running {
             id,
-            newest: request.tokens[request.tokens.len() - 1],
             request,
             seq,
+            recent: SmallVec::new(),
         }));
         Ok(true)
     }
 
     fn preempt_youngest(&mut self, cache: &mut PagedKvCache) -> Result<()> {
-        let Some(Running { id, request, seq, .. }) = self.running.pop_back() else { return Ok(()) };
+        let Some(Running { id, mut request, seq, recent }) = self.running.pop_back() else {
+            return Ok(());
+        };
+        request.tokens.extend(recent);
         self.waiting.push_front((id, request));
         self.stats.preemptions += 1;
         cache.free(seq)
@@ -265,18 +284,15 @@ impl Scheduler {
     pub fn append(&mut self, cache: &mut PagedKvCache, id: RequestId, token: u32) -> Result<bool> {
         let index = self.find_running(id);
         let ready = |running: &&mut Running| {
-            cache.sequence_len(running.seq).is_ok_and(|len| len == running.request.tokens.len())
+            cache.sequence_len(running.seq).is_ok_and(|len| len == running.len())
         };
-        let Some(Running { request, newest, .. }) =
-            index.map(|index| &mut self.running[index]).filter(ready)
-        else {
+        let Some(running) = index.map(|index| &mut self.running[index]).filter(ready) else {
             return Err(CacheError::Invalid(format!(
                 "{id:?} doesn't want a token: it is not running, or its step was not committed"
             )));
         };
-        request.tokens.push(token);
-        *newest = token;
-        Ok(request.tokens.len() == request.max_len && self.remove(cache, id)?)
+        running.push(token);
+        Ok(running.len() == running.request.max_len && self.remove(cache, id)?)
     }
 
     /// Ends a request, because it reached an end token or was cancelled. Returns whether it was there.

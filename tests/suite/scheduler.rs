@@ -62,6 +62,24 @@ fn what_can_never_fit_is_refused_and_the_rest_goes_on() -> Result<()> {
 }
 
 #[test]
+fn a_long_answer_is_planned_again_from_wherever_the_cache_is_cut() -> Result<()> {
+    let (mut scheduler, mut cache) = (Scheduler::new(64), pool(16)?);
+    let tokens: Vec<u32> = (100..150).collect();
+    let id = scheduler.submit(&cache, Request::new(tokens[..3].to_vec(), 48))?;
+    for len in 3..tokens.len() {
+        let plan = scheduler.plan(&mut cache)?;
+        let seq = plan.batch()[0].0;
+        for kept in (0..=cache.sequence_len(seq)?).rev() {
+            cache.truncate(seq, kept)?;
+            assert_eq!(scheduler.plan(&mut cache)?.batch(), [(seq, &tokens[kept..len])]);
+        }
+        cache.begin_token_step(&[(seq, &tokens[..len])])?.commit();
+        assert!(!scheduler.append(&mut cache, id, tokens[len])?);
+    }
+    Ok(())
+}
+
+#[test]
 fn salts_keep_prefixes_apart() -> Result<()> {
     let (mut scheduler, mut cache) = (Scheduler::new(64), pool(20)?);
     for (salt, computed) in [("a", 9), ("b", 9), ("a", 1)] {
