@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 /// Names one published prefix, for ever. Unlike a block's number, it is never used again, so a block
@@ -21,13 +22,28 @@ pub struct Content {
     pub tokens: Arc<[u32]>,
 }
 
+/// Small, as ending a sequence visits the record of each of its blocks.
 #[derive(Clone, Debug, Default)]
 struct Block {
     holders: u32,
-    published: Option<Content>,
+    published: bool,
     /// Its neighbours in the eviction queue, while it is published and has no holder.
-    older: Option<u32>,
-    newer: Option<u32>,
+    older: Link,
+    newer: Link,
+}
+
+/// An `Option` of a block, in half the room. No pool is so large as to have a block `u32::MAX`.
+#[derive(Clone, Copy, Debug, Default)]
+struct Link(Option<NonZeroU32>);
+
+impl Link {
+    fn to(block: Option<u32>) -> Self {
+        Self(block.and_then(|block| NonZeroU32::new(!block)))
+    }
+
+    fn block(self) -> Option<u32> {
+        self.0.map(|inverted| !inverted.get())
+    }
 }
 
 /// Every operation takes constant time.
@@ -36,9 +52,11 @@ pub struct Pool<H = RandomState> {
     total: usize,
     /// The blocks that have ever been used. The rest need no record.
     blocks: Vec<Block>,
+    /// What each of those is published as.
+    contents: Vec<Option<Content>>,
     empty: Vec<u32>,
-    oldest: Option<u32>,
-    newest: Option<u32>,
+    oldest: Link,
+    newest: Link,
     cached: usize,
     peak: usize,
     prefixes: HashMap<Content, (u32, PrefixId), H>,
@@ -47,13 +65,14 @@ pub struct Pool<H = RandomState> {
 
 impl<H: BuildHasher + Default> Pool<H> {
     pub fn new(total: usize) -> Self {
-        let (blocks, empty, prefixes) = Default::default();
+        let (blocks, contents, empty, oldest, newest, prefixes) = Default::default();
         Self {
             total,
             blocks,
+            contents,
             empty,
-            oldest: None,
-            newest: None,
+            oldest,
+            newest,
             cached: 0,
             peak: 0,
             prefixes,
@@ -87,9 +106,10 @@ impl<H: BuildHasher + Default> Pool<H> {
             Some(block) => block,
             None if self.blocks.len() < self.total => {
                 self.blocks.push(Block::default());
+                self.contents.push(None);
                 self.blocks.len() as u32 - 1
             }
-            None => self.oldest?,
+            None => self.oldest.block()?,
         };
         self.hold(block);
         self.withdraw(block);
@@ -100,8 +120,8 @@ impl<H: BuildHasher + Default> Pool<H> {
     pub fn hold(&mut self, block: u32) {
         let record = &mut self.blocks[block as usize];
         record.holders += 1;
-        if record.holders == 1 && record.published.is_some() {
-            let (older, newer) = (record.older.take(), record.newer.take());
+        if record.holders == 1 && record.published {
+            let (older, newer) = (record.older.block(), record.newer.block());
             self.link(older, newer);
             self.cached -= 1;
         }
@@ -111,10 +131,10 @@ impl<H: BuildHasher + Default> Pool<H> {
     pub fn release(&mut self, block: u32) {
         let record = &mut self.blocks[block as usize];
         record.holders -= 1;
-        match (record.holders, &record.published) {
-            (0, None) => self.empty.push(block),
-            (0, Some(_)) => {
-                self.link(self.newest, Some(block));
+        match (record.holders, record.published) {
+            (0, false) => self.empty.push(block),
+            (0, true) => {
+                self.link(self.newest.block(), Some(block));
                 self.link(Some(block), None);
                 self.cached += 1;
             }
@@ -124,8 +144,10 @@ impl<H: BuildHasher + Default> Pool<H> {
 
     /// Makes two blocks neighbours in the eviction queue. `None` is its end.
     fn link(&mut self, older: Option<u32>, newer: Option<u32>) {
-        *older.map_or(&mut self.oldest, |block| &mut self.blocks[block as usize].newer) = newer;
-        *newer.map_or(&mut self.newest, |block| &mut self.blocks[block as usize].older) = older;
+        *older.map_or(&mut self.oldest, |block| &mut self.blocks[block as usize].newer) =
+            Link::to(newer);
+        *newer.map_or(&mut self.newest, |block| &mut self.blocks[block as usize].older) =
+            Link::to(older);
     }
 
     /// Offers a held block for reuse, unless another with the same content is on offer already.
@@ -135,14 +157,17 @@ impl<H: BuildHasher + Default> Pool<H> {
         }
         self.withdraw(block);
         self.next_prefix += 1;
-        self.blocks[block as usize].published = Some(content.clone());
+        self.blocks[block as usize].published = true;
+        self.contents[block as usize] = Some(content.clone());
         self.prefixes.insert(content, (block, self.next_prefix));
         self.next_prefix
     }
 
     /// Stops offering a held block, which is about to change.
     pub fn withdraw(&mut self, block: u32) {
-        if let Some(content) = self.blocks[block as usize].published.take() {
+        if std::mem::take(&mut self.blocks[block as usize].published)
+            && let Some(content) = self.contents[block as usize].take()
+        {
             self.prefixes.remove(&content);
         }
     }
