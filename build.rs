@@ -7,6 +7,7 @@ mod abi;
 
 fn main() -> anyhow::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-check-cfg=cfg(fp8_products)");
     #[cfg(feature = "cuda")]
     kernels::build()?;
     Ok(())
@@ -32,11 +33,13 @@ mod kernels {
         ("cuda/rope.cu", 0..=u32::MAX),
         ("cuda/softmax.cu", 0..=u32::MAX),
         ("cuda/sample.cu", 0..=u32::MAX),
-        ("cuda/linear/round.cu", 0..=u32::MAX),
+        ("cuda/linear/gather.cu", 0..=u32::MAX),
+        ("cuda/linear/packed_general.cu", 0..=u32::MAX),
         ("cuda/linear/unpack.cu", 0..=u32::MAX),
         ("cuda/linear/product.cu", 80..=u32::MAX),
         ("cuda/linear/vector.cu", 80..=u32::MAX),
-        ("cuda/linear/packed_vector.cu", 80..=u32::MAX),
+        ("cuda/linear/join.cu", 80..=HOPPER - 1),
+        ("cuda/linear/fp8_operands.cu", HOPPER..=HOPPER),
         ("cuda/linear/batch.cu", HOPPER..=u32::MAX),
         ("cuda/attention/general.cu", 0..=u32::MAX),
         ("cuda/attention/merge.cu", 0..=u32::MAX),
@@ -46,7 +49,12 @@ mod kernels {
         ("cuda/attention/prefill.cu", 80..=u32::MAX),
         ("cuda/attention/hopper_latent.cu", HOPPER..=HOPPER),
         ("cuda/attention/hopper_prefill.cu", HOPPER..=HOPPER),
+        ("cuda/linear/packed_vector.cu", 80..=u32::MAX),
+        ("cuda/linear/packed_batch_f16.cu", 80..=u32::MAX),
+        ("cuda/linear/packed_batch_bf16.cu", 80..=u32::MAX),
     ];
+    /// Modules with these in their names use `wgmma` on Hopper.
+    const WGMMA_MODULES: [&str; 2] = ["hopper_", "packed_batch_"];
 
     pub fn build() -> Result<()> {
         println!("cargo::rerun-if-changed=cuda");
@@ -54,14 +62,21 @@ mod kernels {
         let toolkit = Toolkit::find()?;
         let arch = toolkit.architecture()?;
         toolkit.export(arch)?;
-        fs::write(out_dir.join("abi.cuh"), crate::abi::header::c_header())?;
+        // Only there does cuBLAS take scales by row or by block.
+        if arch == HOPPER && toolkit.release() >= Some([12, 9]) {
+            println!("cargo::rustc-cfg=fp8_products");
+        }
+        for (name, text) in crate::abi::header::c_headers() {
+            fs::write(out_dir.join(name), text)?;
+        }
 
         let modules: Vec<Module> = MODULES
             .iter()
             .filter(|(_, archs)| archs.contains(&arch))
-            .map(|(source, archs)| {
+            .map(|(source, _)| {
                 // `wgmma` exists only in the "a" target, whose code runs on no other GPU.
-                let suffix = if *archs == (HOPPER..=HOPPER) { "a" } else { "" };
+                let uses_wgmma = WGMMA_MODULES.iter().any(|part| source.contains(part));
+                let suffix = if uses_wgmma && arch == HOPPER { "a" } else { "" };
                 Module { source: source.into(), target: format!("sm_{arch}{suffix}") }
             })
             .collect();
@@ -96,19 +111,22 @@ mod kernels {
         fn rust_entry(&self) -> String {
             let name = self.name();
             let file = |extension| format!(r#"concat!(env!("OUT_DIR"), "/{name}.{extension}")"#);
-            let (cubin, ptx) = (file("cubin"), file("ptx"));
+            let ptx = match self.target.ends_with('a') {
+                true => r#""""#.into(),
+                false => format!("include_str!({})", file("ptx")),
+            };
             format!(
-                "Image {{ name: {name:?}, cubin: include_bytes!({cubin}), ptx: include_str!({ptx}) }},"
+                "Image {{ name: {name:?}, cubin: include_bytes!({}), ptx: {ptx} }},",
+                file("cubin")
             )
         }
 
         fn compile(&self, toolkit: &Toolkit, out_dir: &Path) -> Result<()> {
             let output = |extension| out_dir.join(self.name()).with_extension(extension);
             let mut hasher = DefaultHasher::new();
-            (&self.target, FLAGS, &toolkit.version, crate::abi::header::c_header())
-                .hash(&mut hasher);
+            (&self.target, FLAGS, &toolkit.version).hash(&mut hasher);
             ["NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(var).hash(&mut hasher);
-            hash_with_includes(&self.source, &mut hasher)?;
+            hash_with_includes(&self.source, out_dir, &mut hasher)?;
             let fingerprint = hasher.finish().to_string();
             if fs::read_to_string(output("fingerprint")).is_ok_and(|old| old == fingerprint) {
                 return Ok(());
@@ -132,14 +150,15 @@ mod kernels {
         }
     }
 
-    /// Hashes a source and the headers of ours that it reaches, which are named from `cuda/`.
-    fn hash_with_includes(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
+    /// Hashes a source and the headers of ours that it reaches, which are generated or are named
+    /// from `cuda/`.
+    fn hash_with_includes(path: &Path, out_dir: &Path, hasher: &mut DefaultHasher) -> Result<()> {
         let text = fs::read_to_string(path).with_context(|| format!("reading {path:?}"))?;
         text.hash(hasher);
         text.lines()
             .filter_map(|line| line.strip_prefix("#include \"")?.strip_suffix('"'))
-            .filter(|header| *header != "abi.cuh")
-            .try_for_each(|header| hash_with_includes(&Path::new("cuda").join(header), hasher))
+            .map(|name| if name.starts_with("abi") { out_dir } else { "cuda".as_ref() }.join(name))
+            .try_for_each(|header| hash_with_includes(&header, out_dir, hasher))
     }
 
     struct Toolkit {
@@ -175,6 +194,12 @@ mod kernels {
             let version = stdout_of(Command::new(&nvcc).arg("--version"))?;
             println!("cargo::rerun-if-changed={}", nvcc.display());
             Ok(Self { nvcc, root, version })
+        }
+
+        fn release(&self) -> Option<[u32; 2]> {
+            let (release, _) = self.version.split_once("release ")?.1.split_once(',')?;
+            let (major, minor) = release.split_once('.')?;
+            Some([major.parse().ok()?, minor.parse().ok()?])
         }
 
         /// The compute capability to build for, as in 90.

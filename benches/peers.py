@@ -1,8 +1,8 @@
-"""Times PyTorch, cuDNN and FlashInfer on the shapes of the `speed` benchmark, under its names.
+"""Times PyTorch, cuDNN, FlashInfer and Humming on the `speed` benchmark's shapes, under its names.
 
 All data is random bf16. A figure is the median of 7 replays of a CUDA graph of 20 calls, and
-inputs that would fit the L2 cache rotate over several copies. FlashInfer compiles its kernels on
-first use; groups can do that side by side, but time them one at a time.
+inputs that would fit the L2 cache rotate over several copies. FlashInfer and Humming compile
+their kernels on first use; groups can do that side by side, but time them one at a time.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 import torch.nn.functional as F
@@ -163,6 +163,30 @@ def mla() -> Iterator[Case]:
         yield Case(name, "FlashInfer", [call], batch * length * per_token, unit)
 
 
+Settings = dict[str, object]
+INT4: Settings = {"dtype": "uint4", "has_zero_point": True}
+FP8: Settings = {"dtype": "float8e4m3", "group_size": 128}
+
+
+def humming(
+    labels: Sequence[str], bits: float, weights: Settings, inputs: Settings | None = None
+) -> Iterator[Case]:
+    """vLLM's quantised products. FP8 activations are rounded inside the timed call."""
+    from humming.layer import HummingLayer
+
+    for rows, columns in [(4096, 4096), (28672, 4096)]:
+        size, layers = int(rows * columns * bits / 8), []
+        for _ in copies(size):
+            settings = dict(weights), inputs and dict(inputs)
+            layer = HummingLayer(rows, columns, *settings, 256, 128, None, torch_dtype=BF16).cuda()
+            layer.load_from_unquantized(rand(rows, columns))
+            layer.transform()
+            layers.append(layer)
+        for tokens, label in product((1, 16, 64, 256, 4096), labels):
+            name, x = f"quantized {label} {rows}x{columns}, {tokens} tokens", rand(tokens, columns)
+            yield Case(name, "Humming", [partial(layer, x) for layer in layers], size)
+
+
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "torch_rows": torch_rows,
     "torch_sdpa": torch_sdpa,
@@ -172,6 +196,10 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "prefill": partial(prefill, 128),
     "prefill_64": partial(prefill, 64),
     "mla": mla,
+    "int4_32": partial(humming, ["Q4_K", "Q4_0"], 4.625, INT4 | {"group_size": 32}),
+    "int4_128": partial(humming, ["AWQ"], 4.16, INT4 | {"group_size": 128}),
+    "int8": partial(humming, ["Q8_0"], 8.5, {"dtype": "uint8", "group_size": 32}),
+    "fp8": partial(humming, ["FP8 blocks"], 8, FP8 | {"group_size_n": 128}, FP8),
 }
 
 

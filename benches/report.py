@@ -114,6 +114,24 @@ def linear_table(results: Results) -> str:
     return table(["Weight and tokens", "cuBLAS, µs", *formats], rows)
 
 
+def quantized_table(cases: Results) -> str:
+    def cell(by: dict[str, Timing]) -> str:
+        us, peer = by[OURS].us, by.get("Humming")
+        return number(us) + (f" ({peer.us / us:.2f} x)" if peer else "")
+
+    rows: dict[str, dict[str, str]] = {}
+    for name, by in cases.items():
+        weight, tokens = name.split(", ")
+        rows.setdefault(weight, {})[tokens] = cell(by)
+    header = ["Weight", *next(iter(rows.values()), {})]
+    return table(header, ([weight, *cells.values()] for weight, cells in rows.items()))
+
+
+def loading_table(cases: Results) -> str:
+    rows = ([name, *(number(t.us / 1e6) for t in by.values())] for name, by in cases.items())
+    return table(["File", "Ours, s", "llama.cpp, s"], rows)
+
+
 def ceiling_table(results: Results) -> str:
     found = ((name, by["ceiling"]) for name, by in results.items() if "ceiling" in by)
     return table(["Ceiling", "Rate"], ([name, f"{number(t.rate)} {t.unit}"] for name, t in found))
@@ -126,7 +144,7 @@ def draw(gpu: Results) -> None:
     if not models or not kernels:
         return
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
-    figure = Figure(figsize=(12, 6), layout="constrained")
+    figure = Figure(figsize=(12, 9), layout="constrained")
     left, right = figure.subplots(1, 2)
 
     for i, (who, colour) in enumerate(COLOURS.items()):
@@ -159,13 +177,20 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, help="output of --json")
     gpu, cpu = read(parser.parse_args().files)
     models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
+    # A quantised model has its type between its name and its job.
+    dense = {name: by for name, by in models.items() if name.count(" ") == 2}
     tables = {
         "ceilings": ceiling_table(gpu),
-        "models": model_table(models),
+        "models": model_table({name: by for name, by in models.items() if name not in dense}),
+        "dense models": model_table(dense),
         "scaling": scaling_table(group(gpu, "model scaled 1B ")),
         "attention": kernel_table(group(gpu, "attention ")),
         "rows": kernel_table(group(gpu, "row ")),
         "linear": linear_table(gpu),
+        "quantized": quantized_table(group(gpu, "quantized ")),
+        "swapped": time_table(group(gpu, "swapped ")),
+        "loading": loading_table(group(gpu, "load ")),
+        "cpu linear": time_table(group(cpu, "linear ")),
         "cpu models": model_table(group(cpu, "model ")),
         "scheduling": scheduling_table(group(cpu, "scheduling ")),
         "cpu rows": time_table(group(cpu, "row ")),

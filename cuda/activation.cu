@@ -5,17 +5,10 @@
 // output is contiguous.
 // Tiling: a block takes consecutive packs of the output; a thread loads all of its ACTIVATION_PACKS
 // before it computes any.
+#include "common/activations.cuh"
 #include "common/index.cuh"
 #include "common/sync.cuh"
 #include "common/vec.cuh"
-
-// 0.5 (1 + tanh(u)) is sigmoid(2u), which doesn't cancel for negative x.
-DEVICE float gelu_tanh(float x) {
-  constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216057308f;
-  return x * sigmoid(TWICE_SQRT_2_OVER_PI * x * (1.f + 0.044715f * x * x));
-}
-
-DEVICE float gelu_erf(float x) { return 0.5f * x * (1.f + erff(x * 0.7071067811865476f)); }
 
 template <class T, int N> DEVICE void activation(const ActivationParams &p) {
   using Values = Pack<T, N>;

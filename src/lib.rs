@@ -5,8 +5,8 @@
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`] | candle-nn's paths and signatures, and fused ops |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
-//! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, residual or SwiGLU |
-//! | [`lowbit`], [`gguf`] | 1-bit and ternary [`Weight`]s, and the files that hold them |
+//! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, activation, residual or gate |
+//! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
 //! | [`DecodeGraphs`], [`sample()`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
 //! | [`mod@reference`] | Every op as plain tensor math |
 //!
@@ -14,7 +14,7 @@
 #![warn(missing_docs, missing_debug_implementations)]
 #![deny(unsafe_code)]
 
-#[cfg(feature = "cuda")]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the CPU needs only the encodings"))]
 mod abi;
 mod cache;
 mod cpu;
@@ -25,19 +25,24 @@ mod dispatch;
 pub mod gguf;
 mod graph;
 mod inputs;
-mod linear;
+mod layers;
 pub mod lowbit;
 pub mod ops;
 pub mod paged;
 pub mod reference;
 pub mod rotary_emb;
+pub mod safetensors;
 mod sample;
 pub mod scheduler;
+#[cfg(any(feature = "cuda", test))]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only its tests run"))]
+mod select;
 mod spec;
+mod weight;
 
 pub use cache::{CacheConfig, CacheError, CacheUsage, PagedKvCache, SeqId, Step};
 pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
-pub use linear::{GatedLinear, Linear, Weight};
+pub use layers::{Activation, GatedLinear, Linear};
 pub use ops::norm::load_rms_norm as rms_norm;
 pub use sample::sample;
 pub use spec::attention::{AttentionOptions, KernelTier};
@@ -45,6 +50,7 @@ pub use spec::norm::RmsNorm;
 pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use spec::sample::{Sample, Sampling};
 pub use spec::workspace::Workspace;
+pub use weight::{Quantization, Weight};
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/porting.md"))]

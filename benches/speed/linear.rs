@@ -11,9 +11,9 @@ const FORMATS: [(&str, Option<Format>); 3] =
     [("dense", None), ("Q1_0", Some(Format::Q1_0)), ("Q2_0", Some(Format::Q2_0))];
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let (dtype, shapes, token_counts, peer): (_, _, &[usize], _) = match bench.device.is_cuda() {
-        true => (DType::BF16, &SHAPES[..], &[1, 8, 32, 2048], "cuBLAS"),
-        false => (DType::F32, &SHAPES[1..2], &[1], "candle"),
+    let (dtype, shapes, token_counts, peer): (_, &[_], &[usize], _) = match bench.device.is_cuda() {
+        true => (DType::BF16, &SHAPES, &[1, 8, 32, 2048], "cuBLAS"),
+        false => (DType::F32, &[[1536, 512], SHAPES[1]], &[1, 4], "candle"),
     };
     for &shape @ [rows, columns] in shapes {
         let name = |format, tokens| format!("linear {format} {rows}x{columns}, {tokens} tokens");

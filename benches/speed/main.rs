@@ -6,14 +6,23 @@ mod bench;
 mod ceilings;
 mod linear;
 mod models;
+mod quantized;
 mod row_ops;
 mod scheduling;
 
 #[allow(dead_code, reason = "the example uses the rest")]
 #[path = "../../examples/llama_paged/engine.rs"]
 mod engine;
-#[path = "../../examples/llama_paged/model.rs"]
-mod model;
+#[allow(dead_code, reason = "the example uses the rest")]
+#[path = "../../examples/llama_paged"]
+mod example {
+    pub mod args;
+    pub mod files;
+    pub mod model;
+    pub mod source;
+    pub mod text;
+}
+use example::{args, files, model, text};
 
 use candle_core::Device;
 use clap::Parser;
@@ -22,6 +31,9 @@ use clap::Parser;
 struct Args {
     /// Run only what has one of these in its name
     filters: Vec<String>,
+    /// Time this GGUF file or folder alone. The words are then its jobs, as in "decode 32x1024"
+    #[arg(long, value_name = "PATH")]
+    model: Option<std::path::PathBuf>,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -40,10 +52,15 @@ fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let device = if args.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
     candle_fused::keep_freed_memory(&device)?;
+    let (file, jobs) = (args.model.clone(), args.filters.clone());
     let bench = bench::Bench::new(device, args)?;
+    if let Some(path) = file {
+        return models::run_file(&bench, &path, &jobs);
+    }
     row_ops::run(&bench)?;
     attention::run(&bench)?;
     linear::run(&bench)?;
+    quantized::run(&bench)?;
     scheduling::run(&bench)?;
     models::run(&bench)
 }

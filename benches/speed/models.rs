@@ -2,16 +2,18 @@
 
 use crate::bench::{Bench, OURS, Work, median};
 use crate::engine::{Engine, Throughput};
+use crate::example::{args::Args, source::Source};
 use crate::model::{Checkpoint, Config, Model};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Shape, Tensor};
 use candle_fused::{
     PagedKvCache, RopeConfig, Sampling, Weight, lowbit::Format, scheduler::Scheduler,
 };
 use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
 use candle_transformers::models::llama;
+use clap::Parser;
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use std::time::Instant;
+use std::{path::Path, time::Instant};
 
 const GENERATED: usize = 128;
 const RUNS: usize = 3;
@@ -51,6 +53,12 @@ struct Random<'a> {
     bench: &'a Bench,
     format: Option<Format>,
     dtype: DType,
+}
+
+impl<'a> Random<'a> {
+    fn new(bench: &'a Bench, format: Option<Format>) -> Self {
+        Self { bench, format, dtype: if bench.device.is_cuda() { DType::BF16 } else { DType::F32 } }
+    }
 }
 
 impl Checkpoint for Random<'_> {
@@ -192,6 +200,45 @@ fn stock(
     Ok(micros_per_token(run(if batch > 1 { 12 } else { 48 })?))
 }
 
+fn job_name(model: &str, &(phase, batch, context): &Job) -> String {
+    format!("{model} {} {batch}x{context}", if let Decode = phase { "decode" } else { "prefill" })
+}
+
+fn parse_job(text: &str) -> Option<Job> {
+    let (phase, sizes) = text.split_once(' ')?;
+    let (batch, context) = sizes.split_once('x')?;
+    let phase = [("decode", Decode), ("prefill", Prefill)].into_iter().find(|p| p.0 == phase)?.1;
+    Some((phase, batch.parse().ok()?, context.parse().ok()?))
+}
+
+fn report(
+    bench: &Bench,
+    model: &str,
+    job: &Job,
+    who: &str,
+    (micros, memory): (f64, Option<usize>),
+) {
+    let tokens = if let (Decode, batch, _) = *job { batch } else { job.1 * job.2 };
+    let name = format!("model {}", job_name(model, job));
+    bench.report(&name, who, Work::Step { tokens, memory }, micros * tokens as f64);
+}
+
+/// The model is named after its file.
+pub fn run_file(bench: &Bench, path: &Path, jobs: &[String]) -> Result<()> {
+    let parse = |text: &String| parse_job(text).with_context(|| format!("{text:?} is not a job"));
+    let (jobs, like) =
+        (jobs.iter().map(parse).collect::<Result<Vec<_>>>()?, Random::new(bench, None));
+    let args = Args::try_parse_from(["".as_ref(), "--model".as_ref(), path.as_os_str()])?;
+    let (Source { config, .. }, mut checkpoint) = Source::open(&args, like.dtype, &bench.device)?;
+    let positions = jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED;
+    let model = Model::load(&config, positions, &mut *checkpoint)?;
+    let name = path.file_stem().unwrap_or_default().to_string_lossy();
+    for job in &jobs {
+        report(bench, &name, job, OURS, ours(&model, &config, &like, *job)?);
+    }
+    Ok(())
+}
+
 fn time_model(
     bench: &Bench,
     model_name: &str,
@@ -199,29 +246,12 @@ fn time_model(
     format: Option<Format>,
     jobs: &[Job],
 ) -> Result<()> {
-    let mut from = Random {
-        bench,
-        format,
-        dtype: if bench.device.is_cuda() { DType::BF16 } else { DType::F32 },
-    };
-    let name = |&(phase, batch, context): &Job| {
-        format!(
-            "{model_name} {} {batch}x{context}",
-            if let Decode = phase { "decode" } else { "prefill" }
-        )
-    };
+    let mut from = Random::new(bench, format);
+    let name = |job: &Job| job_name(model_name, job);
     let wanted = |kind: &'static str| {
         jobs.iter().filter(move |job| bench.wants(&format!("{kind} {}", name(job))))
     };
-    let report = |job: &Job, who, (micros, memory): (f64, Option<usize>)| {
-        let tokens = if let (Decode, batch, _) = *job { batch } else { job.1 * job.2 };
-        bench.report(
-            &format!("model {}", name(job)),
-            who,
-            Work::Step { tokens, memory },
-            micros * tokens as f64,
-        );
-    };
+    let report = |job: &Job, who, result| report(bench, model_name, job, who, result);
     let positions = jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED;
     if wanted("model").count() > 0 {
         let model = Model::load(config, positions, &mut from)?;

@@ -44,6 +44,11 @@ DEVICE void mma_bytes(int (&c)[4], const Fragment &a, uint32_t b0, uint32_t b1) 
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// Stops the compiler from moving uses of an accumulator across this point.
+template <int TILES> DEVICE void pin(float (&c)[TILES][4]) {
+  UNROLL for (int i = 0; i < 4 * TILES; ++i) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+}
+
 // Rows `row..row + 16` and columns `16 step..16 step + 16` of a tile.
 template <class ATile> DEVICE void load_fragment(Fragment &a, ATile tile, int row, int step) {
   load_matrices(a, tile.at(lane_id() % 16, lane_id() / 16, row, 2 * step));

@@ -112,6 +112,13 @@ DEVICE uint32_t and_xor(uint32_t a, uint32_t mask, uint32_t b) {
   return result;
 }
 
+// __byte_perm, but a selector's top bit counts: it fills the byte with the chosen one's top bit.
+DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
+
 DEVICE float load_as_f32(Address address, uint32_t dtype) {
   float value;
   with_dtype(dtype, [&](auto zero) { value = to_f32(global<decltype(zero)>(address)); });

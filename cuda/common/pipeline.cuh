@@ -1,45 +1,9 @@
 // Handing buffers in shared memory from producer warps to consumer warps (sm_90a).
 #pragma once
+#include "common/barrier.cuh"
 #include "common/sync.cuh"
-#include "common/tile.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
-
-struct Barrier {
-  uint64_t state;
-
-  DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
-  }
-  DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  // Arrives once all of this thread's asynchronous copies so far have landed.
-  DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
-  }
-  // Makes the phase wait for this many bytes of boxes too. It comes before this thread's arrival.
-  DEVICE void expect(uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
-  }
-  DEVICE void wait(uint32_t parity) {
-    asm volatile("{\n.reg .pred done;\n"
-                 "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-                 "@!done bra again;\n}" ::"r"(shared_address(this)),
-                 "r"(parity)
-                 : "memory");
-  }
-};
-
-// True in one lane of the warp, which must be whole.
-DEVICE bool is_elected() {
-  uint32_t elected;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}"
-               : "=r"(elected));
-  return elected;
-}
 
 // Has the copy engine bring the box with this corner, innermost coordinate first, and count its
 // bytes at `landed`. What lies outside the tensor arrives as zeros.
@@ -49,6 +13,10 @@ DEVICE void copy_box_async(uint32_t to, const TensorMap &map, int4 corner, Barri
                "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
                "r"(shared_address(&landed))
                : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap &map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // STAGES buffers that one warpgroup fills by asynchronous copies. Both sides number the fills from

@@ -59,20 +59,33 @@ DEVICE void wgmma(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
   WGMMA("{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", "{%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(!TRANSPOSED)))
 }
-// clang-format on
 
-// Stops the compiler from moving uses of an accumulator across this point.
-template <int TILES> DEVICE void pin(float (&c)[TILES][4]) {
-  UNROLL for (int i = 0; i < 4 * TILES; ++i) asm volatile("" : "+f"(c[i / 4][i % 4])::"memory");
+// c += a b^T for 32, 64 or 128 columns, with a in registers.
+#define WGMMA_NARROW(TYPE) \
+  asm volatile(WGMMA_OP(32, TYPE) "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, " \
+               "{%16,%17,%18,%19}, %20, 1, 1, 1, 0;" \
+               : WGMMA_TILE(c, 0), WGMMA_TILE(c, 1), WGMMA_TILE(c, 2), WGMMA_TILE(c, 3) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b) : "memory")
+template <class T, int TILES>
+DEVICE void wgmma_add(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
+  if constexpr (TILES > 4) wgmma<T, true, true>(c, a, b);
+  else if constexpr (std::is_same_v<T, f16>) WGMMA_NARROW("f16");
+  else WGMMA_NARROW("bf16");
 }
+// clang-format on
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most PENDING committed groups are running; `c` is the one that has then ended.
-template <int PENDING, int TILES> DEVICE void await_products(float (&c)[TILES][4]) {
+// Waits until at most PENDING committed groups are running.
+template <int PENDING> DEVICE void await_product_groups() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The same, where `c` is the accumulator of the group that has then ended.
+template <int PENDING, int TILES> DEVICE void await_products(float (&c)[TILES][4]) {
+  await_product_groups<PENDING>();
   pin(c);
 }
 

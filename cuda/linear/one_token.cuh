@@ -17,7 +17,7 @@ constexpr int WARPS = VECTOR_THREADS / WARP;
 // rows, and gated, runs of RUN rows of the gate and of up alternate.
 template <int UNIT, int RUN> struct BlockShare {
   const LinearParams &p;
-  const bool gated = p.weights[1];
+  const bool gated = is_gated(p);
   int first_output, outputs, first_unit, units;
 
   DEVICE explicit BlockShare(const LinearParams &p) : p(p) {
@@ -31,30 +31,32 @@ template <int UNIT, int RUN> struct BlockShare {
 
   DEVICE bool has_output() const { return int(threadIdx.x) < outputs; }
 
-  template <class T> DEVICE float addend() const {
-    return has_output() ? bias_and_residual<T>(p, 0, first_output + threadIdx.x) : 0.f;
+  template <class T> DEVICE Output<T> output() const {
+    return has_output() ? Output<T>(p, 0, first_output + threadIdx.x) : Output<T>();
   }
 
   // `product(i)` is that of the block's weight row i.
-  template <class T, class Product> DEVICE void write(float addend, Product product) const {
+  template <class T, class Product> DEVICE void write(Output<T> output, Product product) const {
     if (!has_output()) return;
-    const int gate = threadIdx.x + threadIdx.x / RUN * RUN;
-    const float y =
-        gated ? silu(product(gate)) * product(gate + RUN) : product(threadIdx.x) + addend;
-    write_output<T>(p, 0, first_output + threadIdx.x, y);
+    const int row = threadIdx.x + (gated ? threadIdx.x / RUN * RUN : 0);
+    output.write(p, 0, first_output + threadIdx.x, product(row), gated ? product(row + RUN) : 1.f);
   }
 };
 
-// Calls `fetch` for each stage as early as the weights allow, and waits for the kernel ahead.
-template <int STAGES, class Fetch> DEVICE void fill_ring(const LinearParams &p, Fetch fetch) {
+// Calls `fetch` for each stage as early as the weights allow, and then `meanwhile`, and waits for
+// the kernel ahead.
+template <int YIELD_NS = 0, class Fetch, class Work>
+DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanwhile) {
   if (blockIdx.x == 0 && p.norm.data && threadIdx.x * LINE_BYTES < 2 * p.columns)
     prefetch_line(p.norm.data + threadIdx.x * LINE_BYTES);
   if (p.weights_settled)
     release_next_kernel();
   else
     await_previous_kernel();
+  if (YIELD_NS && p.weights_settled) __nanosleep(YIELD_NS);
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) fetch(stage);
+  for (int stage = 0; stage < stages; ++stage) fetch(stage);
+  meanwhile();
   if (p.weights_settled) await_previous_kernel();
 }
 

@@ -1,54 +1,100 @@
 // Rows of a weight as a dense tensor: an embedding lookup, or a slab for cuBLAS.
 //
-// Contract: output row i is weight row ids[i], or first_row + i. An id out of range gives NaN.
-// Tiling: a thread writes one piece: eight columns of a packed weight, or one of a dense one.
+// Contract: output row i is weight row ids[i], or first_row + i. An id out of range gives NaN. For
+// a packed weight, first_row is a multiple of 16, and f32 results are exact. Tiling: a thread
+// writes one element of a dense weight. A warp decodes one block of a packed weight's tile, a
+// record at a time, into shared memory, and writes the wanted rows from there.
 #include "common/sync.cuh"
 #include "common/vec.cuh"
-#include "linear/formats.cuh"
+#include "formats/scales.cuh"
 
-template <class T, template <class> class Format> DEVICE void unpack(const UnpackParams &p) {
-  // Every packed weight is exact in f16, so f32 goes through it.
-  using Half = std::conditional_t<std::is_same_v<T, f32>, f16, T>;
-  using Record = Format<Half>;
-  using Piece = Pack<T, Record::PACKED ? 8 : 1>;
+DEVICE RawIndex source_row(const UnpackParams &p, uint32_t out_row) {
+  return p.ids.data ? load_index(p.ids, out_row) : RawIndex{p.first_row + out_row, 0};
+}
+
+extern "C" __global__ void __launch_bounds__(MAP_THREADS)
+    unpack_Dense(const __grid_constant__ UnpackParams p) {
   const uint64_t index = uint64_t(blockIdx.x) * MAP_THREADS + threadIdx.x;
   const uint32_t out_row = divide(index, p.pieces_per_row);
-  const uint32_t piece = index - out_row * p.pieces_per_row.value;
+  const uint32_t column = index - out_row * p.pieces_per_row.value;
   await_previous_kernel();
   if (index >= p.pieces) return;
 
-  const RawIndex row = p.ids.data ? load_index(p.ids, out_row) : RawIndex{p.first_row + out_row, 0};
-  Piece result = Piece::of([](int) { return NAN; });
-  if (row.below(p.rows)) {
-    if constexpr (Record::PACKED) {
-      constexpr int PIECES = Record::COLUMNS / 8;
-      const Address tile = p.weight + row.low / TILE_ROWS * p.weight_stride;
-      Record record;
-      record.load(tile + piece / PIECES * Record::BYTES, row.low % 8 * 4 + piece % 4);
-      // Brings the wanted row and piece to where those numbered zero would be.
-      if (row.low % TILE_ROWS >= 8) record.codes.x = record.codes.y, record.scales >>= 16;
-      const int skipped = piece % PIECES / 4;
-      record.codes.x = PIECES == 16 ? record.codes.x << 4 * skipped : record.codes.x >> 8 * skipped;
-      Pack<Half, 8> halves;
-      UNROLL for (int i = 0; i < 4; ++i) halves.words[i] = record.pair(0, i);
-      if constexpr (std::is_same_v<T, Half>)
-        result = halves;
-      else
-        result = Piece::of([&](int j) { return halves[j]; });
-    } else {
-      const Address at = p.weight + row.low * p.weight_stride + piece * p.column_stride;
-      result = Piece::of([&](int) { return load_as_f32(at, p.weight_dtype); });
-    }
-  }
-  result.store(p.out + index * Piece::BYTES);
+  const RawIndex row = source_row(p, out_row);
+  const Address at = p.weight + row.low * p.weight_stride + column * p.column_stride;
+  const float value = row.below(p.rows) ? load_as_f32(at, p.weight_dtype) : NAN;
+  with_dtype(p.dtype, [&](auto zero) {
+    global<decltype(zero)>(p.out, index) = from_f32<decltype(zero)>(value);
+  });
 }
 
-#define UNPACK_KERNEL(T, FORMAT)                                                                   \
-  extern "C" __global__ void __launch_bounds__(MAP_THREADS)                                        \
-      unpack_##T##_##FORMAT(const __grid_constant__ UnpackParams params) {                         \
-    unpack<T, FORMAT>(params);                                                                     \
+// The padding spreads a warp's writes over the banks.
+using Decoded = float[TILE_ROWS][RECORD_COLUMNS + 8];
+
+// Writes `rows` rows of a record, eight lanes to a row.
+template <class T>
+DEVICE void write_rows(const UnpackParams &p, const float (*from)[RECORD_COLUMNS + 8], int rows,
+                       uint32_t out_row, uint32_t first_column) {
+  const int local = lane_id() % 8 * 8;
+  const uint32_t column = first_column + local;
+  if (column >= p.columns) return;
+#pragma unroll 1
+  for (int row = lane_id() / 8; row < rows; row += 4) {
+    const auto values = *reinterpret_cast<const Pack<f32, 8> *>(&from[row][local]);
+    const Address to = p.out + (uint64_t(out_row + row) * p.columns + column) * sizeof(T);
+    if (p.columns % 8 == 0) {
+      Pack<T, 8>::of([&](int j) { return values[j]; }).store(to);
+    } else {
+      for (int j = 0; j < min(8u, p.columns - column); ++j)
+        global<T>(to, j) = from_f32<T>(from[row][local + j]);
+    }
   }
-#define UNPACK(T) UNPACK_KERNEL(T, Dense) UNPACK_KERNEL(T, Binary) UNPACK_KERNEL(T, Ternary)
-UNPACK(f32)
-UNPACK(f16)
-UNPACK(bf16)
+}
+
+template <class Codes> DEVICE void unpack(const UnpackParams &p) {
+  __shared__ __align__(16) Decoded of_warp[MAP_THREADS / WARP];
+  const int warp = warp_id(), lane = lane_id();
+  const uint64_t index = uint64_t(blockIdx.x) * (MAP_THREADS / WARP) + warp;
+  const uint32_t run = divide(index, p.pieces_per_row);
+  const uint32_t block = index - run * p.pieces_per_row.value;
+  await_previous_kernel();
+  if (index >= p.pieces) return;
+
+  const uint32_t out_row = p.ids.data ? run : run * TILE_ROWS;
+  const int rows = p.ids.data ? 1 : min(TILE_ROWS, p.out_rows - out_row);
+  const RawIndex source = source_row(p, out_row);
+  const uint32_t row = source.below(p.rows) ? source.low : 0;
+  const char *const at =
+      &global<char>(p.weight + row / TILE_ROWS * p.weight_stride, uint64_t(block) * p.layout.bytes);
+  const int columns = min(BLOCK_COLUMNS, p.columns - block * BLOCK_COLUMNS);
+  if (lane * LINE_BYTES < p.layout.bytes && columns == BLOCK_COLUMNS)
+    prefetch_line(Address(at) + lane * LINE_BYTES);
+  const ScalePlaces places(p.layout, columns);
+  Scales<Codes, true> scales(p.layout, at, places, columns);
+  if (!source.below(p.rows)) {
+    UNROLL for (float2 &scale : scales.scale) scale = {NAN, NAN};
+  }
+#pragma unroll 1
+  for (int record = 0; record * RECORD_COLUMNS < columns; ++record) {
+    const Codes codes({at + p.layout.codes_at[record], p.layout, global_codebook<Codes>(p.layout)});
+    float2 weights[2][8];
+    decode_floats(weights, codes, scales, record);
+    UNROLL for (int i = 0; i < 16; ++i) {
+      float &to = of_warp[warp][lane / 4 + i / 8 * 8][i % 8 * 8 + lane % 4 * 2];
+      reinterpret_cast<float2 &>(to) = weights[i / 8][i % 8];
+    }
+    __syncwarp();
+    with_dtype(p.dtype, [&](auto zero) {
+      write_rows<decltype(zero)>(p, of_warp[warp] + row % TILE_ROWS, rows, out_row,
+                                 block * BLOCK_COLUMNS + record * RECORD_COLUMNS);
+    });
+    __syncwarp();
+  }
+}
+
+#define UNPACK_KERNEL(CODES)                                                                       \
+  extern "C" __global__ void __launch_bounds__(MAP_THREADS)                                        \
+      unpack_##CODES(const __grid_constant__ UnpackParams params) {                                \
+    unpack<CODES>(params);                                                                         \
+  }
+EACH_CODES(UNPACK_KERNEL)

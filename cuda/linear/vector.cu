@@ -1,7 +1,6 @@
-// A dense linear layer for one token, with its norm, bias, residual or SwiGLU (sm_80).
+// A dense linear layer for one token, with its norm (sm_80).
 //
-// Contract: out = W x + bias + residual, or silu(W x) * (U x), where x may be normalised first. In
-// f16 or bf16, with x and the weights' rows 16-byte aligned.
+// Contract: as product.cu, where x may be normalised first.
 // Tiling: a unit is two rows; gated, the gate's and up's. Teams of `splits` warps take turns at
 // units, and a team's warps at steps of 256 columns. One token needs one column of a tensor core's
 // result, so the lanes of each column are given another piece of x, and the sums lie on the
@@ -97,9 +96,9 @@ template <class T> DEVICE void vector(const LinearParams &p) {
     }
     commit_copies();
   };
-  fill_ring<STAGES>(p, fetch);
+  fill_ring(p, STAGES, fetch, [] {});
   fetch_token(p, staged, chunks);
-  const float addend = share.addend<T>();
+  const Output<T> output = share.output<T>();
   normalize_token(p, staged, chunks);
 
 #pragma unroll 1
@@ -121,7 +120,7 @@ template <class T> DEVICE void vector(const LinearParams &p) {
     store_diagonals(sums, &sums_of_warp[member][2 * unit]);
   }
   __syncthreads();
-  share.write<T>(addend, [&](int row) {
+  share.write(output, [&](int row) {
     float sum = 0.f;
     UNROLL for (int w = 0; w < VECTOR_TEAM_WARPS; ++w) sum +=
         w < team_warps ? sums_of_warp[w][row] : 0.f;

@@ -1,7 +1,7 @@
 //! The command line.
 
 use candle_core::DType;
-use candle_fused::{Sampling, lowbit::Format};
+use candle_fused::{Quantization, Sampling, lowbit::Format};
 use clap::{Parser, ValueEnum};
 use std::path::PathBuf;
 
@@ -24,6 +24,9 @@ pub struct Args {
     /// The layout of GGUF type 42, for a file whose content doesn't tell
     #[arg(long, value_name = "FORMAT")]
     pub type_42: Option<Type42>,
+    /// Round a dense model's weights as they load
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    pub quantize: Option<Quantize>,
 
     /// One user turn. Repeat it for a batch
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -123,6 +126,25 @@ impl From<Type42> for Format {
             Type42::Group64 => Self::Q2_0,
             Type42::ScaleFirst => Self::Q2_0_G128,
             Type42::ScaleLast => Self::TQ2_0_G128,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Quantize {
+    #[value(name = "q8_0")]
+    Q8,
+    #[value(name = "q4_k")]
+    Q4,
+    Fp8,
+}
+
+impl From<Quantize> for Quantization {
+    fn from(choice: Quantize) -> Self {
+        match choice {
+            Quantize::Q8 => Self::Q8_0,
+            Quantize::Q4 => Self::Q4K,
+            Quantize::Fp8 => Self::Fp8,
         }
     }
 }

@@ -68,21 +68,6 @@ macro_rules! shared_structs {
     };
 }
 
-fn c_product_tilings() -> String {
-    let calls = PRODUCT.iter().map(|ProductTiling { format, tiles, tokens, depth, resident }| {
-        format!(" X({format}, {tiles}, {tokens}, {depth}, {resident})")
-    });
-    format!("#define PRODUCT_TILINGS(X){}\n", calls.collect::<String>())
-}
-
-fn c_batch_tilings() -> String {
-    let calls = BATCH.iter().enumerate().map(|(index, tiling)| {
-        let BatchTiling { format, rows, columns, tokens, stages, threads, shared_bytes } = tiling;
-        format!(" X({index}, {format}, {threads}, {rows}, {columns}, {tokens}, {stages}, {shared_bytes})")
-    });
-    format!("#define BATCH_TILINGS(X){}\n", calls.collect::<String>())
-}
-
 /// `NAME_TILINGS(X)` expands to `X(index, type)` for each tiling.
 fn c_tilings(name: &str, tilings: &[Tiling]) -> String {
     let calls = tilings.iter().enumerate().map(|(index, tiling)| {
@@ -113,14 +98,33 @@ template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
 };
 ";
 
-/// The whole of `abi.cuh`.
-pub fn c_header() -> String {
+/// Each generated header's name and text. They are apart so that a change rebuilds fewer kernels.
+pub fn c_headers() -> [(&'static str, String); 2] {
+    [("abi.cuh", c_common()), ("abi_linear.cuh", c_linear())]
+}
+
+fn c_linear() -> String {
+    let codes = encoding::Codes::ALL.map(|codes| format!(" X({codes:?})")).concat();
+    let widths = linear::BATCH_TOKENS.map(|tokens| format!(" X(__VA_ARGS__, {tokens})")).concat();
+    let words = encoding::CODEBOOKS.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+    let words: String = words.map(|word| format!("{word:#x},")).collect();
+    let numbers = encoding::Number::ALL.map(|number| format!("{number:?} = {},", number as u32));
+    [
+        "// Generated from src/abi/.\n#pragma once\n#include \"abi.cuh\"\n".into(),
+        linear::c_constants(),
+        linear::c_structs(),
+        format!("enum class Number {{ {} }};\n", numbers.concat()),
+        format!("#define EACH_CODES(X){codes}\n#define EACH_BATCH_TOKENS(X, ...){widths}\n"),
+        format!("static __device__ const __align__(16) uint64_t CODEBOOKS[] = {{{words}}};\n"),
+    ]
+    .concat()
+}
+
+fn c_common() -> String {
     [
         C_PRELUDE.into(),
         c_constants(),
         c_structs(),
-        c_product_tilings(),
-        c_batch_tilings(),
         c_tilings("DECODE", DECODE),
         c_tilings("QKV_DECODE", QKV_DECODE),
         c_tilings("LATENT", LATENT),

@@ -58,20 +58,6 @@ shared_constants! {
     /// The widest head of any tensor-core kernel.
     MAX_TUNED_HEAD = 576;
 
-    /// Rows of a weight tile, and the words of one of its packed records. See `spec/tiles.rs`.
-    TILE_ROWS = 16;
-    RECORD_WORDS = 72;
-    LINEAR_THREADS = 256;
-    /// In the one-token kernels: a step's columns, a warp's ring, and the most weight rows of a block.
-    VECTOR_STEP = 256;
-    VECTOR_RING_BYTES = 4608;
-    VECTOR_ROWS = 256;
-    VECTOR_THREADS = 512;
-    /// The most warps that share a dense row.
-    VECTOR_TEAM_WARPS = 8;
-    /// For packed weights a warp has its ring, 16 bytes a lane to trade digits in, and its sums.
-    PACKED_VECTOR_BYTES = VECTOR_THREADS / 32 * (VECTOR_RING_BYTES + 16 * 32 + 4 * VECTOR_ROWS);
-
     /// Logits that one block of the sampler's first kernel summarises.
     SAMPLE_SLICE = 2048;
     SAMPLE_THREADS = 1024;
@@ -277,50 +263,6 @@ shared_structs! {
         table: Ptr,
         table_positions: u32,
         interleaved: u32,
-    }
-
-    LinearParams {
-        /// The second, if there is one, is the `up` to the first's gate.
-        weights: [Ptr; 2],
-        /// From row to row of a dense weight, or from tile to tile of a packed one.
-        weight_strides: [u64; 2],
-        x: Ptr,
-        x_stride: u64,
-        norm: NormWeight,
-        /// Both are `[tokens, rows]`.
-        bias: Rows,
-        residual: Rows,
-        out: Ptr,
-        tokens: i32,
-        rows: i32,
-        columns: i32,
-        /// Blocks that share the same weight rows, by tokens or (in `batch.cu`) by columns. In
-        /// `vector.cu`, warps that do: a power of two.
-        splits: u32,
-        /// Whether no kernel that may still run writes the weights, so they may be read early.
-        weights_settled: u32,
-    }
-
-    UnpackParams {
-        weight: Ptr,
-        weight_stride: u64,
-        column_stride: u64,
-        /// If absent, the rows from `first_row` on.
-        ids: Indices,
-        out: Ptr,
-        pieces: u64,
-        pieces_per_row: Divisor,
-        first_row: u32,
-        rows: u32,
-        weight_dtype: u32,
-    }
-
-    RoundParams {
-        x: Rows,
-        out: Ptr,
-        count: u64,
-        width: Divisor,
-        dtype: u32,
     }
 
     SampleParams {

@@ -1,6 +1,6 @@
-//! The shapes in which the attention and linear kernels are compiled.
+//! The shapes in which the attention kernels are compiled.
 
-use super::params::{LATENT_TEAM_WARPS, QKV_DECODE_TILE_ROWS, RECORD_WORDS};
+use super::params::{LATENT_TEAM_WARPS, QKV_DECODE_TILE_ROWS};
 
 /// One compiled shape of an attention kernel. Narrower heads run in it, padded with zeros.
 #[derive(Clone, Copy, Debug)]
@@ -106,78 +106,3 @@ pub const GENERAL: &[Tiling] = &[Tiling {
     stages: 1,
     shared_bytes: 0,
 }];
-
-/// One compiled shape of the linear kernel.
-#[derive(Clone, Copy, Debug)]
-pub struct ProductTiling {
-    /// The weight format's name in `formats.cuh`.
-    pub format: &'static str,
-    /// Tiles of weight rows in a block.
-    pub tiles: usize,
-    /// The most tokens in a block.
-    pub tokens: usize,
-    /// Records of each tile that a warp has in flight.
-    pub depth: usize,
-    /// Blocks that must fit on a multiprocessor, which caps their registers.
-    pub resident: usize,
-}
-
-const fn product(
-    format: &'static str,
-    [tiles, tokens, depth, resident]: [usize; 4],
-) -> ProductTiling {
-    ProductTiling { format, tiles, tokens, depth, resident }
-}
-
-/// Within a format, ordered by tokens and then by tiles.
-pub const PRODUCT: &[ProductTiling] = &[
-    product("Dense", [1, 8, 2, 3]),
-    product("Binary", [2, 8, 2, 3]),
-    product("Binary", [2, 16, 2, 2]),
-    product("Binary", [2, 32, 2, 1]),
-    product("Binary", [4, 32, 2, 1]),
-    product("Ternary", [2, 8, 4, 3]),
-    product("Ternary", [2, 16, 4, 2]),
-    product("Ternary", [2, 32, 2, 2]),
-    product("Ternary", [4, 32, 2, 1]),
-];
-
-/// One compiled shape of the linear kernel for a batch of tokens.
-#[derive(Clone, Copy, Debug)]
-pub struct BatchTiling {
-    pub format: &'static str,
-    pub rows: usize,
-    /// Columns in a stage.
-    pub columns: usize,
-    /// The most tokens.
-    pub tokens: usize,
-    pub stages: usize,
-    pub threads: usize,
-    pub shared_bytes: usize,
-}
-
-/// A format's name, and its bytes for 16 rows of 128 columns.
-type Format = (&'static str, usize);
-const DENSE: Format = ("Dense", 16 * 128 * 2);
-const BINARY: Format = ("Binary", 4 * RECORD_WORDS as usize);
-const TERNARY: Format = ("Ternary", 2 * BINARY.1);
-
-const fn batch(
-    (format, bytes): Format,
-    [rows, columns, tokens, stages, threads]: [usize; 5],
-) -> BatchTiling {
-    let shared_bytes = stages * (rows / 16 * columns * bytes / 128 + 2 * tokens * columns);
-    BatchTiling { format, rows, columns, tokens, stages, threads, shared_bytes }
-}
-
-/// Within a format, ordered by tokens. At least two blocks fit a multiprocessor, so that the next
-/// layer's can start early.
-pub const BATCH: &[BatchTiling] = &[
-    batch(DENSE, [64, 128, 32, 4, 128]),
-    batch(BINARY, [128, 128, 16, 4, 128]),
-    batch(BINARY, [128, 128, 32, 4, 128]),
-    batch(BINARY, [128, 128, 64, 3, 128]),
-    batch(TERNARY, [128, 128, 16, 4, 128]),
-    batch(TERNARY, [128, 128, 32, 4, 128]),
-    batch(TERNARY, [128, 128, 64, 3, 128]),
-];

@@ -7,7 +7,7 @@ use candle_core::{CpuStorage, Result, cpu::erf::erf_f32};
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 #[inline(always)]
-fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
+pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
     let pairs = out.iter_mut().zip(x);
     match activation {
         Activation::Silu => {

@@ -17,6 +17,18 @@ pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
+/// Unlike `half`'s conversions, this is inlined and has no branch.
+#[inline(always)]
+pub fn widen_f16(bits: u16) -> f32 {
+    let size = i32::from(bits & 0x7fff);
+    let bias = if size >= 0x7c00 { 224 } else { 112 };
+    let wide = match size < 0x400 {
+        true => (size as f32 / 16_777_216.).to_bits(),
+        false => (size as u32 + (bias << 10)) << 13,
+    };
+    f32::from_bits(wide | u32::from(bits & 0x8000) << 16)
+}
+
 #[inline(always)]
 fn fold(x: &[f32], start: f32, merge: impl Fn(f32, f32) -> f32) -> f32 {
     let (chunks, rest) = x.as_chunks::<LANES>();
@@ -145,6 +157,14 @@ pub fn round_to(dtype: DType, x: &mut [f32]) {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn every_f16_widens_exactly() {
+        for bits in 0..=u16::MAX {
+            let (got, want) = (super::widen_f16(bits), half::f16::from_bits(bits).to_f32());
+            assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{bits:#x}");
+        }
+    }
+
     #[test]
     fn exp_is_accurate_over_its_whole_range() {
         for step in -85_000..88_700 {

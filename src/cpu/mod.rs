@@ -10,3 +10,4 @@ pub mod qkv;
 pub mod rope;
 mod rows;
 pub mod sample;
+mod simd;

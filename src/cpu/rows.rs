@@ -70,6 +70,13 @@ impl<'a> Rows<'a> {
         self.read(offset_of(self.layout, index), buffer)
     }
 
+    /// A row of a matrix as it lies in memory, if that is in bf16 without gaps.
+    #[inline(always)]
+    pub fn bf16_row(&self, row: usize, len: usize) -> Option<&'a [bf16]> {
+        let (Floats::BF16(data), 1) = (self.data, self.step) else { return None };
+        Some(&data[offset_of(self.layout, &[row])..][..len])
+    }
+
     /// Like [`Self::at`], but always into `out`.
     #[inline(always)]
     pub fn copy(&self, index: &[usize], out: &mut [f32]) {

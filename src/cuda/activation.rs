@@ -1,8 +1,8 @@
 use super::launch::{Grid, Queue};
-use super::views::{Packing, width};
-use crate::abi::{self, ACTIVATION_PACKS, ActivationParams, Divisor, MAP_THREADS};
+use super::views::{Packing, activation_code, width};
+use crate::abi::{ACTIVATION_PACKS, ActivationParams, Divisor, MAP_THREADS};
 use crate::inputs::Inputs;
-use crate::spec::activation::{Activation, ActivationCall};
+use crate::spec::activation::ActivationCall;
 use candle_core::{CudaStorage, Result};
 
 pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
@@ -19,12 +19,7 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
         out: launcher.write(&mut result)?,
         packs: packs as u64,
         packs_per_row: Divisor::new(width(gate) / packing.size()),
-        activation: match call.activation {
-            Activation::Silu => abi::ACTIVATION_SILU,
-            Activation::GeluTanh => abi::ACTIVATION_GELU_TANH,
-            Activation::GeluErf => abi::ACTIVATION_GELU_ERF,
-            Activation::Sum => abi::ACTIVATION_SUM,
-        },
+        activation: activation_code(call.activation),
     };
     let grid = Grid::new(packs.div_ceil((MAP_THREADS * ACTIVATION_PACKS) as usize), MAP_THREADS);
     launcher.run("activation", &packing.kernel_name("activation"), grid, &params)?;

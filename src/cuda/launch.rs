@@ -58,7 +58,7 @@ impl<'a> Queue<'a> {
         Ok(graph::keep(Tensor::from_storage(storage, words, BackpropOp::none(), false)))
     }
 
-    fn storage(&self, dtype: DType, len: usize, outside_pool: bool) -> Result<CudaStorage> {
+    pub fn storage(&self, dtype: DType, len: usize, outside_pool: bool) -> Result<CudaStorage> {
         if len.checked_mul(dtype.size_in_bytes()).is_none_or(|bytes| bytes > isize::MAX as usize) {
             bail!("cannot allocate {len} elements: {OUT_OF_MEMORY}");
         }
@@ -66,6 +66,7 @@ impl<'a> Queue<'a> {
             DType::F32 => CudaStorageSlice::F32(self.slice(len, outside_pool)?),
             DType::F16 => CudaStorageSlice::F16(self.slice(len, outside_pool)?),
             DType::BF16 => CudaStorageSlice::BF16(self.slice(len, outside_pool)?),
+            DType::F64 => CudaStorageSlice::F64(self.slice(len, outside_pool)?),
             DType::U32 => CudaStorageSlice::U32(self.slice(len, outside_pool)?),
             _ => bail!("there is no CUDA kernel for {dtype:?}"),
         };
@@ -156,6 +157,7 @@ macro_rules! with_slice {
     ($storage:expr, $slice:ident => $body:expr) => {
         match $storage {
             CudaStorageSlice::F32($slice) => $body,
+            CudaStorageSlice::F64($slice) => $body,
             CudaStorageSlice::F16($slice) => $body,
             CudaStorageSlice::BF16($slice) => $body,
             CudaStorageSlice::U8($slice) => $body,

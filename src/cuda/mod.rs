@@ -2,6 +2,8 @@
 
 pub mod activation;
 pub mod attention;
+#[cfg(fp8_products)]
+mod cublas_lt;
 pub mod graph;
 mod launch;
 pub mod linear;
@@ -10,4 +12,6 @@ pub mod norm;
 pub mod qkv;
 pub mod rope;
 pub mod sample;
+mod tensor_map;
+pub mod upload;
 mod views;

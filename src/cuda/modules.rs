@@ -3,6 +3,7 @@
 //! What is loaded is kept for the life of the process. It is the library's only process-wide state,
 //! and it is code: nothing in it changes once it is there.
 
+use crate::select::Card;
 use candle_core::cuda::WrapErr;
 use candle_core::{Error, Result, bail};
 use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUresult};
@@ -11,13 +12,10 @@ use cudarc::nvrtc::Ptx;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// The shared memory that the driver takes for each block.
-const RESERVED_SHARED_BYTES: usize = 1 << 10;
-
 struct Image {
     name: &'static str,
     cubin: &'static [u8],
-    /// For a GPU newer than the one that `cubin` was built for.
+    /// For a GPU newer than the one that `cubin` was built for. Empty if it runs on no other.
     ptx: &'static str,
 }
 
@@ -26,14 +24,20 @@ include!(concat!(env!("OUT_DIR"), "/images.rs"));
 /// One GPU, and the kernels that have been loaded onto it.
 pub struct Gpu {
     context: Arc<CudaContext>,
-    /// The card's compute capability, as in 90.
-    card_arch: u32,
-    pub multiprocessors: usize,
+    pub card: Card,
     pub l2_bytes: usize,
-    /// The most that one block can have.
-    pub max_shared_bytes: usize,
+    #[cfg(fp8_products)]
+    pub cublas_lt: super::cublas_lt::Handle,
     modules: Mutex<BTreeMap<&'static str, Arc<CudaModule>>>,
     kernels: Mutex<BTreeMap<String, Arc<Kernel>>>,
+}
+
+impl std::ops::Deref for Gpu {
+    type Target = Card;
+
+    fn deref(&self) -> &Card {
+        &self.card
+    }
 }
 
 pub struct Kernel {
@@ -41,7 +45,7 @@ pub struct Kernel {
     /// Blocks that the whole GPU holds at once, at the size with which it was first asked for.
     pub resident_blocks: usize,
     /// Shared memory that a block takes before any that is dynamic.
-    fixed_shared_bytes: usize,
+    declared_bytes: usize,
 }
 
 /// A panic elsewhere cannot leave a table of loaded code half changed.
@@ -60,14 +64,19 @@ impl Gpu {
         let (major, minor) = context.compute_capability().w()?;
         let gpu = Arc::new(Self {
             context: context.clone(),
-            card_arch: (10 * major + minor) as u32,
-            multiprocessors: attribute(
-                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-            )?,
+            card: Card {
+                built_for: ARCH,
+                arch: (10 * major + minor) as u32,
+                multiprocessors: attribute(
+                    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                )?,
+                max_shared_bytes: attribute(
+                    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                )?,
+            },
             l2_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-            max_shared_bytes: attribute(
-                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            )?,
+            #[cfg(fp8_products)]
+            cublas_lt: Default::default(),
             modules: Mutex::default(),
             kernels: Mutex::default(),
         });
@@ -75,24 +84,9 @@ impl Gpu {
         Ok(gpu)
     }
 
-    /// `mma.sync` on 16 x 8 x 16 tiles, and `cp.async`.
-    pub fn has_mma(&self) -> bool {
-        ARCH >= 80
-    }
-
-    /// Clusters, and launches that overlap the kernel before them.
-    pub fn has_clusters(&self) -> bool {
-        ARCH >= 90
-    }
-
-    pub fn has_wgmma(&self) -> bool {
-        ARCH == 90 && self.card_arch == 90
-    }
-
     /// The dynamic shared memory with which exactly `blocks` of a kernel fill a multiprocessor.
     pub fn share_of_shared(&self, kernel: &Kernel, blocks: usize) -> u32 {
-        let share = (self.max_shared_bytes + RESERVED_SHARED_BYTES) / blocks / 1024 * 1024;
-        share.saturating_sub(kernel.fixed_shared_bytes) as u32
+        self.shared_bytes_each(blocks).saturating_sub(kernel.declared_bytes) as u32
     }
 
     /// Loads a kernel, if this is its first use.
@@ -118,8 +112,7 @@ impl Gpu {
             None,
         );
         let resident_blocks = each.w()?.max(1) as usize * self.multiprocessors;
-        let fixed_shared_bytes = declared + RESERVED_SHARED_BYTES;
-        let kernel = Arc::new(Kernel { function, resident_blocks, fixed_shared_bytes });
+        let kernel = Arc::new(Kernel { function, resident_blocks, declared_bytes: declared });
         kernels.insert(name.into(), kernel.clone());
         Ok(kernel)
     }
@@ -133,11 +126,11 @@ impl Gpu {
             bail!("internal error: the {name} kernels were not built for sm_{ARCH}")
         };
         // Machine code runs within its major version alone; past that, the driver compiles.
-        let code = match self.card_arch / 10 == ARCH / 10 {
+        let code = match self.arch / 10 == ARCH / 10 {
             true => Ptx::from_binary(image.cubin.to_vec()),
             false => Ptx::from_src(image.ptx),
         };
-        let module = self.context.load_module(code).map_err(|e| explain(e, self.card_arch))?;
+        let module = self.context.load_module(code).map_err(|e| explain(e, self.arch))?;
         modules.insert(name, module.clone());
         Ok(module)
     }

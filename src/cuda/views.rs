@@ -2,7 +2,7 @@
 
 use super::launch::Launcher;
 use crate::abi::{self, Divisor, Heads, Indices, NormWeight, PACK_BYTES, Ptr, Rows};
-use crate::spec::norm::RmsNorm;
+use crate::spec::{activation::Activation, norm::RmsNorm};
 use candle_core::{DType, Layout, Result, Tensor, bail};
 
 pub fn dtype_code(dtype: DType) -> u32 {
@@ -10,6 +10,15 @@ pub fn dtype_code(dtype: DType) -> u32 {
         DType::F16 => abi::DTYPE_F16,
         DType::BF16 => abi::DTYPE_BF16,
         _ => abi::DTYPE_F32,
+    }
+}
+
+pub fn activation_code(activation: Activation) -> u32 {
+    match activation {
+        Activation::Silu => abi::ACTIVATION_SILU,
+        Activation::GeluTanh => abi::ACTIVATION_GELU_TANH,
+        Activation::GeluErf => abi::ACTIVATION_GELU_ERF,
+        Activation::Sum => abi::ACTIVATION_SUM,
     }
 }
 

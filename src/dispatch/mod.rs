@@ -120,15 +120,6 @@ fn without_cuda<T>(op: &str) -> Result<T> {
     )
 }
 
-/// Whether this thread is capturing a graph on `device`.
-pub fn is_capturing(device: &candle_core::Device) -> bool {
-    match device {
-        #[cfg(feature = "cuda")]
-        candle_core::Device::Cuda(device) => crate::cuda::graph::is_capturing(device),
-        _ => false,
-    }
-}
-
 #[cfg(all(test, not(feature = "cuda")))]
 mod tests {
     use super::*;

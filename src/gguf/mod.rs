@@ -1,4 +1,5 @@
-//! Reads GGUF files, including those with the [low-bit types](crate::lowbit) that candle refuses.
+//! Reads GGUF files, including those with the IQ, MXFP4 and [low-bit](crate::lowbit) types that
+//! candle refuses.
 //!
 //! ```no_run
 //! # use candle_core::{DType, Device};
@@ -14,15 +15,15 @@ mod types;
 pub use candle_core::quantized::gguf_file::Value;
 
 use crate::spec::Check;
+use crate::weight::load::{self, Bytes};
 use crate::{Weight, lowbit::Format};
-use candle_core::quantized::{GgmlDType, ggml_file::qtensor_from_ggml};
 use candle_core::{DType, Device, Result, Tensor};
 use header::{Header, Record};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
-use types::Encoding;
+use types::TensorType;
 
 const CHECK: Check = Check("GGUF");
 
@@ -30,6 +31,8 @@ const CHECK: Check = Check("GGUF");
 #[derive(Debug)]
 pub struct Gguf<R = BufReader<File>> {
     reader: R,
+    /// The same file, if it was opened here. All cores can read it at once.
+    file: Option<File>,
     metadata: HashMap<String, Value>,
     /// In the order of their offsets.
     records: Vec<Record>,
@@ -41,13 +44,17 @@ impl Gguf {
     /// Opens the file at `path`. See [`Self::new`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let file = File::open(path).map_err(candle_core::Error::from);
-        file.and_then(|file| Self::new(BufReader::new(file))).map_err(|error| error.with_path(path))
+        let open = || -> Result<Self> {
+            let file = File::open(path)?;
+            Ok(Self { file: Some(file.try_clone()?), ..Self::new(BufReader::new(file))? })
+        };
+        open().map_err(|error| error.with_path(path))
     }
 }
 
 impl<R: Read + Seek> Gguf<R> {
-    /// Reads the header, and checks that every tensor has a known type and a place of its own.
+    /// Reads the header, and checks that every tensor has a place of its own. A type that we lack is
+    /// an error only for whoever loads that tensor.
     pub fn new(mut reader: R) -> Result<Self> {
         let Header { metadata, records, alignment } = Header::read(&mut reader)?;
         if let Some(key) = metadata.keys().find(|key| key.starts_with("prism.hadamard.")) {
@@ -62,10 +69,12 @@ impl<R: Read + Seek> Gguf<R> {
         let type_42 = types::detect_type_42(&records, alignment, &mut reader)?;
         for record in &records {
             // Until it is known, type 42 need only fit in its smaller form.
-            Encoding::of(record, type_42.or(Some(types::smallest_type_42(record))))?
-                .checked_bytes(record)?;
+            let layout = type_42.or(Some(types::smallest_type_42(record)));
+            if let Ok(known) = TensorType::of(record, layout) {
+                known.checked_bytes(record)?;
+            }
         }
-        Ok(Self { reader, metadata, records, by_name, type_42 })
+        Ok(Self { reader, file: None, metadata, records, by_name, type_42 })
     }
 
     /// Every key and its value.
@@ -96,59 +105,51 @@ impl<R: Read + Seek> Gguf<R> {
         Ok(())
     }
 
-    /// Loads a matrix, and keeps it packed or quantised if it is. Otherwise it gets `dtype`.
+    /// Loads a matrix. A quantised one is repacked exactly. A dense one gets `dtype`, except that on
+    /// the CPU 16 bits stay 16 bits for f32.
     pub fn weight(&mut self, name: &str, dtype: DType, device: &Device) -> Result<Weight> {
-        let (encoding, shape, bytes) = self.read(name)?;
-        let Ok(matrix) = <[usize; 2]>::try_from(&shape[..]) else {
+        let (tensor_type, shape, bytes) = self.read(name)?;
+        let Ok(matrix) = <[usize; 2]>::try_from(shape) else {
             return Err(CHECK.mismatch(&format!("the shape of {name}"), shape, "a matrix"));
         };
-        match encoding {
-            Encoding::LowBit(format) => format.load(&bytes, matrix, device),
-            Encoding::Standard(standard) => match plain_dtype(standard) {
-                Some(plain) => Weight::dense(
-                    Tensor::from_raw_buffer(&bytes, plain, &shape, device)?.to_dtype(dtype)?,
-                ),
-                None => Weight::quantized(qtensor_from_ggml(standard, &bytes, shape, device)?),
-            },
+        match tensor_type {
+            TensorType::Blocks(format) => {
+                format.load(&bytes, matrix, device).map(Weight::from_matrix)
+            }
+            TensorType::Dense(stored) => {
+                load::dense_weight(load::dense(&bytes, stored, shape, device)?, dtype)
+            }
         }
     }
 
     /// Loads a tensor of any type and rank, dense.
     pub fn tensor(&mut self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let (encoding, shape, bytes) = self.read(name)?;
-        let dense = match encoding {
-            Encoding::LowBit(format) => {
+        let (tensor_type, shape, bytes) = self.read(name)?;
+        let dense = match tensor_type {
+            TensorType::Blocks(format) => {
                 let (outer, columns) = shape.split_at(shape.len() - 1);
-                let weight = format.load(&bytes, [outer.iter().product(), columns[0]], device)?;
-                weight.dequantize(DType::F32)?.reshape(shape)?
+                let matrix = format.load(&bytes, [outer.iter().product(), columns[0]], device)?;
+                Weight::from_matrix(matrix).dequantize(DType::F32)?.reshape(shape)?
             }
-            Encoding::Standard(standard) => match plain_dtype(standard) {
-                Some(plain) => Tensor::from_raw_buffer(&bytes, plain, &shape, device)?,
-                None => qtensor_from_ggml(standard, &bytes, shape, device)?.dequantize(device)?,
-            },
+            TensorType::Dense(stored) => load::dense(&bytes, stored, shape, device)?,
         };
-        dense.to_dtype(dtype)
+        load::converted(dense, dtype)
     }
 
-    fn read(&mut self, name: &str) -> Result<(Encoding, Vec<usize>, Vec<u8>)> {
+    fn read(&mut self, name: &str) -> Result<(TensorType, &[usize], Bytes<'_>)> {
         let index = self
             .by_name
             .get(name)
             .ok_or_else(|| CHECK.error(format_args!("the tensor {name} is missing")))?;
         let record = &self.records[*index];
-        let encoding = Encoding::of(record, self.type_42)?;
-        let mut bytes = vec![0; encoding.checked_bytes(record)?];
+        let tensor_type = TensorType::of(record, self.type_42)?;
+        let len = tensor_type.checked_bytes(record)?;
+        if let Some(file) = &self.file {
+            return Ok((tensor_type, &record.shape, Bytes::File(file, record.start)));
+        }
+        let mut bytes = vec![0; len];
         self.reader.seek(SeekFrom::Start(record.start))?;
         self.reader.read_exact(&mut bytes)?;
-        Ok((encoding, record.shape.clone(), bytes))
-    }
-}
-
-fn plain_dtype(standard: GgmlDType) -> Option<DType> {
-    match standard {
-        GgmlDType::F32 => Some(DType::F32),
-        GgmlDType::F16 => Some(DType::F16),
-        GgmlDType::BF16 => Some(DType::BF16),
-        _ => None,
+        Ok((tensor_type, &record.shape, Bytes::Memory(bytes.into())))
     }
 }

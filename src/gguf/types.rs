@@ -2,7 +2,8 @@
 
 use super::{CHECK, header::Record};
 use crate::lowbit::Format;
-use candle_core::{Result, quantized::GgmlDType};
+use crate::weight::formats::{BlockFormat, ggml, ggml_iq};
+use candle_core::{DType, Result};
 use std::io::{Read, Seek, SeekFrom};
 
 pub const TYPE_42_FORMATS: &str = "Q2_0, Q2_0_G128 or TQ2_0_G128";
@@ -10,41 +11,79 @@ pub const TYPE_42_FORMATS: &str = "Q2_0, Q2_0_G128 or TQ2_0_G128";
 const SAMPLED_BLOCKS: u64 = 2048;
 const SAMPLED_TENSORS: usize = 32;
 
+/// Types that ggml has, or had, and we lack.
+const LACKING: [(u32, &str); 14] = [
+    (4, "Q4_2"),
+    (5, "Q4_3"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (31, "Q4_0_4_4"),
+    (32, "Q4_0_4_8"),
+    (33, "Q4_0_8_8"),
+    (34, "TQ1_0"),
+    (36, "IQ4_NL_4_4"),
+    (37, "IQ4_NL_4_8"),
+    (40, "NVFP4"),
+    (43, "F8_E4M3"),
+];
+
 #[derive(Clone, Copy, Debug)]
-pub enum Encoding {
-    Standard(GgmlDType),
-    LowBit(Format),
+pub enum TensorType {
+    Dense(DType),
+    Blocks(BlockFormat),
 }
 
-impl Encoding {
+impl TensorType {
     pub fn of(record: &Record, type_42: Option<Format>) -> Result<Self> {
-        use GgmlDType::*;
         let name = &record.name;
-        Ok(match record.type_code {
-            0 => Self::Standard(F32),
-            1 => Self::Standard(F16),
-            2 => Self::Standard(Q4_0),
-            3 => Self::Standard(Q4_1),
-            6 => Self::Standard(Q5_0),
-            7 => Self::Standard(Q5_1),
-            8 => Self::Standard(Q8_0),
-            code @ 10..=14 => Self::Standard([Q2K, Q3K, Q4K, Q5K, Q6K][code as usize - 10]),
-            30 => Self::Standard(BF16),
-            35 => Self::LowBit(Format::TQ2_0),
-            41 => Self::LowBit(Format::Q1_0),
-            42 => Self::LowBit(type_42.ok_or_else(|| {
+        Ok(Self::Blocks(match record.type_code {
+            0 => return Ok(Self::Dense(DType::F32)),
+            1 => return Ok(Self::Dense(DType::F16)),
+            28 => return Ok(Self::Dense(DType::F64)),
+            30 => return Ok(Self::Dense(DType::BF16)),
+            2 => ggml::Q4_0,
+            3 => ggml::Q4_1,
+            6 => ggml::Q5_0,
+            7 => ggml::Q5_1,
+            8 => ggml::Q8_0,
+            9 => ggml::Q8_1,
+            10 => ggml::Q2_K,
+            11 => ggml::Q3_K,
+            12 => ggml::Q4_K,
+            13 => ggml::Q5_K,
+            14 => ggml::Q6_K,
+            15 => ggml::Q8_K,
+            16 => ggml_iq::IQ2_XXS,
+            17 => ggml_iq::IQ2_XS,
+            18 => ggml_iq::IQ3_XXS,
+            19 => ggml_iq::IQ1_S,
+            20 => ggml::IQ4_NL,
+            21 => ggml_iq::IQ3_S,
+            22 => ggml_iq::IQ2_S,
+            23 => ggml::IQ4_XS,
+            29 => ggml_iq::IQ1_M,
+            35 => Format::TQ2_0.blocks(),
+            39 => ggml::MXFP4,
+            41 => Format::Q1_0.blocks(),
+            42 => type_42.map(Format::blocks).ok_or_else(|| {
                 CHECK.error(format_args!("{name} has type 42, and the file doesn't tell which layout that is. Choose {TYPE_42_FORMATS}"))
-            })?),
-            142 => Self::LowBit(Format::PQ2_0),
-            code => return Err(CHECK.error(format_args!("{name} has the unknown or unsupported type {code}"))),
-        })
+            })?,
+            142 => Format::PQ2_0.blocks(),
+            code => {
+                let known = LACKING.iter().find(|(lacking, _)| *lacking == code);
+                let called = known.map_or(String::new(), |(_, called)| format!(" ({called})"));
+                return Err(CHECK.error(format_args!("{name} has the unknown or unsupported type {code}{called}")));
+            }
+        }))
     }
 
     /// `None` unless the rows are whole blocks.
     fn bytes(self, record: &Record) -> Option<u64> {
         let (weights, bytes) = match self {
-            Self::Standard(dtype) => (dtype.block_size(), dtype.type_size()),
-            Self::LowBit(format) => (format.block_weights(), format.block_bytes()),
+            Self::Dense(dtype) => (1, dtype.size_in_bytes()),
+            Self::Blocks(format) => (format.weights, format.bytes),
         };
         let blocks = (record.shape.iter().product::<usize>() / weights) as u64;
         record.shape.last()?.is_multiple_of(weights).then(|| blocks.saturating_mul(bytes as u64))
@@ -71,7 +110,9 @@ impl Encoding {
 }
 
 pub fn smallest_type_42(record: &Record) -> Format {
-    Encoding::LowBit(Format::Q2_0_G128).bytes(record).map_or(Format::Q2_0, |_| Format::Q2_0_G128)
+    TensorType::Blocks(Format::Q2_0_G128.blocks())
+        .bytes(record)
+        .map_or(Format::Q2_0, |_| Format::Q2_0_G128)
 }
 
 /// The room that tensors were given tells the group size. True ternary data has no code 3, so
@@ -82,7 +123,7 @@ pub fn detect_type_42(
     reader: &mut (impl Read + Seek),
 ) -> Result<Option<Format>> {
     let tensors = || records.iter().filter(|record| record.type_code == 42);
-    let size = |format, record: &Record| Encoding::LowBit(format).bytes(record);
+    let size = |format: Format, record: &Record| TensorType::Blocks(format.blocks()).bytes(record);
     let snug = |format| {
         let fills = |record: &&Record| {
             size(format, record).is_some_and(|n| n <= record.room && record.room - n < alignment)

@@ -1,4 +1,4 @@
-//! The formats' blocks, as files hold them.
+//! Rounds weights into the formats' blocks, as files hold them.
 
 use super::Format;
 use half::f16;
@@ -17,28 +17,6 @@ fn place(format: Format, weight: usize) -> (usize, usize) {
         Format::Q1_0 => (weight / 8, weight % 8),
         Format::TQ2_0 => (weight / 128 * 32 + weight % 32, weight % 128 / 32 * 2),
         _ => (weight / 4, weight % 4 * 2),
-    }
-}
-
-pub fn scale_bits(format: Format, block: &[u8]) -> u16 {
-    let at = offsets(format).0;
-    u16::from_le_bytes([block[at], block[at + 1]])
-}
-
-/// The codes of the eight weights from `first` on, lowest first, with `Packed`'s meanings.
-#[inline]
-pub fn piece(format: Format, block: &[u8], first: usize) -> u16 {
-    let (byte, shift) = place(format, first);
-    let codes = &block[offsets(format).1 + byte..];
-    match format {
-        Format::Q1_0 => (!codes[0]).into(),
-        Format::TQ2_0 => (0..8).map(|i| u16::from(codes[i] >> shift & 3) << (2 * i)).sum(),
-        Format::TQ2_0_G128 => {
-            // Code 3 means zero here, which is code 1.
-            let codes = u16::from_le_bytes([codes[0], codes[1]]);
-            codes & !((codes & 0x5555) << 1)
-        }
-        _ => u16::from_le_bytes([codes[0], codes[1]]),
     }
 }
 

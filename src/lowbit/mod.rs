@@ -16,11 +16,11 @@
 //! ```
 
 mod blocks;
-mod repack;
 
 use crate::Weight;
-use crate::spec::tiles::{Packed, RECORD_WORDS, TILE_ROWS};
-use crate::spec::{Check, linear::Matrix};
+use crate::spec::Check;
+use crate::weight::formats::{BlockFormat, lowbit};
+use crate::weight::load::Bytes;
 use candle_core::{DType, Device, Result, Tensor};
 use rayon::prelude::*;
 
@@ -48,20 +48,22 @@ const CHECK: Check = Check("lowbit");
 impl Format {
     /// Weights in a block. A row's length must be a multiple of it.
     pub fn block_weights(self) -> usize {
-        match self {
-            Self::Q2_0 => 64,
-            Self::TQ2_0 => 256,
-            _ => 128,
-        }
+        self.blocks().weights
     }
 
     /// Bytes in a block.
     pub fn block_bytes(self) -> usize {
-        2 + self.block_weights() * self.packed().bits() / 8
+        self.blocks().bytes
     }
 
-    fn packed(self) -> Packed {
-        if self == Self::Q1_0 { Packed::Binary } else { Packed::Ternary }
+    pub(crate) fn blocks(self) -> BlockFormat {
+        match self {
+            Self::Q1_0 => lowbit::Q1_0,
+            Self::Q2_0 => lowbit::Q2_0,
+            Self::Q2_0_G128 | Self::PQ2_0 => lowbit::Q2_0_G128,
+            Self::TQ2_0_G128 => lowbit::TQ2_0_G128,
+            Self::TQ2_0 => lowbit::TQ2_0,
+        }
     }
 
     fn row_bytes(self, columns: usize) -> Result<usize> {
@@ -83,7 +85,7 @@ impl Format {
         [rows, columns]: [usize; 2],
         device: &Device,
     ) -> Result<Weight> {
-        let (row_bytes, packed) = (self.row_bytes(columns)?, self.packed());
+        let row_bytes = self.row_bytes(columns)?;
         let expected = format_args!("{row_bytes} for each of {rows} rows");
         CHECK.that(
             rows > 0 && rows.checked_mul(row_bytes) == Some(blocks.len()),
@@ -91,18 +93,9 @@ impl Format {
             blocks.len(),
             expected,
         )?;
-        let shape = (rows.div_ceil(TILE_ROWS), columns / packed.group(), RECORD_WORDS);
-        let mut words = vec![0; shape.0 * shape.1 * shape.2];
-        let tiles =
-            words.par_chunks_mut(shape.1 * shape.2).zip(blocks.par_chunks(TILE_ROWS * row_bytes));
-        tiles.for_each(|(tile, blocks)| {
-            blocks
-                .chunks(row_bytes)
-                .enumerate()
-                .for_each(|(row, blocks)| repack::row(self, blocks, row, tile));
-        });
-        let data = Tensor::from_vec(words, shape, device)?;
-        Weight::from_matrix(Matrix::new(data, Some(packed), [rows, columns]))
+        self.blocks()
+            .load(&Bytes::Memory(blocks.into()), [rows, columns], device)
+            .map(Weight::from_matrix)
     }
 
     /// Quantises a `[rows, columns]` tensor into blocks, as a file would hold them.

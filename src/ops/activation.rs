@@ -14,9 +14,13 @@ pub(crate) fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Resul
     run(&ActivationCall::gated(activation, &*addressable(gate)?, &*addressable(up)?)?)
 }
 
+pub(crate) fn alone(activation: Activation, xs: &Tensor) -> Result<Tensor> {
+    run(&ActivationCall { activation, ..ActivationCall::silu(xs)? })
+}
+
 /// A fresh, aligned copy. candle's own would upload the strides.
 pub(crate) fn copy(xs: &Tensor) -> Result<Tensor> {
-    run(&ActivationCall { activation: Activation::Sum, ..ActivationCall::silu(xs)? })
+    alone(Activation::Sum, xs)
 }
 
 /// `xs * sigmoid(xs)`.

@@ -1,43 +1,77 @@
 //! Products with, and rows of, a dense or packed matrix.
 
-use super::{Check, norm::RmsNorm, tiles::Packed};
+use super::{Check, activation::Activation, norm::RmsNorm};
+use crate::abi::encoding::Encoding;
+use crate::inputs::Few;
 use candle_core::{DType, Result, Tensor};
 use std::ops::Range;
 use std::sync::{Arc, atomic::AtomicBool};
 
+/// How far a weight's source lets the activations be rounded, where that is faster.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rounding {
+    Never,
+    /// f32 to 16 bits. candle's own kernels round to 8, and take activations of any dtype.
+    Half,
+    /// To E4M3. The weight has a scale for each row, or for each block of `FP8_BLOCK` both ways.
+    Fp8 {
+        in_blocks: bool,
+    },
+}
+
+/// The order of a matrix's columns, if they were sorted so that each group's lie together.
+#[derive(Debug)]
+pub struct ColumnOrder {
+    /// The matrix's column `i` is the weight's column `columns[i]`.
+    pub columns: Vec<u32>,
+    /// The same on the device, and its inverse.
+    pub sort: Tensor,
+    pub unsort: Tensor,
+}
+
+impl PartialEq for ColumnOrder {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.columns == other.columns
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Matrix {
-    /// `[rows, columns]`, or if packed as [`tiles`](super::tiles) describes.
+    /// `[rows, columns]`, or if it is packed, the words of each tile.
     pub data: Tensor,
-    pub packed: Option<Packed>,
+    pub packed: Option<Encoding>,
     pub rows: usize,
     pub columns: usize,
+    pub order: Option<Arc<ColumnOrder>>,
+    pub rounding: Rounding,
     /// Whether a CUDA product has read it. Later ones start to before the kernel ahead has ended.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub used: Arc<AtomicBool>,
 }
 
 impl Matrix {
-    pub fn new(data: Tensor, packed: Option<Packed>, [rows, columns]: [usize; 2]) -> Self {
-        Self { data, packed, rows, columns, used: Arc::default() }
+    pub fn new(data: Tensor, packed: Option<Encoding>, [rows, columns]: [usize; 2]) -> Self {
+        let (order, rounding, used) = (None, Rounding::Never, Arc::default());
+        Self { data, packed, rows, columns, order, rounding, used }
+    }
+
+    /// Whether one launch can read both.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.packed, self.data.dtype(), self.rounding, &self.order)
+            == (other.packed, other.data.dtype(), other.rounding, &other.order)
     }
 }
 
-/// `matrix x + bias + residual`, or with `up`, `silu(matrix x) * (up x)`.
-pub struct ProductCall<'a> {
-    pub check: Check,
+/// Some of a layer's outputs.
+pub struct Part<'a> {
+    pub matrix: &'a Matrix,
+    /// Like `matrix`, and of its shape.
+    pub up: Option<&'a Matrix>,
     /// `[tokens, columns]`.
     pub x: Tensor,
-    pub norm: Option<&'a RmsNorm>,
-    pub matrix: &'a Matrix,
-    /// Of the same shape and format.
-    pub up: Option<&'a Matrix>,
-    /// Both are `[tokens, rows]`.
-    pub bias: Option<Tensor>,
-    pub residual: Option<Tensor>,
 }
 
-impl ProductCall<'_> {
+impl Part<'_> {
     pub fn tokens(&self) -> usize {
         self.x.dims()[0]
     }
@@ -45,24 +79,47 @@ impl ProductCall<'_> {
     pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
         [self.matrix].into_iter().chain(self.up)
     }
+}
 
-    pub fn tensors(&self) -> Vec<&Tensor> {
-        let others = [&self.x]
-            .into_iter()
-            .chain(self.norm.map(RmsNorm::weight))
-            .chain(&self.bias)
-            .chain(&self.residual);
-        self.matrices().map(|matrix| &matrix.data).chain(others).collect()
+/// `activation(matrix x + bias) + residual`, or with `up`, `activation(matrix x) * (up x)`.
+pub struct ProductCall<'a> {
+    pub check: Check,
+    /// Their outputs lie side by side.
+    pub parts: Few<Part<'a>>,
+    /// Whether each `x` is still to be normalised, and put in its matrix's order.
+    pub raw: bool,
+    pub norm: Option<&'a RmsNorm>,
+    pub activation: Activation,
+    /// Both are `[tokens, rows]`.
+    pub bias: Option<Tensor>,
+    pub residual: Option<Tensor>,
+    pub dtype: DType,
+}
+
+impl ProductCall<'_> {
+    pub fn shape(&self) -> [usize; 2] {
+        [self.parts[0].tokens(), self.parts.iter().map(|part| part.matrix.rows).sum()]
+    }
+
+    pub fn tensors(&self) -> Few<&Tensor> {
+        let mut tensors: Few<_> = self.bias.iter().chain(&self.residual).collect();
+        tensors.extend(self.norm.map(RmsNorm::weight));
+        for part in &self.parts {
+            tensors.extend(part.matrices().map(|matrix| &matrix.data).chain([&part.x]));
+            tensors.extend(part.matrix.order.as_ref().filter(|_| self.raw).map(|o| &o.sort));
+        }
+        tensors
     }
 }
 
 pub enum Selection {
     /// A vector of indices.
     Ids(Tensor),
+    /// Of a packed matrix, it begins with a tile.
     Range(Range<usize>),
 }
 
-/// Some rows of a matrix, dense.
+/// Some rows of a matrix, dense, with their columns in the matrix's order.
 pub struct UnpackCall<'a> {
     pub check: Check,
     pub matrix: &'a Matrix,

@@ -11,7 +11,6 @@ pub mod qkv;
 pub mod rope;
 pub mod rope_table;
 pub mod sample;
-pub mod tiles;
 pub mod workspace;
 
 pub use check::{Check, INDEX_LIMIT};

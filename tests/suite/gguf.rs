@@ -1,33 +1,11 @@
 //! The GGUF reader, on files written here and on damaged copies of real ones.
 
+use crate::support::gguf_file::{file, string};
 use crate::support::*;
 use candle_core::quantized::{GgmlDType, QTensor, gguf_file};
 use candle_fused::{Linear, gguf::Gguf, lowbit::Format};
 use rand::Rng;
 use std::io::Cursor;
-
-fn string(text: &str) -> Vec<u8> {
-    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
-}
-
-/// A name, the dimensions with the innermost first, a type and an offset.
-type Entry<'a> = (&'a str, &'a [u64], u32, u64);
-
-fn file(keys: &[Vec<u8>], tensors: &[Entry], data: &[u8]) -> Vec<u8> {
-    let counts = [tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes()).concat();
-    let mut bytes = [b"GGUF\x03\0\0\0".to_vec(), counts, keys.concat()].concat();
-    for &(name, dims, type_code, offset) in tensors {
-        bytes.extend(string(name).into_iter().chain((dims.len() as u32).to_le_bytes()));
-        bytes.extend(
-            dims.iter()
-                .flat_map(|dim| dim.to_le_bytes())
-                .chain(type_code.to_le_bytes())
-                .chain(offset.to_le_bytes()),
-        );
-    }
-    bytes.resize(bytes.len().next_multiple_of(32), 0);
-    [&bytes, data].concat()
-}
 
 fn open(bytes: &[u8]) -> candle_core::Result<Gguf<Cursor<&[u8]>>> {
     Gguf::new(Cursor::new(bytes))
@@ -68,7 +46,7 @@ fn an_undecided_layout_is_left_to_the_caller() -> Result<()> {
 }
 
 on_each_device! {
-    fn standard_types_go_to_candle(device) {
+    fn the_files_that_candle_writes_load(device) {
         use GgmlDType::*;
         let dense = Random::new(1).tensor(&[8, 256], 1. / 16., DType::F32)?;
         let x = Random::new(2).tensor(&[20, 256], 1., DType::F32)?;
@@ -78,9 +56,7 @@ on_each_device! {
             let (mut file, want) = (Gguf::new(bytes)?, tensor.dequantize(CPU)?);
             ensure_close(&file.tensor("w", DType::F32, device)?, &want, &want)?;
             let got = Linear::new(file.weight("w", DType::F32, device)?).forward(&x.to_device(device)?)?;
-            // candle rounds the activations to 8 bits.
-            let error = values(&(got.to_device(CPU)? - x.matmul(&want.t()?)?)?.abs()?.max_all()?)?[0];
-            assert!(error < 0.1, "{dtype:?} is off by {error}");
+            ensure_close(&got, &x.matmul(&want.t()?)?, &exact(&x)?.matmul(&exact(&want)?.t()?)?)?;
         }
     }
 }
@@ -92,7 +68,7 @@ fn each_fault_is_named() {
     let (huge, array) = ((1u64 << 60).to_le_bytes(), [9, 0, 0, 0]);
     let nested = [&array[..], &1u64.to_le_bytes()].concat().repeat(50);
     let good = file(&[], &[("a", &[8], 0, 0)], &[0; 32]);
-    let cases: [(Vec<u8>, &str); 18] = [
+    let cases: [(Vec<u8>, &str); 17] = [
         (b"PK\x03\x04 a zip archive".to_vec(), "not a GGUF file"),
         (b"GGUF\x01\0\0\0".to_vec(), "version is 1"),
         (good[..30].to_vec(), "truncated"),
@@ -105,7 +81,6 @@ fn each_fault_is_named() {
         (with_key("k", &[&[13, 0, 0, 0]]), "type is 13"),
         (with_key("general.alignment", &[&[4, 0, 0, 0], &[0; 4]]), "general.alignment"),
         (with_key("prism.hadamard.size", &[&[0; 5]]), "prism.hadamard.size"),
-        (file(&[], &[("a", &[8], 99, 0)], &[0; 32]), "a has the unknown or unsupported type 99"),
         (file(&[], &[("a", &[16], 0, 0), ("b", &[8], 0, 32)], &[0; 96]), "a overlaps"),
         (file(&[], &[("a", &[8], 0, u64::MAX)], &[0; 32]), "a begins past the end"),
         (file(&[], &[("a", &[100, 2], 41, 0)], &[0; 64]), "not whole blocks"),
@@ -120,6 +95,17 @@ fn each_fault_is_named() {
         open(&good).unwrap().weight("a", DType::F32, CPU),
         &["the shape of a is [8]", "matrix"],
     );
+}
+
+#[test]
+fn a_type_that_we_lack_stops_only_its_own_tensor() -> Result<()> {
+    let bytes =
+        file(&[], &[("a", &[8], 99, 0), ("b", &[64, 1], 40, 32), ("c", &[8], 0, 96)], &[0; 128]);
+    let mut file = open(&bytes)?;
+    assert_error(file.tensor("a", DType::F32, CPU), &["a has the unknown or unsupported type 99"]);
+    assert_error(file.weight("b", DType::F32, CPU), &["b has", "NVFP4"]);
+    assert_eq!(values(&file.tensor("c", DType::F32, CPU)?)?, [0.; 8]);
+    Ok(())
 }
 
 #[test]

@@ -1,158 +1,31 @@
 //! Fused linear layers and embeddings, on every kind of weight.
 
+use crate::support::layer_case::*;
+use crate::support::weights::{self, Kind};
 use crate::support::*;
-use anyhow::Context;
 use candle_core::quantized::{GgmlDType, QTensor};
-use candle_fused::{GatedLinear, Linear, RmsNorm, Weight, lowbit::Format, reference};
+use candle_fused::{Activation, GatedLinear, Linear, RmsNorm, Weight, lowbit::Format};
 use proptest::{prelude::*, sample::select};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Form {
-    Plain,
-    Residual,
-    Gated,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Case {
-    format: Option<Format>,
-    form: Form,
-    normed: bool,
-    tokens: usize,
-    shape: [usize; 2],
-    dtype: DType,
-    view: View,
-}
-
-const FORMATS: [Option<Format>; 3] = [None, Some(Format::Q1_0), Some(Format::Q2_0)];
-const FORMS: [Form; 3] = [Form::Plain, Form::Residual, Form::Gated];
-const PLAIN: Case = Case {
-    format: None,
-    form: Form::Plain,
-    normed: true,
-    tokens: 1,
-    shape: [75, 384],
-    dtype: DType::BF16,
-    view: View::Fresh,
-};
-
-/// `x Wᵀ`, summed in at least f32 and rounded to `x`'s dtype.
-fn product(x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
-    let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-    let weight = weight.to_dtype(x.dtype())?.to_dtype(wide)?;
-    x.to_dtype(wide)?.matmul(&weight.t()?)?.to_dtype(x.dtype())
-}
-
-impl Case {
-    /// The inputs are x, the norm's weight, bias, residual, and the two weights if they are dense.
-    fn fused(&self, x: &[Tensor], blocks: &[Vec<u8>]) -> candle_core::Result<Vec<Tensor>> {
-        let weight = |i: usize| match self.format {
-            Some(format) => format.load(&blocks[i], self.shape, x[0].device()),
-            None => Weight::dense(x[4 + i].clone()),
-        };
-        let norm = RmsNorm::new(x[1].clone(), 1e-5);
-        let (mut linear, mut gated) = (
-            Linear::new(weight(0)?).with_bias(x[2].clone()),
-            GatedLinear::new(weight(0)?, weight(1)?)?,
-        );
-        if self.normed {
-            (linear, gated) = (linear.with_norm(norm.clone()), gated.with_norm(norm));
-        }
-        // A weight's first use waits for it, and later ones read it early.
-        let run = |_| match self.form {
-            Form::Plain => linear.forward(&x[0]),
-            Form::Residual => linear.forward_residual(&x[0], &x[3]),
-            Form::Gated => gated.forward(&x[0]),
-        };
-        (0..2).map(run).collect()
-    }
-
-    fn plain(
-        &self,
-        x: &[Tensor],
-        weights: &[Tensor],
-        device: &Device,
-    ) -> candle_core::Result<Vec<Tensor>> {
-        let input =
-            if self.normed { reference::rms_norm(&x[0], &x[1], 1e-5)? } else { x[0].clone() };
-        // On a GPU, the plain math in half precision is cuBLAS's, which may round partial sums.
-        let product = |x: &Tensor, weight: &Tensor| match x.dtype() {
-            DType::F16 | DType::BF16 if device.is_cuda() => {
-                let weight = weight.to_dtype(x.dtype())?.to_device(device)?;
-                x.to_device(device)?.matmul(&weight.t()?)?.to_device(CPU)
-            }
-            _ => product(x, weight),
-        };
-        let y = product(&input, &weights[0])?;
-        Ok(vec![
-            match self.form {
-                Form::Plain => y.broadcast_add(&x[2])?,
-                Form::Residual => (y.broadcast_add(&x[2])? + &x[3])?,
-                // cuBLAS splits its sums by the shape, and a layer stacks only dense weights.
-                Form::Gated if self.format.is_some() =>
-                    reference::silu_mul(&y, &product(&input, &weights[1])?)?,
-                Form::Gated => reference::swiglu(&product(&input, &Tensor::cat(weights, 0)?)?)?,
-            };
-            2
-        ])
-    }
-
-    fn inputs(&self) -> Result<Vec<Tensor>> {
-        let (mut random, [rows, columns]) = (Random::new(self.tokens as u64), self.shape);
-        let shapes: [&[usize]; 6] = [
-            &[self.tokens, columns],
-            &[columns],
-            &[rows],
-            &[self.tokens, rows],
-            &self.shape,
-            &self.shape,
-        ];
-        let deviation = |i| if i < 4 { 1. } else { (columns as f32).powf(-0.5) };
-        shapes
-            .into_iter()
-            .enumerate()
-            .map(|(i, shape)| random.tensor(shape, deviation(i), self.dtype))
-            .collect()
-    }
-
-    fn check(&self, device: &Device) -> Result<()> {
-        self.check_against(device, device)
-    }
-
-    fn check_against(&self, device: &Device, plain_device: &Device) -> Result<()> {
-        let mut inputs = self.inputs()?;
-        let (mut weights, mut blocks) = (inputs[4..].to_vec(), Vec::new());
-        if let Some(format) = self.format {
-            inputs.truncate(4);
-            for weight in &mut weights {
-                blocks.push(format.encode(weight)?);
-                *weight = format.quantize(weight)?.dequantize(DType::F32)?;
-            }
-        }
-        compare(
-            device,
-            self.view,
-            &inputs,
-            |x| self.fused(x, &blocks),
-            |x| self.plain(x, &weights, plain_device),
-        )
-        .with_context(|| format!("{self:?}"))
-    }
-}
+/// One for each way in which kernels treat a weight.
+const KINDS: [Kind; 4] =
+    [Kind::Dense, Kind::LowBit(Format::Q1_0), Kind::LowBit(Format::Q2_0), Kind::Gguf("Q4_1")];
+const ACTIVATIONS: [Option<Activation>; 4] =
+    [None, Some(Activation::Silu), Some(Activation::GeluTanh), Some(Activation::GeluErf)];
 
 on_each_device! {
     fn every_form_around_every_change_of_kernel(device) {
-        for (i, tokens) in [1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97].into_iter().enumerate() {
-            for (format, form) in FORMATS.iter().flat_map(|&format| FORMS.map(|form| (format, form))) {
-                Case { format, form, tokens, dtype: [DType::BF16, DType::F16][i % 2], ..PLAIN }.check(device)?;
+        for (i, tokens) in [1, 2, 4, 5, 8, 9, 12, 13, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257].into_iter().enumerate() {
+            for (kind, form) in KINDS.iter().flat_map(|&kind| FORMS.map(|form| (kind, form))) {
+                Case { kind, form, tokens, dtype: [DType::BF16, DType::F16][i % 2], ..PLAIN }.check(device)?;
             }
         }
     }
 
     fn every_view_in_every_dtype(device) {
         for (dtype, view) in DTYPES.iter().flat_map(|&dtype| VIEWS.map(|view| (dtype, view))) {
-            for (format, tokens) in FORMATS.iter().flat_map(|&format| [1, 3, 40].map(|tokens| (format, tokens))) {
-                Case { format, form: Form::Residual, tokens, dtype, view, normed: tokens == 1, ..PLAIN }.check(device)?;
+            for (kind, tokens) in KINDS.iter().flat_map(|&kind| [1, 3, 40].map(|tokens| (kind, tokens))) {
+                Case { kind, form: Form::Residual, tokens, dtype, view, normed: tokens == 1, ..PLAIN }.check(device)?;
             }
         }
     }
@@ -162,9 +35,15 @@ on_each_device! {
         // 37,376 and 75,008 columns one token is no longer staged for a dense weight.
         let one = [[8453, 128], [40_001, 128], [300, 1280], [300, 4352], [17, 37_376], [17, 37_504], [17, 75_136]].map(|shape| (shape, 1));
         let shapes = [&one[..], &[([8453, 128], 20), ([4096, 512], 3), ([4095, 512], 8), ([8453, 128], 70), ([33, 4224], 12), ([300, 1664], 50)]].concat();
-        for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
-            Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
-            Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;
+        for ((shape, tokens), kind) in shapes.iter().flat_map(|&size| KINDS.map(|kind| (size, kind))) {
+            Case { kind, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
+            Case { kind, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;
+        }
+    }
+
+    fn blocks_of_two_heights_fill_the_last_wave(device) {
+        for (rows, form) in [(28_667, Form::Residual), (14_331, Form::Gated)] {
+            Case { kind: KINDS[3], shape: [rows, 64], tokens: 130, form, ..PLAIN }.check_against(device, CPU)?;
         }
     }
 
@@ -172,29 +51,66 @@ on_each_device! {
         // On Hopper none of this reaches cuBLAS, so every sanitizer can follow it.
         let one = [384, 1280, 2560, 4864].map(|columns| ([75, columns], 1));
         let shapes = [&one[..], &[([75, 1280], 5), ([75, 384], 12), ([33, 2176], 20)]].concat();
-        for ((shape, tokens), format) in shapes.iter().flat_map(|&size| FORMATS.map(|format| (size, format))) {
-            Case { format, shape, tokens, form: Form::Gated, ..PLAIN }.check_against(device, CPU)?;
-            Case { format, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check_against(device, CPU)?;
+        for ((shape, tokens), kind) in shapes.iter().flat_map(|&size| KINDS.map(|kind| (size, kind))) {
+            Case { kind, shape, tokens, form: Form::Gated, ..PLAIN }.check_against(device, CPU)?;
+            Case { kind, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check_against(device, CPU)?;
         }
     }
 
     fn drawn_layers(device) {
-        let formats = select(vec![None, None, Some(Format::Q1_0), Some(Format::Q2_0), Some(Format::TQ2_0), Some(Format::TQ2_0_G128)]);
-        let sizes = (prop_oneof![Just(1usize), 1..40usize], 16..100usize, 2..9usize, select(&[8usize, 13, 72][..]));
-        let cases = (formats, select(&FORMS[..]), any::<bool>(), sizes, select(&DTYPES[..]), select(&VIEWS[..]));
-        for_all(80, cases, |(format, form, normed, (tokens, rows, blocks, unit), dtype, view)| {
-            let shape = [rows, blocks * format.map_or(unit, Format::block_weights)];
-            Case { format, form, normed, tokens, shape, dtype, view }.check(device)
+        let kinds = prop_oneof![Just(Kind::Dense), select(weights::every_kind()), select(weights::every_kind())];
+        let sizes = (prop_oneof![Just(1usize), 1..40usize], 2..13usize, 2..9usize, select(&[8usize, 13, 72][..]));
+        let cases = (kinds, select(&FORMS[..]), select(&ACTIVATIONS[..]), any::<bool>(), sizes, select(&DTYPES[..]), select(&VIEWS[..]));
+        for_all(160, cases, |(kind, form, activation, normed, (tokens, eighths, blocks, unit), dtype, view)| {
+            let rows = 8 * eighths + if matches!(kind, Kind::Checkpoint(_)) { 0 } else { blocks };
+            let shape = [rows, blocks * kind.width_unit().unwrap_or(unit)];
+            Case { kind, form, activation, normed, tokens, shape, dtype, view }.check(device)
         })?;
+    }
+
+    fn each_packed_kind_on_each_kernel(device) {
+        for (kind, dtype) in weights::every_kind().into_iter().flat_map(|kind| DTYPES.map(|dtype| (kind, dtype))) {
+            // Where the format allows, the last block is short, and so is its last record.
+            let shape = [72, 544usize.next_multiple_of(kind.width_unit().unwrap_or(8))];
+            let counts: &[usize] = if dtype == DType::F32 { &[1, 7] } else { &[1, 3, 20, 40, 70] };
+            for (&tokens, form) in counts.iter().zip(FORMS.into_iter().cycle().skip(dtype as usize)) {
+                Case { kind, form, tokens, shape, dtype, ..PLAIN }.check_against(device, CPU)?;
+            }
+        }
+    }
+
+    fn every_activation_on_each_kernel(device) {
+        for (activation, kind) in ACTIVATIONS.into_iter().flat_map(|a| [KINDS[0], KINDS[3]].map(|kind| (a, kind))) {
+            for (tokens, form) in [1, 3, 20, 1025].into_iter().flat_map(|tokens| [Form::Residual, Form::Gated].map(|form| (tokens, form))) {
+                Case { kind, activation, form, tokens, shape: [40, 128], ..PLAIN }.check(device)?;
+            }
+        }
+    }
+
+    fn mixed_stacks_keep_their_norm_bias_and_residual(device) {
+        let (kinds, mut random) = ([Kind::Gguf("Q4_K"), Kind::Gguf("Q4_K"), Kind::Gguf("Q6_K"), Kind::Checkpoint(checkpoints::GPTQ), KINDS[1]], Random::new(1));
+        let stored = kinds.iter().zip([32, 19, 35, 24, 7]).map(|(kind, rows)| kind.store(&random.tensor(&[rows, 512], 0.04, DType::F32)?, rows as u64));
+        let stored = stored.collect::<Result<Vec<_>>>()?;
+        let whole = Tensor::cat(&stored.iter().map(|stored| &stored.values).collect::<Vec<_>>(), 0)?;
+        let weight = Weight::stack(&stored.iter().map(|stored| stored.load(device)).collect::<candle_core::Result<Vec<_>>>()?)?;
+        assert_eq!(bits(&weight.dequantize(DType::F32)?)?, bits(&whole)?);
+        for (tokens, dtype) in [1, 5, 40].into_iter().flat_map(|tokens| DTYPES.map(|dtype| (tokens, dtype))) {
+            let case = Case { tokens, dtype, shape: whole.dims2()?.into(), form: Form::Residual, ..PLAIN };
+            let fused = |x: &[Tensor]| {
+                let layer = Linear::new(weight.clone()).with_bias(x[2].clone()).with_norm(RmsNorm::new(x[1].clone(), 1e-5));
+                Ok(vec![layer.forward_residual(&x[0], &x[3])?; 2])
+            };
+            compare_by(ensure_as_close, device, View::Fresh, &case.inputs()?[..4], fused, |x| case.plain(x, std::slice::from_ref(&whole), device))?;
+        }
     }
 
     fn a_vocabulary_is_unpacked_in_slabs(device) {
         let (format, rows) = (Format::Q1_0, 151_669);
-        let few = Random::new(1).tensor(&[7, 512], 0.05, DType::F32)?;
+        let few = Random::new(1).tensor(&[7, 1024], 0.05, DType::F32)?;
         let blocks = format.encode(&few)?.repeat(rows / 7);
-        let layer = Linear::new(format.load(&blocks, [rows, 512], device)?);
-        for tokens in [1, if device.is_cuda() { 130 } else { 5 }] {
-            let x = Random::new(2).tensor(&[tokens, 512], 1., DType::F16)?;
+        let layer = Linear::new(format.load(&blocks, [rows, 1024], device)?);
+        for tokens in [1, if device.is_cuda() { 1025 } else { 5 }] {
+            let x = Random::new(2).tensor(&[tokens, 1024], 1., DType::F16)?;
             let weight = format.quantize(&few)?.dequantize(DType::F32)?;
             let last = layer.forward(&x.to_device(device)?)?.narrow(1, rows - 7, 7)?.contiguous()?;
             ensure_close(&last, &product(&x, &weight)?, &product(&exact(&x)?, &weight)?)?;
@@ -205,6 +121,9 @@ on_each_device! {
         let ones = |dims: &[usize]| filled(1., dims, DType::F16, device);
         let layer = Linear::new(Weight::dense(ones(&[3, 64])?)?).with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
         assert_eq!(values(&layer.forward(&filled(60_000., &[1, 1, 64], DType::F16, device)?)?)?, [128.; 3]);
+        let packed = Linear::new(Weight::quantized(QTensor::quantize_onto(&filled(127., &[3, 64], DType::F32, CPU)?, GgmlDType::Q8_0, device)?)?);
+        let packed = packed.with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
+        assert_eq!(values(&packed.forward(&filled(60_000., &[1, 64], DType::F16, device)?)?)?, [127. * 128.; 3]);
         assert_eq!(layer.forward(&ones(&[2, 0, 64])?)?.dims(), [2, 0, 3]);
     }
 
@@ -225,14 +144,59 @@ on_each_device! {
         }
     }
 
+    fn one_token_has_any_size_for_any_kind(device) {
+        for kind in [KINDS[3], Kind::Gguf("Q6_K"), Kind::Gguf("IQ4_XS"), Kind::Gguf("IQ2_S"), Kind::Checkpoint(checkpoints::FP8_BLOCKS)] {
+            let stored = kind.store(&filled(0., &[512, 512], DType::F32, CPU)?, 1)?;
+            let layer = Linear::new(stored.load(device)?);
+            // Many elements are the largest number under a power of two, which may round up to it.
+            let x = Random::new(3).tensor(&[1, 512], 1., DType::F32)?.clamp(-1.999, 1.999)?;
+            for (dtype, size) in [(DType::F16, 1.), (DType::F16, 1. / 1024.), (DType::BF16, 1e-25), (DType::BF16, 1e30)] {
+                let x = (&x * size)?.to_dtype(dtype)?;
+                ensure_as_close(&layer.forward(&x.to_device(device)?)?, &product(&x, &stored.values)?, &product(&exact(&x)?, &stored.values)?)?;
+            }
+            let with_one = |element: f64| {
+                let x = Tensor::from_iter((0..512).map(|i| if i == 77 { element } else { 0. }), CPU)?;
+                values(&layer.forward(&x.to_dtype(DType::BF16)?.to_device(device)?)?)
+            };
+            assert_eq!(with_one(0.)?, [0.; 512]);
+            assert!(with_one(f64::NAN)?.iter().all(|y| y.is_nan()));
+            assert!(with_one(f64::INFINITY)?.iter().all(|y| !y.is_finite()));
+        }
+    }
+
+    fn fp8_activations_are_rounded_once_and_only_if_asked_for(device) {
+        use checkpoints::{ALL, FP8_BLOCKS, fp8_value};
+        let ([.., by_tensor, unasked], [tokens, rows, columns]) = (ALL, [514, 256, 640]);
+        for (checkpoint, dtype) in [FP8_BLOCKS, by_tensor, unasked].into_iter().flat_map(|c| [(c, DType::BF16), (c, DType::F16)]) {
+            let stored = Kind::Checkpoint(checkpoint).store(&filled(0., &[rows, columns], DType::F32, CPU)?, 1)?;
+            let layer = Linear::new(stored.load(device)?);
+            let error = |x: Tensor, view: View| {
+                let x = x.to_dtype(dtype)?;
+                let (got, want) = (exact(&layer.forward(&view.place(&x, device)?)?)?, product(&exact(&x)?, &stored.values)?);
+                let of_tokens = ((got - &want)?.sqr()?.sum(1)? / want.sqr()?.sum(1)?)?.sqrt()?;
+                anyhow::Ok(values(&of_tokens)?.into_iter().max_by(f64::total_cmp).unwrap())
+            };
+            // Each run that shares a scale holds the largest code, so rounding this changes nothing.
+            let whole = (0..tokens * columns).map(|i| {
+                let run = i / if checkpoint == FP8_BLOCKS { 128 } else { columns };
+                let code = if i % 128 == 5 { 126 } else { i * 7919 % 251 % 126 + i % 3 % 2 * 128 };
+                fp8_value(code as u8) / (16 << (run % 3)) as f32
+            });
+            assert!(error(Tensor::from_iter(whole, CPU)?.reshape((tokens, columns))?, View::Transposed)? < 1. / 256.);
+            // Half of a code's last place is at most a sixteenth of it.
+            let limit = if checkpoint == unasked || device.is_cpu() { 1. / 256. } else { 1. / 16. };
+            assert!(error(Random::new(1).tensor(&[tokens, columns], 1., dtype)?, View::Fresh)? < limit);
+        }
+    }
+
     fn gradients_flow(device) {
-        for (format, form) in [(None, Form::Residual), (Some(Format::Q2_0), Form::Residual)] {
-            let case = Case { format, form, tokens: 2, shape: [5, 64], dtype: DType::F32, ..PLAIN };
+        for kind in [Kind::Dense, KINDS[2], Kind::Checkpoint(checkpoints::GPTQ)] {
+            let case = Case { kind, form: Form::Residual, tokens: 2, shape: [8, 256], dtype: DType::F32, ..PLAIN };
             let inputs = case.inputs()?;
-            let blocks = [Format::Q2_0.encode(&inputs[4])?, Format::Q2_0.encode(&inputs[5])?];
-            let (free, fixed) = inputs.split_at(if format.is_some() { 4 } else { 5 });
+            let stored = inputs[4..].iter().filter(|_| kind != Kind::Dense).map(|like| kind.store(like, 1)).collect::<Result<Vec<_>>>()?;
+            let (free, fixed) = inputs.split_at(if kind == Kind::Dense { 5 } else { 4 });
             let fixed = fixed.iter().map(|t| View::Fresh.place(t, device)).collect::<Result<Vec<_>>>()?;
-            ensure_gradients(device, free, |x| case.fused(&[x, &fixed].concat(), &blocks))?;
+            ensure_gradients(device, free, |x| case.fused(&[x, &fixed].concat(), &stored))?;
         }
     }
 
@@ -243,16 +207,17 @@ on_each_device! {
             Format::Q1_0.quantize(&dense)?,
             Format::TQ2_0.quantize(&dense)?,
             Weight::quantized(QTensor::quantize(&dense, GgmlDType::Q8_0)?)?,
+            Kind::Checkpoint(checkpoints::GPTQ).store(&dense, 1)?.load(device)?,
         ];
         let x = dense.narrow(0, 0, 2)?;
-        for (weight, (dtype, index_dtype)) in kinds.iter().flat_map(|w| DTYPES.into_iter().zip([DType::U32, DType::I64, DType::U32]).map(move |d| (w, d))) {
+        for (weight, (dtype, index_dtype)) in kinds.iter().flat_map(|w| DTYPES.into_iter().zip(INDEX_DTYPES).map(move |d| (w, d))) {
             let ids = indices(&[47, 0, 9, 47], index_dtype)?;
             let want = weight.dequantize(dtype)?.to_device(CPU)?.contiguous()?.index_select(&ids.to_dtype(DType::U32)?, 0)?;
             assert_eq!(bits(&weight.embed(&View::Transposed.place(&ids, device)?, dtype)?)?, bits(&want)?);
             let result = weight.embed(&indices(&[1, 48], index_dtype)?.to_device(device)?, dtype);
             match device {
                 Device::Cpu => assert_error(result, &["embed", "ids[1] is 48"]),
-                _ => assert!(values(&result?.get(1)?)?.iter().all(|x| x.is_nan() || *x == 0.)),
+                _ => assert!(values(&result?.get(1)?)?.iter().all(|x| x.is_nan())),
             }
         }
         for (a, b) in kinds.iter().flat_map(|a| kinds.iter().map(move |b| (a, b))) {
@@ -273,6 +238,17 @@ on_each_device! {
             let got = layer.forward(&View::Transposed.place(&x, device)?)?.to_device(CPU)?;
             let error = |y: &Tensor| anyhow::Ok(values(&(y - product(&x, &weight)?)?.sqr()?.mean_all()?)?[0].sqrt());
             assert!(error(&got)? < 1.2 * error(&product(&rounded, &weight)?)?, "{kind:?}, {tokens} tokens");
+        }
+    }
+
+    fn f32_takes_16_bit_weights_on_the_cpu_alone(device) {
+        for (dtype, tokens) in [DType::F16, DType::BF16].into_iter().flat_map(|dtype| [1, 2, 3, 12, 13].map(|tokens| (dtype, tokens))) {
+            let (weight, x) = (Random::new(1).tensor(&[37, 2061], 0.02, dtype)?, Random::new(2).tensor(&[tokens, 2061], 1., DType::F32)?);
+            let got = Linear::new(Weight::dense(weight.to_device(device)?)?).forward(&x.to_device(device)?);
+            match device {
+                Device::Cpu => ensure_close(&got?, &product(&x, &weight)?, &product(&exact(&x)?, &weight)?)?,
+                _ => assert_error(got, &["the weight has dtype", "expected f32"]),
+            }
         }
     }
 

@@ -56,10 +56,6 @@ fn parse(settings: &Settings) -> Result<(Config, usize)> {
     let activation = settings.get("hidden_act")?.unwrap_or(String::from("silu"));
     ensure!(activation == "silu", "the activation {activation} is not supported, only silu");
     ensure!(settings.get("mlp_bias")? != Some(true), "mlp_bias is not supported");
-    ensure!(
-        settings.0["quantization_config"].is_null(),
-        "quantised safetensors are not supported; use a GGUF file"
-    );
 
     let (hidden, heads): (usize, usize) =
         (settings.need("hidden_size")?, settings.need("num_attention_heads")?);

@@ -1,7 +1,7 @@
 //! Downloading from the Hugging Face Hub into its usual cache. What is cached needs no network.
 
-use super::safetensors::{INDEX_FILE, SINGLE_FILE, shard_names};
 use anyhow::{Context, Result, anyhow};
+use candle_fused::safetensors::Safetensors;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFClientSync, HFError, split_id};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -109,7 +109,7 @@ impl<'a> Repo<'a> {
     pub fn model_folder(&self) -> Result<PathBuf> {
         let folder_of = |config: PathBuf| config.parent().map(PathBuf::from).unwrap_or_default();
         let complete = |folder: &PathBuf| {
-            shard_names(folder)
+            Safetensors::file_names(folder)
                 .is_ok_and(|shards| shards.iter().all(|shard| folder.join(shard).exists()))
         };
         if let Some(folder) = self.cached("config.json").map(folder_of).filter(complete) {
@@ -128,9 +128,11 @@ impl<'a> Repo<'a> {
         ] {
             self.optional(file)?;
         }
-        if self.optional(SINGLE_FILE)?.is_none() {
-            self.required(INDEX_FILE)?;
-            shard_names(&folder)?.iter().try_for_each(|shard| self.required(shard).map(drop))?;
+        if self.optional("model.safetensors")?.is_none() {
+            self.required("model.safetensors.index.json")?;
+            Safetensors::file_names(&folder)?
+                .iter()
+                .try_for_each(|shard| self.required(shard).map(drop))?;
         }
         Ok(folder)
     }

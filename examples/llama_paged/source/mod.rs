@@ -4,6 +4,7 @@ mod config_json;
 mod gguf;
 mod gguf_tokenizer;
 mod hub;
+mod quantizing;
 mod safetensors;
 
 use crate::model::{Checkpoint, Config};
@@ -24,10 +25,16 @@ pub struct Source {
 impl Source {
     pub fn open(args: &Args, dtype: DType, device: &Device) -> Result<(Self, Box<dyn Checkpoint>)> {
         let path = locate_model(&args.model)?;
-        let (mut source, checkpoint) = match path.is_dir() {
-            true => (config_json::read(&path)?, safetensors::open(&path, dtype, device)?),
-            false => gguf::open(&path, args.type_42.map(Into::into), dtype, device)?,
+        let (read_as, read_onto) =
+            if args.quantize.is_some() { (DType::F32, &Device::Cpu) } else { (dtype, device) };
+        let (mut source, mut checkpoint) = match path.is_dir() {
+            true => (config_json::read(&path)?, safetensors::open(&path, read_as, read_onto)?),
+            false => gguf::open(&path, args.type_42.map(Into::into), read_as, read_onto)?,
         };
+        if let Some(quantization) = args.quantize.map(Into::into) {
+            let (dense, device) = (checkpoint, device.clone());
+            checkpoint = Box::new(quantizing::Quantizing { dense, quantization, dtype, device });
+        }
         check_sizes(&source.config)?;
         if let Some(name) = &args.tokenizer {
             let mut text = Text::from_file(&locate_tokenizer(name)?)?;

@@ -1,7 +1,7 @@
 //! Describing K and V to Hopper's copy engine.
 
 use crate::abi::{AttentionParams, Heads, HopperParams, TensorMap};
-use cudarc::driver::sys;
+use crate::cuda::tensor_map;
 
 /// Smaller boxes are no faster than copies by threads.
 const MIN_BOX_ROWS: u32 = 16;
@@ -33,24 +33,5 @@ fn encode(p: &AttentionParams, cache: Heads, dim: i32, box_rows: u32) -> Option<
     if broadcast || sizes.contains(&0) || cache.data == 0 {
         return None;
     }
-    let mut map = TensorMap::default();
-    // SAFETY: the map has the driver's size and alignment, each array has the length that a rank of 4
-    // asks for, and the driver only records the address.
-    let status = unsafe {
-        sys::cuTensorMapEncodeTiled(
-            (&raw mut map).cast(),
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            4,
-            cache.data as *mut _,
-            sizes.as_ptr(),
-            strides.map(|stride| stride.max(16)).as_ptr(),
-            [BOX_COLUMNS, 1, box_rows, 1].as_ptr(),
-            [1; 4].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    };
-    status.result().ok().map(|()| map)
+    tensor_map::of_halves(cache.data, sizes, strides, [BOX_COLUMNS, 1, box_rows, 1])
 }

@@ -5,6 +5,16 @@ use super::*;
 const FOLDERS: [&str; 4] = ["tiny-llama3", "tiny-mistral-window", "tiny-qwen2", "tiny-qwen3-yarn"];
 const GGUFS: [&str; 6] =
     ["llama-q4_0", "llama-tq2_0", "qwen3-pq2_0", "qwen3-q1_0", "qwen3-q2_0-g128", "qwen3-q2_0-g64"];
+const QUANTIZED: [&str; 8] = [
+    "k-quants.gguf",
+    "simple-quants.gguf",
+    "i-quants.gguf",
+    "awq",
+    "gptq",
+    "w4a16",
+    "fp8-block",
+    "fp8-channel",
+];
 const EXACT: f64 = 0.005;
 const ROUNDED: f64 = 0.25;
 
@@ -63,12 +73,41 @@ on_each_device! {
     fn gguf_models(device) {
         for name in GGUFS {
             let (dtype, tolerance) = match device {
-                Device::Cpu => ("f32", if name == "llama-q4_0" { ROUNDED } else { EXACT }),
+                Device::Cpu => ("f32", EXACT),
                 _ => ("bf16", ROUNDED),
             };
             let model = format!("tests/data/gguf/{name}");
             check(&mut on(device, &format!("{model}.gguf"), dtype, &[]), &format!("{model}.jsonl"), tolerance)?;
         }
+    }
+
+    fn quantized_models(device) {
+        for (name, (dtype, tolerance)) in QUANTIZED.iter().flat_map(|name| [("f32", EXACT), ("bf16", ROUNDED)].map(|d| (name, d))) {
+            let golden = format!("tests/data/quantized/{}.jsonl", name.trim_end_matches(".gguf"));
+            check(&mut on(device, &format!("tests/data/quantized/{name}"), dtype, &[]), &golden, tolerance)?;
+        }
+    }
+
+    fn a_dense_model_is_quantized_as_it_loads(device) {
+        use candle_fused::Quantization::{Fp8, Q4K, Q8_0};
+        for (name, inner, outer) in [("q8_0", Q8_0, Q8_0), ("q4_k", Q4K, Q8_0), ("fp8", Fp8, Fp8)] {
+            let mut tensors = candle_core::safetensors::load(format!("{TINY}/model.safetensors"), CPU)?;
+            for (name, tensor) in tensors.iter_mut().filter(|(_, tensor)| tensor.rank() == 2) {
+                let quantization = if name.contains("_proj") { inner } else { outer };
+                *tensor = quantization.apply(tensor, CPU)?.dequantize(DType::F32)?;
+            }
+            let (rounded, prompts) = (ChatModel::new()?, format!("{TINY}/expected.jsonl"));
+            candle_core::safetensors::save(&tensors, rounded.0.path().join("model.safetensors"))?;
+            let want = answers(&mut rounded.with(&["--prompts", &prompts]))?;
+            let got = answers(&mut on(device, TINY, "f32", &["--quantize", name, "--prompts", &prompts]))?;
+            assert_eq!(got.len(), want.len());
+            for (got, want) in got.iter().zip(&want) {
+                let error = |i: usize| got["logprobs"][i].as_f64().unwrap_or(0.) - want["logprobs"][i].as_f64().unwrap_or(0.);
+                assert!(got["tokens"] == want["tokens"] && (0..6).all(|i| error(i).abs() < EXACT), "{name}: {got}, not {want}");
+            }
+        }
+        let again = answers(&mut on(device, "tests/data/quantized/awq", "f32", &["--quantize", "q8_0", "--prompts", "tests/data/quantized/awq.jsonl"]));
+        assert_error(again, &["--quantize", "q_proj is quantised already"]);
     }
 
     fn scheduling_changes_no_answer(device) {

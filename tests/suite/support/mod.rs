@@ -1,7 +1,11 @@
 //! Seeded inputs, awkward views, and the comparison with f64.
 
+pub mod checkpoints;
+pub mod gguf_file;
+pub mod layer_case;
 pub mod paged_case;
 mod views;
+pub mod weights;
 
 pub use anyhow::Result;
 pub use candle_core::{DType, Device, Module, Tensor};
@@ -160,8 +164,34 @@ pub fn ensure_close(got: &Tensor, plain: &Tensor, exact: &Tensor) -> Result<()> 
     Ok(())
 }
 
+/// For a result whose weights were rounded otherwise than `plain`'s, so that in one row either may be
+/// the luckier. Over all rows, it must pass [`ensure_close`], and in half precision its mean square
+/// error may be three times `plain`'s.
+pub fn ensure_as_close(got: &Tensor, plain: &Tensor, exact: &Tensor) -> Result<()> {
+    if got.dtype() == DType::F32 || got.dims() != exact.dims() {
+        return ensure_close(got, plain, exact);
+    }
+    ensure_close(&got.flatten_all()?, &plain.flatten_all()?, &exact.flatten_all()?)?;
+    let error = |y: &Tensor| anyhow::Ok(values(&(self::exact(y)? - exact)?.sqr()?.sum_all()?)?[0]);
+    let ratio = error(got)? / error(plain)?;
+    // A mean of fewer says little.
+    anyhow::ensure!(ratio <= 3. || got.elem_count() < 500, "{ratio} times the mean square error");
+    Ok(())
+}
+
 /// Runs `fused` on `view`s of `inputs` on `device`, and checks it against `reference` in f64.
 pub fn compare(
+    device: &Device,
+    view: View,
+    inputs: &[Tensor],
+    fused: impl Fn(&[Tensor]) -> candle_core::Result<Vec<Tensor>>,
+    reference: impl Fn(&[Tensor]) -> candle_core::Result<Vec<Tensor>>,
+) -> Result<()> {
+    compare_by(ensure_close, device, view, inputs, fused, reference)
+}
+
+pub fn compare_by(
+    ensure_close: fn(&Tensor, &Tensor, &Tensor) -> Result<()>,
     device: &Device,
     view: View,
     inputs: &[Tensor],

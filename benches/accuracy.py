@@ -1,0 +1,77 @@
+"""Compares candle-fused's and llama.cpp's log-probabilities on a GGUF file with `transformers`'.
+
+`generate` has candle-fused answer some questions greedily, and llama.cpp score the same tokens one
+at a time. `compare` scores them in f32 on the file's dequantised weights, which needs no GPU.
+"""
+
+import argparse
+import json
+import subprocess
+from pathlib import Path
+
+QUESTIONS = [
+    "Explain why the sky is blue.",
+    "Write a Python function that merges two sorted lists.",
+    "Give me a recipe for a vegetable soup.",
+    "What were the causes of the French Revolution?",
+    "A train covers 180 km in 2.5 hours. How long does it need for 450 km? Show your steps.",
+    "Write a short story about a lighthouse keeper.",
+    "Compare TCP and UDP.",
+    "Draft a polite email that asks to move a meeting to next week.",
+]
+TOKENS = 128
+
+
+def output(command: list[object], given: str = "") -> list[str]:
+    words = [str(word) for word in command]
+    run = subprocess.run(words, input=given, stdout=subprocess.PIPE, encoding="utf-8", check=True)
+    return run.stdout.strip().split("\n")
+
+
+def generate(args: argparse.Namespace) -> None:
+    ours = [args.llama_paged, "--model", args.file, "--dtype", args.dtype, "--max-tokens", TOKENS]
+    # Each alone, so that both programs decode one token at a time.
+    rows = [json.loads(output([*ours, "--json", "--prompt", text])[0]) for text in QUESTIONS]
+    lines = ([len(row["prompt_tokens"]), *row["prompt_tokens"], *row["tokens"]] for row in rows)
+    given = "".join(" ".join(map(str, line)) + "\n" for line in lines)
+    for row, scores in zip(rows, output([args.llama_cpp, args.file, "-"], given), strict=True):
+        print(json.dumps(row | {"llama.cpp": [float(score) for score in scores.split()]}))
+
+
+def compare(args: argparse.Namespace) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(
+        args.file.parent, gguf_file=args.file.name, dtype=torch.float32
+    ).requires_grad_(False)
+    for path in args.answers:
+        errors: dict[str, list[float]] = {"candle-fused": [], "llama.cpp": []}
+        for row in map(json.loads, path.read_text().splitlines()):
+            tokens = row["tokens"]
+            logits = model(torch.tensor([row["prompt_tokens"] + tokens[:-1]])).logits[0]
+            exact = logits[-len(tokens) :].log_softmax(-1)[range(len(tokens)), tokens]
+            for who, key in zip(errors, ["logprobs", "llama.cpp"], strict=True):
+                errors[who] += (torch.tensor(row[key]) - exact).abs().tolist()
+        for who, own in errors.items():
+            mean = sum(own) / len(own)
+            print(f"{path} {who:<12} mean {mean:.4f}, largest {max(own):.4f} of {len(own)} tokens")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="the model")
+    steps = parser.add_subparsers(required=True)
+    first, second = steps.add_parser("generate"), steps.add_parser("compare")
+    first.add_argument("llama_paged", help="the example's program")
+    first.add_argument("llama_cpp", help="what llama_cpp/build made")
+    first.add_argument("--dtype", default="bf16")
+    first.set_defaults(run=generate)
+    second.add_argument("answers", nargs="+", type=Path, help="output of generate")
+    second.set_defaults(run=compare)
+    args = parser.parse_args()
+    args.run(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+// The activations besides SiLU, and choosing one at run time.
+#pragma once
+#include "common/numeric.cuh"
+
+// 0.5 (1 + tanh(u)) is sigmoid(2u), which doesn't cancel for negative x.
+DEVICE float gelu_tanh(float x) {
+  constexpr float TWICE_SQRT_2_OVER_PI = 1.5957691216057308f;
+  return x * sigmoid(TWICE_SQRT_2_OVER_PI * x * (1.f + 0.044715f * x * x));
+}
+
+DEVICE float gelu_erf(float x) { return 0.5f * x * (1.f + erff(x * 0.7071067811865476f)); }
+
+DEVICE float activate(uint32_t activation, float x) {
+  if (activation == ACTIVATION_SUM) return x;
+  if (activation == ACTIVATION_SILU) return silu(x);
+  return activation == ACTIVATION_GELU_TANH ? gelu_tanh(x) : gelu_erf(x);
+}

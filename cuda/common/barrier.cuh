@@ -1,0 +1,75 @@
+// Barriers in shared memory that count threads and copies (sm_80). Counting bytes needs sm_90.
+#pragma once
+#include "common/tile.cuh"
+
+#if __CUDA_ARCH__ >= 900
+#define BARRIER_WAIT "try_wait"
+#else
+#define BARRIER_WAIT "test_wait"
+#endif
+
+struct Barrier {
+  uint64_t state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Arrives once all of this thread's asynchronous copies so far have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  // Makes the phase wait for this many bytes of boxes too. It comes before this thread's arrival.
+  DEVICE void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  DEVICE void wait(uint32_t parity) {
+    asm volatile("{\n.reg .pred done;\n"
+                 "again: mbarrier." BARRIER_WAIT ".parity.shared.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n}" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+};
+
+// True in one lane of the warp, which must be whole (sm_90).
+DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
+// Lets the copy engine see the barriers that this thread has initialised (sm_90).
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// The whole warp calls these, with the same arguments (sm_90). A branch to one lane would stop the
+// compiler from keeping the caller's counters in uniform registers.
+#define IN_ONE_LANE(INSTRUCTIONS)                                                                  \
+  "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n" INSTRUCTIONS "\n}"
+
+// Has the copy engine bring a multiple of 16 bytes, and arrives at `landed` expecting them.
+DEVICE void copy_bytes_async(uint32_t to, Address from, uint32_t bytes, Barrier &landed) {
+  asm volatile(IN_ONE_LANE("@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+                           "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                           "[%0], [%1], %2, [%3];")::"r"(to),
+               "l"(from), "r"(bytes), "r"(shared_address(&landed))
+               : "memory");
+}
+
+// Whether the caller is the last of `arrivals` at a counter in shared memory, which is then zero
+// again.
+DEVICE bool count_arrival(uint32_t *counter, uint32_t arrivals) {
+  return atomicInc(counter, arrivals - 1) == arrivals - 1;
+}

@@ -1,0 +1,29 @@
+// Choices that must stay as they are written. A branch that only some lanes take stops the compiler
+// from keeping a loop's counters in uniform registers.
+#pragma once
+#include "common/numeric.cuh"
+
+// Has a value made here and kept, and not made again at each use.
+DEVICE void hold(uint32_t &value) { asm volatile("" : "+r"(value)); }
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// It is not moved out of a loop.
+DEVICE uint32_t zero_unless_equal(uint32_t value, int a, int b) {
+  asm volatile("{\n.reg .pred equal;\nsetp.eq.s32 equal, %1, %2;\nselp.b32 %0, %0, 0, equal;\n}"
+               : "+r"(value)
+               : "r"(a), "r"(b));
+  return value;
+}
+
+// Adds to a float in shared memory.
+DEVICE void add_if(bool wanted, uint32_t at, float term) {
+  asm volatile("{\n.reg .pred wanted;\n.reg .f32 sum;\nsetp.ne.u32 wanted, %0, 0;\n"
+               "mov.f32 sum, 0f00000000;\n@wanted ld.shared.f32 sum, [%1];\n"
+               "add.f32 sum, sum, %2;\n@wanted st.shared.f32 [%1], sum;\n}" ::"r"(uint32_t(wanted)),
+               "r"(at), "f"(term)
+               : "memory");
+}

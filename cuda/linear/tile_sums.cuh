@@ -1,0 +1,132 @@
+// From a block's accumulators to the result, for kernels whose blocks may share out the columns.
+//
+// A block has `rows` weight rows; gated, half are the gate's and half are up's. It has one or more
+// teams, with a warp for every 16 rows, and each team has its own share of the columns. The
+// `splits` blocks with the same rows are neighbours, and where there are clusters they form one.
+// Each adds up some of the tokens, in the order of the columns, so results repeat bit for bit.
+#pragma once
+#include "common/sync.cuh"
+#include "common/vec.cuh"
+#include "linear/epilogue.cuh"
+
+struct TileShare {
+  int rows, block_tokens, teams, outputs, split, first_output, first_token, tokens;
+
+  // Blocks with the same weights and other tokens run together, so the weights are read once.
+  DEVICE TileShare(const LinearParams &p, int rows, int block_tokens, int teams = 1)
+      : rows(rows), block_tokens(block_tokens), teams(teams), outputs(rows >> is_gated(p)) {
+    const uint32_t tile = blockIdx.x / p.splits, token_tiles = ceil_div(p.tokens, block_tokens);
+    const uint32_t row_tile = token_tiles == 1 ? tile : tile / token_tiles;
+    split = blockIdx.x - tile * p.splits, first_output = row_tile * outputs;
+    first_token = (tile - row_tile * token_tiles) * block_tokens;
+    tokens = min(block_tokens, p.tokens - first_token);
+  }
+
+  // The blocks after the first `tall_blocks` have a warpgroup's rows fewer.
+  DEVICE void shorten(const LinearParams &p) {
+    const int shorter_above = first_output / outputs - p.tall_blocks;
+    if (shorter_above < 0) return;
+    const int fewer = WARPGROUP_ROWS >> is_gated(p);
+    first_output -= shorter_above * fewer, outputs -= fewer, rows -= WARPGROUP_ROWS;
+  }
+
+  // Where a team's share of `steps` begins, and that of the team before ends.
+  DEVICE int bound(const LinearParams &p, uint32_t steps, int team) const {
+    return steps * (split * teams + team) / (p.splits * teams);
+  }
+
+  // Floats from one token's sums to the next's, and from one team's to the next's.
+  DEVICE int pitch() const { return rows + SUMS_PADDING; }
+  DEVICE int team_pitch() const { return block_tokens * pitch(); }
+
+  template <int TILES> DEVICE void store(const float (&sums)[TILES][4], float *to, int team) const {
+    const int row = threadIdx.x / WARP * TILE_ROWS - team * rows + lane_id() / 4;
+    to += team * team_pitch() + lane_id() % 4 * 2 * pitch() + row;
+    UNROLL for (int i = 0; i < 4 * TILES; ++i) {
+      to[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i / 4][i % 4];
+    }
+  }
+
+  // Adds the other teams' sums to the first's.
+  DEVICE void join_teams(float *sums) const {
+    for (int i = threadIdx.x; i < tokens * pitch(); i += blockDim.x) {
+      float total = sums[i];
+      UNROLL for (int team = 1; team < MAX_TEAMS; ++team) {
+        if (team < teams) total += sums[team * team_pitch() + i];
+      }
+      sums[i] = total;
+    }
+  }
+
+  // `sums_of(split)` is where a block has stored its sums. A thread takes four rows.
+  template <class T, class SumsOf> DEVICE void write(const LinearParams &p, SumsOf sums_of) const {
+    const uint32_t quads = outputs / 4, at_once = 8 * teams << is_gated(p);
+    const int first = threadIdx.x / quads, local = (threadIdx.x - first * quads) * 4;
+    const int row = first_output + local;
+    if (row >= p.rows) return;
+    const bool whole = row + 4 <= p.rows && (p.out | p.out_stride) % (4 * sizeof(T)) == 0;
+#pragma unroll 1
+    for (int i = first * p.splits + split; i < tokens; i += p.splits * at_once) {
+      const int token = first_token + i;
+      Output<T> results[4];
+      if (p.bias.data || p.residual.data) {
+        UNROLL for (int j = 0; j < 4; ++j) results[j] = {p, token, min(row + j, p.rows - 1)};
+      }
+      using Quad = Pack<f32, 4>;
+      const auto total = [&](int at) {
+        const auto part = [&](int from) {
+          return *reinterpret_cast<const Quad *>(sums_of(from) + i * pitch() + at);
+        };
+        Quad sum = part(0);
+#pragma unroll 1
+        for (int from = 1; from < p.splits; from += 3) {
+          Quad parts[3] = {};
+          UNROLL for (int n = 0; n < 3; ++n) {
+            if (from + n < p.splits) parts[n] = part(from + n);
+          }
+          sum = Quad::of([&](int j) { return sum[j] + parts[0][j] + parts[1][j] + parts[2][j]; });
+        }
+        return sum;
+      };
+      const Quad products = total(local);
+      const Quad up = is_gated(p) ? total(local + outputs) : Quad{{1.f, 1.f, 1.f, 1.f}};
+      const auto values =
+          Pack<T, 4>::of([&](int j) { return results[j].value(p, products[j], up[j]); });
+      const Address to = Output<T>::address(p, token, row);
+      if (whole) {
+        values.store(to);
+      } else {
+        UNROLL for (int j = 0; j < 4; ++j) {
+          if (row + j < p.rows) global<T>(to, j) = from_f32<T>(values[j]);
+        }
+      }
+    }
+  }
+
+  // Where a block of this tile leaves its sums for join.cu.
+  DEVICE float *partial_sums(const LinearParams &p, int of_split) const {
+    const uint64_t block = blockIdx.x - split + of_split;
+    return &global<float>(p.partial_sums, block * team_pitch());
+  }
+
+  // The whole block calls this once it has no more use for `shared`. Without clusters, a block that
+  // shares its rows has one team.
+  template <class T, int TILES>
+  DEVICE void finish(const LinearParams &p, const float (&sums)[TILES][4], char *shared,
+                     int team = 0) const {
+#if __CUDA_ARCH__ < 900
+    if (p.splits > 1) return store(sums, partial_sums(p, split), team);
+#endif
+    float *const own = reinterpret_cast<float *>(shared);
+    __syncthreads();
+    store(sums, own, team);
+    if (teams > 1) __syncthreads(), join_teams(own);
+    if (p.splits > 1)
+      cluster_sync();
+    else
+      __syncthreads();
+    write<T>(p, [&](int from) { return p.splits > 1 ? in_block(own, from) : own; });
+    // A block's shared memory goes with it, so none leaves while another may still read.
+    if (p.splits > 1) cluster_sync();
+  }
+};

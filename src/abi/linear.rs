@@ -1,0 +1,172 @@
+//! The linear kernels' constants and parameter structs. Strides are in bytes.
+
+use super::header::CType;
+use super::params::{Divisor, Indices, NormWeight, Ptr, Rows, TensorMap};
+
+/// The most tokens in a block of `packed_batch.cuh`, in each shape that it is compiled in.
+pub const BATCH_TOKENS: [usize; 5] = [8, 16, NARROW_BATCH as usize, 64, WIDEST_BATCH as usize];
+
+shared_constants! {
+    /// See `encoding.rs`.
+    TILE_ROWS = 16;
+    RECORD_COLUMNS = 64;
+    BLOCK_COLUMNS = 256;
+
+    /// In `product.cu`.
+    PRODUCT_THREADS = 256;
+    PRODUCT_TOKENS = 8;
+
+    /// In the one-token kernels: a step's columns, and the most weight rows of a block.
+    VECTOR_STEP = 256;
+    VECTOR_ROWS = 256;
+    VECTOR_THREADS = 512;
+    /// For a dense weight: a warp's ring, and the most warps that share a row.
+    VECTOR_RING_BYTES = 4608;
+    VECTOR_TEAM_WARPS = 8;
+
+    /// In `batch.cu`.
+    DENSE_BATCH_ROWS = 64;
+    DENSE_BATCH_COLUMNS = 128;
+    DENSE_BATCH_TOKENS = 32;
+    DENSE_BATCH_STAGES = 4;
+    DENSE_BATCH_THREADS = 128;
+
+    /// The most stages in a ring of packed weights or of tokens, and the most warps in a block.
+    MAX_STAGES = 8;
+    MAX_BATCH_WARPS = 16;
+    /// The fewest tokens for `wgmma`, and the most warps with which two such blocks have the registers.
+    NARROW_BATCH = 32;
+    MAX_NARROW_WARPS = 12;
+    WIDEST_BATCH = 128;
+    WARPGROUP_ROWS = 64;
+    /// Up to this many tokens `mma.sync` is faster than `wgmma`, and a block may have several teams.
+    MAX_TEAM_TOKENS = 16;
+    MAX_TEAMS = 8;
+    /// A stage of tokens has as many panels of 64 columns as fit this, up to a block's.
+    TOKEN_STAGE_BYTES = 16384;
+    /// Stages of tokens where threads copy them.
+    COPIED_TOKEN_STAGES = 3;
+    /// Floats between one token's sums and the next's, which spreads them over the banks.
+    SUMS_PADDING = 4;
+
+    /// In `packed_general.cu`.
+    GENERAL_THREADS = 256;
+    GENERAL_TOKENS = 8;
+
+    /// In `fp8_operands.cu`: the rows and the columns that share a scale.
+    FP8_BLOCK = 128;
+}
+
+shared_structs! {
+    /// An `Encoding`, with offsets from the start of a block.
+    BlockLayout {
+        bytes: u32,
+        codes_at: [u32; 4],
+        scales_at: [u32; 4],
+        offsets_after: u32,
+        /// For each run of 16 columns of a record, from its first pair of scales, or of offsets, to
+        /// that of the run's group.
+        scale_steps: [u32; 4],
+        offset_steps: [u32; 4],
+        /// Of a pair of scales, and of offsets.
+        pair_bytes: [u32; 2],
+        /// Each is a `Number`.
+        scale: u32,
+        offset: u32,
+        unit: f32,
+        /// The magnitudes of the table's entries.
+        table: [u32; 4],
+        codebook_at: u32,
+        codebook_bytes: u32,
+        high_bits: u32,
+    }
+
+    LinearParams {
+        /// The second, if there is one, is the `up` to the first's gate.
+        weights: [Ptr; 2],
+        /// From row to row of a dense weight, or from tile to tile of a packed one.
+        weight_strides: [u64; 2],
+        x: Ptr,
+        x_stride: u64,
+        out: Ptr,
+        out_stride: u64,
+        tokens: i32,
+        rows: i32,
+        columns: i32,
+        activation: u32,
+        /// Blocks that share the same weight rows by columns. In `vector.cu`, warps that do: a power
+        /// of two.
+        splits: u32,
+        /// Whether no kernel that may still run writes the weights, so they may be read early.
+        weights_settled: u32,
+        /// For packed weights: the most rows of a block, and the stages of its rings.
+        block_rows: i32,
+        weight_stages: i32,
+        /// Unless it is 0, only this many blocks of rows have `block_rows`: see `TileShare::shorten`.
+        tall_blocks: i32,
+        /// Teams of warps in a block, which share out its columns.
+        teams: u32,
+        token_stages: i32,
+        /// Tokens in a block, and the output's dtype, where the kernel isn't compiled for them.
+        block_tokens: i32,
+        dtype: u32,
+        layout: BlockLayout,
+        norm: NormWeight,
+        /// If there is one, the weight's column `i` multiplies x's column `column_order[i]`.
+        column_order: Ptr,
+        /// Without clusters, where blocks that share rows leave their sums for `join.cu`.
+        partial_sums: Ptr,
+        /// Both are `[tokens, rows]`.
+        bias: Rows,
+        residual: Rows,
+    }
+
+    BatchParams {
+        /// On Hopper: x, in boxes of a block's tokens by 64 columns.
+        x_map: TensorMap,
+        linear: LinearParams,
+    }
+
+    UnpackParams {
+        weight: Ptr,
+        weight_stride: u64,
+        column_stride: u64,
+        /// If absent, the rows from `first_row` on.
+        ids: Indices,
+        out: Ptr,
+        /// A piece is an element of a dense weight, or a block of a packed one.
+        pieces: u64,
+        pieces_per_row: Divisor,
+        first_row: u32,
+        out_rows: u32,
+        rows: u32,
+        columns: u32,
+        weight_dtype: u32,
+        dtype: u32,
+        layout: BlockLayout,
+    }
+
+    /// For the weight, or for x.
+    Fp8Params {
+        from: Ptr,
+        from_stride: u64,
+        codes: Ptr,
+        scales: Ptr,
+        /// In floats: from one block of the weight's rows to the next, or of x's columns.
+        scale_stride: u64,
+        rows: i32,
+        columns: i32,
+        in_blocks: u32,
+        dtype: u32,
+        layout: BlockLayout,
+    }
+
+    GatherParams {
+        x: Rows,
+        order: Ptr,
+        out: Ptr,
+        count: u64,
+        width: Divisor,
+        dtype: u32,
+    }
+}

@@ -1,0 +1,99 @@
+//! Many tokens times an FP8 weight whose checkpoint asks for FP8 activations, on cuBLAS.
+
+use super::{aligned, stride};
+use crate::abi::MAP_THREADS;
+use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
+use crate::abi::linear::{FP8_BLOCK, Fp8Params};
+use crate::cuda::cublas_lt::{Operand, Product, WORKSPACE_BYTES};
+use crate::cuda::launch::{Grid, Queue};
+use crate::cuda::views::dtype_code;
+use crate::dispatch;
+use crate::inputs::Inputs;
+use crate::select::{Card, linear::suits_fp8};
+use crate::spec::linear::{Matrix, Rounding};
+use candle_core::{CudaStorage, DType, Device, Result, Tensor};
+
+pub fn is_chosen(matrix: &Matrix, x: &Tensor, card: &Card) -> bool {
+    matches!((matrix.rounding, x.dtype()), (Rounding::Fp8 { .. }, DType::F16 | DType::BF16))
+        && suits_fp8([x.dims()[0], matrix.rows, matrix.columns], card)
+}
+
+pub fn applies(matrix: &Matrix, x: &Tensor) -> Result<bool> {
+    let Device::Cuda(device) = x.device() else { return Ok(false) };
+    Ok(!x.track_op() && is_chosen(matrix, x, &Queue::on(device)?.gpu.card))
+}
+
+pub fn multiply(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
+    let x = if aligned(x.dtype(), [x]) { x.clone() } else { crate::ops::activation::copy(x)? };
+    let tokens = x.dims()[0];
+    // cuBLAS reads scales four at a time.
+    let padded = tokens.next_multiple_of(4);
+    let product = |inputs: &Inputs<_>| launch(matrix, &x, padded, inputs);
+    dispatch::run_on_cuda(&[&x, &matrix.data], (padded, matrix.rows), product)?.narrow(0, 0, tokens)
+}
+
+fn launch(
+    matrix: &Matrix,
+    x: &Tensor,
+    tokens: usize,
+    inputs: &Inputs<CudaStorage>,
+) -> Result<CudaStorage> {
+    let (queue, &Matrix { rows, columns, .. }) = (Queue::new(inputs, x)?, matrix);
+    let in_blocks = matrix.rounding == Rounding::Fp8 { in_blocks: true };
+    let groups = if in_blocks { columns / FP8_BLOCK as usize } else { 1 };
+    let weight_scales =
+        if in_blocks { rows / FP8_BLOCK as usize * groups.next_multiple_of(4) } else { rows };
+    let parts =
+        [rows * columns, 4 * weight_scales, tokens * columns, 4 * groups * tokens, WORKSPACE_BYTES]
+            .map(|bytes| bytes.next_multiple_of(256));
+    let mut scratch = queue.scratch(parts.iter().sum::<usize>() / 4)?;
+    let mut result = queue.allocate(x.dtype(), tokens * rows)?;
+
+    let mut launcher = queue.launcher(inputs);
+    let start = launcher.write(&mut scratch)?;
+    let part = |n: usize| start + parts[..n].iter().sum::<usize>() as u64;
+    let product = Product {
+        weight: Operand { codes: part(0), scales: part(1), rows },
+        x: Operand { codes: part(2), scales: part(3), rows: tokens },
+        workspace: part(4),
+        columns,
+        in_blocks,
+        out: launcher.write(&mut result)?,
+        dtype: x.dtype(),
+    };
+    let of_weight = Fp8Params {
+        from: launcher.read(&matrix.data)?,
+        from_stride: stride(matrix),
+        codes: product.weight.codes,
+        scales: product.weight.scales,
+        scale_stride: groups.next_multiple_of(4) as u64,
+        rows: rows as i32,
+        columns: columns as i32,
+        in_blocks: in_blocks.into(),
+        dtype: dtype_code(x.dtype()),
+        layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
+    };
+    let x_rows = launcher.rows(x)?;
+    let of_x = Fp8Params {
+        from: x_rows.data,
+        from_stride: x_rows.outer_stride,
+        codes: product.x.codes,
+        scales: product.x.scales,
+        scale_stride: tokens as u64,
+        rows: x.dims()[0] as i32,
+        ..of_weight
+    };
+    let warps = rows / TILE_ROWS * columns.div_ceil(BLOCK_COLUMNS);
+    let grid = |blocks| Grid::new(blocks, MAP_THREADS);
+    launcher.run("fp8_operands", "fp8_tokens", grid(tokens), &of_x)?;
+    launcher.run(
+        "fp8_operands",
+        "fp8_weight",
+        grid(warps.div_ceil(MAP_THREADS as usize / 32)),
+        &of_weight,
+    )?;
+    // SAFETY: launching has made the context current, and the parts above are as large as cuBLAS reads.
+    unsafe { queue.gpu.cublas_lt.multiply(&queue.device.cuda_stream(), &product) }?;
+    drop(launcher);
+    Ok(result)
+}

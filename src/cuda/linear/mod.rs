@@ -1,0 +1,200 @@
+//! Products with a weight, on the kernels that `select::linear` chooses.
+
+#[cfg(fp8_products)]
+pub mod fp8;
+mod rows;
+
+pub use rows::{gather_columns, unpack};
+
+use super::launch::{Grid, Launcher, Queue};
+use super::tensor_map;
+use super::views::{Packing, activation_code, dtype_code};
+use crate::abi::Rows;
+use crate::abi::encoding::{Encoding, RECORD_COLUMNS};
+use crate::abi::linear::{BatchParams, LinearParams};
+use crate::inputs::{Few, Inputs};
+use crate::select::Card;
+use crate::select::linear::{self as select, Kernel, Plan};
+use crate::spec::linear::{Matrix, Part, ProductCall, Rounding};
+use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
+use std::sync::atomic::Ordering;
+
+fn codes_name(matrix: &Matrix) -> String {
+    matrix.packed.map_or("Dense".into(), |encoding| format!("{:?}", encoding.codes))
+}
+
+/// Bytes from row to row, or from tile to tile.
+fn stride(matrix: &Matrix) -> u64 {
+    (matrix.data.stride()[0] * matrix.data.dtype().size_in_bytes()) as u64
+}
+
+/// Whether every row of these allows 16-byte accesses.
+fn aligned<'a>(dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+    let mut packing = Packing::new(dtype);
+    packing.tensors(tensors);
+    packing.wide
+}
+
+fn may_round(matrix: &Matrix, dtype: DType, card: &Card) -> bool {
+    let allowed = matrix.rounding == Rounding::Half && matrix.packed.is_some();
+    allowed && dtype == DType::F32 && card.has_mma()
+}
+
+fn plan(part: &Part, normed: bool, card: &Card) -> Option<Plan> {
+    let (&Matrix { rows, columns, packed: encoding, ref data, .. }, dtype) =
+        (part.matrix, part.x.dtype());
+    let readable = encoding.is_some()
+        || (data.dtype() == dtype && aligned(dtype, part.matrices().map(|matrix| &matrix.data)));
+    let (tokens, matrices) = (part.tokens(), part.matrices().count());
+    let rounded = may_round(part.matrix, dtype, card);
+    // Only the one-token kernel rounds f32 by itself, and it then takes no norm.
+    if rounded && (tokens > 1 || normed) {
+        return None;
+    }
+    #[cfg(fp8_products)]
+    if fp8::is_chosen(part.matrix, &part.x, card) {
+        return None;
+    }
+    let half = rounded || dtype != DType::F32 && readable;
+    select::choose(
+        &select::Product { tokens, rows, columns, matrices, encoding, half, normed },
+        card,
+    )
+}
+
+/// If kernels take this call, whether they take it raw.
+pub fn support(call: &ProductCall, device: &CudaDevice) -> Result<Option<bool>> {
+    let card = Queue::on(device)?.gpu.card;
+    let kernels =
+        |normed| call.parts.iter().map(move |part| Some(plan(part, normed, &card)?.kernel));
+    let raw = kernels(call.norm.is_some()).all(|kernel| kernel == Some(Kernel::Vector))
+        && aligned(call.dtype, call.norm.map(|norm| norm.weight()));
+    Ok((raw || kernels(false).all(|kernel| kernel.is_some())).then_some(raw))
+}
+
+/// The dtype in which the kernel needs a fresh copy of the part's `x`, if it can't read that itself.
+pub fn input_to_make(part: &Part, device: &CudaDevice) -> Result<Option<DType>> {
+    let (x, card) = (&part.x, Queue::on(device)?.gpu.card);
+    let general = plan(part, false, &card).is_some_and(|plan| plan.kernel == Kernel::General);
+    let dtype = if general { DType::F32 } else { x.dtype() };
+    // The copy engine takes no rows that overlap.
+    let apart = part.tokens() == 1 || x.stride()[0] >= part.matrix.columns;
+    Ok((dtype != x.dtype() || !aligned(dtype, [x]) || !apart).then_some(dtype))
+}
+
+/// Whether a product that no kernel takes in f32 may, and can, run in bf16.
+pub fn rounds_to_bf16(matrix: &Matrix, x: &Tensor) -> Result<bool> {
+    let Device::Cuda(device) = x.device() else { return Ok(false) };
+    Ok(!x.track_op() && may_round(matrix, x.dtype(), &Queue::on(device)?.gpu.card))
+}
+
+pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    let (queue, [tokens, rows]) = (Queue::new(inputs, &call.parts[0].x)?, call.shape());
+    let card = queue.gpu.card;
+    let plans = call.parts.iter().map(|part| plan(part, call.norm.is_some(), &card));
+    let Some(plans) = plans.collect::<Option<Few<_>>>() else {
+        bail!("internal error: no linear kernel takes this product")
+    };
+    let joined = plans.iter().filter(|plan| needs_join(plan, &card));
+    let words = joined.map(|plan| plan.blocks * plan.sums_len()).max();
+    let mut partial_sums = words.map(|words| queue.scratch(words)).transpose()?;
+    let mut result = queue.allocate(call.dtype, tokens * rows)?;
+
+    let mut launcher = queue.launcher(inputs);
+    let size = call.dtype.size_in_bytes() as u64;
+    let mut common = LinearParams {
+        out: launcher.write(&mut result)?,
+        out_stride: rows as u64 * size,
+        tokens: tokens as i32,
+        activation: activation_code(call.activation),
+        dtype: dtype_code(call.dtype),
+        norm: launcher.norm_weight(call.norm)?,
+        partial_sums: partial_sums.as_mut().map_or(Ok(0), |sums| launcher.write(sums))?,
+        bias: launcher.optional_rows(call.bias.as_ref())?,
+        residual: launcher.optional_rows(call.residual.as_ref())?,
+        ..LinearParams::default()
+    };
+    for (part, plan) in call.parts.iter().zip(&plans) {
+        let order = part.matrix.order.as_ref().filter(|_| call.raw);
+        common.column_order = order.map_or(Ok(0), |order| launcher.read(&order.sort))?;
+        launch(&mut launcher, part, plan, common)?;
+        let rows = part.matrix.rows as u64;
+        common.out += rows * size;
+        for Rows { data, column_stride, .. } in [&mut common.bias, &mut common.residual] {
+            *data += rows * *column_stride;
+        }
+    }
+    drop(launcher);
+    Ok(result)
+}
+
+fn needs_join(plan: &Plan, card: &Card) -> bool {
+    plan.kernel == Kernel::Batch && plan.splits > 1 && !card.has_clusters()
+}
+
+fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParams) -> Result<()> {
+    let (gpu, matrix, x) = (launcher.gpu, part.matrix, launcher.rows(&part.x)?);
+    // Once a kernel has waited for a weight, whatever wrote it has ended.
+    let unsettled =
+        part.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
+    let params = LinearParams {
+        weights: [
+            launcher.read(&matrix.data)?,
+            part.up.map_or(Ok(0), |up| launcher.read(&up.data))?,
+        ],
+        weight_strides: [stride(matrix), part.up.map_or(0, stride)],
+        x: x.data,
+        x_stride: x.outer_stride,
+        rows: matrix.rows as i32,
+        columns: matrix.columns as i32,
+        splits: plan.splits as u32,
+        weights_settled: (unsettled == 0).into(),
+        block_rows: plan.block_rows as i32,
+        block_tokens: plan.block_tokens as i32,
+        weight_stages: plan.weight_stages as i32,
+        token_stages: plan.token_stages as i32,
+        tall_blocks: plan.tall_blocks as i32,
+        teams: plan.teams as u32,
+        layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
+        ..common
+    };
+
+    let (dtype, codes) = (part.x.dtype().as_str(), codes_name(matrix));
+    let (module, name) = match (plan.kernel, matrix.packed) {
+        (Kernel::Vector, None) => ("vector", format!("vector_{dtype}_{codes}")),
+        (Kernel::Vector, _) => ("packed_vector", format!("vector_{dtype}_{codes}")),
+        (Kernel::Product, _) => ("product", format!("product_{dtype}_{codes}")),
+        (Kernel::General, _) => ("packed_general", format!("packed_general_{codes}")),
+        (Kernel::Batch, None) => ("batch", format!("batch_{dtype}_{codes}")),
+        (Kernel::Batch, _) => (
+            if part.x.dtype() == DType::F16 { "packed_batch_f16" } else { "packed_batch_bf16" },
+            format!("batch_{dtype}_{codes}_{}", plan.block_tokens),
+        ),
+    };
+    let bare = Grid::new(plan.blocks, plan.threads as u32);
+    let mut grid = bare.shared(plan.shared_bytes as u32);
+    let kernel = gpu.kernel(module, &name, grid.threads, grid.shared_bytes)?;
+    if let Some(blocks) = plan.resident {
+        grid = grid.at_most(blocks, gpu, &kernel);
+    }
+    match plan.kernel {
+        Kernel::Vector => grid = grid.paired(gpu, &kernel),
+        Kernel::Batch if gpu.has_clusters() => grid = grid.in_clusters(params.splits),
+        _ => {}
+    }
+    if plan.kernel != Kernel::Batch || matrix.packed.is_none() {
+        return launcher.launch(&kernel, grid, &params);
+    }
+
+    let mut batch = BatchParams { linear: params, ..BatchParams::default() };
+    if gpu.has_wgmma() {
+        let sizes = [matrix.columns as u64, part.tokens() as u64, 1, 1];
+        let corner = [RECORD_COLUMNS as u32, plan.block_tokens as u32, 1, 1];
+        match tensor_map::of_halves(x.data, sizes, [x.outer_stride, 0, 0], corner) {
+            Some(map) => batch.x_map = map,
+            None => bail!("linear: the driver cannot describe x to the copy engine"),
+        }
+    }
+    launcher.launch(&kernel, grid, &batch)?;
+    if needs_join(plan, &gpu.card) { launcher.run("join", "join", bare, &params) } else { Ok(()) }
+}

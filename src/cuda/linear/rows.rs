@@ -1,0 +1,70 @@
+//! A weight's rows as a dense tensor, and a tensor's columns in another order.
+
+use super::{codes_name, stride};
+use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
+use crate::abi::linear::{GatherParams, UnpackParams};
+use crate::abi::{Divisor, MAP_THREADS};
+use crate::cuda::launch::{Grid, Queue};
+use crate::cuda::views::dtype_code;
+use crate::inputs::Inputs;
+use crate::spec::linear::{Selection, UnpackCall};
+use candle_core::{CudaStorage, Result, Tensor};
+
+fn a_thread_each(count: usize) -> Grid {
+    Grid::new(count.div_ceil(MAP_THREADS as usize), MAP_THREADS)
+}
+
+pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    let (matrix, [count, columns]) = (call.matrix, call.shape());
+    let queue = Queue::new(inputs, &matrix.data)?;
+    let (runs, pieces_per_row, threads_per_piece) = match (matrix.packed, call.ids()) {
+        (None, _) => (count, columns, 1),
+        (_, Some(_)) => (count, columns.div_ceil(BLOCK_COLUMNS), 32),
+        (_, None) => (count.div_ceil(TILE_ROWS), columns.div_ceil(BLOCK_COLUMNS), 32),
+    };
+    let mut result = queue.allocate(call.dtype, count * columns)?;
+
+    let mut launcher = queue.launcher(inputs);
+    let weight = launcher.rows(&matrix.data)?;
+    let params = UnpackParams {
+        weight: weight.data,
+        weight_stride: stride(matrix),
+        column_stride: weight.column_stride,
+        ids: launcher.indices(call.ids())?,
+        out: launcher.write(&mut result)?,
+        pieces: (runs * pieces_per_row) as u64,
+        pieces_per_row: Divisor::new(pieces_per_row),
+        first_row: if let Selection::Range(range) = &call.rows { range.start as u32 } else { 0 },
+        out_rows: count as u32,
+        rows: matrix.rows as u32,
+        columns: columns as u32,
+        weight_dtype: dtype_code(matrix.data.dtype()),
+        dtype: dtype_code(call.dtype),
+        layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
+    };
+    let grid = a_thread_each(runs * pieces_per_row * threads_per_piece);
+    launcher.run("unpack", &format!("unpack_{}", codes_name(matrix)), grid, &params)?;
+    drop(launcher);
+    Ok(result)
+}
+
+pub fn gather_columns(
+    x: &Tensor,
+    order: &Tensor,
+    inputs: &Inputs<CudaStorage>,
+) -> Result<CudaStorage> {
+    let (queue, count) = (Queue::new(inputs, x)?, x.elem_count());
+    let mut result = queue.allocate(x.dtype(), count)?;
+    let mut launcher = queue.launcher(inputs);
+    let params = GatherParams {
+        x: launcher.rows(x)?,
+        order: launcher.read(order)?,
+        out: launcher.write(&mut result)?,
+        count: count as u64,
+        width: Divisor::new(order.elem_count()),
+        dtype: dtype_code(x.dtype()),
+    };
+    launcher.run("gather", "gather_columns", a_thread_each(count), &params)?;
+    drop(launcher);
+    Ok(result)
+}

@@ -1,0 +1,341 @@
+//! The kernel for a linear layer.
+
+use super::Card;
+use crate::abi::MAX_CLUSTER;
+use crate::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, TILE_ROWS};
+use crate::abi::linear as abi;
+
+/// Up to `PRODUCT_TOKENS`, `product.cu` is the fastest, except on dense layers of this many weights:
+/// it doesn't share out columns among blocks.
+const LARGE_WEIGHTS: usize = 1 << 21;
+#[cfg(any(fp8_products, test))]
+const MIN_FP8_TOKENS: usize = 512;
+const MAX_GENERAL_TOKENS: usize = 32;
+/// The shared memory that the packed kernels declare for their barriers, with its alignment.
+pub(super) const DECLARED_BYTES: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub tokens: usize,
+    pub rows: usize,
+    pub columns: usize,
+    /// Two if it is gated.
+    pub matrices: usize,
+    pub encoding: Option<Encoding>,
+    /// Whether the activations are f16 or bf16, or may be rounded to that. A dense weight must have
+    /// their dtype, in aligned rows.
+    pub half: bool,
+    pub normed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kernel {
+    /// For one token. Only this one takes a norm and an order of columns.
+    Vector,
+    /// For a dense weight and few tokens.
+    Product,
+    Batch,
+    /// In f32 arithmetic.
+    General,
+}
+
+/// See `LinearParams` for the fields from `splits` on.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub kernel: Kernel,
+    pub blocks: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+    /// The most blocks that a multiprocessor should hold, if that matters.
+    pub resident: Option<usize>,
+    pub splits: usize,
+    pub block_rows: usize,
+    pub block_tokens: usize,
+    pub weight_stages: usize,
+    pub token_stages: usize,
+    pub teams: usize,
+    pub tall_blocks: usize,
+}
+
+impl Plan {
+    pub(super) fn new(kernel: Kernel, blocks: usize, threads: u32) -> Self {
+        let (shared_bytes, block_rows, block_tokens, weight_stages, token_stages) =
+            Default::default();
+        Self {
+            kernel,
+            blocks,
+            threads: threads as usize,
+            shared_bytes,
+            resident: None,
+            splits: 1,
+            block_rows,
+            block_tokens,
+            weight_stages,
+            token_stages,
+            teams: 1,
+            tall_blocks: 0,
+        }
+    }
+
+    /// The floats in which a block of a batch kernel gathers its sums.
+    pub fn sums_len(&self) -> usize {
+        self.teams * self.block_tokens * (self.block_rows + abi::SUMS_PADDING as usize)
+    }
+}
+
+/// `None` leaves the product to cuBLAS.
+pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
+    let tuned = product.half && card.has_mma() && product.columns.is_multiple_of(8);
+    match (product.encoding, product.tokens) {
+        (None, _) if !tuned => None,
+        (None, _) => (product.dense_vector(card))
+            .or_else(|| product.dense_batch(card))
+            .or_else(|| product.dense_few()),
+        (Some(_), _) if !tuned => product.general(),
+        // Kernels count within a tile in 32 bits.
+        (Some(encoding), _) if encoding.tile_bytes(product.columns) >> 31 > 0 => None,
+        (Some(encoding), 1) => product.packed_vector(encoding, card),
+        (Some(encoding), _) => match card.built_for {
+            // That build's module runs on Hopper alone.
+            90 if !card.has_wgmma() => product.general(),
+            _ => super::packed_batch::choose(product, encoding, card),
+        },
+    }
+}
+
+impl Product {
+    /// Blocks of this many weight rows. Gated, half of a block's rows are up's.
+    pub(super) fn blocks_of(&self, block_rows: usize) -> usize {
+        self.rows.div_ceil(block_rows / self.matrices)
+    }
+
+    /// A one-token kernel has as many blocks on each multiprocessor: see `Grid::paired`.
+    fn vector(&self, card: &Card) -> Plan {
+        let blocks =
+            self.blocks_of(abi::VECTOR_ROWS as usize).next_multiple_of(card.multiprocessors);
+        Plan::new(Kernel::Vector, blocks, abi::VECTOR_THREADS)
+    }
+
+    fn dense_vector(&self, card: &Card) -> Option<Plan> {
+        let declared = (4 * abi::VECTOR_TEAM_WARPS * abi::VECTOR_ROWS) as usize + 128;
+        let rings = (abi::VECTOR_THREADS / 32 * abi::VECTOR_RING_BYTES) as usize;
+        let padded = self.columns.next_multiple_of(abi::VECTOR_STEP as usize);
+        let shared_bytes = rings + 2 * padded * (1 + usize::from(self.normed));
+        // A warp's share of a row should fit its ring, where that leaves warps for other rows.
+        let splits = self.columns.div_ceil(abi::VECTOR_RING_BYTES as usize / 4).next_power_of_two();
+        let splits = splits.min(abi::VECTOR_TEAM_WARPS as usize);
+        let fits = self.tokens == 1 && declared + shared_bytes <= card.max_shared_bytes;
+        fits.then(|| Plan { shared_bytes, splits, ..self.vector(card) })
+    }
+
+    fn dense_few(&self) -> Option<Plan> {
+        let plan = Plan::new(Kernel::Product, self.blocks_of(TILE_ROWS), abi::PRODUCT_THREADS);
+        (self.tokens <= abi::PRODUCT_TOKENS as usize).then_some(plan)
+    }
+
+    fn dense_batch(&self, card: &Card) -> Option<Plan> {
+        let [block_rows, columns, block_tokens, stages] = [
+            abi::DENSE_BATCH_ROWS,
+            abi::DENSE_BATCH_COLUMNS,
+            abi::DENSE_BATCH_TOKENS,
+            abi::DENSE_BATCH_STAGES,
+        ]
+        .map(|size| size as usize);
+        let large = self.matrices * self.rows * self.columns >= LARGE_WEIGHTS;
+        let fewest = if large { 2 } else { abi::PRODUCT_TOKENS as usize + 1 };
+        let shared_bytes = stages * 2 * (block_rows + block_tokens) * columns;
+        let applies = card.has_clusters() && (fewest..=block_tokens).contains(&self.tokens);
+        // The fastest on an H200.
+        let (tiles, wanted_blocks) = (self.blocks_of(block_rows), card.multiprocessors * 3 / 2);
+        let most = self.columns.div_ceil(2 * columns).min(MAX_CLUSTER as usize);
+        let splits = (wanted_blocks / tiles).clamp(1, most);
+        (applies && shared_bytes <= card.max_shared_bytes).then(|| Plan {
+            shared_bytes,
+            resident: Some(3),
+            splits,
+            block_rows,
+            block_tokens,
+            ..Plan::new(Kernel::Batch, tiles * splits, abi::DENSE_BATCH_THREADS)
+        })
+    }
+
+    fn general(&self) -> Option<Plan> {
+        let blocks =
+            self.rows.div_ceil(TILE_ROWS) * self.tokens.div_ceil(abi::GENERAL_TOKENS as usize);
+        let applies = self.tokens <= MAX_GENERAL_TOKENS && self.columns.is_multiple_of(2);
+        applies.then(|| Plan::new(Kernel::General, blocks, abi::GENERAL_THREADS))
+    }
+
+    fn packed_vector(&self, encoding: Encoding, card: &Card) -> Option<Plan> {
+        let plan = self.vector(card);
+        let (warps, tiles) =
+            (plan.threads / 32, self.rows.div_ceil(TILE_ROWS).div_ceil(plan.blocks));
+        let block_rows = tiles * self.matrices * TILE_ROWS;
+        let fixed = encoding.lookup.codebook().len() + 4 * warps * block_rows;
+        let stage = warps * encoding.block_bytes();
+        let stages_within =
+            |blocks| card.shared_bytes_each(blocks).saturating_sub(DECLARED_BYTES + fixed) / stage;
+        // Where launches overlap, leave room for the next one's block. But a ring of one stage runs
+        // dry while its warp works, so it suits only a few turns, or blocks that take turns.
+        let turns = tiles * self.matrices * self.columns.div_ceil(BLOCK_COLUMNS) / warps;
+        let fewest = if turns > 4 && plan.blocks == card.multiprocessors { 2 } else { 1 };
+        let weight_stages = match encoding.codes {
+            Codes::Binary | Codes::Ternary => {
+                abi::VECTOR_RING_BYTES as usize / encoding.block_bytes()
+            }
+            _ if card.has_clusters() && stages_within(2) >= fewest => stages_within(2),
+            _ => stages_within(1),
+        };
+        let weight_stages = weight_stages.min(abi::MAX_STAGES as usize);
+        let shared_bytes = fixed + weight_stages * stage;
+        (weight_stages > 0).then_some(Plan { shared_bytes, block_rows, weight_stages, ..plan })
+    }
+}
+
+/// Whether cuBLAS takes these tokens, rows and columns in FP8, and gains more than copying the weight
+/// out of its tiles costs.
+#[cfg(any(fp8_products, test))]
+pub fn suits_fp8([tokens, rows, columns]: [usize; 3], card: &Card) -> bool {
+    let regular = rows.is_multiple_of(TILE_ROWS) && columns.is_multiple_of(abi::FP8_BLOCK as usize);
+    card.has_wgmma() && regular && tokens >= MIN_FP8_TOKENS
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::abi::encoding::Number;
+    use crate::lowbit::Format;
+    use crate::weight::formats::{ggml, ggml_iq};
+
+    /// Each one's compute capability, multiprocessors and KiB of shared memory for a block.
+    const CARDS: [(u32, usize, usize); 8] = [
+        (75, 40, 64),
+        (80, 108, 163),
+        (86, 82, 99),
+        (86, 16, 99),
+        (89, 128, 99),
+        (90, 132, 227),
+        (100, 148, 227),
+        (120, 170, 99),
+    ];
+    const SHAPES: [[usize; 2]; 8] = [
+        [1, 64],
+        [576, 1536],
+        [1024, 4096],
+        [4096, 4096],
+        [14336, 4096],
+        [4096, 14336],
+        [2880, 2880],
+        [262_144, 3840],
+    ];
+
+    fn card((arch, multiprocessors, kib): (u32, usize, usize)) -> Card {
+        Card { built_for: arch, arch, multiprocessors, max_shared_bytes: kib << 10 }
+    }
+
+    /// The smallest and largest blocks, and the largest codebook.
+    fn products(tokens: usize) -> impl Iterator<Item = Product> {
+        let formats = [
+            Format::Q1_0.blocks(),
+            Format::Q2_0.blocks(),
+            ggml::Q4_K,
+            ggml::Q6_K,
+            ggml::Q8_K,
+            ggml_iq::IQ1_M,
+        ];
+        let widest = Encoding::new(Codes::Int8, 32, Number::F32).with_offset(Number::Zero);
+        let encodings =
+            formats.map(|format| Some(format.encoding)).into_iter().chain([Some(widest), None]);
+        encodings.flat_map(move |encoding| {
+            let both = move |[rows, columns]: [usize; 2]| {
+                [1, 2].map(|matrices| Product {
+                    tokens,
+                    rows,
+                    columns,
+                    matrices,
+                    encoding,
+                    half: true,
+                    normed: true,
+                })
+            };
+            SHAPES.into_iter().flat_map(both)
+        })
+    }
+
+    #[test]
+    fn every_plan_fits_its_card() {
+        for (card, tokens) in CARDS
+            .map(card)
+            .into_iter()
+            .flat_map(|card| [1, 2, 9, 17, 33, 65, 256, 1024].map(|n| (card, n)))
+        {
+            for product in products(tokens) {
+                let Some(plan) = choose(&product, &card) else { continue };
+                let context = format!("{plan:?} for {product:?} on {card:?}");
+                let Some(encoding) = product.encoding.filter(|_| plan.kernel != Kernel::General)
+                else {
+                    assert!(plan.shared_bytes <= card.max_shared_bytes, "{context}");
+                    continue;
+                };
+                let bit_step =
+                    tokens == 1 && matches!(encoding.codes, Codes::Binary | Codes::Ternary);
+                let declared = if bit_step { 16 * plan.threads + 128 } else { DECLARED_BYTES };
+                assert!(
+                    declared + plan.shared_bytes
+                        <= card.shared_bytes_each(plan.resident.unwrap_or(1)),
+                    "{context}"
+                );
+                let most_warps = if plan.block_tokens == abi::NARROW_BATCH as usize {
+                    abi::MAX_NARROW_WARPS
+                } else {
+                    16
+                };
+                assert!(
+                    plan.threads <= 32 * most_warps as usize
+                        && (1..=8).contains(&plan.weight_stages),
+                    "{context}"
+                );
+                assert!(
+                    plan.splits * plan.teams <= product.columns.div_ceil(BLOCK_COLUMNS),
+                    "{context}"
+                );
+                assert!(card.has_clusters() || plan.splits == 1 || plan.teams == 1, "{context}");
+                let row_blocks =
+                    plan.blocks / plan.splits / tokens.div_ceil(plan.block_tokens.max(1));
+                let short = if plan.tall_blocks > 0 { row_blocks - plan.tall_blocks } else { 0 };
+                let outputs = row_blocks * plan.block_rows - short * abi::WARPGROUP_ROWS as usize;
+                assert!(plan.block_rows.is_multiple_of(product.matrices * TILE_ROWS), "{context}");
+                assert!(outputs >= product.matrices * product.rows, "{context}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_decode_step_never_unpacks_a_weight() {
+        for (card, tokens) in
+            CARDS.map(card).into_iter().flat_map(|card| [1, 2, 16, 32].map(|n| (card, n)))
+        {
+            let wanted = match (card.arch, tokens) {
+                (75, _) => Kernel::General,
+                (_, 1) => Kernel::Vector,
+                _ => Kernel::Batch,
+            };
+            for product in products(tokens).filter(|product| product.encoding.is_some()) {
+                assert_eq!(
+                    choose(&product, &card).map(|plan| plan.kernel),
+                    Some(wanted),
+                    "{product:?} on {card:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn only_many_tokens_on_hopper_take_fp8() {
+        let takes = |sizes| CARDS.map(card).iter().filter(|card| suits_fp8(sizes, card)).count();
+        assert_eq!(
+            [[512, 4096, 4096], [511, 4096, 4096], [512, 4100, 4096], [512, 4096, 4160]].map(takes),
+            [1, 0, 0, 0]
+        );
+    }
+}
