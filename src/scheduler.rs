@@ -26,7 +26,7 @@
 
 use crate::cache::{CacheError, PagedKvCache, SeqId};
 use smallvec::SmallVec;
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
 type Result<T> = std::result::Result<T, CacheError>;
 
@@ -110,6 +110,8 @@ struct Running {
     seq: SeqId,
     /// The tokens after the request's. In line, as each visit to those misses the processor's cache.
     recent: SmallVec<[u32; 16]>,
+    /// The next plan closes the gap, so that removing a request moves no other.
+    removed: bool,
 }
 
 impl Running {
@@ -137,8 +139,12 @@ pub struct Scheduler {
     max_sequences: usize,
     prefix_reuse: bool,
     /// Both are in order of age, and every running request is older than every waiting one.
-    running: VecDeque<Running>,
-    waiting: VecDeque<(RequestId, Request)>,
+    running: Vec<Running>,
+    waiting: BTreeMap<RequestId, Request>,
+    /// How many of `running` have been removed.
+    removed: usize,
+    /// The request that last found no room, and the free blocks that it needed.
+    blocked: Option<(RequestId, usize)>,
     /// The place in `running` of the latest search. Callers go through a plan's entries in order.
     last_found: usize,
     submitted: u64,
@@ -156,6 +162,8 @@ impl Scheduler {
             prefix_reuse: true,
             running,
             waiting,
+            removed: 0,
+            blocked: None,
             last_found: 0,
             submitted: 0,
             stats,
@@ -189,7 +197,7 @@ impl Scheduler {
             return Err(CacheError::OutOfBlocks { needed, free });
         }
         self.submitted += 1;
-        self.waiting.push_back((RequestId(self.submitted), request));
+        self.waiting.insert(RequestId(self.submitted), request);
         Ok(RequestId(self.submitted))
     }
 
@@ -199,6 +207,9 @@ impl Scheduler {
     /// This fails with [`CacheError::OutOfBlocks`] if other users of the cache leave no room at all.
     pub fn plan(&mut self, cache: &mut PagedKvCache) -> Result<Plan> {
         let (mut plan, mut promised, preemptions) = (Plan::default(), 0, self.stats.preemptions);
+        if std::mem::take(&mut self.removed) > 0 {
+            self.running.retain(|running| !running.removed);
+        }
         let mut index = 0;
         while plan.tokens.len() < self.max_batch_tokens {
             // After a preemption, whoever was let in would be the next to go.
@@ -225,7 +236,11 @@ impl Scheduler {
             plan.tokens.extend((sequence.len..sequence.len + tokens).map(|at| running.token(at)));
             (promised, index) = (promised + needed, index + 1);
         }
-        match self.waiting.front().filter(|_| plan.entries.is_empty()) {
+        // A prefill may add to the blocked request's prefix.
+        if plan.tokens.len() > plan.entries.len() {
+            self.blocked = None;
+        }
+        match self.waiting.first_key_value().filter(|_| plan.entries.is_empty()) {
             Some((_, request)) => {
                 let needed = request.tokens.len().div_ceil(cache.block_size());
                 Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
@@ -236,36 +251,41 @@ impl Scheduler {
 
     /// Starts the oldest waiting request, if there is room for all the tokens that it has.
     fn admit(&mut self, cache: &mut PagedKvCache, promised: usize) -> Result<bool> {
-        let Some((_, request)) =
-            self.waiting.front().filter(|_| self.running.len() < self.max_sequences)
+        let Some(oldest) =
+            self.waiting.first_entry().filter(|_| self.running.len() < self.max_sequences)
         else {
             return Ok(false);
         };
+        let (id, request, free) = (*oldest.key(), oldest.get(), cache.usage().free_blocks);
+        // Looking up a long prefix costs more than planning a whole step.
+        let still_blocked =
+            self.blocked.is_some_and(|(of, needed)| of == id && promised + needed > free);
+        if still_blocked && !self.running.is_empty() {
+            return Ok(false);
+        }
         let (seq, held) = match self.prefix_reuse {
             true => cache.add_sequence_with_prefix(&request.tokens, &request.salt),
             false => (cache.add_sequence(), 0),
         };
-        if promised + (request.tokens.len() - held).div_ceil(cache.block_size())
-            > cache.usage().free_blocks
-        {
+        let reclaimed = free - cache.usage().free_blocks;
+        let needed = reclaimed + (request.tokens.len() - held).div_ceil(cache.block_size());
+        if promised + needed > free {
+            self.blocked = Some((id, needed));
             return cache.free(seq).map(|()| false);
         }
+        self.blocked = None;
         self.stats.prefix_hit_tokens += held;
-        self.running.extend(self.waiting.pop_front().map(|(id, request)| Running {
-            id,
-            request,
-            seq,
-            recent: SmallVec::new(),
-        }));
+        let (request, recent) = (oldest.remove(), SmallVec::new());
+        self.running.push(Running { id, request, seq, recent, removed: false });
         Ok(true)
     }
 
     fn preempt_youngest(&mut self, cache: &mut PagedKvCache) -> Result<()> {
-        let Some(Running { id, mut request, seq, recent }) = self.running.pop_back() else {
+        let Some(Running { id, mut request, seq, recent, .. }) = self.running.pop() else {
             return Ok(());
         };
         request.tokens.extend(recent);
-        self.waiting.push_front((id, request));
+        self.waiting.insert(id, request);
         self.stats.preemptions += 1;
         cache.free(seq)
     }
@@ -276,7 +296,7 @@ impl Scheduler {
         let nearby = [self.last_found + 1, self.last_found].into_iter().find(is_at);
         self.last_found =
             nearby.or_else(|| self.running.binary_search_by_key(&id, |running| running.id).ok())?;
-        Some(self.last_found)
+        Some(self.last_found).filter(|&index| !self.running[index].removed)
     }
 
     /// Gives a request the token that was sampled for it. Returns whether that was the last that it
@@ -298,17 +318,18 @@ impl Scheduler {
     /// Ends a request, because it reached an end token or was cancelled. Returns whether it was there.
     pub fn remove(&mut self, cache: &mut PagedKvCache, id: RequestId) -> Result<bool> {
         if let Some(index) = self.find_running(id) {
-            cache.free(self.running[index].seq)?;
-            self.running.remove(index);
+            let running = &mut self.running[index];
+            cache.free(running.seq)?;
+            (running.removed, running.request.tokens) = (true, Vec::new());
+            self.removed += 1;
             return Ok(true);
         }
-        let index = self.waiting.binary_search_by_key(&id, |(id, _)| *id);
-        Ok(index.is_ok_and(|index| self.waiting.remove(index).is_some()))
+        Ok(self.waiting.remove(&id).is_some())
     }
 
     /// Whether no request is running or waiting.
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+        self.running.len() == self.removed && self.waiting.is_empty()
     }
 
     /// Prefix hits and preemptions so far.

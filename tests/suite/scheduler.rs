@@ -80,6 +80,39 @@ fn a_long_answer_is_planned_again_from_wherever_the_cache_is_cut() -> Result<()>
 }
 
 #[test]
+fn a_blocked_request_starts_as_soon_as_its_prefix_or_its_room_is_there() -> Result<()> {
+    let (mut scheduler, mut cache) = (Scheduler::new(64), pool(7)?);
+    let mut submit = |token, count| scheduler.submit(&cache, Request::new(vec![token; 17], count));
+    let (first, twin, other) = (submit(1, 3)?, submit(1, 2)?, submit(2, 1)?);
+    for want in [
+        vec![(first, 17)],
+        vec![(first, 1), (twin, 1)],
+        vec![(first, 1), (twin, 1)],
+        vec![(other, 17)],
+    ] {
+        assert_eq!(step(&mut scheduler, &mut cache)?, want);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_removed_request_is_gone_at_once_and_leaves_its_place() -> Result<()> {
+    let (mut scheduler, mut cache) = (Scheduler::new(64).max_sequences(2), pool(9)?);
+    let mut submit = |token| scheduler.submit(&cache, Request::new(vec![token], 9));
+    let ids = [submit(1)?, submit(2)?, submit(3)?, submit(4)?];
+    step(&mut scheduler, &mut cache)?;
+    for id in [ids[0], ids[2]] {
+        assert!(scheduler.remove(&mut cache, id)? && !scheduler.remove(&mut cache, id)?);
+        assert_error(scheduler.append(&mut cache, id, 0), &["not running"]);
+    }
+    assert_eq!(step(&mut scheduler, &mut cache)?, [(ids[1], 1), (ids[3], 1)]);
+    assert!(scheduler.remove(&mut cache, ids[3])? && !scheduler.is_idle());
+    assert!(scheduler.remove(&mut cache, ids[1])? && scheduler.is_idle());
+    assert_eq!(cache.usage().free_blocks, 9);
+    Ok(())
+}
+
+#[test]
 fn salts_keep_prefixes_apart() -> Result<()> {
     let (mut scheduler, mut cache) = (Scheduler::new(64), pool(20)?);
     for (salt, computed) in [("a", 9), ("b", 9), ("a", 1)] {
