@@ -4,30 +4,51 @@ use crate::inputs::Inputs;
 use crate::spec::sample::{SampleCall, Sampling};
 use candle_core::{CpuStorage, Result};
 use rayon::prelude::*;
+use std::cmp::Ordering;
+
+fn mass(tokens: &[usize], weights: &[f32]) -> f64 {
+    tokens.iter().map(|&token| f64::from(weights[token])).sum()
+}
+
+/// The first token, in this order, by which the weights add up to `share` of them all. It halves the
+/// candidates by selection, so it takes linear time where sorting them would not.
+fn reaching(
+    mut tokens: &mut [usize],
+    weights: &[f32],
+    share: f64,
+    order: impl Fn(&usize, &usize) -> Ordering,
+) -> usize {
+    let mut left = share * mass(tokens, weights);
+    while tokens.len() > 1 {
+        let middle = tokens.len() / 2;
+        tokens.select_nth_unstable_by(middle, &order);
+        let (first, second) = tokens.split_at_mut(middle);
+        let after_first = left - mass(first, weights);
+        (tokens, left) = if after_first > 0. { (second, after_first) } else { (first, left) };
+    }
+    tokens[0]
+}
 
 /// `weights` are the tempered probabilities, not normalised.
 fn draw(logits: &[f32], weights: &[f32], settings: &Sampling) -> usize {
     let mut kept: Vec<usize> = (0..logits.len()).filter(|&token| weights[token] > 0.).collect();
-    let likelier = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]);
-    // The first token by which the weights add up to `share` of them all.
-    let reaching = |tokens: &[usize], share: f64| {
-        let mut left = share * tokens.iter().map(|&token| f64::from(weights[token])).sum::<f64>();
-        let mut rest = tokens.iter().skip_while(|&&token| {
-            left -= f64::from(weights[token]);
-            left > 0.
-        });
-        *rest.next().unwrap_or(&tokens[tokens.len() - 1])
-    };
+    let likelier = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
+    let share = (f64::from(settings.random_bits()) + 0.5) / 2f64.powi(32);
     if settings.top_k < kept.len() {
         let last = *kept.clone().select_nth_unstable_by(settings.top_k - 1, likelier).1;
         kept.retain(|&token| logits[token] >= logits[last]);
     }
     if settings.top_p < 1. {
-        kept.sort_by(likelier);
-        let last = reaching(&kept, settings.top_p.into());
+        let last = reaching(&mut kept, weights, settings.top_p.into(), likelier);
         kept.retain(|&token| logits[token] >= logits[last]);
+        return reaching(&mut kept, weights, share, likelier);
     }
-    reaching(&kept, (f64::from(settings.random_bits()) + 0.5) / 2f64.powi(32))
+    let mut left = share * mass(&kept, weights);
+    let reached = kept.iter().find(|&&token| {
+        left -= f64::from(weights[token]);
+        left <= 0.
+    });
+    *reached.unwrap_or(&kept[kept.len() - 1])
 }
 
 #[inline(always)]
@@ -56,4 +77,26 @@ pub fn sample(call: &SampleCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
         )
     };
     Ok(CpuStorage::U32(call.settings.par_iter().enumerate().flat_map_iter(row).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selecting_finds_what_sorting_would() {
+        for len in [1, 2, 3, 100, 1001] {
+            // Whole numbers, so that every sum is exact, and with many ties.
+            let weights: Vec<f32> = (0..len).map(|i| (i * 7919 % 37 + 1) as f32).collect();
+            let order = |a: &usize, b: &usize| weights[*b].total_cmp(&weights[*a]).then(a.cmp(b));
+            let mut sorted: Vec<usize> = (0..len).collect();
+            sorted.sort_by(order);
+            for share in (0..=64).map(|n| f64::from(n) / 64.) {
+                let enough =
+                    |&n: &usize| mass(&sorted[..=n], &weights) >= share * mass(&sorted, &weights);
+                let got = reaching(&mut Vec::from_iter(0..len), &weights, share, order);
+                assert_eq!(Some(got), (0..len).find(enough).map(|n| sorted[n]), "{share} of {len}");
+            }
+        }
+    }
 }
