@@ -1,6 +1,7 @@
 //! Tokens and log-probabilities against those of `transformers`.
 
 use super::*;
+use anyhow::Context;
 
 const FOLDERS: [&str; 4] = ["tiny-llama3", "tiny-mistral-window", "tiny-qwen2", "tiny-qwen3-yarn"];
 const GGUFS: [&str; 6] =
@@ -18,39 +19,56 @@ const QUANTIZED: [&str; 8] = [
 const EXACT: f64 = 0.005;
 const ROUNDED: f64 = 0.25;
 
-/// Returns the program's stderr. A different token passes only at a near tie, and ends that prompt.
+/// Checks every step, and returns the program's stderr. A different token passes only at a near tie,
+/// and the prompt then runs again, with the expected tokens up to there.
 fn check(command: &mut Command, golden: &str, tolerance: f64) -> Result<String> {
-    let wanted = json_lines(&std::fs::read_to_string(golden)?)?;
-    let numbers =
-        |row: &Value, key: &str| serde_json::from_value::<Vec<f64>>(row[key].clone()).unwrap();
+    let (mut wanted, mut logs) = (json_lines(&std::fs::read_to_string(golden)?)?, Vec::new());
+    let prompts = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
     let steps = wanted.iter().map(|row| numbers(row, "tokens").len()).max().unwrap().to_string();
-    let (stdout, stderr) =
-        run(command.args(["--prompts", golden, "--max-tokens", &steps, "--json"]))?;
-    let rows = json_lines(&stdout)?;
-    ensure!(rows.len() == wanted.len());
-    for (got, want) in rows.iter().zip(&wanted) {
-        ensure!(got["prompt_tokens"] == want["prompt_tokens"], "{command:?} tokenized differently");
-        let errors = numbers(got, "logprobs")
-            .into_iter()
-            .zip(numbers(want, "logprobs"))
-            .map(|(a, b)| (a - b).abs());
-        let diverged =
-            (0..numbers(want, "tokens").len()).find(|&i| got["tokens"][i] != want["tokens"][i]);
-        for (i, error) in errors.enumerate().take(diverged.map_or(usize::MAX, |i| i + 1)) {
-            let near_tie = numbers(want, "margins")[i] <= 2. * tolerance && error <= 3. * tolerance;
-            ensure!(
-                if diverged == Some(i) { near_tie } else { error <= tolerance },
-                "{command:?}: step {i} of {got}"
-            );
-        }
-        let same = got["tokens"] == want["tokens"]
-            && (want["text"].is_null() || got["text"] == want["text"]);
-        ensure!(
-            same || diverged.is_some_and(|i| !got["tokens"][i].is_null()),
-            "{command:?}: {got}"
-        );
+    command.arg("--prompts").arg(prompts.path()).args(["--max-tokens", &steps, "--json"]);
+    while !wanted.is_empty() {
+        std::fs::write(&prompts, wanted.iter().map(|row| format!("{row}\n")).collect::<String>())?;
+        let (stdout, stderr) = run(command)?;
+        let rows = json_lines(&stdout)?;
+        ensure!(rows.len() == wanted.len());
+        let rest = rows.iter().zip(&wanted).map(|(got, want)| check_row(got, want, tolerance));
+        let rest = rest.collect::<Result<Vec<_>>>().with_context(|| format!("{command:?}"))?;
+        wanted = rest.into_iter().flatten().collect();
+        logs.push(stderr);
     }
-    Ok(stderr)
+    Ok(logs.swap_remove(0))
+}
+
+fn numbers(row: &Value, key: &str) -> Vec<f64> {
+    serde_json::from_value(row[key].clone()).unwrap()
+}
+
+/// Returns what is still to be checked after a different token.
+fn check_row(got: &Value, want: &Value, tolerance: f64) -> Result<Option<Value>> {
+    ensure!(got["prompt_tokens"] == want["prompt_tokens"], "tokenized differently: {got}");
+    let (logprobs, margins) = (numbers(want, "logprobs"), numbers(want, "margins"));
+    for (i, logprob) in logprobs.iter().enumerate() {
+        let error = (got["logprobs"][i].as_f64().with_context(|| format!("{got} ends early"))?
+            - logprob)
+            .abs();
+        if got["tokens"][i] == want["tokens"][i] {
+            ensure!(error <= tolerance, "step {i} of {got}");
+            continue;
+        }
+        ensure!(margins[i] <= 2. * tolerance && error <= 3. * tolerance, "step {i} of {got}");
+        let list = |key: &str| want[key].as_array().unwrap();
+        let prompt = [&list("prompt_tokens")[..], &list("tokens")[..=i]].concat();
+        let [tokens, logprobs, margins] =
+            ["tokens", "logprobs", "margins"].map(|key| &list(key)[i + 1..]);
+        let rest = serde_json::json!({
+            "prompt_tokens": prompt, "tokens": tokens, "logprobs": logprobs, "margins": margins, "resumed": true,
+        });
+        return Ok((!tokens.is_empty()).then_some(rest));
+    }
+    // A resumed prompt has the budget to go on past the expected tokens.
+    ensure!(want["resumed"] == true || got["tokens"] == want["tokens"], "{got} goes on");
+    ensure!(want["text"].is_null() || got["text"] == want["text"], "{got}");
+    Ok(None)
 }
 
 fn on(device: &Device, model: &str, dtype: &str, flags: &[&str]) -> Command {
