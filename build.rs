@@ -182,7 +182,7 @@ mod kernels {
                 .find(|path| path.is_file())
                 .context(
                     "the `cuda` feature needs nvcc. Install the CUDA toolkit, then put its bin \
-                     folder on PATH or set CUDA_HOME to it",
+                     folder on PATH",
                 )?;
             let beside_nvcc = nvcc.ancestors().nth(2).into_iter().flat_map(|prefix| {
                 [prefix.into(), prefix.join(format!("targets/{}-linux", env::consts::ARCH))]
@@ -213,7 +213,7 @@ mod kernels {
                      89 for an RTX 40, 90 for an H100",
                 )?,
             };
-            // Of several GPUs, the oldest: its code runs on the others too.
+            // Of several GPUs, the oldest. Before sm_90, its code runs on the others too.
             let parse =
                 |line: &str| line.trim().trim_end_matches('a').replace('.', "").parse().ok();
             let Some(arch) = text.lines().map(parse).min().flatten() else {

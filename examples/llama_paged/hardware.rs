@@ -69,7 +69,7 @@ pub fn advice(message: &str) -> Option<&'static str> {
         "DriverError(CUDA_ERROR_INVALID_PTX",
         "DriverError(CUDA_ERROR_NO_BINARY_FOR_GPU",
     ]) {
-        Some("This build is for a newer GPU. Set CUDA_COMPUTE_CAP to this one's, and build again.")
+        Some("This build is for another GPU. Set CUDA_COMPUTE_CAP to this one's, and build again.")
     } else {
         None
     }

@@ -26,7 +26,7 @@ pub struct Sequence {
     pub blocks: Vec<u32>,
     /// Committed tokens.
     pub len: usize,
-    /// Of its leading tokens. A step that doesn't give them ends the record.
+    /// The token ids that prefix reuse matches on. Recording stops at the first step without ids.
     history: Option<History>,
     /// Set while its last block is known to be unshared and not on offer. That spares a decode step
     /// two cache misses for each sequence.

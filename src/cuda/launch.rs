@@ -131,13 +131,13 @@ impl Grid {
         self.shared(self.shared_bytes.max(gpu.share_of_shared(kernel, blocks)))
     }
 
-    /// The grid of a kernel for one token. Such kernels follow each other within microseconds, two
-    /// to a multiprocessor, so that one loads while the other works.
+    /// The grid of a GEMV. With programmatic dependent launch (PDL), two consecutive ones share each
+    /// multiprocessor: the later prefetches its weights while the earlier computes.
     ///
-    /// Each has a block on every multiprocessor, and all blocks are of one size. So a new block fits
-    /// just where one from the launch before last has ended. Otherwise some multiprocessors get two
-    /// blocks of one launch, in that and in every later launch, and all the others wait for them.
-    /// For the same reason it starts early only behind another like it.
+    /// That needs one block of each launch on each multiprocessor. So the grid is a multiple of their
+    /// number, and every block asks for half of the shared memory. If two blocks of one launch landed
+    /// together they would take twice as long, and the imbalance would pass on to later launches. For
+    /// the same reason, PDL is on only behind another GEMV.
     pub fn paired(self, gpu: &Gpu, kernel: &Kernel) -> Self {
         let blocks = self.blocks.next_multiple_of(gpu.multiprocessors);
         Self { blocks, paired: true, ..self.at_most(2, gpu, kernel) }

@@ -130,41 +130,17 @@ impl Gpu {
             true => Ptx::from_binary(image.cubin.to_vec()),
             false => Ptx::from_src(image.ptx),
         };
-        let module = self.context.load_module(code).map_err(|e| explain(e, self.arch))?;
+        let module = self.context.load_module(code).map_err(|e| explain(e, self))?;
         modules.insert(name, module.clone());
         Ok(module)
     }
 }
 
-/// Says what to do about a module that would not load.
-fn explain(error: DriverError, card_arch: u32) -> Error {
+fn explain(error: DriverError, card: &Card) -> Error {
+    let code = format!("{:?}", error.0);
     let advice = match error.0 {
-        _ if card_arch < ARCH => format!(
-            "they were built for sm_{ARCH} and this GPU is sm_{card_arch}. Build again with \
-             CUDA_COMPUTE_CAP={card_arch}"
-        ),
-        CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUresult::CUDA_ERROR_INVALID_IMAGE => {
-            "the driver is older than the CUDA toolkit that built them. Update the driver, or \
-             build with a toolkit no newer than the version that nvidia-smi shows"
-                .into()
-        }
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => super::launch::OUT_OF_MEMORY.into(),
-        _ => "the driver refused them".into(),
+        _ => card.loading_advice(&code),
     };
-    Error::Msg(format!("cannot load candle-fused's kernels ({:?}): {advice}", error.0))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn load_failures_say_what_to_do() {
-        let message = |code, card| explain(DriverError(code), card).to_string();
-        assert!(
-            message(CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION, ARCH)
-                .contains("Update the driver")
-        );
-        assert!(message(CUresult::CUDA_ERROR_INVALID_PTX, 70).contains("CUDA_COMPUTE_CAP=70"));
-    }
+    Error::Msg(format!("cannot load candle-fused's kernels ({code}): {advice}"))
 }

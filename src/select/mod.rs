@@ -38,4 +38,47 @@ impl Card {
         (self.max_shared_bytes + RESERVED_SHARED_BYTES) / blocks / 1024 * 1024
             - RESERVED_SHARED_BYTES
     }
+
+    /// What to do if the driver refuses a module with the error of this name.
+    pub fn loading_advice(&self, error: &str) -> String {
+        let Self { built_for, arch, .. } = *self;
+        match error {
+            "CUDA_ERROR_UNSUPPORTED_PTX_VERSION" | "CUDA_ERROR_INVALID_IMAGE"
+                if !self.needs_own_build() =>
+            {
+                "the driver is older than the CUDA toolkit that built them. Update the driver, or \
+                 build with a toolkit no newer than the version that nvidia-smi shows"
+                    .into()
+            }
+            _ if arch != built_for => format!(
+                "they were built for sm_{built_for} and this GPU is sm_{arch}. Build again with \
+                 CUDA_COMPUTE_CAP={arch}"
+            ),
+            _ => "the driver refused them".into(),
+        }
+    }
+
+    /// From sm_90 on, candle's kernels and some of ours run on no other architecture.
+    fn needs_own_build(&self) -> bool {
+        self.arch < self.built_for || self.built_for >= 90 && self.arch != self.built_for
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn load_failures_say_what_to_do() {
+        for (built_for, arch, error, advice) in [
+            (90, 90, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "Update the driver"),
+            (80, 120, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "Update the driver"),
+            (90, 86, "CUDA_ERROR_INVALID_PTX", "CUDA_COMPUTE_CAP=86"),
+            (90, 120, "CUDA_ERROR_INVALID_IMAGE", "CUDA_COMPUTE_CAP=120"),
+            (89, 89, "CUDA_ERROR_UNKNOWN", "refused"),
+        ] {
+            let card = Card { built_for, arch, multiprocessors: 1, max_shared_bytes: 1 };
+            assert!(card.loading_advice(error).contains(advice), "{error} on {card:?}");
+        }
+    }
 }

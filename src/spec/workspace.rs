@@ -15,7 +15,8 @@ use std::cell::{OnceCell, RefCell};
 pub struct Workspace {
     /// Oldest and smallest first.
     buffers: RefCell<Vec<Tensor>>,
-    /// Zeros, which every kernel that counts in them leaves as zeros.
+    /// Split-KV attention counts a row's finished blocks here, and the last one merges their results.
+    /// It resets the counter, so these are zero between launches.
     counters: OnceCell<Tensor>,
 }
 
@@ -31,7 +32,7 @@ impl Workspace {
         buffers.iter().chain(self.counters.get()).map(|buffer| 4 * buffer.elem_count()).sum()
     }
 
-    /// `make` is asked for them until it gives them.
+    /// `make` allocates them at first use. If it can't yet, it is called again the next time.
     #[cfg(feature = "cuda")]
     pub(crate) fn counters(
         &self,
