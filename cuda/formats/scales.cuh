@@ -194,7 +194,9 @@ DEVICE void decode_floats(float2 (&weights)[2][8], const Codes &codes,
     const float scale = of_row(own.scale[k]);
     const float zero = Codes::OFFSETS && EXACT ? of_row(own.zero[k]) : 0.f;
     const float offset = Codes::OFFSETS ? of_row(own.offset[k]) : -0.f;
-    UNROLL for (int i = k * Codes::GROUP / 8; i < (k + 1) * Codes::GROUP / 8; ++i) {
+    // With bounds that depend on k, this isn't always unrolled, and `weights` goes to local memory.
+    UNROLL for (int within = 0; within < Codes::GROUP / 8; ++within) {
+      const int i = k * Codes::GROUP / 8 + within;
       const float2 values = unpack_pair<f16>(codes.template pair<f16>(i / 2 + 4 * half, i % 2));
       weights[half][i] = {fmaf(scale, values.x - zero, offset),
                           fmaf(scale, values.y - zero, offset)};
