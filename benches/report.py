@@ -132,6 +132,15 @@ def loading_table(cases: Results) -> str:
     return table(["File", "Ours, s", "llama.cpp, s"], rows)
 
 
+def cpu_rows_to_show(cases: Results) -> Results:
+    """Models run in f32 there, so other dtypes are shown only where we lose."""
+    return {
+        name: by
+        for name, by in cases.items()
+        if name.endswith("f32") or any(peer.us < by[OURS].us for peer in by.values())
+    }
+
+
 def ceiling_table(results: Results) -> str:
     found = ((name, by["ceiling"]) for name, by in results.items() if "ceiling" in by)
     return table(["Ceiling", "Rate"], ([name, f"{number(t.rate)} {t.unit}"] for name, t in found))
@@ -193,7 +202,7 @@ def main() -> None:
         "cpu linear": time_table(group(cpu, "linear ")),
         "cpu models": model_table(group(cpu, "model ")),
         "scheduling": scheduling_table(group(cpu, "scheduling ")),
-        "cpu rows": time_table(group(cpu, "row ")),
+        "cpu rows": time_table(cpu_rows_to_show(group(cpu, "row "))),
     }
     page = DOCS / "benchmarks.md"
     pattern = re.compile(r"(<!-- (.*) -->\n)((?:\|.*\n)*)")
