@@ -6,8 +6,9 @@ at a time. `compare` scores them in f32 on the file's dequantised weights, which
 
 import argparse
 import json
-import subprocess
 from pathlib import Path
+
+from models import output
 
 QUESTIONS = [
     "Explain why the sky is blue.",
@@ -22,19 +23,13 @@ QUESTIONS = [
 TOKENS = 128
 
 
-def output(command: list[object], given: str = "") -> list[str]:
-    words = [str(word) for word in command]
-    run = subprocess.run(words, input=given, stdout=subprocess.PIPE, encoding="utf-8", check=True)
-    return run.stdout.strip().split("\n")
-
-
 def generate(args: argparse.Namespace) -> None:
     ours = [args.llama_paged, "--model", args.file, "--dtype", args.dtype, "--max-tokens", TOKENS]
     # Each alone, so that both programs decode one token at a time.
-    rows = [json.loads(output([*ours, "--json", "--prompt", text])[0]) for text in QUESTIONS]
+    rows = [json.loads(output(*ours, "--json", "--prompt", text)[0]) for text in QUESTIONS]
     lines = ([len(row["prompt_tokens"]), *row["prompt_tokens"], *row["tokens"]] for row in rows)
     given = "".join(" ".join(map(str, line)) + "\n" for line in lines)
-    for row, scores in zip(rows, output([args.llama_cpp, args.file, "-"], given), strict=True):
+    for row, scores in zip(rows, output(args.llama_cpp, args.file, "-", given=given), strict=True):
         print(json.dumps(row | {"llama.cpp": [float(score) for score in scores.split()]}))
 
 

@@ -33,9 +33,10 @@ LOADED = ["Llama-3.1-8B", "Llama-3.1-8B Q4_K_M"]
 Row = dict[str, object]
 
 
-def output(*command: object) -> list[str]:
+def output(*command: object, given: str = "") -> list[str]:
     words = [str(word) for word in command]
-    return subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    run = subprocess.run(words, input=given, stdout=subprocess.PIPE, encoding="utf-8", check=True)
+    return run.stdout.strip().split("\n")
 
 
 def time_jobs(args: argparse.Namespace, path: Path, jobs: Sequence[str]) -> Iterator[Row]:

@@ -54,16 +54,14 @@ DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// The whole warp calls these, with the same arguments (sm_90). A branch to one lane would stop the
-// compiler from keeping the caller's counters in uniform registers.
-#define IN_ONE_LANE(INSTRUCTIONS)                                                                  \
-  "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n" INSTRUCTIONS "\n}"
-
-// Has the copy engine bring a multiple of 16 bytes, and arrives at `landed` expecting them.
+// Has the copy engine bring a multiple of 16 bytes, and arrives at `landed` expecting them (sm_90).
+// The whole warp calls this, with the same arguments. A branch to one lane would stop the compiler
+// from keeping the caller's counters in uniform registers.
 DEVICE void copy_bytes_async(uint32_t to, Address from, uint32_t bytes, Barrier &landed) {
-  asm volatile(IN_ONE_LANE("@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
-                           "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                           "[%0], [%1], %2, [%3];")::"r"(to),
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+               "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+               "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];\n}" ::"r"(to),
                "l"(from), "r"(bytes), "r"(shared_address(&landed))
                : "memory");
 }

@@ -1,9 +1,9 @@
 // A packed linear layer for a few tokens, in f32 arithmetic on any GPU.
 //
 // Contract: as product.cu, with x in f32 and its rows 8-byte aligned, an even number of columns,
-// and the result in any dtype. Weights are not rounded. Tiling: a block has a tile of 16 rows and
-// up to GENERAL_TOKENS tokens; gated, half of its warps take up's tile. Warps take turns at blocks
-// of columns, and add up at the end.
+// and the result in any dtype. Weights are not rounded.
+// Tiling: a block has a tile of 16 rows and up to GENERAL_TOKENS tokens; gated, half of its warps
+// take up's tile. Warps take turns at blocks of columns, and add up at the end.
 #include "common/reduce.cuh"
 #include "formats/scales.cuh"
 #include "linear/epilogue.cuh"

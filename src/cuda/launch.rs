@@ -131,13 +131,14 @@ impl Grid {
         self.shared(self.shared_bytes.max(gpu.share_of_shared(kernel, blocks)))
     }
 
-    /// The grid of a GEMV. With programmatic dependent launch (PDL), two consecutive ones share each
-    /// multiprocessor: the later prefetches its weights while the earlier computes.
+    /// The grid of a kernel for one token: a GEMV, or one sequence's attention. With programmatic
+    /// dependent launch (PDL), two consecutive ones share each multiprocessor: the later prefetches
+    /// while the earlier computes.
     ///
     /// That needs one block of each launch on each multiprocessor. So the grid is a multiple of their
     /// number, and every block asks for half of the shared memory. If two blocks of one launch landed
     /// together they would take twice as long, and the imbalance would pass on to later launches. For
-    /// the same reason, PDL is on only behind another GEMV.
+    /// the same reason, PDL is on only behind another such kernel.
     pub fn paired(self, gpu: &Gpu, kernel: &Kernel) -> Self {
         let blocks = self.blocks.next_multiple_of(gpu.multiprocessors);
         Self { blocks, paired: true, ..self.at_most(2, gpu, kernel) }

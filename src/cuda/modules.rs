@@ -1,7 +1,7 @@
 //! The compiled kernels, and their loading onto a GPU.
 //!
-//! What is loaded is kept for the life of the process. It is the library's only process-wide state,
-//! and it is code: nothing in it changes once it is there.
+//! What is loaded is kept for the life of the process. That and a cuBLASLt handle are the library's
+//! only process-wide state, and neither changes once it is there.
 
 use crate::select::Card;
 use candle_core::cuda::WrapErr;

@@ -1,6 +1,6 @@
 //! Many tokens times an FP8 weight whose checkpoint asks for FP8 activations, on cuBLAS.
 
-use super::{aligned, stride};
+use super::{a_thread_each, aligned, stride};
 use crate::abi::MAP_THREADS;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
 use crate::abi::linear::{FP8_BLOCK, Fp8Params};
@@ -84,14 +84,8 @@ fn launch(
         ..of_weight
     };
     let warps = rows / TILE_ROWS * columns.div_ceil(BLOCK_COLUMNS);
-    let grid = |blocks| Grid::new(blocks, MAP_THREADS);
-    launcher.run("fp8_operands", "fp8_tokens", grid(tokens), &of_x)?;
-    launcher.run(
-        "fp8_operands",
-        "fp8_weight",
-        grid(warps.div_ceil(MAP_THREADS as usize / 32)),
-        &of_weight,
-    )?;
+    launcher.run("fp8_operands", "fp8_tokens", Grid::new(tokens, MAP_THREADS), &of_x)?;
+    launcher.run("fp8_operands", "fp8_weight", a_thread_each(32 * warps), &of_weight)?;
     // SAFETY: launching has made the context current, and the parts above are as large as cuBLAS reads.
     unsafe { queue.gpu.cublas_lt.multiply(&queue.device.cuda_stream(), &product) }?;
     drop(launcher);

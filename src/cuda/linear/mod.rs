@@ -9,15 +9,19 @@ pub use rows::{gather_columns, unpack};
 use super::launch::{Grid, Launcher, Queue};
 use super::tensor_map;
 use super::views::{Packing, activation_code, dtype_code};
-use crate::abi::Rows;
 use crate::abi::encoding::{Encoding, RECORD_COLUMNS};
 use crate::abi::linear::{BatchParams, LinearParams};
+use crate::abi::{MAP_THREADS, Rows};
 use crate::inputs::{Few, Inputs};
 use crate::select::Card;
 use crate::select::linear::{self as select, Kernel, Plan};
 use crate::spec::linear::{Matrix, Part, ProductCall, Rounding};
 use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
 use std::sync::atomic::Ordering;
+
+fn a_thread_each(count: usize) -> Grid {
+    Grid::new(count.div_ceil(MAP_THREADS as usize), MAP_THREADS)
+}
 
 fn codes_name(matrix: &Matrix) -> String {
     matrix.packed.map_or("Dense".into(), |encoding| format!("{:?}", encoding.codes))

@@ -1,18 +1,14 @@
 //! A weight's rows as a dense tensor, and a tensor's columns in another order.
 
-use super::{codes_name, stride};
+use super::{a_thread_each, codes_name, stride};
+use crate::abi::Divisor;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
 use crate::abi::linear::{GatherParams, UnpackParams};
-use crate::abi::{Divisor, MAP_THREADS};
-use crate::cuda::launch::{Grid, Queue};
+use crate::cuda::launch::Queue;
 use crate::cuda::views::dtype_code;
 use crate::inputs::Inputs;
 use crate::spec::linear::{Selection, UnpackCall};
 use candle_core::{CudaStorage, Result, Tensor};
-
-fn a_thread_each(count: usize) -> Grid {
-    Grid::new(count.div_ceil(MAP_THREADS as usize), MAP_THREADS)
-}
 
 pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
     let (matrix, [count, columns]) = (call.matrix, call.shape());
