@@ -108,6 +108,12 @@ mod kernels {
             self.source.file_stem().unwrap_or_default().to_string_lossy().into_owned()
         }
 
+        /// The stems of its kernels' names, and the sizes of their parameters.
+        fn handles(&self) -> Vec<(&str, usize)> {
+            let own = crate::abi::kernels::ALL.iter().filter(|(module, ..)| *module == self.name());
+            own.map(|&(_, stem, bytes)| (stem, bytes)).collect()
+        }
+
         fn rust_entry(&self) -> String {
             let name = self.name();
             let file = |extension| format!(r#"concat!(env!("OUT_DIR"), "/{name}.{extension}")"#);
@@ -124,7 +130,7 @@ mod kernels {
         fn compile(&self, toolkit: &Toolkit, out_dir: &Path) -> Result<()> {
             let output = |extension| out_dir.join(self.name()).with_extension(extension);
             let mut hasher = DefaultHasher::new();
-            (&self.target, FLAGS, &toolkit.version).hash(&mut hasher);
+            (&self.target, FLAGS, &toolkit.version, self.handles()).hash(&mut hasher);
             ["NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(var).hash(&mut hasher);
             hash_with_includes(&self.source, out_dir, &mut hasher)?;
             let fingerprint = hasher.finish().to_string();
@@ -142,11 +148,29 @@ mod kernels {
             let builder = builder.include_paths(Vec::<PathBuf>::new());
             let Ok(_) = flags.fold(builder, bindgen_cuda::Builder::arg).build_ptx();
 
+            self.check_parameters(&fs::read_to_string(output("ptx"))?)?;
+
             // Assembling now spares every new process the driver's compilation.
             let mut ptxas = Command::new("ptxas");
             ptxas.arg(format!("-arch={}", self.target)).arg(output("ptx"));
             stdout_of(ptxas.arg("-o").arg(output("cubin")))?;
             Ok(fs::write(output("fingerprint"), fingerprint)?)
+        }
+
+        /// Each kernel's argument must have the size of the struct that its handle names.
+        fn check_parameters(&self, ptx: &str) -> Result<()> {
+            for entry in ptx.split(".entry ").skip(1) {
+                let (name, rest) = entry.split_once('(').context("an entry has no parameters")?;
+                let declared = rest.split(')').next().unwrap_or_default().trim();
+                let matches = |&(stem, bytes): &(&str, usize)| {
+                    name.starts_with(stem) && declared.ends_with(&format!("_param_0[{bytes}]"))
+                };
+                ensure!(
+                    self.handles().iter().any(matches),
+                    "src/abi/kernels.rs has no handle for {name}({declared})"
+                );
+            }
+            Ok(())
         }
     }
 

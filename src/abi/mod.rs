@@ -1,4 +1,4 @@
-//! What the host and the kernels must agree on: parameter structs, constants and tilings.
+//! What the host and the kernels must agree on: kernels, parameter structs, constants and tilings.
 //!
 //! `build.rs` includes this module and writes [`header::c_headers`], with an assertion for
 //! every size and offset, so the two sides cannot drift.
@@ -7,6 +7,8 @@
 #[allow(dead_code, reason = "only build.rs writes the header")]
 pub mod header;
 pub mod encoding;
+#[allow(dead_code, reason = "each architecture has some of them")]
+pub mod kernels;
 pub mod linear;
 mod params;
 mod tilings;

@@ -77,7 +77,7 @@ pub const DECODE: &[Tiling] = &[
     decode(192, 128, 4, 2),
     decode(256, 256, 2, 2),
 ];
-/// Each fits a multiprocessor beside a block of the linear kernel before it.
+/// On Hopper, each fits a multiprocessor beside a block of the linear kernel before it.
 pub const QKV_DECODE: &[Tiling] = &[
     qkv_decode(64, 8, 3),
     qkv_decode(96, 4, 3),

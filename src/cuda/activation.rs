@@ -1,5 +1,6 @@
 use super::launch::{Grid, Queue};
 use super::views::{Packing, activation_code, width};
+use crate::abi::kernels;
 use crate::abi::{ACTIVATION_PACKS, ActivationParams, Divisor, MAP_THREADS};
 use crate::inputs::Inputs;
 use crate::spec::activation::ActivationCall;
@@ -22,7 +23,7 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
         activation: activation_code(call.activation),
     };
     let grid = Grid::new(packs.div_ceil((MAP_THREADS * ACTIVATION_PACKS) as usize), MAP_THREADS);
-    launcher.run("activation", &packing.kernel_name("activation"), grid, &params)?;
+    launcher.run(kernels::ACTIVATION, &packing.suffix(), grid, &params)?;
     drop(launcher);
     Ok(result)
 }

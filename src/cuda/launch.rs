@@ -5,8 +5,8 @@
 //! call. And kernels bound every index that they read from device memory.
 
 use super::graph;
-use super::modules::{Gpu, Kernel};
-use crate::abi::Ptr;
+use super::modules::{Gpu, Kernel, Loaded};
+use crate::abi::{Ptr, kernels::Kernels};
 use crate::inputs::Inputs;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Error, Layout, Result, Tensor, bail};
@@ -127,7 +127,7 @@ impl Grid {
 
     /// Lets a multiprocessor hold no more than `blocks`, by asking for shared memory. A kernel that
     /// starts early would otherwise crowd onto the first few to come free.
-    pub fn at_most(self, blocks: usize, gpu: &Gpu, kernel: &Kernel) -> Self {
+    pub fn at_most(self, blocks: usize, gpu: &Gpu, kernel: &Loaded) -> Self {
         self.shared(self.shared_bytes.max(gpu.share_of_shared(kernel, blocks)))
     }
 
@@ -139,7 +139,7 @@ impl Grid {
     /// number, and every block asks for half of the shared memory. If two blocks of one launch landed
     /// together they would take twice as long, and the imbalance would pass on to later launches. For
     /// the same reason, PDL is on only behind another such kernel.
-    pub fn paired(self, gpu: &Gpu, kernel: &Kernel) -> Self {
+    pub fn paired(self, gpu: &Gpu, kernel: &Loaded) -> Self {
         let blocks = self.blocks.next_multiple_of(gpu.multiprocessors);
         Self { blocks, paired: true, ..self.at_most(2, gpu, kernel) }
     }
@@ -207,18 +207,22 @@ impl<'a> Launcher<'a> {
         unsafe { sys::cuMemsetD32Async(address, 0, 1, self.stream.cu_stream()) }.result().w()
     }
 
-    /// Loads and launches the kernel `name`, whose one argument is a `P`.
+    /// Loads and launches one of `kernels`.
     pub fn run<P: Copy>(
         &self,
-        module: &'static str,
-        name: &str,
+        kernels: Kernels<P>,
+        suffix: &str,
         grid: Grid,
         params: &P,
     ) -> Result<()> {
-        self.launch(&*self.gpu.kernel(module, name, grid.threads, grid.shared_bytes)?, grid, params)
+        self.launch(
+            &self.gpu.kernel(kernels, suffix, grid.threads, grid.shared_bytes)?,
+            grid,
+            params,
+        )
     }
 
-    pub fn launch<P: Copy>(&self, kernel: &Kernel, grid: Grid, params: &P) -> Result<()> {
+    pub fn launch<P: Copy>(&self, kernel: &Kernel<P>, grid: Grid, params: &P) -> Result<()> {
         let Ok(blocks @ 1..) = i32::try_from(grid.blocks) else {
             bail!("a launch of {} blocks is more than CUDA allows; split the input", grid.blocks)
         };

@@ -3,6 +3,7 @@
 //! What is loaded is kept for the life of the process. That and a cuBLASLt handle are the library's
 //! only process-wide state, and neither changes once it is there.
 
+use crate::abi::kernels::Kernels;
 use crate::select::Card;
 use candle_core::cuda::WrapErr;
 use candle_core::{Error, Result, bail};
@@ -10,6 +11,7 @@ use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
 use cudarc::nvrtc::Ptx;
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 struct Image {
@@ -29,7 +31,7 @@ pub struct Gpu {
     #[cfg(fp8_products)]
     pub cublas_lt: super::cublas_lt::Handle,
     modules: Mutex<BTreeMap<&'static str, Arc<CudaModule>>>,
-    kernels: Mutex<BTreeMap<String, Arc<Kernel>>>,
+    kernels: Mutex<BTreeMap<String, Arc<Loaded>>>,
 }
 
 impl std::ops::Deref for Gpu {
@@ -40,7 +42,18 @@ impl std::ops::Deref for Gpu {
     }
 }
 
-pub struct Kernel {
+/// A loaded kernel whose one argument is a `P`.
+pub struct Kernel<P>(Arc<Loaded>, PhantomData<P>);
+
+impl<P> std::ops::Deref for Kernel<P> {
+    type Target = Loaded;
+
+    fn deref(&self) -> &Loaded {
+        &self.0
+    }
+}
+
+pub struct Loaded {
     pub function: CudaFunction,
     /// Blocks that the whole GPU holds at once, at the size with which it was first asked for.
     pub resident_blocks: usize,
@@ -85,24 +98,25 @@ impl Gpu {
     }
 
     /// The dynamic shared memory with which exactly `blocks` of a kernel fill a multiprocessor.
-    pub fn share_of_shared(&self, kernel: &Kernel, blocks: usize) -> u32 {
+    pub fn share_of_shared(&self, kernel: &Loaded, blocks: usize) -> u32 {
         self.shared_bytes_each(blocks).saturating_sub(kernel.declared_bytes) as u32
     }
 
-    /// Loads a kernel, if this is its first use.
-    pub fn kernel(
+    /// Loads a kernel, if this is its first use. `suffix` follows the stem in its name.
+    pub fn kernel<P>(
         &self,
-        module: &'static str,
-        name: &str,
+        Kernels { module, stem, .. }: Kernels<P>,
+        suffix: &str,
         threads: u32,
         shared_bytes: u32,
-    ) -> Result<Arc<Kernel>> {
+    ) -> Result<Kernel<P>> {
+        let name = if suffix.is_empty() { stem.into() } else { [stem, suffix].join("_") };
         let mut kernels = lock(&self.kernels);
-        if let Some(kernel) = kernels.get(name) {
-            return Ok(kernel.clone());
+        if let Some(kernel) = kernels.get(&name) {
+            return Ok(Kernel(kernel.clone(), PhantomData));
         }
         self.context.bind_to_thread().w()?;
-        let function = self.module(module)?.load_function(name).w()?;
+        let function = self.module(module)?.load_function(&name).w()?;
         let declared = function.shared_size_bytes().w()? as usize;
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         function.set_attribute(limit, (self.max_shared_bytes - declared) as i32).w()?;
@@ -112,9 +126,9 @@ impl Gpu {
             None,
         );
         let resident_blocks = each.w()?.max(1) as usize * self.multiprocessors;
-        let kernel = Arc::new(Kernel { function, resident_blocks, declared_bytes: declared });
-        kernels.insert(name.into(), kernel.clone());
-        Ok(kernel)
+        let kernel = Arc::new(Loaded { function, resident_blocks, declared_bytes: declared });
+        kernels.insert(name, kernel.clone());
+        Ok(Kernel(kernel, PhantomData))
     }
 
     fn module(&self, name: &'static str) -> Result<Arc<CudaModule>> {

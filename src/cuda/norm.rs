@@ -2,6 +2,7 @@
 
 use super::launch::{Grid, Launcher, Queue};
 use super::views::{Packing, width};
+use crate::abi::kernels::{self, Kernels};
 use crate::abi::{self, NormParams, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
 use crate::inputs::Inputs;
 use crate::spec::norm::{NormCall, SoftmaxCall};
@@ -59,7 +60,7 @@ impl Plan {
         mut self,
         mut launcher: Launcher<'a>,
         scratch: Option<&'a mut CudaStorage>,
-        [module, stem]: [&'static str; 2],
+        kernels: Kernels<P>,
         params: impl Fn(RowTiling) -> P,
     ) -> Result<()> {
         let mut phases: &[u32] = &[abi::PHASE_WHOLE];
@@ -67,9 +68,9 @@ impl Plan {
             self.tiling.statistics = launcher.write(scratch)?;
             phases = &[abi::PHASE_MEASURE, abi::PHASE_APPLY];
         }
-        let name = self.packing.kernel_name(stem);
+        let suffix = self.packing.suffix();
         phases.iter().try_for_each(|&phase| {
-            launcher.run(module, &name, self.grid, &params(RowTiling { phase, ..self.tiling }))
+            launcher.run(kernels, &suffix, self.grid, &params(RowTiling { phase, ..self.tiling }))
         })
     }
 }
@@ -86,7 +87,8 @@ pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
     let (weight, out) = (launcher.norm_weight(Some(call.norm))?, launcher.write(&mut result)?);
     let sum_out = out + (len * dtype.size_in_bytes()) as u64;
     let params = |tiling| NormParams { tiling, x, residual, weight, out, sum_out };
-    plan.run(launcher, scratch.as_mut(), ["norm", call.check.0], params)?;
+    let kernels = if call.residual.is_some() { kernels::ADD_RMS_NORM } else { kernels::RMS_NORM };
+    plan.run(launcher, scratch.as_mut(), kernels, params)?;
     Ok(result)
 }
 
@@ -99,7 +101,7 @@ pub fn softmax(call: &SoftmaxCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
 
     let mut launcher = queue.launcher(inputs);
     let (x, out) = (launcher.rows(call.x)?, launcher.write(&mut result)?);
-    plan.run(launcher, scratch.as_mut(), ["softmax"; 2], |tiling| SoftmaxParams {
+    plan.run(launcher, scratch.as_mut(), kernels::SOFTMAX, |tiling| SoftmaxParams {
         tiling,
         x,
         out,

@@ -1,5 +1,6 @@
 use super::launch::{Grid, Launcher, Queue, start_of};
 use super::views::{self, Packing, dtype_code};
+use crate::abi::kernels;
 use crate::abi::{Divisor, Heads, QKV_HEADS, QKV_THREADS, QkvParams, QkvPart};
 use crate::inputs::{CachesMut, Inputs};
 use crate::spec::qkv::{Part, QkvCall};
@@ -85,7 +86,7 @@ pub fn qkv(
 
     let lanes = widest.div_ceil(2 * packing.size()).next_power_of_two().min(32);
     let all_groups = first.dims()[0] * groups;
-    let kernel = queue.gpu.kernel("qkv", &packing.kernel_name("qkv"), QKV_THREADS, 0)?;
+    let kernel = queue.gpu.kernel(kernels::QKV, &packing.suffix(), QKV_THREADS, 0)?;
     let tokens_in_flight = (kernel.resident_blocks * QKV_THREADS as usize).div_ceil(groups * lanes);
     let prefetch_distance = tokens_in_flight * 3 / 4;
     let params = QkvParams {

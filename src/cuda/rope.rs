@@ -1,5 +1,6 @@
 use super::launch::{Grid, Queue};
 use super::views::{Packing, width};
+use crate::abi::kernels;
 use crate::abi::{Divisor, MAP_THREADS, RopeParams};
 use crate::inputs::Inputs;
 use crate::spec::rope::RopeCall;
@@ -23,7 +24,7 @@ pub fn rope(call: &RopeCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage
         interleaved: call.interleaved.into(),
     };
     let grid = Grid::new(units.div_ceil(MAP_THREADS as usize), MAP_THREADS);
-    launcher.run("rope", &packing.kernel_name("rope"), grid, &params)?;
+    launcher.run(kernels::ROPE, &packing.suffix(), grid, &params)?;
     drop(launcher);
     Ok(result)
 }

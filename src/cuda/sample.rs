@@ -1,4 +1,5 @@
 use super::launch::{Grid, Queue};
+use crate::abi::kernels;
 use crate::abi::{MAP_THREADS, SAMPLE_SLICE, SAMPLE_THREADS, SampleParams};
 use crate::inputs::Inputs;
 use crate::spec::sample::SampleCall;
@@ -19,15 +20,10 @@ pub fn sample(call: &SampleCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
         vocab: vocab as u32,
         slices: slices as u32,
     };
-    launcher.run(
-        "sample",
-        &format!("summarize_{dtype}"),
-        Grid::new(rows * slices, MAP_THREADS),
-        &params,
-    )?;
+    launcher.run(kernels::SUMMARIZE, dtype, Grid::new(rows * slices, MAP_THREADS), &params)?;
     // With every row greedy, one warp has all the work.
     let threads = if call.uploaded.is_some() { SAMPLE_THREADS } else { 32 };
-    launcher.run("sample", &format!("choose_{dtype}"), Grid::new(rows, threads), &params)?;
+    launcher.run(kernels::CHOOSE, dtype, Grid::new(rows, threads), &params)?;
     drop(launcher);
     Ok(result)
 }

@@ -69,8 +69,9 @@ impl Packing {
         }
     }
 
-    pub fn kernel_name(self, stem: &str) -> String {
-        [stem, self.dtype.as_str(), if self.wide { "wide" } else { "scalar" }].join("_")
+    /// The end of its kernel's name.
+    pub fn suffix(self) -> String {
+        [self.dtype.as_str(), if self.wide { "wide" } else { "scalar" }].join("_")
     }
 }
 

@@ -205,19 +205,9 @@ mod tests {
     use super::*;
     use crate::abi::encoding::Number;
     use crate::lowbit::Format;
+    use crate::select::tests::cards;
     use crate::weight::formats::{ggml, ggml_iq};
 
-    /// Each one's compute capability, multiprocessors and KiB of shared memory for a block.
-    const CARDS: [(u32, usize, usize); 8] = [
-        (75, 40, 64),
-        (80, 108, 163),
-        (86, 82, 99),
-        (86, 16, 99),
-        (89, 128, 99),
-        (90, 132, 227),
-        (100, 148, 227),
-        (120, 170, 99),
-    ];
     const SHAPES: [[usize; 2]; 8] = [
         [1, 64],
         [576, 1536],
@@ -228,10 +218,6 @@ mod tests {
         [2880, 2880],
         [262_144, 3840],
     ];
-
-    fn card((arch, multiprocessors, kib): (u32, usize, usize)) -> Card {
-        Card { built_for: arch, arch, multiprocessors, max_shared_bytes: kib << 10 }
-    }
 
     /// The smallest and largest blocks, and the largest codebook.
     fn products(tokens: usize) -> impl Iterator<Item = Product> {
@@ -264,10 +250,8 @@ mod tests {
 
     #[test]
     fn every_plan_fits_its_card() {
-        for (card, tokens) in CARDS
-            .map(card)
-            .into_iter()
-            .flat_map(|card| [1, 2, 9, 17, 33, 65, 256, 1024].map(|n| (card, n)))
+        for (card, tokens) in
+            cards().into_iter().flat_map(|card| [1, 2, 9, 17, 33, 65, 256, 1024].map(|n| (card, n)))
         {
             for product in products(tokens) {
                 let Some(plan) = choose(&product, &card) else { continue };
@@ -312,8 +296,7 @@ mod tests {
 
     #[test]
     fn a_decode_step_never_unpacks_a_weight() {
-        for (card, tokens) in
-            CARDS.map(card).into_iter().flat_map(|card| [1, 2, 16, 32].map(|n| (card, n)))
+        for (card, tokens) in cards().into_iter().flat_map(|card| [1, 2, 16, 32].map(|n| (card, n)))
         {
             let wanted = match (card.arch, tokens) {
                 (75, _) => Kernel::General,
@@ -332,7 +315,7 @@ mod tests {
 
     #[test]
     fn only_many_tokens_on_hopper_take_fp8() {
-        let takes = |sizes| CARDS.map(card).iter().filter(|card| suits_fp8(sizes, card)).count();
+        let takes = |sizes| cards().iter().filter(|card| suits_fp8(sizes, card)).count();
         assert_eq!(
             [[512, 4096, 4096], [511, 4096, 4096], [512, 4100, 4096], [512, 4096, 4160]].map(takes),
             [1, 0, 0, 0]

@@ -1,5 +1,6 @@
 //! Which kernel runs, and with what grid. Nothing here touches a GPU, so it is tested without one.
 
+pub mod attention;
 pub mod linear;
 mod packed_batch;
 
@@ -67,6 +68,26 @@ impl Card {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    pub fn cards() -> [Card; 8] {
+        // Each one's compute capability, multiprocessors and KiB of shared memory for a block.
+        let cards = [
+            (75, 40, 64),
+            (80, 108, 163),
+            (86, 82, 99),
+            (86, 16, 99),
+            (89, 128, 99),
+            (90, 132, 227),
+            (100, 148, 227),
+            (120, 170, 99),
+        ];
+        cards.map(|(arch, multiprocessors, kib)| Card {
+            built_for: arch,
+            arch,
+            multiprocessors,
+            max_shared_bytes: kib << 10,
+        })
+    }
 
     #[test]
     fn load_failures_say_what_to_do() {

@@ -131,7 +131,7 @@ pub struct AttentionCall<'a> {
     pub sizes: AttentionSizes,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct AttentionSizes {
     pub seqs: usize,
     /// The query's second dimension.

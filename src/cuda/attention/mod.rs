@@ -6,11 +6,12 @@ pub use qkv_decode::QkvDecode;
 
 use super::launch::{Grid, Launcher, Queue};
 use super::views::dtype_code;
+use crate::abi::kernels;
 use crate::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr};
 use crate::inputs::Inputs;
 use crate::spec::attention::AttentionCall;
 use candle_core::{CudaStorage, Result, Tensor, bail};
-use plan::{Pass, Plan};
+use plan::{Launch, Pass, Plan};
 
 /// Where the parts of the scratch begin, in 32-bit words. The item counter is word 0.
 struct ScratchLayout {
@@ -20,7 +21,7 @@ struct ScratchLayout {
 }
 
 impl ScratchLayout {
-    fn new(call: &AttentionCall, plan: &Plan) -> Option<Self> {
+    fn new<K>(call: &AttentionCall, plan: &Plan<K>) -> Option<Self> {
         let slots = plan.short.as_ref().map_or(0, |pass| pass.split_slots);
         let draws_items = plan.long.as_ref().is_some_and(|pass| pass.items > pass.grid.blocks);
         let rows = slots * plan.short_len * call.sizes.heads;
@@ -85,7 +86,7 @@ fn describe(launcher: &mut Launcher, call: &AttentionCall, out: Ptr) -> Result<A
     })
 }
 
-fn pass_params(pass: &Pass, common: AttentionParams) -> Result<AttentionParams> {
+fn pass_params<K>(pass: &Pass<K>, common: AttentionParams) -> Result<AttentionParams> {
     let Ok(items) = i32::try_from(pass.items) else {
         bail!("attention over {} tiles is more than one launch takes; split the batch", pass.items)
     };
@@ -102,16 +103,16 @@ fn pass_params(pass: &Pass, common: AttentionParams) -> Result<AttentionParams> 
     })
 }
 
-fn run_pass(launcher: &Launcher, pass: &Pass, common: AttentionParams) -> Result<()> {
+fn run_pass(launcher: &Launcher, pass: &Pass<Launch>, common: AttentionParams) -> Result<()> {
     let params = pass_params(pass, common)?;
     if params.next_item != 0 {
         launcher.zero_word(params.next_item)?;
     }
-    match pass.hopper_warp_keys {
-        Some(keys) => {
-            launcher.launch(&pass.kernel, pass.grid, &tensor_maps::with_maps(params, keys))
+    match &pass.kernel {
+        Launch::Plain(kernel) => launcher.launch(kernel, pass.grid, &params),
+        Launch::Hopper { kernel, warp_keys } => {
+            launcher.launch(kernel, pass.grid, &tensor_maps::with_maps(params, *warp_keys))
         }
-        None => launcher.launch(&pass.kernel, pass.grid, &params),
     }?;
     if pass.split_slots == 0 {
         return Ok(());
@@ -129,9 +130,9 @@ fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
         && value_dim.is_multiple_of(4)
         && 2 * value_dim > abi::WIDE_MERGE_COLUMNS as usize;
     // A wide block reads so much that four on a multiprocessor would wait for each other.
-    let (name, columns, resident) = match wide {
-        true => ("merge_wide", abi::WIDE_MERGE_COLUMNS as usize, 2),
-        false => ("merge", abi::MERGE_COLUMNS as usize, 4),
+    let (suffix, columns, resident) = match wide {
+        true => ("wide", abi::WIDE_MERGE_COLUMNS as usize, 2),
+        false => ("", abi::MERGE_COLUMNS as usize, 4),
     };
     let strips = short_len * heads * value_dim.div_ceil(columns);
     // Often no sequence turns out to be split, so the blocks are few enough to leave in one wave.
@@ -140,18 +141,18 @@ fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
         .min((resident * launcher.gpu.multiprocessors).div_ceil(split_seqs));
     let params =
         AttentionParams { merge_warps: warps as i32, merge_blocks: blocks as i32, ..params };
-    let kernel = launcher.gpu.kernel("merge", name, MERGE_THREADS, 0)?;
+    let kernel = launcher.gpu.kernel(kernels::MERGE, suffix, MERGE_THREADS, 0)?;
     let grid = Grid::new(split_seqs * blocks, MERGE_THREADS);
     let grid = if wide { grid.at_most(resident, launcher.gpu, &kernel) } else { grid };
     launcher.launch(&kernel, grid, &params)
 }
 
 /// Makes the scratch and the result, and calls `launch` with what all of a plan's passes share.
-fn with_buffers(
+fn with_buffers<K>(
     queue: &Queue,
     call: &AttentionCall,
     inputs: &Inputs<CudaStorage>,
-    plan: &Plan,
+    plan: &Plan<K>,
     launch: impl FnOnce(&mut Launcher, AttentionParams) -> Result<()>,
 ) -> Result<CudaStorage> {
     let layout = ScratchLayout::new(call, plan);

@@ -1,12 +1,13 @@
-//! Which attention kernels run, and over what grids. Only shapes decide: no length is read.
+//! How attention is divided into passes, and their grids. Only shapes decide: no length is read.
 
-use crate::abi::{self, Tiling};
+use crate::abi::kernels::{self, Kernels};
+use crate::abi::{self, AttentionParams, HopperParams, QkvDecodeParams, Tiling};
 use crate::cuda::launch::Grid;
 use crate::cuda::modules::{Gpu, Kernel};
 use crate::cuda::views::Packing;
+use crate::select::attention::{Attention, Family, Variant};
 use crate::spec::attention::{AttentionCall, AttentionSizes, KernelTier};
 use candle_core::{DType, Result};
-use std::sync::Arc;
 
 /// Rows for each KV head up to which a sequence's context is split, not its queries tiled.
 const SHORT_ROWS: usize = 64;
@@ -19,19 +20,28 @@ const MIN_QKV_DECODE_KEYS: usize = 192;
 /// The most parts, over all KV heads, that a launch can merge by itself.
 pub const ARRIVAL_COUNTERS: usize = 1024;
 
+pub enum Launch {
+    Plain(Kernel<AttentionParams>),
+    /// With the keys of a tile that each of its copying warps has.
+    Hopper {
+        kernel: Kernel<HopperParams>,
+        warp_keys: u32,
+    },
+}
+
 /// A kernel, before it is given its share of the work.
-struct Variant {
-    kernel: Arc<Kernel>,
+struct Chosen<K> {
+    kernel: K,
     tiling: Tiling,
-    module: &'static str,
+    resident_blocks: usize,
+    /// Whether its blocks stay and draw further items.
+    persistent: bool,
 }
 
 /// One launch. The fields are those of `AttentionParams`.
-pub struct Pass {
-    pub kernel: Arc<Kernel>,
+pub struct Pass<K> {
+    pub kernel: K,
     pub grid: Grid,
-    /// For a kernel that takes `HopperParams`, the keys of a tile that each of its copying warps has.
-    pub hopper_warp_keys: Option<u32>,
     pub schedule: u32,
     pub row_tiles: usize,
     pub value_slices: usize,
@@ -41,32 +51,31 @@ pub struct Pass {
     pub items: usize,
 }
 
-pub struct Plan {
+pub struct Plan<K> {
     pub short_len: usize,
-    pub short: Option<Pass>,
-    pub long: Option<Pass>,
+    pub short: Option<Pass<K>>,
+    pub long: Option<Pass<K>>,
 }
 
 struct Planner<'a> {
     gpu: &'a Gpu,
     call: &'a AttentionCall<'a>,
     sizes: AttentionSizes,
-    tier: KernelTier,
     /// Whether V is the leading columns of K.
     latent: bool,
 }
 
-impl Plan {
+impl Plan<Launch> {
     pub fn new(gpu: &Gpu, call: &AttentionCall, same_storage: bool) -> Result<Self> {
         let (keys, values) = (call.keys.layout(), call.values.layout());
         let latent = same_storage
             && (keys.start_offset(), keys.stride()) == (values.start_offset(), values.stride())
             && call.sizes.value_dim <= call.sizes.key_dim;
-        let planner = Planner { gpu, call, sizes: call.sizes, tier: best_tier(gpu, call), latent };
+        let planner = Planner { gpu, call, sizes: call.sizes, latent };
         let (short_len, any_long) = planner.divide_batch();
-        let short = || -> Result<Pass> {
-            let variant = planner.variant(Some(short_len * call.sizes.group()))?;
-            Ok(planner.short_pass(variant, short_len, MIN_SPLIT_KEYS, usize::MAX))
+        let short = || -> Result<Pass<Launch>> {
+            let chosen = planner.choose(Some(short_len * call.sizes.group()))?;
+            Ok(planner.short_pass(chosen, short_len, MIN_SPLIT_KEYS, usize::MAX))
         };
         Ok(Self {
             short_len,
@@ -74,23 +83,21 @@ impl Plan {
             long: any_long.then(|| planner.long_pass()).transpose()?,
         })
     }
+}
 
+impl Plan<Kernel<QkvDecodeParams>> {
     /// One pass of `qkv_decode.cu`, if it takes these shapes.
     pub fn qkv_decode(gpu: &Gpu, call: &AttentionCall) -> Result<Option<Self>> {
-        let (sizes, tier) = (call.sizes, best_tier(gpu, call));
-        let planner = Planner { gpu, call, sizes, tier, latent: false };
+        let planner = Planner { gpu, call, sizes: call.sizes, latent: false };
         let one_query = call.batch.is_some_and(|batch| batch.query_starts.is_none());
-        let fits = |(_, tiling): &(usize, Tiling)| {
-            planner.fits(tiling) && (1..=tiling.rows as usize).contains(&sizes.group())
-        };
-        let found = abi::QKV_DECODE.iter().copied().enumerate().find(fits);
-        let Some((index, tiling)) = found.filter(|_| one_query && tier >= KernelTier::Mma) else {
+        let Some(variant) = planner.attention().qkv_decode(gpu).filter(|_| one_query) else {
             return Ok(None);
         };
-        let variant = planner.load_tuned("qkv_decode", index, tiling)?;
-        let alone = sizes.seqs == 1;
+        let suffix = planner.tuned_suffix(variant);
+        let chosen = planner.load(kernels::QKV_DECODE, &suffix, variant.tiling, |kernel| kernel)?;
+        let alone = call.sizes.seqs == 1;
         let max_blocks = ARRIVAL_COUNTERS.min(if alone { gpu.multiprocessors } else { usize::MAX });
-        let mut pass = planner.short_pass(variant, 1, MIN_QKV_DECODE_KEYS, max_blocks);
+        let mut pass = planner.short_pass(chosen, 1, MIN_QKV_DECODE_KEYS, max_blocks);
         if alone {
             pass.grid = pass.grid.paired(gpu, &pass.kernel);
         }
@@ -98,7 +105,7 @@ impl Plan {
     }
 }
 
-fn best_tier(gpu: &Gpu, call: &AttentionCall) -> KernelTier {
+fn best_tier(call: &AttentionCall) -> KernelTier {
     let dtype = call.query.dtype();
     let mut packing = Packing::new(dtype);
     packing.tensors([&call.query, &call.keys, &call.values]);
@@ -106,8 +113,8 @@ fn best_tier(gpu: &Gpu, call: &AttentionCall) -> KernelTier {
         && dtype != DType::F32
         && dtype == call.keys.dtype()
         && call.options.scale >= 1e-20;
-    let tier = match tuned && gpu.has_mma() {
-        true if gpu.has_wgmma() && call.mask.is_none() => KernelTier::Hopper,
+    let tier = match tuned {
+        true if call.mask.is_none() => KernelTier::Hopper,
         true => KernelTier::Mma,
         false => KernelTier::General,
     };
@@ -137,74 +144,60 @@ impl Planner<'_> {
         }
     }
 
-    /// `short_rows` is the most that a sequence has on the short schedule, and `None` on the long one.
-    fn variant(&self, short_rows: Option<usize>) -> Result<Variant> {
-        use KernelTier::{Hopper, Mma};
-        let long = short_rows.is_none();
-        let key_dim = self.sizes.key_dim;
-        let few_blocks = self.sizes.seqs * self.sizes.kv_heads <= self.gpu.multiprocessors;
-        // A kernel for much wider heads would spend most of its time on padding.
-        let snug =
-            |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
-        // A Hopper tile is 64 rows, and would be mostly idle on what fits one of `latent`'s.
-        let one_tile = short_rows.is_some_and(|rows| rows <= abi::LATENT[0].rows as usize);
-        let families: [(bool, KernelTier, &'static str, &[Tiling]); 5] = [
-            (long, Hopper, "hopper_prefill", abi::HOPPER_PREFILL),
-            (long, Mma, "prefill", abi::PREFILL),
-            (!long, Mma, "decode", abi::DECODE),
-            (self.latent && !one_tile, Hopper, "hopper_latent", abi::HOPPER_LATENT),
-            (self.latent, Mma, "latent", abi::LATENT),
-        ];
-        let usable =
-            families.into_iter().filter(|&(applies, tier, ..)| applies && tier <= self.tier);
-        for (_, tier, module, tilings) in usable {
-            let fits = |(_, t): &(usize, &Tiling)| {
-                // Decode blocks of eight warps fill a multiprocessor, and pay only when blocks are few.
-                let idle_warps = module == "decode" && t.threads > 128 && !few_blocks;
-                self.fits(t) && !idle_warps
-            };
-            let found = tilings.iter().enumerate().find(fits);
-            let Some((index, &tiling)) = found.filter(|(_, t)| tier < Hopper || snug(t)) else {
-                continue;
-            };
-            return self.load_tuned(module, index, tiling);
+    fn attention(&self) -> Attention {
+        Attention { sizes: self.sizes, tier: best_tier(self.call), latent: self.latent }
+    }
+
+    fn choose(&self, short_rows: Option<usize>) -> Result<Chosen<Launch>> {
+        let (family, variant @ Variant { tiling, .. }) =
+            self.attention().choose(short_rows, self.gpu);
+        let suffix = match family {
+            Family::General => self.call.keys.dtype().as_str().into(),
+            _ => self.tuned_suffix(variant),
+        };
+        let plain = |kernels| self.load(kernels, &suffix, tiling, Launch::Plain);
+        let hopper = |kernels| {
+            let launch = |kernel| Launch::Hopper { kernel, warp_keys: tiling.keys / 4 };
+            self.load(kernels, &suffix, tiling, launch)
+        };
+        match family {
+            Family::General => plain(kernels::GENERAL_ATTENTION),
+            Family::Decode => plain(kernels::DECODE),
+            Family::Latent => plain(kernels::LATENT),
+            Family::Prefill => plain(kernels::PREFILL),
+            Family::HopperLatent => hopper(kernels::HOPPER_LATENT),
+            Family::HopperPrefill => {
+                Ok(Chosen { persistent: true, ..hopper(kernels::HOPPER_PREFILL)? })
+            }
         }
-        self.load(
-            "general",
-            &format!("general_{}", self.call.keys.dtype().as_str()),
-            abi::GENERAL[0],
-        )
     }
 
-    fn fits(&self, tiling: &Tiling) -> bool {
-        self.sizes.key_dim <= tiling.key_dim as usize
-            && self.sizes.value_dim <= tiling.value_dim as usize
-            && tiling.shared_bytes as usize <= self.gpu.max_shared_bytes
-    }
-
-    fn load_tuned(&self, module: &'static str, index: usize, tiling: Tiling) -> Result<Variant> {
+    fn tuned_suffix(&self, Variant { index, .. }: Variant) -> String {
         let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
-        let (dtype, scores) =
-            (self.call.query.dtype().as_str(), if adjusted { "adjusted" } else { "plain" });
-        self.load(module, &format!("{module}_{dtype}_{index}_{scores}"), tiling)
+        let scores = if adjusted { "adjusted" } else { "plain" };
+        format!("{}_{index}_{scores}", self.call.query.dtype().as_str())
     }
 
-    fn load(&self, module: &'static str, name: &str, tiling: Tiling) -> Result<Variant> {
-        let kernel = self.gpu.kernel(module, name, tiling.threads, tiling.shared_bytes)?;
-        Ok(Variant { kernel, tiling, module })
+    fn load<P, K>(
+        &self,
+        kernels: Kernels<P>,
+        suffix: &str,
+        tiling: Tiling,
+        wrap: impl FnOnce(Kernel<P>) -> K,
+    ) -> Result<Chosen<K>> {
+        let kernel = self.gpu.kernel(kernels, suffix, tiling.threads, tiling.shared_bytes)?;
+        let resident_blocks = kernel.resident_blocks;
+        Ok(Chosen { kernel: wrap(kernel), tiling, resident_blocks, persistent: false })
     }
 
-    fn pass(&self, variant: Variant, schedule: u32, row_tiles: usize) -> Pass {
-        let Tiling { threads, shared_bytes, keys, value_dim, .. } = variant.tiling;
+    fn pass<K>(&self, chosen: Chosen<K>, schedule: u32, row_tiles: usize) -> Pass<K> {
+        let Tiling { threads, shared_bytes, keys, value_dim, .. } = chosen.tiling;
         let value_slices = self.sizes.value_dim.div_ceil(value_dim as usize);
         let items = self.sizes.kv_heads.saturating_mul(row_tiles).saturating_mul(value_slices);
-        // Its blocks stay and draw further items.
-        let persistent = variant.module == "hopper_prefill";
-        let blocks = if persistent { items.min(variant.kernel.resident_blocks) } else { items };
+        let blocks = if chosen.persistent { items.min(chosen.resident_blocks) } else { items };
         Pass {
-            kernel: variant.kernel,
+            kernel: chosen.kernel,
             grid: Grid::new(blocks, threads).shared(shared_bytes),
-            hopper_warp_keys: variant.module.starts_with("hopper_").then_some(keys / 4),
             schedule,
             row_tiles,
             value_slices,
@@ -216,16 +209,17 @@ impl Planner<'_> {
     }
 
     /// A part has at least `min_keys` keys, and at most `max_blocks` blocks work on parts.
-    fn short_pass(
+    fn short_pass<K>(
         &self,
-        variant: Variant,
+        chosen: Chosen<K>,
         short_len: usize,
         min_keys: usize,
         max_blocks: usize,
-    ) -> Pass {
+    ) -> Pass<K> {
         let AttentionSizes { seqs, capacity, .. } = self.sizes;
-        let row_tiles = (short_len * self.sizes.group()).div_ceil(variant.tiling.rows as usize);
-        let mut pass = self.pass(variant, abi::SCHEDULE_SHORT, row_tiles);
+        let row_tiles = (short_len * self.sizes.group()).div_ceil(chosen.tiling.rows as usize);
+        let resident_blocks = chosen.resident_blocks;
+        let mut pass = self.pass(chosen, abi::SCHEDULE_SHORT, row_tiles);
         pass.min_split_keys = pass.min_split_keys.max(min_keys);
 
         let longest = self
@@ -233,10 +227,8 @@ impl Planner<'_> {
             .options
             .window
             .map_or(capacity, |w| capacity.min(w.saturating_add(short_len)));
-        let (most_parts, slots) = (
-            longest / pass.min_split_keys,
-            pass.kernel.resident_blocks.min(max_blocks) / pass.items,
-        );
+        let (most_parts, slots) =
+            (longest / pass.min_split_keys, resident_blocks.min(max_blocks) / pass.items);
         // Dense contexts are all alike, so the host can tell that none would be split.
         let fewest_slots = if self.call.batch.is_some() { 2 } else { 2 * seqs };
         if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {
@@ -249,11 +241,11 @@ impl Planner<'_> {
         pass
     }
 
-    fn long_pass(&self) -> Result<Pass> {
-        let variant = self.variant(None)?;
+    fn long_pass(&self) -> Result<Pass<Launch>> {
+        let chosen = self.choose(None)?;
         let AttentionSizes { seqs, tokens, kv_heads, key_dim, value_dim, capacity, .. } =
             self.sizes;
-        let (rows, tile_rows) = (tokens * self.sizes.group(), variant.tiling.rows as usize);
+        let (rows, tile_rows) = (tokens * self.sizes.group(), chosen.tiling.rows as usize);
         let row_tiles = match self.call.batch {
             Some(_) => rows / tile_rows + seqs,
             None => rows.div_ceil(tile_rows) * seqs,
@@ -262,6 +254,6 @@ impl Planner<'_> {
             capacity.saturating_mul((key_dim + value_dim) * self.call.keys.dtype().size_in_bytes());
         let fitting = (self.gpu.l2_bytes / 3 / head_bytes.max(1)).min(kv_heads);
         let section_heads = (1..=fitting).rfind(|heads| kv_heads % heads == 0).unwrap_or(1);
-        Ok(Pass { section_heads, ..self.pass(variant, abi::SCHEDULE_LONG, row_tiles) })
+        Ok(Pass { section_heads, ..self.pass(chosen, abi::SCHEDULE_LONG, row_tiles) })
     }
 }

@@ -3,8 +3,8 @@
 use super::plan::{ARRIVAL_COUNTERS, Plan};
 use super::{pass_params, with_buffers};
 use crate::abi::{Heads, QkvDecodeParams, QkvPart};
-use crate::cuda::launch::Queue;
 use crate::cuda::{graph, qkv};
+use crate::cuda::{launch::Queue, modules::Kernel};
 use crate::inputs::Inputs;
 use crate::spec::attention::AttentionCall;
 use crate::spec::qkv::{Part, QkvCall};
@@ -21,7 +21,7 @@ pub struct QkvDecode<'a> {
     attention: &'a AttentionCall<'a>,
     queue: Queue<'a>,
     counters: &'a Tensor,
-    plan: Plan,
+    plan: Plan<Kernel<QkvDecodeParams>>,
 }
 
 impl<'a> QkvDecode<'a> {

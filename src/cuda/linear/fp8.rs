@@ -3,6 +3,7 @@
 use super::{a_thread_each, aligned, stride};
 use crate::abi::MAP_THREADS;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
+use crate::abi::kernels;
 use crate::abi::linear::{FP8_BLOCK, Fp8Params};
 use crate::cuda::cublas_lt::{Operand, Product, WORKSPACE_BYTES};
 use crate::cuda::launch::{Grid, Queue};
@@ -84,8 +85,8 @@ fn launch(
         ..of_weight
     };
     let warps = rows / TILE_ROWS * columns.div_ceil(BLOCK_COLUMNS);
-    launcher.run("fp8_operands", "fp8_tokens", Grid::new(tokens, MAP_THREADS), &of_x)?;
-    launcher.run("fp8_operands", "fp8_weight", a_thread_each(32 * warps), &of_weight)?;
+    launcher.run(kernels::FP8_TOKENS, "", Grid::new(tokens, MAP_THREADS), &of_x)?;
+    launcher.run(kernels::FP8_WEIGHT, "", a_thread_each(32 * warps), &of_weight)?;
     // SAFETY: launching has made the context current, and the parts above are as large as cuBLAS reads.
     unsafe { queue.gpu.cublas_lt.multiply(&queue.device.cuda_stream(), &product) }?;
     drop(launcher);

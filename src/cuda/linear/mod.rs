@@ -10,6 +10,7 @@ use super::launch::{Grid, Launcher, Queue};
 use super::tensor_map;
 use super::views::{Packing, activation_code, dtype_code};
 use crate::abi::encoding::{Encoding, RECORD_COLUMNS};
+use crate::abi::kernels::{self, Kernels};
 use crate::abi::linear::{BatchParams, LinearParams};
 use crate::abi::{MAP_THREADS, Rows};
 use crate::inputs::{Few, Inputs};
@@ -137,7 +138,7 @@ fn needs_join(plan: &Plan, card: &Card) -> bool {
 }
 
 fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParams) -> Result<()> {
-    let (gpu, matrix, x) = (launcher.gpu, part.matrix, launcher.rows(&part.x)?);
+    let (matrix, x) = (part.matrix, launcher.rows(&part.x)?);
     // Once a kernel has waited for a weight, whatever wrote it has ended.
     let unsettled =
         part.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
@@ -164,41 +165,63 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
     };
 
     let (dtype, codes) = (part.x.dtype().as_str(), codes_name(matrix));
-    let (module, name) = match (plan.kernel, matrix.packed) {
-        (Kernel::Vector, None) => ("vector", format!("vector_{dtype}_{codes}")),
-        (Kernel::Vector, _) => ("packed_vector", format!("vector_{dtype}_{codes}")),
-        (Kernel::Product, _) => ("product", format!("product_{dtype}_{codes}")),
-        (Kernel::General, _) => ("packed_general", format!("packed_general_{codes}")),
-        (Kernel::Batch, None) => ("batch", format!("batch_{dtype}_{codes}")),
-        (Kernel::Batch, _) => (
-            if part.x.dtype() == DType::F16 { "packed_batch_f16" } else { "packed_batch_bf16" },
-            format!("batch_{dtype}_{codes}_{}", plan.block_tokens),
-        ),
+    let typed = || format!("{dtype}_{codes}");
+    let (kernels, suffix) = match (plan.kernel, matrix.packed) {
+        (Kernel::Vector, None) => (kernels::VECTOR, typed()),
+        (Kernel::Vector, _) => (kernels::PACKED_VECTOR, typed()),
+        (Kernel::Product, _) => (kernels::PRODUCT, typed()),
+        (Kernel::General, _) => (kernels::PACKED_GENERAL, codes),
+        (Kernel::Batch, None) => (kernels::BATCH, typed()),
+        (Kernel::Batch, _) => return launch_packed_batch(launcher, part, plan, params),
     };
-    let bare = Grid::new(plan.blocks, plan.threads as u32);
-    let mut grid = bare.shared(plan.shared_bytes as u32);
-    let kernel = gpu.kernel(module, &name, grid.threads, grid.shared_bytes)?;
+    launch_as_planned(launcher, kernels, &suffix, plan, &params)
+}
+
+fn launch_as_planned<P: Copy>(
+    launcher: &Launcher,
+    kernels: Kernels<P>,
+    suffix: &str,
+    plan: &Plan,
+    params: &P,
+) -> Result<()> {
+    let gpu = launcher.gpu;
+    let mut grid = Grid::new(plan.blocks, plan.threads as u32).shared(plan.shared_bytes as u32);
+    let kernel = gpu.kernel(kernels, suffix, grid.threads, grid.shared_bytes)?;
     if let Some(blocks) = plan.resident {
         grid = grid.at_most(blocks, gpu, &kernel);
     }
     match plan.kernel {
         Kernel::Vector => grid = grid.paired(gpu, &kernel),
-        Kernel::Batch if gpu.has_clusters() => grid = grid.in_clusters(params.splits),
+        Kernel::Batch if gpu.has_clusters() => grid = grid.in_clusters(plan.splits as u32),
         _ => {}
     }
-    if plan.kernel != Kernel::Batch || matrix.packed.is_none() {
-        return launcher.launch(&kernel, grid, &params);
-    }
+    launcher.launch(&kernel, grid, params)
+}
 
+fn launch_packed_batch(
+    launcher: &Launcher,
+    part: &Part,
+    plan: &Plan,
+    params: LinearParams,
+) -> Result<()> {
+    let (gpu, matrix) = (launcher.gpu, part.matrix);
     let mut batch = BatchParams { linear: params, ..BatchParams::default() };
     if gpu.has_wgmma() {
         let sizes = [matrix.columns as u64, part.tokens() as u64, 1, 1];
         let corner = [RECORD_COLUMNS as u32, plan.block_tokens as u32, 1, 1];
-        match tensor_map::of_halves(x.data, sizes, [x.outer_stride, 0, 0], corner) {
+        match tensor_map::of_halves(params.x, sizes, [params.x_stride, 0, 0], corner) {
             Some(map) => batch.x_map = map,
             None => bail!("linear: the driver cannot describe x to the copy engine"),
         }
     }
-    launcher.launch(&kernel, grid, &batch)?;
-    if needs_join(plan, &gpu.card) { launcher.run("join", "join", bare, &params) } else { Ok(()) }
+    let kernels = match part.x.dtype() {
+        DType::F16 => kernels::PACKED_BATCH_F16,
+        _ => kernels::PACKED_BATCH_BF16,
+    };
+    let suffix = format!("{}_{}", codes_name(matrix), plan.block_tokens);
+    launch_as_planned(launcher, kernels, &suffix, plan, &batch)?;
+    if !needs_join(plan, &gpu.card) {
+        return Ok(());
+    }
+    launcher.run(kernels::JOIN, "", Grid::new(plan.blocks, plan.threads as u32), &params)
 }

@@ -3,6 +3,7 @@
 use super::{a_thread_each, codes_name, stride};
 use crate::abi::Divisor;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
+use crate::abi::kernels;
 use crate::abi::linear::{GatherParams, UnpackParams};
 use crate::cuda::launch::Queue;
 use crate::cuda::views::dtype_code;
@@ -39,7 +40,7 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
         layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
     };
     let grid = a_thread_each(runs * pieces_per_row * threads_per_piece);
-    launcher.run("unpack", &format!("unpack_{}", codes_name(matrix)), grid, &params)?;
+    launcher.run(kernels::UNPACK, &codes_name(matrix), grid, &params)?;
     drop(launcher);
     Ok(result)
 }
@@ -60,7 +61,7 @@ pub fn gather_columns(
         width: Divisor::new(order.elem_count()),
         dtype: dtype_code(x.dtype()),
     };
-    launcher.run("gather", "gather_columns", a_thread_each(count), &params)?;
+    launcher.run(kernels::GATHER_COLUMNS, "", a_thread_each(count), &params)?;
     drop(launcher);
     Ok(result)
 }

@@ -1,0 +1,56 @@
+//! Every kernel's name, module and parameter struct.
+
+use super::linear::{BatchParams, Fp8Params, GatherParams, LinearParams, UnpackParams};
+use super::params::*;
+use std::marker::PhantomData;
+
+/// The kernels of one module whose names begin with `stem`. Each takes one argument, a `P`.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernels<P> {
+    pub module: &'static str,
+    pub stem: &'static str,
+    params: PhantomData<P>,
+}
+
+macro_rules! kernels {
+    ($($name:ident: $params:ty = $module:literal, $stem:literal;)*) => {
+        $(pub const $name: Kernels<$params> =
+            Kernels { module: $module, stem: $stem, params: PhantomData };)*
+
+        /// Modules, stems and the sizes of their parameters. `build.rs` holds the PTX against them.
+        pub const ALL: &[(&str, &str, usize)] = &[$(($module, $stem, size_of::<$params>())),*];
+    };
+}
+
+kernels! {
+    ACTIVATION: ActivationParams = "activation", "activation";
+    RMS_NORM: NormParams = "norm", "rms_norm";
+    ADD_RMS_NORM: NormParams = "norm", "add_rms_norm";
+    QKV: QkvParams = "qkv", "qkv";
+    ROPE: RopeParams = "rope", "rope";
+    SOFTMAX: SoftmaxParams = "softmax", "softmax";
+    SUMMARIZE: SampleParams = "sample", "summarize";
+    CHOOSE: SampleParams = "sample", "choose";
+
+    GENERAL_ATTENTION: AttentionParams = "general", "general";
+    MERGE: AttentionParams = "merge", "merge";
+    DECODE: AttentionParams = "decode", "decode";
+    LATENT: AttentionParams = "latent", "latent";
+    PREFILL: AttentionParams = "prefill", "prefill";
+    QKV_DECODE: QkvDecodeParams = "qkv_decode", "qkv_decode";
+    HOPPER_LATENT: HopperParams = "hopper_latent", "hopper_latent";
+    HOPPER_PREFILL: HopperParams = "hopper_prefill", "hopper_prefill";
+
+    VECTOR: LinearParams = "vector", "vector";
+    PRODUCT: LinearParams = "product", "product";
+    BATCH: LinearParams = "batch", "batch";
+    PACKED_VECTOR: LinearParams = "packed_vector", "vector";
+    PACKED_GENERAL: LinearParams = "packed_general", "packed_general";
+    PACKED_BATCH_F16: BatchParams = "packed_batch_f16", "batch_f16";
+    PACKED_BATCH_BF16: BatchParams = "packed_batch_bf16", "batch_bf16";
+    JOIN: LinearParams = "join", "join";
+    UNPACK: UnpackParams = "unpack", "unpack";
+    GATHER_COLUMNS: GatherParams = "gather", "gather_columns";
+    FP8_TOKENS: Fp8Params = "fp8_operands", "fp8_tokens";
+    FP8_WEIGHT: Fp8Params = "fp8_operands", "fp8_weight";
+}
