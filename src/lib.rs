@@ -2,12 +2,14 @@
 //!
 //! | Where | What |
 //! |---|---|
-//! | [`ops`], [`rotary_emb`], [`RmsNorm`] | candle-nn's paths and signatures, and fused ops |
+//! | [`engine`] | Serves many requests at once, from your model or one of ours |
+//! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models` |
+//! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
 //! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, activation, residual or gate |
 //! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
-//! | [`DecodeGraphs`], [`sample()`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
+//! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
 //! | [`mod@reference`] | Every op as plain tensor math |
 //!
 //! Everything runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
@@ -17,16 +19,22 @@
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the CPU needs only the encodings"))]
 mod abi;
 mod cache;
+#[cfg(feature = "models")]
+pub mod checkpoint;
 mod cpu;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 mod cuda;
 mod dispatch;
+pub mod engine;
+mod files;
 pub mod gguf;
 mod graph;
 mod inputs;
 mod layers;
 pub mod lowbit;
+#[cfg(feature = "models")]
+pub mod models;
 pub mod ops;
 pub mod paged;
 pub mod reference;
@@ -38,11 +46,14 @@ pub mod scheduler;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only its tests run"))]
 mod select;
 mod spec;
+mod steering;
+#[cfg(feature = "models")]
+pub mod text;
 mod weight;
 
 pub use cache::{CacheConfig, CacheError, CacheUsage, PagedKvCache, SeqId, Step};
 pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
-pub use layers::{Activation, GatedLinear, Linear};
+pub use layers::{Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias};
 pub use ops::norm::load_rms_norm as rms_norm;
 pub use sample::sample;
 pub use spec::attention::{AttentionOptions, KernelTier};
@@ -50,8 +61,13 @@ pub use spec::norm::RmsNorm;
 pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use spec::sample::{Sample, Sampling};
 pub use spec::workspace::Workspace;
+pub use steering::{Choice, Steering, sample_steered};
 pub use weight::{Quantization, Weight};
 
-#[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/porting.md"))]
+#[cfg(all(doctest, feature = "models"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"))]
 struct Manual;
+
+#[cfg(all(doctest, feature = "stock-candle"))]
+#[doc = include_str!("../docs/porting.md")]
+struct Porting;

@@ -30,6 +30,9 @@ use std::collections::BTreeMap;
 
 type Result<T> = std::result::Result<T, CacheError>;
 
+/// The most tokens of scored prompts in a step. Each takes a row of logits.
+const MAX_SCORED_TOKENS: usize = 256;
+
 /// A prompt, and how far it may be continued.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -37,18 +40,25 @@ pub struct Request {
     tokens: Vec<u32>,
     max_len: usize,
     salt: Vec<u8>,
+    /// Whether the logits of all its tokens are wanted, until the first is generated.
+    scored: bool,
 }
 
 impl Request {
     /// Continues `prompt` by at most `max_tokens`.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
-        Self { max_len: prompt.len().saturating_add(max_tokens), tokens: prompt, salt: Vec::new() }
+        let max_len = prompt.len().saturating_add(max_tokens);
+        Self { max_len, tokens: prompt, salt: Vec::new(), scored: false }
     }
 
     /// Shares prefixes only with requests of the same salt.
     #[must_use]
     pub fn salt(self, salt: impl Into<Vec<u8>>) -> Self {
         Self { salt: salt.into(), ..self }
+    }
+
+    pub(crate) fn scored(self, scored: bool) -> Self {
+        Self { scored, ..self }
     }
 }
 
@@ -66,6 +76,9 @@ pub struct Entry {
     pub tokens: usize,
     /// Whether the step reaches its last token, so that its row of logits should be sampled.
     pub wants_token: bool,
+    /// The position of the first of them.
+    pub(crate) start: usize,
+    pub(crate) scored: bool,
     seq: SeqId,
 }
 
@@ -210,7 +223,7 @@ impl Scheduler {
         if std::mem::take(&mut self.removed) > 0 {
             self.running.retain(|running| !running.removed);
         }
-        let mut index = 0;
+        let (mut index, mut scored_left) = (0, MAX_SCORED_TOKENS);
         while plan.tokens.len() < self.max_batch_tokens {
             // After a preemption, whoever was let in would be the next to go.
             if index == self.running.len()
@@ -226,14 +239,21 @@ impl Scheduler {
                     "{id:?} wants a token: append one, or remove it"
                 )));
             }
+            let (start, scored) = (sequence.len, running.request.scored);
             let tokens = pending.min(self.max_batch_tokens - plan.tokens.len());
+            let tokens = if scored { tokens.min(scored_left) } else { tokens };
+            if tokens == 0 {
+                break;
+            }
             let needed = cache.sequences.blocks_needed(sequence, tokens);
             if promised + needed > cache.usage().free_blocks {
                 self.preempt_youngest(cache)?;
                 continue;
             }
-            plan.entries.push(Entry { request: id, tokens, wants_token: tokens == pending, seq });
-            plan.tokens.extend((sequence.len..sequence.len + tokens).map(|at| running.token(at)));
+            let wants_token = tokens == pending;
+            plan.entries.push(Entry { request: id, tokens, wants_token, start, scored, seq });
+            scored_left -= if scored { tokens } else { 0 };
+            plan.tokens.extend((start..start + tokens).map(|at| running.token(at)));
             (promised, index) = (promised + needed, index + 1);
         }
         // A prefill may add to the blocked request's prefix.
@@ -263,7 +283,7 @@ impl Scheduler {
         if still_blocked && !self.running.is_empty() {
             return Ok(false);
         }
-        let (seq, held) = match self.prefix_reuse {
+        let (seq, held) = match self.prefix_reuse && !request.scored {
             true => cache.add_sequence_with_prefix(&request.tokens, &request.salt),
             false => (cache.add_sequence(), 0),
         };
@@ -312,6 +332,7 @@ impl Scheduler {
             )));
         };
         running.push(token);
+        running.request.scored = false;
         Ok(running.len() == running.request.max_len && self.remove(cache, id)?)
     }
 

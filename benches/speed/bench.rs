@@ -47,6 +47,25 @@ pub fn median(mut samples: Vec<f64>) -> f64 {
     samples[samples.len() / 2]
 }
 
+/// A random weight, dense or packed, that keeps activations at about their size.
+pub fn random_weight(
+    format: Option<Format>,
+    [rows, columns]: [usize; 2],
+    dtype: DType,
+    device: &Device,
+) -> Result<Weight> {
+    let deviation = (columns as f32).powf(-0.5);
+    let Some(format) = format else {
+        return Ok(Weight::dense(
+            Tensor::randn(0f32, deviation, (rows, columns), device)?.to_dtype(dtype)?,
+        )?);
+    };
+    // Quantising billions of weights would take minutes, so a few rows repeat.
+    let few = format.encode(&Tensor::rand(-deviation, deviation, (61, columns), &Device::Cpu)?)?;
+    let blocks = few.repeat(rows.div_ceil(61));
+    Ok(format.load(&blocks[..few.len() / 61 * rows], [rows, columns], device)?)
+}
+
 impl Bench {
     pub fn new(device: Device, args: Args) -> Result<Self> {
         let hardware = format!("CPU, {} threads", candle_core::utils::get_num_threads());
@@ -65,26 +84,6 @@ impl Bench {
 
     pub fn random(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         Ok(Tensor::randn(0f32, 1., shape, &self.device)?.to_dtype(dtype)?)
-    }
-
-    /// A random weight, dense or packed, that keeps activations at about their size.
-    pub fn weight(
-        &self,
-        format: Option<Format>,
-        [rows, columns]: [usize; 2],
-        dtype: DType,
-    ) -> Result<Weight> {
-        let deviation = (columns as f32).powf(-0.5);
-        let Some(format) = format else {
-            return Ok(Weight::dense(
-                Tensor::randn(0f32, deviation, (rows, columns), &self.device)?.to_dtype(dtype)?,
-            )?);
-        };
-        // Quantising billions of weights would take minutes, so a few rows repeat.
-        let few =
-            format.encode(&Tensor::rand(-deviation, deviation, (61, columns), &Device::Cpu)?)?;
-        let blocks = few.repeat(rows.div_ceil(61));
-        Ok(format.load(&blocks[..few.len() / 61 * rows], [rows, columns], &self.device)?)
     }
 
     /// How many copies of an input of `bytes` it takes to keep them out of the L2 cache.

@@ -1,6 +1,6 @@
 //! Linear layers on the matrix shapes of 8B models, beside cuBLAS on the same shape in bf16.
 
-use crate::bench::{Bench, OURS, Work};
+use crate::bench::{Bench, OURS, Work, random_weight};
 use anyhow::Result;
 use candle_core::{DType, Module};
 use candle_fused::{Linear, lowbit::Format};
@@ -21,8 +21,8 @@ pub fn run(bench: &Bench) -> Result<()> {
             if !token_counts.iter().any(|tokens| bench.wants(&name(label, tokens))) {
                 continue;
             }
-            let first = bench.weight(format, shape, dtype)?;
-            let copy = |_| bench.weight(format, shape, dtype);
+            let first = random_weight(format, shape, dtype, &bench.device)?;
+            let copy = |_| random_weight(format, shape, dtype, &bench.device);
             let weights = (0..bench.copies(first.bytes())).map(copy).collect::<Result<Vec<_>>>()?;
             let layers: Vec<_> = weights.iter().cloned().map(Linear::new).collect();
             for tokens in token_counts.iter().filter(|tokens| bench.wants(&name(label, tokens))) {

@@ -9,20 +9,8 @@ mod models;
 mod quantized;
 mod row_ops;
 mod scheduling;
-
-#[allow(dead_code, reason = "the example uses the rest")]
-#[path = "../../examples/llama_paged/engine.rs"]
-mod engine;
-#[allow(dead_code, reason = "the example uses the rest")]
-#[path = "../../examples/llama_paged"]
-mod example {
-    pub mod args;
-    pub mod files;
-    pub mod model;
-    pub mod source;
-    pub mod text;
-}
-use example::{args, files, model, text};
+#[cfg(feature = "stock-candle")]
+mod stock;
 
 use candle_core::Device;
 use clap::Parser;

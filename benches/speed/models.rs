@@ -1,206 +1,157 @@
-//! Whole models on random weights, through the example's own model and engine, beside stock candle.
+//! Whole models, on random weights or from a file, through the library's engine.
 
-use crate::bench::{Bench, OURS, Work, median};
-use crate::engine::{Engine, Throughput};
-use crate::example::{args::Args, source::Source};
-use crate::model::{Checkpoint, Config, Model};
+use crate::bench::{Bench, OURS, Work, median, random_weight};
 use anyhow::{Context, Result};
-use candle_core::{D, DType, Device, Shape, Tensor};
-use candle_fused::{
-    PagedKvCache, RopeConfig, Sampling, Weight, lowbit::Format, scheduler::Scheduler,
-};
-use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
-use candle_transformers::models::llama;
-use clap::Parser;
+use candle_core::{DType, Device, Error, Tensor};
+use candle_fused::engine::{Engine, EngineConfig, Model, ModelInfo, Request, Stats};
+use candle_fused::models::{Decoder, Pretrained};
+use candle_fused::{Step, Weight, checkpoint::Checkpoint, lowbit::Format};
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use std::{path::Path, time::Instant};
+use std::{path::Path, sync::Arc, time::Duration};
 
 const GENERATED: usize = 128;
 const RUNS: usize = 3;
 
 #[derive(Clone, Copy)]
-enum Phase {
+pub enum Phase {
     Prefill,
     Decode,
 }
 use Phase::{Decode, Prefill};
 
 /// A phase, for a batch of sequences with a context each.
-type Job = (Phase, usize, usize);
+pub type Job = (Phase, usize, usize);
+
+pub struct Architecture {
+    pub layers: usize,
+    pub hidden: usize,
+    pub ffn: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    head_dim: usize,
+    pub vocab: usize,
+    pub tied_head: bool,
+    pub qk_norm: bool,
+}
 
 fn config(
     [layers, hidden, ffn, heads, kv_heads, head_dim, vocab]: [usize; 7],
     tied_head: bool,
     qk_norm: bool,
-) -> Config {
-    let (windows, rope) = (vec![None; layers], RopeConfig::new(head_dim, 5e5));
-    Config {
-        vocab,
-        hidden,
-        ffn,
-        heads,
-        kv_heads,
-        head_dim,
-        windows,
-        norm_eps: 1e-5,
-        rope,
-        qk_norm,
-        tied_head,
+) -> Architecture {
+    Architecture { layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied_head, qk_norm }
+}
+
+impl Architecture {
+    fn json(&self) -> serde_json::Value {
+        serde_json::json!({
+            "model_type": if self.qk_norm { "qwen3" } else { "llama" }, "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden, "intermediate_size": self.ffn, "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads, "head_dim": self.head_dim, "vocab_size": self.vocab,
+            "tie_word_embeddings": self.tied_head, "rope_theta": 5e5, "max_position_embeddings": 1 << 17,
+        })
     }
 }
 
-struct Random<'a> {
-    bench: &'a Bench,
-    format: Option<Format>,
-    dtype: DType,
-}
+struct Random(Option<Format>);
 
-impl<'a> Random<'a> {
-    fn new(bench: &'a Bench, format: Option<Format>) -> Self {
-        Self { bench, format, dtype: if bench.device.is_cuda() { DType::BF16 } else { DType::F32 } }
-    }
-}
-
-impl Checkpoint for Random<'_> {
-    fn dtype(&self) -> DType {
-        self.dtype
+impl Checkpoint for Random {
+    fn tensor_names(&self) -> Vec<String> {
+        Vec::new()
     }
 
-    fn device(&self) -> &Device {
-        &self.bench.device
-    }
-
-    fn matrix(&mut self, _: &str, shape: [usize; 2]) -> Result<Weight> {
-        self.bench.weight(self.format, shape, self.dtype)
-    }
-
-    fn vector(&mut self, _: &str, len: usize) -> Result<Tensor> {
-        Ok(Tensor::ones(len, self.dtype, self.device())?)
-    }
-
-    fn bias(&mut self, _: &str, _: usize) -> Result<Option<Tensor>> {
-        Ok(None)
-    }
-}
-
-struct RandomBackend;
-
-impl SimpleBackend for RandomBackend {
-    fn get(
-        &self,
-        shape: Shape,
+    fn matrix(
+        &mut self,
         _: &str,
-        _: Init,
+        shape: [usize; 2],
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Weight> {
+        random_weight(self.0, shape, dtype, device).map_err(Error::msg)
+    }
+
+    fn dense(
+        &mut self,
+        _: &str,
+        shape: &[usize],
         dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        match *shape.dims() {
-            [_, columns] => {
-                Tensor::randn(0f32, (columns as f32).powf(-0.5), shape, device)?.to_dtype(dtype)
-            }
-            _ => Tensor::ones(shape, dtype, device),
-        }
-    }
-
-    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> candle_core::Result<Tensor> {
-        candle_core::bail!("{name} was asked for without a shape")
-    }
-
-    fn contains_tensor(&self, _: &str) -> bool {
-        true
+        Tensor::ones(shape, dtype, device)
     }
 }
 
-fn micros_per_token(Throughput { tokens, time }: Throughput) -> f64 {
+/// A model with no end token, so that every answer has its full length.
+#[derive(Clone)]
+struct Endless(Arc<Decoder>);
+
+impl Model for Endless {
+    fn info(&self) -> ModelInfo {
+        self.0.info().end_tokens(Vec::new())
+    }
+
+    fn forward(&self, step: &Step) -> candle_core::Result<Tensor> {
+        self.0.forward(step)
+    }
+}
+
+pub fn dtype_on(device: &Device) -> DType {
+    if device.is_cuda() { DType::BF16 } else { DType::F32 }
+}
+
+pub fn micros_each(time: Duration, tokens: usize) -> f64 {
     time.as_secs_f64() * 1e6 / tokens as f64
+}
+
+pub fn positions(jobs: &[Job]) -> usize {
+    jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED
 }
 
 /// Microseconds a token, scheduling and sampling included, and the most memory that the job took.
 /// The first run captures the graphs.
-fn ours(
-    model: &Model,
-    config: &Config,
-    from: &Random,
+fn time_job(
+    bench: &Bench,
+    model: &Endless,
+    vocab: u32,
     (phase, batch, context): Job,
 ) -> Result<(f64, Option<usize>)> {
-    let free_before = from.bench.free_memory(true)?;
-    let blocks = batch * (context + GENERATED).div_ceil(16);
-    let cache = PagedKvCache::new(config.cache().num_blocks(blocks), from.dtype, from.device())?;
-    let scheduler = Scheduler::new(batch * context).max_sequences(batch);
-    let mut engine = Engine::new(model, cache, scheduler, true, Vec::new());
-    let mut rng = StdRng::seed_from_u64(0);
+    let free_before = bench.free_memory(true)?;
+    let config = EngineConfig::new()
+        .num_blocks(batch * (context + GENERATED).div_ceil(16))
+        .max_batch_tokens(batch * context)
+        .max_sequences(batch);
+    let (engine, mut rng) = (Engine::new(model.clone(), config)?, StdRng::seed_from_u64(0));
+    let of_phase = |stats: Stats| if let Decode = phase { stats.decode } else { stats.prefill };
     let mut run = |generated: usize| {
-        for tag in 0..batch {
-            let prompt = (0..context).map(|_| rng.random_range(0..config.vocab as u32)).collect();
-            engine.submit(
-                tag,
-                prompt,
-                1 + if let Decode = phase { generated } else { 0 },
-                Sampling::greedy(),
-            )?;
+        let request = |_| {
+            let prompt = (0..context).map(|_| rng.random_range(0..vocab)).collect();
+            Request::new(prompt).max_tokens(1 + if let Decode = phase { generated } else { 0 })
+        };
+        let before = of_phase(engine.stats());
+        for generation in engine.submit_all((0..batch).map(request)) {
+            generation?.try_for_each(|event| event.map(drop))?;
         }
-        while !engine.scheduler.is_idle() {
-            engine.step()?;
-        }
-        Ok(micros_per_token(std::mem::take(if let Decode = phase {
-            &mut engine.decode
-        } else {
-            &mut engine.prefill
-        })))
+        let after = of_phase(engine.stats());
+        Ok(micros_each(after.time - before.time, after.tokens - before.tokens))
     };
     run(2)?;
     let runs = if batch > 1 { 1 } else { RUNS };
     let micros = median((0..runs).map(|_| run(GENERATED)).collect::<Result<_>>()?);
-    let free = free_before.zip(from.bench.free_memory(false)?);
+    let free = free_before.zip(bench.free_memory(false)?);
     Ok((micros, free.map(|(before, after)| before.saturating_sub(after))))
 }
 
-fn stock_config(config: &Config, positions: usize) -> llama::Config {
-    llama::Config {
-        hidden_size: config.hidden,
-        intermediate_size: config.ffn,
-        vocab_size: config.vocab,
-        num_hidden_layers: config.windows.len(),
-        num_attention_heads: config.heads,
-        num_key_value_heads: config.kv_heads,
-        max_position_embeddings: positions,
-        tie_word_embeddings: config.tied_head,
-        ..llama::Config::config_7b_v2(false)
+fn time_jobs(bench: &Bench, name: &str, pretrained: Pretrained, jobs: &[Job]) -> Result<()> {
+    let (vocab, device) = (pretrained.vocab_size() as u32, &bench.device);
+    let model =
+        Endless(pretrained.max_context(positions(jobs)).load(dtype_on(device), device)?.into());
+    for job in jobs {
+        report(bench, name, job, OURS, time_job(bench, &model, vocab, *job)?);
     }
+    Ok(())
 }
 
-/// Stock candle is slow enough to be measured over fewer tokens.
-fn stock(
-    model: &llama::Llama,
-    config: &llama::Config,
-    from: &Random,
-    (phase, batch, context): Job,
-) -> Result<f64> {
-    let run = |steps: usize| {
-        let mut cache = llama::Cache::new(true, from.dtype, config, from.device())?;
-        let mut advance = |tokens: Vec<u32>, position| {
-            let tokens = Tensor::from_vec(tokens, (batch, ()), from.device())?;
-            model.forward(&tokens, position, &mut cache)?.argmax(D::Minus1)?.to_vec1::<u32>()
-        };
-        let start = Instant::now();
-        let mut tokens = advance((0..(batch * context) as u32).collect(), 0)?;
-        if let Prefill = phase {
-            return anyhow::Ok(Throughput { tokens: batch * context, time: start.elapsed() });
-        }
-        tokens = advance(tokens, context)?;
-        let start = Instant::now();
-        for step in 1..=steps {
-            tokens = advance(tokens, context + step)?;
-        }
-        Ok(Throughput { tokens: batch * steps, time: start.elapsed() })
-    };
-    if let Prefill = phase {
-        run(0)?;
-    }
-    Ok(micros_per_token(run(if batch > 1 { 12 } else { 48 })?))
-}
-
-fn job_name(model: &str, &(phase, batch, context): &Job) -> String {
+pub fn job_name(model: &str, &(phase, batch, context): &Job) -> String {
     format!("{model} {} {batch}x{context}", if let Decode = phase { "decode" } else { "prefill" })
 }
 
@@ -211,7 +162,7 @@ fn parse_job(text: &str) -> Option<Job> {
     Some((phase, batch.parse().ok()?, context.parse().ok()?))
 }
 
-fn report(
+pub fn report(
     bench: &Bench,
     model: &str,
     job: &Job,
@@ -226,52 +177,34 @@ fn report(
 /// The model is named after its file.
 pub fn run_file(bench: &Bench, path: &Path, jobs: &[String]) -> Result<()> {
     let parse = |text: &String| parse_job(text).with_context(|| format!("{text:?} is not a job"));
-    let (jobs, like) =
-        (jobs.iter().map(parse).collect::<Result<Vec<_>>>()?, Random::new(bench, None));
-    let args = Args::try_parse_from(["".as_ref(), "--model".as_ref(), path.as_os_str()])?;
-    let (Source { config, .. }, mut checkpoint) = Source::open(&args, like.dtype, &bench.device)?;
-    let positions = jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED;
-    let model = Model::load(&config, positions, &mut *checkpoint)?;
-    let name = path.file_stem().unwrap_or_default().to_string_lossy();
-    for job in &jobs {
-        report(bench, &name, job, OURS, ours(&model, &config, &like, *job)?);
-    }
-    Ok(())
+    let jobs = jobs.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    time_jobs(
+        bench,
+        &path.file_stem().unwrap_or_default().to_string_lossy(),
+        Pretrained::open(path)?,
+        &jobs,
+    )
 }
 
 fn time_model(
     bench: &Bench,
-    model_name: &str,
-    config: &Config,
+    name: &str,
+    shape: &Architecture,
     format: Option<Format>,
     jobs: &[Job],
 ) -> Result<()> {
-    let mut from = Random::new(bench, format);
-    let name = |job: &Job| job_name(model_name, job);
-    let wanted = |kind: &'static str| {
-        jobs.iter().filter(move |job| bench.wants(&format!("{kind} {}", name(job))))
-    };
-    let report = |job: &Job, who, result| report(bench, model_name, job, who, result);
-    let positions = jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED;
-    if wanted("model").count() > 0 {
-        let model = Model::load(config, positions, &mut from)?;
-        for job in wanted("model") {
-            report(job, OURS, ours(&model, config, &from, *job)?);
-        }
-    }
-    // Stock candle's llama loads no low-bit weight, and holds every score of a prefill at once.
-    let stock_jobs =
-        || wanted("stock").filter(|job| !config.qk_norm && job.1 * job.2 * job.2 <= 1 << 25);
-    if stock_jobs().count() > 0 {
-        let config = stock_config(config, positions);
-        let model = llama::Llama::load(
-            VarBuilder::from_backend(Box::new(RandomBackend), from.dtype, bench.device.clone()),
-            &config,
+    let wanted = |job: &&Job| bench.wants(&format!("model {}", job_name(name, job)));
+    let ours: Vec<Job> = jobs.iter().filter(wanted).copied().collect();
+    if !ours.is_empty() {
+        time_jobs(
+            bench,
+            name,
+            Pretrained::from_checkpoint(&shape.json().to_string(), Random(format))?,
+            &ours,
         )?;
-        for job in stock_jobs() {
-            report(job, "stock candle", (stock(&model, &config, &from, *job)?, None));
-        }
     }
+    #[cfg(feature = "stock-candle")]
+    crate::stock::run(bench, name, shape, jobs)?;
     Ok(())
 }
 

@@ -1,11 +1,8 @@
-//! What the hardware allows: the device, the dtype and the size of the cache.
+//! What the hardware allows: the device, the dtype and the size of the model.
 
 use super::args::Args;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
-
-/// What a cache on the CPU takes unless one request alone needs more.
-const HOST_CACHE_BYTES: usize = 2 << 30;
 
 pub fn choose(args: &Args) -> Result<(Device, DType)> {
     ensure!(
@@ -44,13 +41,22 @@ fn has_bf16(device: &Device) -> Result<bool> {
     }
 }
 
-/// Ask once the weights are loaded. A GPU keeps a quarter of what is free for activations.
-pub fn cache_budget(device: &Device) -> Result<usize> {
+/// Of a GPU. The CPU's memory is the system's to manage.
+pub fn free_memory(device: &Device) -> Result<Option<usize>> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().mem_get_info()?.0 / 4 * 3),
-        _ => Ok(HOST_CACHE_BYTES),
+        Device::Cuda(gpu) => Ok(Some(gpu.cuda_stream().context().mem_get_info()?.0)),
+        _ => Ok(None),
     }
+}
+
+pub fn check_fit(weight_bytes: usize, free: Option<usize>) -> Result<()> {
+    let Some(free) = free.filter(|&free| free < weight_bytes) else { return Ok(()) };
+    let [needed, free] = [weight_bytes, free].map(|bytes| bytes as f64 / f64::from(1 << 30));
+    anyhow::bail!(
+        "the weights need {needed:.1} GiB and the GPU has {free:.1} GiB free. Pass --quantize q4_k \
+         for a dense model, choose a smaller file, or pass --cpu"
+    )
 }
 
 /// What to do about a GPU's error. candle passes on the driver's and cuBLAS's as bare codes.

@@ -1,88 +1,116 @@
-//! Runs Llama, Mistral, Qwen2 and Qwen3 models through the paged KV cache. Try `--help`.
-//!
-//! `model.rs` is the file to copy, and `engine.rs` is the loop around it.
+//! Runs Llama, Mistral, Qwen, Phi-3 and Granite models on the library's engine. Try `--help`.
 
+mod answers;
 mod args;
-mod engine;
-mod files;
+mod chat;
 mod hardware;
-mod model;
+mod hub;
+mod input;
 mod prompts;
-mod session;
-mod source;
-mod text;
+mod terminal;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use args::Args;
-use candle_fused::{PagedKvCache, scheduler::Scheduler};
+use candle_core::{DType, Device};
+use candle_fused::engine::{Engine, EngineConfig};
+use candle_fused::{models::Pretrained, text::Tokenizer};
 use clap::Parser;
-use session::{Session, note};
 use std::process::ExitCode;
+use terminal::note;
 
-const MAX_SEQUENCES: usize = 256;
 /// How long a conversation may grow, unless `--num-blocks` says otherwise.
 const CHAT_TOKENS: usize = 8192;
 
-/// Enough for the longest sequences to run together, as far as `budget` allows.
-fn pool_size(lens: &[usize], block_size: usize, budget: usize) -> usize {
-    let mut needs: Vec<usize> = lens.iter().map(|len| len.div_ceil(block_size)).collect();
-    needs.sort_unstable_by(|a, b| b.cmp(a));
-    needs.iter().take(MAX_SEQUENCES).sum::<usize>().min(budget).max(needs[0])
+fn chosen_tokenizer(args: &Args) -> Result<Option<Tokenizer>> {
+    let open = |name: &String| Ok(Tokenizer::open(hub::locate_tokenizer(name, None)?)?);
+    args.tokenizer.as_ref().map(open).transpose()
+}
+
+fn open(args: &Args) -> Result<Pretrained> {
+    let path = hub::locate_model(&args.model, args.revision.as_deref())?;
+    let mut pretrained = Pretrained::open(path)?.quantize(args.quantize.map(Into::into));
+    if let Some(layout) = args.type_42 {
+        pretrained = pretrained.with_type_42(layout.into())?;
+    }
+    Ok(match chosen_tokenizer(args)? {
+        Some(tokenizer) => pretrained.with_tokenizer(tokenizer)?,
+        None => pretrained,
+    })
+}
+
+/// Loads the weights, with a cache for sequences of up to these lengths.
+fn start(
+    args: &Args,
+    pretrained: Pretrained,
+    lens: Vec<usize>,
+    (device, dtype): (Device, DType),
+) -> Result<Engine> {
+    hardware::check_fit(pretrained.weight_bytes(dtype), hardware::free_memory(&device)?)?;
+    let mut config = EngineConfig::new()
+        .block_size(args.block_size)
+        .num_blocks(args.num_blocks)
+        .max_batch_tokens(args.max_batch_tokens)
+        .graphs(!args.no_graphs);
+    if let Ok(tokenizer) = pretrained.tokenizer() {
+        config = config.tokenizer(&tokenizer);
+    }
+    let model =
+        pretrained.max_context(lens.iter().copied().max().unwrap_or(1)).load(dtype, &device);
+    let model = match args.quantize {
+        Some(_) => model.context("cannot load the model with --quantize")?,
+        None => model?,
+    };
+    Ok(Engine::new(model, config.room_for(lens))?)
+}
+
+fn tokenize(args: &Args) -> Result<()> {
+    let prompts = prompts::gather(args)?;
+    let own = || {
+        anyhow::Ok(Tokenizer::open(hub::locate_tokenizer(&args.model, args.revision.as_deref())?)?)
+    };
+    let tokenizer = match chosen_tokenizer(args)? {
+        Some(chosen) if args.raw => chosen,
+        Some(chosen) => own().map_or(Ok(chosen.clone()), |own| chosen.or_template_of(&own))?,
+        None => own()?,
+    };
+    answers::print_tokens(args, &prompts, &tokenizer)
 }
 
 fn run(args: &Args) -> Result<()> {
-    args.sampling(0).validate()?;
-    let prompts = prompts::gather(args)?;
-    let (device, dtype) = hardware::choose(args)?;
-    let (source, mut checkpoint) = source::Source::open(args, dtype, &device)?;
-    let tokens = prompts
-        .iter()
-        .map(|prompt| prompt.tokens(&source, args.raw))
-        .collect::<Result<Vec<_>>>()?;
-
-    // The most tokens that each sequence can come to hold.
-    let pool_tokens = args.num_blocks.map(|blocks| blocks.saturating_mul(args.block_size));
-    let lens: Vec<usize> = match args.chat {
-        true => vec![
-            source.context.min(pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS))),
-        ],
-        false => tokens
-            .iter()
-            .map(|t| t.len() + source.room_after(t.len(), args.max_tokens) - 1)
-            .collect(),
-    };
-    let positions = lens.iter().fold(1, |most, len| {
-        len.div_ceil(args.block_size).saturating_mul(args.block_size).max(most)
-    });
-    let model =
-        model::Model::load(&source.config, positions.min(source.context), &mut *checkpoint)?;
-    drop(checkpoint);
-
-    let config = source.config.cache().block_size(args.block_size);
-    let budget = hardware::cache_budget(&device)? / config.block_bytes(dtype)?;
-    let blocks = args.num_blocks.unwrap_or_else(|| pool_size(&lens, args.block_size, budget));
-    let cache = PagedKvCache::new(config.num_blocks(blocks), dtype, &device)?;
-    let batch_tokens = args.max_batch_tokens.unwrap_or(if device.is_cpu() { 512 } else { 4096 });
-    let scheduler = Scheduler::new(batch_tokens).max_sequences(MAX_SEQUENCES);
-    let engine =
-        engine::Engine::new(&model, cache, scheduler, !args.no_graphs, source.end_tokens.clone());
-
-    let mut session = Session { args, source: &source, engine, first_token: None };
-    match args.chat {
-        true => session.chat()?,
-        false => session.answer(&prompts, tokens)?,
+    args.settings().validate()?;
+    if args.tokenize {
+        return tokenize(args);
     }
-    session.report();
-    Ok(())
+    let prompts = prompts::gather(args)?;
+    let hardware = hardware::choose(args)?;
+    let pretrained = open(args)?;
+    let context = pretrained.context();
+    let tokenizer =
+        pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"));
+    if args.chat {
+        let chat = chat::Chat::new(args, tokenizer?)?;
+        let pool_tokens = args.num_blocks.map(|blocks| blocks.saturating_mul(args.block_size));
+        let len = pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS));
+        return chat.run(&start(args, pretrained, vec![len.min(context)], hardware)?);
+    }
+    let batch = answers::Batch::new(args, prompts, tokenizer, context)?;
+    batch.run(&start(args, pretrained, batch.lengths(), hardware)?)
 }
 
 fn main() -> ExitCode {
-    // RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
-    if std::env::var_os("RUST_LIB_BACKTRACE").is_none() {
-        // SAFETY: no other thread has started yet.
-        unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
+    let args = Args::parse();
+    // SAFETY: no other thread has started yet.
+    unsafe {
+        // RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
+        if std::env::var_os("RUST_LIB_BACKTRACE").is_none() {
+            std::env::set_var("RUST_LIB_BACKTRACE", "0");
+        }
+        // candle reads this as well as rayon.
+        if let Some(threads) = args.threads {
+            std::env::set_var("RAYON_NUM_THREADS", threads.to_string());
+        }
     }
-    let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(&args) else { return ExitCode::SUCCESS };
     // Whoever was reading has had enough.
     if error
         .downcast_ref::<std::io::Error>()
@@ -91,7 +119,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let message = format!("{error:#}");
-    note(format_args!("error: {message}"));
+    note(format_args!("error: {}", terminal::with_remedy(&message)));
     hardware::advice(&message).into_iter().for_each(note);
     ExitCode::FAILURE
 }

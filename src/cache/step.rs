@@ -17,13 +17,35 @@ pub struct Step<'a> {
     cache: &'a mut PagedKvCache,
     growth: Growth,
     metadata: Metadata,
+    /// Of each sequence, where the engine knows them.
+    #[cfg_attr(not(feature = "models"), allow(dead_code))]
+    prompt_lens: Vec<usize>,
 }
 
 const CHECK: Check = Check("Step");
 
 impl<'a> Step<'a> {
     pub(super) fn new(cache: &'a mut PagedKvCache, growth: Growth, metadata: Metadata) -> Self {
-        Self { cache, growth, metadata }
+        Self { cache, growth, metadata, prompt_lens: Vec::new() }
+    }
+
+    /// Has [`last_tokens`](Self::last_tokens) pick `rows`, which begin with those that it would.
+    pub(crate) fn for_engine(mut self, rows: &[u32], prompt_lens: Vec<usize>) -> Result<Self> {
+        self.metadata.last_tokens = Tensor::new(rows, self.cache.device())?;
+        self.prompt_lens = prompt_lens;
+        Ok(self)
+    }
+
+    /// Each token's position, and how long its sequence was when the token became known. Without
+    /// the engine's word, a sequence's part of the step counts as its prompt's end.
+    #[cfg(feature = "models")]
+    pub(crate) fn positions_and_lengths(&self) -> impl Iterator<Item = (usize, usize)> {
+        let sequences = self.growth.sequences(&self.cache.sequences).enumerate();
+        sequences.flat_map(|(index, (sequence, count))| {
+            let end = sequence.len + count;
+            let prompt_len = self.prompt_lens.get(index).copied().unwrap_or(end);
+            (sequence.len..end).map(move |position| (position, prompt_len.max(position + 1)))
+        })
     }
 
     /// The `[tokens]` ids, if the step was begun with them.
@@ -39,7 +61,8 @@ impl<'a> Step<'a> {
         &self.metadata.positions
     }
 
-    /// Where each sequence's last token is among the step's, as `[seqs]`.
+    /// Where each sequence's last token is among the step's, as `[seqs]`. When an
+    /// [engine](crate::engine) scores a prompt, that prompt's other tokens follow.
     pub fn last_token_indices(&self) -> &Tensor {
         &self.metadata.last_tokens
     }

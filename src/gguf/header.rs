@@ -1,6 +1,7 @@
 //! Parses the header. Every count and length is held against the file before it is believed.
 
 use super::{CHECK, Value};
+use crate::files::{LFS_ADVICE, LFS_POINTER};
 use candle_core::Result;
 use std::collections::HashMap;
 use std::io::{Read, Seek, SeekFrom};
@@ -142,7 +143,11 @@ impl Header {
         let file_len = reader.seek(SeekFrom::End(0))?;
         reader.rewind()?;
         let mut parser = Parser { reader, left: file_len, values_left: MAX_VALUES };
-        if &parser.bytes()? != b"GGUF" {
+        let magic = parser.bytes()?;
+        if LFS_POINTER.as_bytes().starts_with(&magic) {
+            return Err(CHECK.error(LFS_ADVICE));
+        }
+        if &magic != b"GGUF" {
             return Err(CHECK.error("this is not a GGUF file: it doesn't begin with \"GGUF\""));
         }
         let version = parser.u32()?;

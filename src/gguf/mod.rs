@@ -92,6 +92,15 @@ impl<R: Read + Seek> Gguf<R> {
         self.by_name.get(name).map(|&index| &self.records[index].shape[..])
     }
 
+    /// Of each tensor, its elements if it is dense, or else its bytes.
+    #[cfg(feature = "models")]
+    pub(crate) fn sizes(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.records.iter().map(|record| match TensorType::of(record, self.type_42) {
+            Ok(TensorType::Dense(_)) => (record.shape.iter().product(), 0),
+            _ => (0, record.room as usize),
+        })
+    }
+
     /// Which of its three layouts GGUF type 42 has here, if the file has it and its content tells.
     pub fn type_42(&self) -> Option<Format> {
         self.type_42

@@ -1,6 +1,9 @@
 //! Linear layers, fused with what stands before and after them.
 
+mod drop_in;
 mod product;
+
+pub use drop_in::{Embedding, embedding, linear, linear_no_bias};
 
 use crate::spec::linear::Matrix;
 use crate::spec::{Check, activation, norm::RmsNorm};
@@ -47,7 +50,8 @@ impl Activation {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
-    weight: Weight,
+    /// Or what is wrong with it, as a conversion from candle-nn's layer cannot fail.
+    weight: std::result::Result<Weight, String>,
     bias: Option<Tensor>,
     norm: Option<RmsNorm>,
     activation: Option<Activation>,
@@ -56,7 +60,7 @@ pub struct Linear {
 impl Linear {
     /// The plain product.
     pub fn new(weight: Weight) -> Self {
-        Self { weight, bias: None, norm: None, activation: None }
+        Self { weight: Ok(weight), bias: None, norm: None, activation: None }
     }
 
     /// Adds a bias, with one element for each row of the weight.
@@ -85,7 +89,8 @@ impl Linear {
     fn run(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let _span = trace_span!("linear").entered();
         let (norm, bias) = (self.norm.as_ref(), self.bias.as_ref());
-        let plain = Layer::plain(Check("linear"), &self.weight.0);
+        let weight = self.weight.as_ref().map_err(|fault| Check("linear").error(fault))?;
+        let plain = Layer::plain(Check("linear"), &weight.0);
         let activation = self.activation.map_or(plain.activation, Activation::function);
         Layer { norm, bias, activation, residual, ..plain }.forward(xs)
     }

@@ -3,7 +3,7 @@
 //! Each config lists the modules that it leaves dense, in a notation of its own. Those modules are
 //! stored as a plain `weight`, so the tensors tell the same, and the lists need not be matched.
 
-use super::files::read_json;
+use crate::files::read_optional_json;
 use candle_core::Result;
 use serde_json::Value;
 use std::path::Path;
@@ -54,7 +54,7 @@ fn lowercase(value: &Value) -> Option<String> {
 impl Scheme {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
-        let json = if path.exists() { read_json(&path)? } else { Value::Null };
+        let json = read_optional_json(&path)?;
         let config = &json["quantization_config"];
         let scheme = match lowercase(&config["quant_method"]).as_deref() {
             Some("awq") => awq(config),

@@ -1,11 +1,11 @@
 //! Finds a folder's tensors. Every header is held against its file before it is believed.
 
 use super::CHECK;
+use crate::files::{LFS_ADVICE, LFS_POINTER, cannot, read_json};
 use crate::weight::load::Bytes;
 use ::safetensors::Dtype;
 use ::safetensors::tensor::{Metadata, TensorInfo};
 use candle_core::{DType, Error, Result};
-use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fmt::Display, fs::File, io::Read, path::Path};
 
@@ -13,16 +13,6 @@ const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-fn cannot_read(path: &Path, error: impl Display) -> Error {
-    CHECK.error(format_args!("cannot read {}: {error}", path.display()))
-}
-
-pub fn read_json(path: &Path) -> Result<Value> {
-    let bytes = std::fs::read(path).map_err(|error| cannot_read(path, error))?;
-    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-        .map_err(|error| CHECK.error(format_args!("cannot parse {}: {error}", path.display())))
-}
 
 pub fn names(folder: &Path) -> Result<Vec<String>> {
     let path = folder.join(INDEX_FILE);
@@ -48,6 +38,9 @@ pub struct Files {
 fn read_header(mut file: &File) -> std::io::Result<(Metadata, u64)> {
     let (mut length, file_bytes) = ([0; 8], file.metadata()?.len());
     file.read_exact(&mut length)?;
+    if length == LFS_POINTER.as_bytes() {
+        return Err(std::io::Error::other(LFS_ADVICE));
+    }
     let length = u64::from_le_bytes(length);
     if length > MAX_HEADER_BYTES.min(file_bytes) {
         return Err(std::io::Error::other(format!("its header would take {length} bytes")));
@@ -65,7 +58,7 @@ impl Files {
     pub fn open(folder: &Path, names: &[String]) -> Result<Self> {
         let mut all = Self::default();
         for path in names.iter().map(|name| folder.join(name)) {
-            let file = File::open(&path).map_err(|error| cannot_read(&path, error))?;
+            let file = File::open(&path).map_err(|error| cannot("read", &path, error))?;
             let (header, start) = read_header(&file).map_err(|error| {
                 let path = path.display();
                 CHECK
@@ -101,7 +94,7 @@ pub struct Stored<'a> {
     pub dtype: Dtype,
     pub shape: &'a [usize],
     pub bytes: Bytes<'a>,
-    len: usize,
+    pub len: usize,
 }
 
 impl Stored<'_> {

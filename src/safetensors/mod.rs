@@ -55,6 +55,12 @@ impl Safetensors {
         self.files.find(name).map(|stored| stored.shape)
     }
 
+    /// A stored tensor's bytes, and whether it is plain floats.
+    #[cfg(feature = "models")]
+    pub(crate) fn stored(&self, name: &str) -> Option<(usize, bool)> {
+        self.files.find(name).map(|stored| (stored.len, stored.float_dtype().is_some()))
+    }
+
     /// Loads the matrix that a dense checkpoint would call `name`, which ends in `.weight`.
     ///
     /// A quantised one is repacked exactly. A module that was left unquantised gets `dtype`, except

@@ -12,9 +12,11 @@ use std::ops::Range;
 /// scaling replaces an earlier one.
 #[derive(Clone, Debug)]
 pub struct RopeConfig {
-    dim: usize,
+    pub(crate) dim: usize,
     theta: f64,
     scaling: Scaling,
+    /// What cosines and sines are multiplied by, beside YaRN's own factor.
+    times: f64,
     interleaved: bool,
     trailing: bool,
 }
@@ -89,7 +91,14 @@ impl Yarn {
 impl RopeConfig {
     /// Rotates `dim` columns, pair `i` by `theta^(-2i / dim)` radians a position.
     pub fn new(dim: usize, theta: f64) -> Self {
-        Self { dim, theta, scaling: Scaling::Linear(1.), interleaved: false, trailing: false }
+        Self {
+            dim,
+            theta,
+            scaling: Scaling::Linear(1.),
+            times: 1.,
+            interleaved: false,
+            trailing: false,
+        }
     }
 
     /// Divides every frequency by `factor`.
@@ -135,6 +144,11 @@ impl RopeConfig {
         Self { trailing: true, ..self }
     }
 
+    #[cfg(feature = "models")]
+    pub(crate) fn times(self, times: f64) -> Self {
+        Self { times, ..self }
+    }
+
     fn check(&self, check: Check) -> Result<()> {
         let positive =
             |name, x: f64| check.that(x > 0. && x.is_finite(), name, x, "a positive number");
@@ -145,6 +159,7 @@ impl RopeConfig {
             "a positive even number",
         )?;
         positive("theta", self.theta)?;
+        positive("the attention factor", self.times)?;
         match &self.scaling {
             Scaling::Linear(factor) => positive("factor", *factor),
             Scaling::Llama3 { factor, low, high, original_context } => {
@@ -187,10 +202,24 @@ impl RopeConfig {
     fn magnitude(&self) -> f64 {
         match &self.scaling {
             Scaling::Yarn(yarn) => {
-                yarn.attention_factor.unwrap_or(1. + 0.1 * yarn.factor.max(1.).ln())
+                self.times * yarn.attention_factor.unwrap_or(1. + 0.1 * yarn.factor.max(1.).ln())
             }
-            _ => 1.,
+            _ => self.times,
         }
+    }
+
+    /// Writes a position's cosines, and then its sines.
+    fn fill(&self, frequencies: &[f64], position: usize, row: &mut [f32]) {
+        let magnitude = self.magnitude();
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let (sin, cos) = (position as f64 * frequency).sin_cos();
+            (row[pair], row[self.dim / 2 + pair]) =
+                ((cos * magnitude) as f32, (sin * magnitude) as f32);
+        }
+    }
+
+    fn frequencies(&self) -> Vec<f64> {
+        (0..self.dim / 2).map(|pair| self.frequency(pair)).collect()
     }
 }
 
@@ -218,19 +247,23 @@ impl RopeTable {
         config.check(check)?;
         check.that(positions > 0, "positions", positions, "at least 1")?;
         let len = check.countable("positions x dim", &[positions, config.dim])?;
-        let pairs = config.dim / 2;
-        let frequencies: Vec<f64> = (0..pairs).map(|pair| config.frequency(pair)).collect();
-        let magnitude = config.magnitude();
-        let mut angles = vec![0f32; len];
-        angles.par_chunks_mut(config.dim).enumerate().for_each(|(position, row)| {
-            for (pair, frequency) in frequencies.iter().enumerate() {
-                let (sin, cos) = (position as f64 * frequency).sin_cos();
-                (row[pair], row[pairs + pair]) =
-                    ((cos * magnitude) as f32, (sin * magnitude) as f32);
-            }
-        });
-        let angles = Tensor::from_vec(angles, (positions, 2, pairs), device)?;
+        let (frequencies, mut angles) = (config.frequencies(), vec![0f32; len]);
+        let rows = angles.par_chunks_mut(config.dim).enumerate();
+        rows.for_each(|(position, row)| config.fill(&frequencies, position, row));
+        let angles = Tensor::from_vec(angles, (positions, 2, config.dim / 2), device)?;
         Ok(Self { angles, interleaved: config.interleaved, trailing: config.trailing })
+    }
+
+    /// A table like this one, each of whose rows has its own position and frequencies.
+    #[cfg(feature = "models")]
+    pub(crate) fn with_rows(&self, rows: &[(usize, RopeConfig)]) -> Result<Self> {
+        let mut angles = vec![0f32; rows.len() * self.dim()];
+        angles.par_chunks_mut(self.dim()).zip(rows).for_each(|(row, (position, config))| {
+            config.fill(&config.frequencies(), *position, row);
+        });
+        let angles =
+            Tensor::from_vec(angles, (rows.len(), 2, self.dim() / 2), self.angles.device())?;
+        Ok(Self { angles, ..*self })
     }
 
     /// How many positions the table covers.

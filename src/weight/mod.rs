@@ -101,6 +101,38 @@ impl Weight {
         runs.map(join).collect::<Result<_>>().map(Self)
     }
 
+    /// The upper and lower half of one matrix.
+    #[cfg(feature = "models")]
+    pub(crate) fn halves(&self) -> Result<[Self; 2]> {
+        use crate::spec::linear;
+        let [matrix] = &self.0[..] else { return Err(CHECK.error("a stack has no halves")) };
+        let (rows, unit) = (matrix.rows / 2, if matrix.packed.is_some() { TILE_ROWS } else { 1 });
+        let expected = format_args!("a multiple of {} for gate and up in one matrix", 2 * unit);
+        CHECK.that(
+            matrix.rows.is_multiple_of(2 * unit),
+            "the number of rows",
+            matrix.rows,
+            expected,
+        )?;
+        // Blocks of FP8 scales count from the first row.
+        let whole_blocks = rows.is_multiple_of(crate::abi::linear::FP8_BLOCK as usize);
+        let rounding = match matrix.rounding {
+            linear::Rounding::Fp8 { in_blocks: true } if !whole_blocks => linear::Rounding::Never,
+            other => other,
+        };
+        let half = |first| {
+            let data = matrix.data.narrow(0, first / unit, rows / unit)?;
+            Result::Ok(Self::from_matrix(Matrix {
+                data,
+                rows,
+                rounding,
+                used: Arc::default(),
+                ..matrix.clone()
+            }))
+        };
+        Ok([half(0)?, half(rows)?])
+    }
+
     /// `[rows, columns]`: outputs, then inputs.
     pub fn shape(&self) -> [usize; 2] {
         [self.0.iter().map(|matrix| matrix.rows).sum(), self.0[0].columns]
@@ -133,13 +165,17 @@ impl Weight {
         Tensor::cat(&self.0.iter().map(whole).collect::<Result<Vec<_>>>()?, 0)
     }
 
-    /// Looks up the rows that a vector of `ids` names, as an embedding does.
+    /// Looks up the rows that `ids` of any rank name, as an embedding does.
     ///
     /// An id out of range is an error on the CPU. On CUDA it gives a row of NaN.
     pub fn embed(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
         let _span = tracing::trace_span!("embed").entered();
         let check = Check("embed");
-        let [count] = check.dims("ids", ids, "[tokens]")?;
+        if ids.rank() != 1 {
+            let shape = [ids.dims(), &self.shape()[1..]].concat();
+            return self.embed(&ids.flatten_all()?, dtype)?.reshape(shape);
+        }
+        let count = ids.elem_count();
         check.countable("the number of ids", &[count])?;
         check.indices("ids", ids, &[count], ids)?;
         check.that(

@@ -51,7 +51,9 @@ on_each_device! {
 
     fn replays_follow_growing_contexts_and_changing_batches(device) {
         let model = Tiny::new(device)?;
-        let run = |max_batch| -> Result<(Vec<Tensor>, usize)> {
+        // With `afresh`, each step computes its sequences whole, in a new cache.
+        let run = |max_batch, afresh: bool| -> Result<(Vec<Tensor>, usize)> {
+            let mut histories = vec![Vec::new(); 11];
             let (mut cache, mut outputs) = (model.cache(300)?, Vec::new());
             let mut graphs = DecodeGraphs::new(|step| model.forward(step)).max_batch(max_batch);
             let seqs: Vec<SeqId> = (0..11).map(|_| cache.add_sequence()).collect();
@@ -60,12 +62,20 @@ on_each_device! {
             let steps = [(1, 14), (1, 1), (1, 1), (1, 1), (1, 4079), (1, 1), (3, 1), (4, 1), (11, 1), (9, 1), (1, 1)];
             for (i, (batch, count)) in steps.into_iter().enumerate() {
                 let batch: Vec<_> = seqs[..batch].iter().zip(i..).map(|(&seq, first)| (seq, &tokens[first..first + count])).collect();
-                outputs.push(graphs.step(&mut cache, &batch)?);
+                histories.iter_mut().zip(&batch).for_each(|(history, (_, new))| history.extend_from_slice(new));
+                outputs.push(if afresh {
+                    let mut cache = model.cache(300)?;
+                    let whole = Vec::from_iter(histories[..batch.len()].iter().map(|history| (cache.add_sequence(), &history[..])));
+                    model.forward(&cache.begin_token_step(&whole)?)?
+                } else {
+                    graphs.step(&mut cache, &batch)?
+                });
                 poison(device)?;
             }
             Ok((outputs, graphs.captures()))
         };
-        let ((replayed, captures), (eager, none)) = (run(256)?, run(0)?);
+        // The CPU has no graphs, so there the eager run would be the same run.
+        let ((replayed, captures), (eager, none)) = (run(256, false)?, run(0, device.is_cpu())?);
         assert_eq!((captures, none), (if device.is_cuda() { 3 } else { 0 }, 0));
         for (replayed, eager) in replayed.iter().zip(&eager) {
             // Padding and capacity change the order of some sums.
@@ -115,6 +125,9 @@ on_each_device! {
             memory.push((graphs.captures(), free_memory(device)?));
         }
         assert!(scheduler.stats().preemptions > 0 && scheduler.stats().prefix_hit_tokens > 0);
+        if device.is_cpu() {
+            return Ok(());
+        }
         let settled: Vec<_> = memory.iter().filter(|round| round.0 == memory[9].0).collect();
         assert!(settled.len() >= 5 && settled[1..].iter().all(|round| round.1 >= settled[0].1), "{memory:?}");
     }

@@ -6,6 +6,9 @@ mod support;
 
 mod cache;
 mod decode_step;
+mod drop_in;
+#[cfg(feature = "models")]
+mod engine;
 mod gguf;
 mod graphs;
 #[cfg(feature = "cuda")]
@@ -13,6 +16,7 @@ mod huge;
 mod kv_store;
 mod latent_layer;
 mod linear;
+#[cfg(feature = "models")]
 mod llama_paged;
 mod lowbit;
 mod paged_attention;
@@ -24,6 +28,9 @@ mod safetensors;
 mod sample;
 mod scheduler;
 mod sdpa;
+mod steering;
 #[cfg(feature = "cuda")]
 mod streams;
+#[cfg(feature = "models")]
+mod text;
 mod threads;

@@ -183,7 +183,7 @@ on_each_device! {
 fn the_reference_is_the_textbook_formula() -> Result<()> {
     let case = Case { lens: (5, 7), causal: false, soft_cap: 2., dtype: DType::F64, ..PLAIN };
     let (x, mask) = (case.inputs()?, Random::new(1).tensor(&[4, 5, 7], 1., DType::F64)?);
-    let repeated = |kv: &Tensor| candle_transformers::utils::repeat_kv(kv.clone(), 2)?.contiguous();
+    let repeated = |kv: &Tensor| Tensor::stack(&[kv, kv], 2)?.flatten(1, 2)?.contiguous();
     let scores =
         ((x[0].matmul(&repeated(&x[1])?.t()?)? / 16.)?.tanh()? * 2.)?.broadcast_add(&mask)?;
     let want = candle_nn::ops::softmax_last_dim(&scores)?.matmul(&repeated(&x[2])?)?;

@@ -3,7 +3,8 @@
 use super::*;
 use anyhow::Context;
 
-const FOLDERS: [&str; 4] = ["tiny-llama3", "tiny-mistral-window", "tiny-qwen2", "tiny-qwen3-yarn"];
+const FOLDERS: [&str; 5] =
+    ["tiny-llama3", "tiny-mistral-window", "tiny-phi3-longrope", "tiny-qwen2", "tiny-qwen3-yarn"];
 const GGUFS: [&str; 6] =
     ["llama-q4_0", "llama-tq2_0", "qwen3-pq2_0", "qwen3-q1_0", "qwen3-q2_0-g128", "qwen3-q2_0-g64"];
 const QUANTIZED: [&str; 8] = [
@@ -61,12 +62,12 @@ fn check_row(got: &Value, want: &Value, tolerance: f64) -> Result<Option<Value>>
         let [tokens, logprobs, margins] =
             ["tokens", "logprobs", "margins"].map(|key| &list(key)[i + 1..]);
         let rest = serde_json::json!({
-            "prompt_tokens": prompt, "tokens": tokens, "logprobs": logprobs, "margins": margins, "resumed": true,
+            "prompt_tokens": prompt, "tokens": tokens, "logprobs": logprobs, "margins": margins,
+            "max_tokens": tokens.len(),
         });
         return Ok((!tokens.is_empty()).then_some(rest));
     }
-    // A resumed prompt has the budget to go on past the expected tokens.
-    ensure!(want["resumed"] == true || got["tokens"] == want["tokens"], "{got} goes on");
+    ensure!(got["tokens"] == want["tokens"], "{got} goes on");
     ensure!(want["text"].is_null() || got["text"] == want["text"], "{got}");
     Ok(None)
 }
@@ -86,6 +87,12 @@ on_each_device! {
             let model = format!("tests/data/{name}");
             check(&mut on(device, &model, dtype, &[]), &format!("{model}/expected.jsonl"), tolerance)?;
         }
+    }
+
+    fn granite_with_dynamic_rope(device) {
+        // In half precision a prompt may run again with more tokens, which would change its frequencies.
+        let model = "tests/data/tiny-granite-dynamic";
+        check(&mut on(device, model, "f32", &[]), &format!("{model}/expected.jsonl"), EXACT)?;
     }
 
     fn gguf_models(device) {

@@ -17,6 +17,31 @@ fn bf16_gives_way_to_f16() -> Result<()> {
 }
 
 #[test]
+fn a_model_that_cannot_fit_is_refused_with_both_sizes() -> Result<()> {
+    use candle_fused::{Quantization, models::Pretrained};
+    assert_error(
+        hardware::check_fit(30 << 30, Some(47 << 29)),
+        &["30.0 GiB", "23.5 GiB", "--quantize"],
+    );
+    hardware::check_fit(15 << 30, Some(47 << 29))?;
+    for path in [
+        "tiny-llama3/model.safetensors",
+        "quantized/awq/model.safetensors",
+        "quantized/k-quants.gguf",
+    ] {
+        let path = format!("tests/data/{path}");
+        let share = Pretrained::open(&path)?.weight_bytes(DType::BF16) as f64
+            / std::fs::metadata(&path)?.len() as f64;
+        assert!((0.95..=1.).contains(&share), "{path}: {share}");
+    }
+    let bytes = |quantization, dtype| {
+        anyhow::Ok(Pretrained::open(super::TINY)?.quantize(quantization).weight_bytes(dtype))
+    };
+    assert_eq!(bytes(None, DType::F32)?, 4 * bytes(Some(Quantization::Fp8), DType::F32)?);
+    Ok(())
+}
+
+#[test]
 fn the_drivers_codes_come_with_advice() {
     for (code, remedy) in [
         ("CUDA_ERROR_OUT_OF_MEMORY", "--num-blocks"),

@@ -3,8 +3,6 @@
 use super::*;
 use std::process::Stdio;
 
-const END_TOKEN: u64 = 190;
-
 #[test]
 fn prompt_files_read_the_same_however_they_were_saved() -> Result<()> {
     let model = ChatModel::new()?;
@@ -14,7 +12,7 @@ fn prompt_files_read_the_same_however_they_were_saved() -> Result<()> {
         (
             "P.JSONL",
             [
-                r#"{"prompt": "One caf\u00e9", "id": 1}"#,
+                r#"{"prompt": "One caf\u00e9", "margins": [1]}"#,
                 r#"{"prompt": "-two", "prompt_tokens": "x"}"#,
             ],
         ),
@@ -76,10 +74,7 @@ fn streaming_gives_the_same_text_in_whole_characters() -> Result<()> {
     let flags = ["--max-tokens", "60", "--temperature", "1.5", "--top-k", "150", "--seed", "3"];
     let (streamed, report) = run(&mut model.with(&flags))?;
     let whole = json_lines(&run(model.with(&flags).arg("--json"))?.0)?;
-    assert_eq!(
-        streamed.strip_suffix('\n'),
-        whole[0]["text"].as_str().map(|text| text.trim_end_matches('\u{fffd}'))
-    );
+    assert_eq!(streamed.strip_suffix('\n'), whole[0]["text"].as_str());
     assert!(
         ["first token", "prefill", "decode", "tokens/s", "blocks"]
             .iter()
@@ -190,8 +185,8 @@ fn bad_models_are_named() -> Result<()> {
     for (changes, cause) in [
         (json!({ "model_type": "gpt2" }), "the architecture gpt2 is not supported"),
         (
-            json!({ "rope_scaling": { "rope_type": "longrope" } }),
-            "the RoPE type longrope is not supported",
+            json!({ "rope_scaling": { "rope_type": "spiral" } }),
+            "the RoPE type spiral is not supported",
         ),
         (json!({ "hidden_size": null }), "\"hidden_size\" is missing"),
         (json!({ "num_attention_heads": 0 }), "head count is 0"),

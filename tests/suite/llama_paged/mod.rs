@@ -1,9 +1,11 @@
 //! The `llama_paged` example, run as a user runs it. `cargo test` builds it beside this binary.
 
+mod checkpoints;
 mod golden;
 mod gpu_faults;
 mod hub;
 mod inputs;
+mod requests;
 
 use crate::support::*;
 use anyhow::{Context, ensure};
@@ -12,6 +14,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 const TINY: &str = "tests/data/tiny-llama3";
+/// That of a `ChatModel`.
+const END_TOKEN: u64 = 190;
 
 fn program() -> Command {
     let tests = std::env::current_exe().unwrap();
@@ -24,6 +28,7 @@ fn program() -> Command {
     command
         .env("NO_PROXY", "127.0.0.1")
         .env("RUST_BACKTRACE", "1")
+        .env_remove("HF_HUB_OFFLINE")
         .env_remove("RUST_LIB_BACKTRACE");
     command
 }
@@ -59,9 +64,13 @@ const TEMPLATE: &str = "{% for m in messages %}\n{{ m.role[0] + ':' + m['content
 
 impl ChatModel {
     fn new() -> Result<Self> {
+        Self::of(TINY)
+    }
+
+    fn of(folder: &str) -> Result<Self> {
         let model = Self(tempfile::Builder::new().prefix("my model ").tempdir()?);
         for file in ["config.json", "model.safetensors"] {
-            model.write(file, std::fs::read(Path::new(TINY).join(file))?)?;
+            model.write(file, std::fs::read(Path::new(folder).join(file))?)?;
         }
         // Printable ASCII, the space and the newline, and then bytes that are parts of characters.
         let bytes = ('!'..='~')

@@ -1,0 +1,90 @@
+//! A conversation. Every turn submits the whole of it, and the cache recognises what it has seen.
+
+use crate::args::Args;
+use crate::terminal::{self, note};
+use anyhow::Result;
+use candle_fused::engine::{Engine, EngineError};
+use candle_fused::text::{Message, Thinking, Tokenizer};
+use std::io::{BufRead, Write, stderr, stdin};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// Ctrl-C clears this, and ends the program if it was clear already.
+static ANSWERING: AtomicBool = AtomicBool::new(false);
+
+pub struct Chat<'a> {
+    args: &'a Args,
+    tokenizer: Tokenizer,
+    opening: Vec<Message>,
+}
+
+impl<'a> Chat<'a> {
+    /// Tries the template, so that a fault shows before the weights load.
+    pub fn new(args: &'a Args, tokenizer: Tokenizer) -> Result<Self> {
+        let opening = Vec::from_iter(args.system.iter().map(Message::system));
+        tokenizer.encode_chat(&[&opening[..], &[Message::user("Hello")]].concat())?;
+        Ok(Self { args, tokenizer, opening })
+    }
+
+    pub fn run(&self, engine: &Engine) -> Result<()> {
+        ctrlc::set_handler(|| {
+            if !ANSWERING.swap(false, Ordering::Relaxed) {
+                std::process::exit(130);
+            }
+        })?;
+        note("Type a message. /clear starts over, Ctrl-C stops an answer, and Ctrl-D ends.");
+        let (mut turns, mut first_token) = (Vec::new(), None);
+        while let Some(line) = read_line()? {
+            match line.trim() {
+                "" => continue,
+                "/clear" => {
+                    turns.clear();
+                    continue;
+                }
+                line => turns.push(Message::user(line)),
+            }
+            let submit = || {
+                let prompt = self.tokenizer.encode_chat(&[&self.opening[..], &turns].concat())?;
+                let thinking = Thinking::after(&prompt, &self.tokenizer);
+                anyhow::Ok((
+                    engine.submit(self.args.settings().request(prompt, turns.len() / 2))?,
+                    thinking,
+                ))
+            };
+            let (generation, thinking) = match submit() {
+                Ok(submitted) => submitted,
+                Err(error) => {
+                    match error.downcast_ref() {
+                        Some(EngineError::TooLong { .. } | EngineError::OutOfBlocks { .. }) => {
+                            note(format_args!(
+                                "The conversation is too long, so /clear it: {error}"
+                            ))
+                        }
+                        _ => note(format_args!("That message is refused: {error}")),
+                    }
+                    turns.pop();
+                    continue;
+                }
+            };
+            ANSWERING.store(true, Ordering::Relaxed);
+            let (answer, waited) =
+                terminal::stream(generation, thinking, || !ANSWERING.load(Ordering::Relaxed))?;
+            ANSWERING.store(false, Ordering::Relaxed);
+            turns.push(Message::assistant(answer));
+            first_token = first_token.or(waited);
+        }
+        terminal::report(engine, first_token);
+        Ok(())
+    }
+}
+
+/// `None` at the end of the input.
+fn read_line() -> Result<Option<String>> {
+    loop {
+        write!(stderr(), "> ").ok();
+        match stdin().lock().split(b'\n').next().transpose()?.map(String::from_utf8).transpose() {
+            Ok(line) => return Ok(line),
+            // Some terminals leave part of a character behind when it is erased.
+            Err(_) => note("That line is not UTF-8 text. Type it again."),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What the user sees. A model's or a file's control characters never reach a terminal raw.
+
+use anyhow::Result;
+use candle_fused::engine::{Engine, Generation, Throughput};
+use candle_fused::text::{Parts, Thinking};
+use std::io::{IsTerminal, Write, stderr, stdout};
+use std::time::{Duration, Instant};
+
+/// Writes control characters as JSON does, so that JSON stays valid.
+fn escaped(text: &str) -> String {
+    let escape = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
+        true => format!("\\u{:04x}", u32::from(c)),
+        false => c.into(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// To stdout. A pipe or a file gets the text as it is.
+pub fn show(text: &str) -> std::io::Result<()> {
+    match stdout().is_terminal() {
+        true => stdout().write_all(escaped(text).as_bytes())?,
+        false => stdout().write_all(text.as_bytes())?,
+    }
+    stdout().flush()
+}
+
+/// A line on stderr. That it is closed is no reason to stop.
+pub fn note(message: impl std::fmt::Display) {
+    writeln!(stderr(), "{}", escaped(&message.to_string())).ok();
+}
+
+/// Thinking goes to stderr, and is faint in a terminal.
+pub fn show_parts(Parts { thinking, answer, .. }: &Parts) -> std::io::Result<()> {
+    if !thinking.is_empty() {
+        let [faint, plain] = if stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+        write!(stderr(), "{faint}{}{plain}", escaped(thinking)).ok();
+    }
+    show(answer)
+}
+
+/// Adds the flag that helps, which the library cannot know.
+pub fn with_remedy(message: &str) -> String {
+    let remedies = [
+        ("the model has no chat template", "Pass --raw"),
+        ("logits are not finite", "Try --dtype bf16 or f32"),
+        ("blocks and the cache has", "Raise --num-blocks, or lower --max-tokens"),
+    ];
+    match remedies.iter().find(|(fault, _)| message.contains(fault)) {
+        Some((_, remedy)) => format!("{message}. {remedy}"),
+        None => message.into(),
+    }
+}
+
+/// Shows an answer as it comes, until it ends or is `interrupted`. Returns its whole text, and how
+/// long its first token took.
+pub fn stream(
+    generation: Generation,
+    mut thinking: Thinking,
+    interrupted: impl Fn() -> bool,
+) -> Result<(String, Option<Duration>)> {
+    let (start, mut first_token, mut text) = (Instant::now(), None, String::new());
+    for event in generation.take_while(|_| !interrupted()) {
+        let piece = event?.text;
+        first_token.get_or_insert_with(|| start.elapsed());
+        show_parts(&thinking.push(&piece, false))?;
+        text += &piece;
+    }
+    show_parts(&thinking.push("", true))?;
+    show("\n")?;
+    Ok((text, first_token))
+}
+
+pub fn report(engine: &Engine, first_token: Option<Duration>) {
+    let Some(first_token) = first_token else { return };
+    let rate = |Throughput { tokens, time, .. }| {
+        format!("{tokens} tokens at {:.1} tokens/s", tokens as f64 / time.as_secs_f64().max(1e-9))
+    };
+    let stats = engine.stats();
+    let (usage, scheduler) = (stats.cache, stats.scheduler);
+    let mib = (usage.total_blocks * usage.block_bytes) as f64 / f64::from(1 << 20);
+    note(format_args!("\nfirst token: {:.1} ms", first_token.as_secs_f64() * 1e3));
+    note(format_args!("prefill:     {}\ndecode:      {}", rate(stats.prefill), rate(stats.decode)));
+    note(format_args!(
+        "cache:       peak {} of {} blocks ({mib:.1} MiB), {} tokens of prefix hits, {} preemptions",
+        usage.peak_blocks, usage.total_blocks, scheduler.prefix_hit_tokens, scheduler.preemptions
+    ));
+}

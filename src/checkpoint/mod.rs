@@ -1,0 +1,59 @@
+//! A model's tensors by name, whatever files hold them.
+
+mod gguf;
+pub(crate) mod keys;
+mod location;
+mod safetensors;
+
+pub use gguf::GgufParts;
+pub(crate) use location::{Location, is_weights};
+
+use crate::Weight;
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+/// Tensors by their names in the file. [`GgufParts`] and
+/// [`Safetensors`](crate::safetensors::Safetensors) are checkpoints.
+///
+/// ```no_run
+/// # use candle_core::{DType, Device};
+/// use candle_fused::checkpoint::{Checkpoint, GgufParts};
+/// let mut checkpoint = GgufParts::open("model-00001-of-00003.gguf")?;
+/// let up = checkpoint.matrix("blk.0.ffn_up.weight", [14336, 4096], DType::F32, &Device::Cpu)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub trait Checkpoint {
+    /// Every tensor. A quantised weight that is stored in several parts has one name.
+    fn tensor_names(&self) -> Vec<String>;
+
+    /// Loads a matrix, which must have this shape. A quantised one stays packed.
+    fn matrix(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Weight>;
+
+    /// Loads any tensor, dense. It must have this shape.
+    fn dense(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor>;
+}
+
+/// What a checkpoint holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Contents {
+    pub dense_elements: usize,
+    pub packed_bytes: usize,
+}
+
+fn check_shape(name: &str, got: &[usize], expected: &[usize]) -> Result<()> {
+    if got != expected {
+        bail!("the tensor {name} has shape {got:?}, but the model's settings imply {expected:?}");
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! An engine's settings, and the size of its cache.
+
+use super::{ModelInfo, text_stream::Spelling};
+use crate::cache::PagedKvCache;
+use candle_core::{Device, Result, bail};
+
+/// The most that a cache on the CPU takes by default.
+const HOST_CACHE_BYTES: usize = 2 << 30;
+
+/// How an [`Engine`](super::Engine) batches, and how large its cache is.
+///
+/// By default the cache takes three quarters of a GPU's free memory, or 2 GiB on the CPU, and never
+/// more than its sequences could fill.
+#[derive(Clone, Debug)]
+pub struct EngineConfig {
+    num_blocks: Option<usize>,
+    block_size: Option<usize>,
+    lengths: Vec<usize>,
+    max_batch_tokens: Option<usize>,
+    pub(super) max_sequences: usize,
+    pub(super) graphs: bool,
+    pub(super) spelling: Option<Spelling>,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        let (num_blocks, block_size, lengths, max_batch_tokens, spelling) = Default::default();
+        Self {
+            num_blocks,
+            block_size,
+            lengths,
+            max_batch_tokens,
+            max_sequences: 256,
+            graphs: true,
+            spelling,
+        }
+    }
+}
+
+impl EngineConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives events their text, and lets requests have stop strings.
+    #[cfg(feature = "models")]
+    #[must_use]
+    pub fn tokenizer(self, tokenizer: &crate::text::Tokenizer) -> Self {
+        let tokenizer = tokenizer.clone();
+        Self {
+            spelling: Some(Spelling::new(move |token, first| tokenizer.spell(token, first))),
+            ..self
+        }
+    }
+
+    /// Sets the cache's size in blocks.
+    #[must_use]
+    pub fn num_blocks(self, blocks: impl Into<Option<usize>>) -> Self {
+        Self { num_blocks: blocks.into(), ..self }
+    }
+
+    /// Sets the tokens in a block. The default is that of the model's `CacheConfig`.
+    #[must_use]
+    pub fn block_size(self, tokens: usize) -> Self {
+        Self { block_size: Some(tokens), ..self }
+    }
+
+    /// Sizes the cache for sequences of these lengths, for work that is known in advance. They run
+    /// together as far as the default size allows, and the longest always fits.
+    #[must_use]
+    pub fn room_for(self, lengths: Vec<usize>) -> Self {
+        Self { lengths, ..self }
+    }
+
+    /// The most tokens in one step; longer prompts go in chunks. The default is 512 on the CPU, and
+    /// else 4096.
+    #[must_use]
+    pub fn max_batch_tokens(self, tokens: impl Into<Option<usize>>) -> Self {
+        Self { max_batch_tokens: tokens.into(), ..self }
+    }
+
+    /// Runs at most this many requests at once, and at least one. The default is 256.
+    #[must_use]
+    pub fn max_sequences(self, sequences: usize) -> Self {
+        Self { max_sequences: sequences.max(1), ..self }
+    }
+
+    /// Whether decode steps on CUDA are replayed from graphs. By default they are.
+    #[must_use]
+    pub fn graphs(self, replay: bool) -> Self {
+        Self { graphs: replay, ..self }
+    }
+
+    pub(super) fn batch_tokens(&self, device: &Device) -> usize {
+        self.max_batch_tokens.unwrap_or(if device.is_cpu() { 512 } else { 4096 })
+    }
+
+    pub(super) fn cache(&self, info: &ModelInfo) -> Result<PagedKvCache> {
+        if info.vocab == 0 || info.context == 0 {
+            bail!("the model has a vocabulary of {} and a context of {}", info.vocab, info.context);
+        }
+        let block_size = self.block_size.unwrap_or(info.cache.block_size);
+        let config = info.cache.block_size(block_size);
+        let budget = cache_budget(&info.device)? / config.block_bytes(info.dtype)?;
+        let mut needs: Vec<_> =
+            self.lengths.iter().map(|&len| len.min(info.context).div_ceil(block_size)).collect();
+        needs.sort_unstable_by(|a, b| b.cmp(a));
+        let blocks = self.num_blocks.unwrap_or_else(|| match needs.first() {
+            Some(&longest) => {
+                let together =
+                    needs.iter().take(self.max_sequences).fold(0, |sum, n| n.saturating_add(sum));
+                together.min(budget).max(longest)
+            }
+            None => {
+                info.context.div_ceil(block_size).saturating_mul(self.max_sequences).min(budget)
+            }
+        });
+        Ok(PagedKvCache::new(config.num_blocks(blocks), info.dtype, &info.device)?)
+    }
+}
+
+/// A GPU keeps a quarter of what is free for activations.
+fn cache_budget(device: &Device) -> Result<usize> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => {
+            use candle_core::cuda::WrapErr;
+            Ok(gpu.cuda_stream().context().mem_get_info().w()?.0 / 4 * 3)
+        }
+        _ => Ok(HOST_CACHE_BYTES),
+    }
+}

@@ -1,0 +1,94 @@
+//! An answer, as its caller reads it.
+
+use super::{Engine, EngineError, worker::Command};
+use crate::Sample;
+
+pub(super) type Outcome = Result<Event, EngineError>;
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// This token is one of the model's end tokens.
+    EndToken,
+    /// This token completed a stop string.
+    StopString,
+    /// The answer has its most tokens, or the context is full.
+    Length,
+}
+
+/// One generated token.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Event {
+    /// Its id.
+    pub token: u32,
+    /// Its log-probability under the model's own logits.
+    pub logprob: f32,
+    /// What it adds to the answer, if the engine has a tokenizer. A part of a character, or what
+    /// may begin a stop string, waits for a later event. End tokens and stop strings are left out.
+    pub text: String,
+    /// The likeliest tokens, if the request's steering asks for them.
+    pub top: Vec<Sample>,
+    /// In the first event, if the request asks: the log-probability of each of the prompt's tokens
+    /// from the second on.
+    pub prompt_logprobs: Vec<f32>,
+    /// Set in the last event.
+    pub finish: Option<Finish>,
+}
+
+/// A request's events: an iterator that blocks, or [`recv`](Self::recv) in async code.
+///
+/// They end after one that has a [`Finish`], or after an error. The engine never waits for them to
+/// be read. Dropping this cancels the request, and frees its blocks.
+#[derive(Debug)]
+#[must_use = "dropping a generation cancels it"]
+pub struct Generation {
+    engine: Engine,
+    ticket: u64,
+    events: async_channel::Receiver<Outcome>,
+    ended: bool,
+}
+
+impl Generation {
+    pub(super) fn new(
+        engine: Engine,
+        ticket: u64,
+        events: async_channel::Receiver<Outcome>,
+    ) -> Self {
+        Self { engine, ticket, events, ended: false }
+    }
+
+    /// The next event, on any async runtime. If the future is dropped, no event is lost.
+    pub async fn recv(&mut self) -> Option<Result<Event, EngineError>> {
+        if self.ended {
+            return None;
+        }
+        let received = self.events.recv().await;
+        Some(self.take(received.ok()))
+    }
+
+    fn take(&mut self, received: Option<Outcome>) -> Outcome {
+        let failure =
+            || self.engine.failure().unwrap_or(EngineError::Stopped("its thread has ended".into()));
+        let outcome = received.unwrap_or_else(|| Err(failure()));
+        self.ended = !matches!(outcome, Ok(Event { finish: None, .. }));
+        outcome
+    }
+}
+
+impl Iterator for Generation {
+    type Item = Result<Event, EngineError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (!self.ended).then(|| self.take(self.events.recv_blocking().ok()))
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.engine.send(Command::Cancel(self.ticket));
+        }
+    }
+}

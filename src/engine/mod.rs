@@ -1,0 +1,219 @@
+//! Serves many requests at once from one model: scheduling, CUDA graphs, sampling and text.
+//!
+//! ```
+//! # use candle_core::{DType, Device, Result, Tensor};
+//! use candle_fused::engine::{Engine, EngineConfig, Model, ModelInfo, Request};
+//! use candle_fused::{CacheConfig, Step, Weight};
+//!
+//! /// After each token comes the next number.
+//! struct Counter(Weight);
+//!
+//! impl Model for Counter {
+//!     fn info(&self) -> ModelInfo {
+//!         ModelInfo::new(CacheConfig::gqa(1, 1, 8), 10, 64, DType::F32, &Device::Cpu).end_tokens(vec![9])
+//!     }
+//!
+//!     fn forward(&self, step: &Step) -> Result<Tensor> {
+//!         step.last_tokens(&self.0.embed(step.token_ids()?, DType::F32)?)
+//!     }
+//! }
+//!
+//! let model = Counter(Weight::dense(Tensor::eye(10, DType::F32, &Device::Cpu)?.roll(1, 1)?)?);
+//! let engine = Engine::new(model, EngineConfig::new())?;
+//! let tokens = engine.submit(Request::new(vec![5, 6]))?.map(|event| Ok(event?.token));
+//! assert_eq!(tokens.collect::<Result<Vec<_>>>()?, [7, 8, 9]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod active;
+mod config;
+mod generation;
+mod model;
+mod request;
+mod text_stream;
+mod worker;
+
+pub use config::EngineConfig;
+pub use generation::{Event, Finish, Generation};
+#[cfg(feature = "models")]
+pub(crate) use model::Rescaling;
+pub use model::{Model, ModelInfo};
+pub use request::Request;
+
+use crate::cache::CacheUsage;
+use active::Active;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::{thread::JoinHandle, time::Duration};
+use worker::Command;
+
+/// Why a request was refused, or didn't finish.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum EngineError {
+    /// A prompt or a setting makes no sense; the text says which.
+    #[error("{0}")]
+    Invalid(String),
+    /// The prompt is longer than the model's context.
+    #[error("the prompt has {tokens} tokens, more than the model's context of {context}")]
+    #[non_exhaustive]
+    TooLong {
+        /// The prompt's.
+        tokens: usize,
+        /// The most that it may have.
+        context: usize,
+    },
+    /// The whole cache couldn't hold the request at its longest.
+    #[error("it needs up to {needed} blocks and the cache has {total}")]
+    #[non_exhaustive]
+    OutOfBlocks {
+        /// For the prompt and the longest answer.
+        needed: usize,
+        /// In the cache.
+        total: usize,
+    },
+    /// This request's logits held NaN or infinity, as when f16 overflows. The others go on.
+    #[error("the model's logits are not finite")]
+    NotFinite,
+    /// The model or the device failed or panicked. Every request gets this, now and later.
+    #[error("the engine has stopped: {0}")]
+    Stopped(String),
+}
+
+impl From<EngineError> for candle_core::Error {
+    fn from(error: EngineError) -> Self {
+        Self::wrap(error)
+    }
+}
+
+/// Tokens, and the time that their steps took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Throughput {
+    /// All that the steps computed.
+    pub tokens: usize,
+    /// With scheduling and sampling.
+    pub time: Duration,
+}
+
+/// Counts since the engine was made, as of its latest step.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Steps that had some prompt in them.
+    pub prefill: Throughput,
+    /// The other steps.
+    pub decode: Throughput,
+    /// Tokens that were sampled.
+    pub generated_tokens: usize,
+    /// Requests that have ended, in any way.
+    pub ended_requests: usize,
+    /// Prefix hits and preemptions.
+    pub scheduler: crate::scheduler::Stats,
+    /// The cache.
+    pub cache: CacheUsage,
+}
+
+/// What the engine's thread tells its handles.
+#[derive(Debug)]
+struct Report {
+    stats: Mutex<Stats>,
+    failure: OnceLock<String>,
+}
+
+/// A handle on a model that runs on a thread of its own. Clones share it, from any thread.
+///
+/// The thread ends, and the model and its cache are freed, when the last handle and the last
+/// [`Generation`] have been dropped.
+#[derive(Clone, Debug)]
+pub struct Engine(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    commands: mpsc::Sender<Command>,
+    limits: request::Limits,
+    report: Arc<Report>,
+    submitted: AtomicU64,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Engine {
+    /// Allocates the cache, and starts the thread.
+    pub fn new(model: impl Model, config: EngineConfig) -> candle_core::Result<Self> {
+        let info = model.info();
+        let cache = config.cache(&info)?;
+        // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
+        info.device.synchronize()?;
+        let limits = request::Limits::new(&info, &config, &cache);
+        let (prefill, decode, generated_tokens, ended_requests, scheduler) = Default::default();
+        let stats = Stats {
+            prefill,
+            decode,
+            generated_tokens,
+            ended_requests,
+            scheduler,
+            cache: cache.usage(),
+        };
+        let report = Arc::new(Report { stats: Mutex::new(stats), failure: OnceLock::new() });
+        let ((commands, inbox), shared_report) = (mpsc::channel(), report.clone());
+        let work = move || worker::run(&model, info, &config, cache, &inbox, &shared_report);
+        let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);
+        Ok(Self(Arc::new(Shared { commands, limits, report, submitted: 0.into(), thread })))
+    }
+
+    /// Queues a request, without waiting. One that is invalid, or could never fit, is refused here.
+    pub fn submit(&self, request: Request) -> Result<Generation, EngineError> {
+        let (active, generation) = self.prepare(request)?;
+        self.send(Command::Submit(vec![active]));
+        Ok(generation)
+    }
+
+    /// Queues several at one instant, each with its own result. On an idle engine their steps then
+    /// don't depend on timing, so neither do their bits.
+    pub fn submit_all(
+        &self,
+        requests: impl IntoIterator<Item = Request>,
+    ) -> Vec<Result<Generation, EngineError>> {
+        let mut accepted = Vec::new();
+        let prepare = |request| {
+            let (active, generation) = self.prepare(request)?;
+            accepted.push(active);
+            Ok(generation)
+        };
+        let results = requests.into_iter().map(prepare).collect();
+        self.send(Command::Submit(accepted));
+        results
+    }
+
+    /// What has been done so far.
+    pub fn stats(&self) -> Stats {
+        *self.0.report.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn prepare(&self, request: Request) -> Result<(Active, Generation), EngineError> {
+        self.failure().map_or(Ok(()), Err)?;
+        let max_tokens = self.0.limits.check(&request)?;
+        let ticket = self.0.submitted.fetch_add(1, Ordering::Relaxed);
+        let (sender, events) = async_channel::unbounded();
+        let active = Active::new(ticket, request, max_tokens, sender);
+        Ok((active, Generation::new(self.clone(), ticket, events)))
+    }
+
+    /// If the thread has gone, a request's channel closes, and its reader then asks why.
+    fn send(&self, command: Command) {
+        self.0.commands.send(command).ok();
+    }
+
+    fn failure(&self) -> Option<EngineError> {
+        self.0.report.failure.get().cloned().map(EngineError::Stopped)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.commands.send(Command::Stop).ok();
+        // The model itself may have held the last handle.
+        let other = self.thread.take().filter(|t| t.thread().id() != std::thread::current().id());
+        other.map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,70 @@
+//! What the engine asks of a model.
+
+use crate::cache::{CacheConfig, Step};
+use candle_core::{DType, Device, Result, Tensor};
+use std::sync::Arc;
+
+/// A decoder that the [`Engine`](super::Engine) can run.
+pub trait Model: Send + 'static {
+    /// Its sizes. The engine asks once.
+    fn info(&self) -> ModelInfo;
+
+    /// The logits of the rows that [`Step::last_tokens`] picks, as `[rows, vocab]`.
+    ///
+    /// On CUDA, decode steps are replayed, so this follows the rules of
+    /// [`DecodeGraphs`](crate::DecodeGraphs).
+    fn forward(&self, step: &Step) -> Result<Tensor>;
+}
+
+/// Several engines can share one model.
+impl<M: Model + Sync> Model for Arc<M> {
+    fn info(&self) -> ModelInfo {
+        M::info(self)
+    }
+
+    fn forward(&self, step: &Step) -> Result<Tensor> {
+        M::forward(self, step)
+    }
+}
+
+/// A model's sizes, and where it is.
+#[derive(Clone, Debug)]
+pub struct ModelInfo {
+    pub(super) cache: CacheConfig,
+    pub(super) vocab: usize,
+    pub(super) context: usize,
+    pub(super) dtype: DType,
+    pub(super) device: Device,
+    pub(super) end_tokens: Vec<u32>,
+    pub(crate) rescaling: Option<Rescaling>,
+}
+
+/// RoPE whose frequencies change once a sequence has more than `past` tokens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rescaling {
+    pub past: usize,
+    /// Whether they change once and for all tokens, which must then be computed again. If not,
+    /// they follow the length, and earlier keys stay as they are.
+    pub once: bool,
+}
+
+impl ModelInfo {
+    /// `cache` needs no size. `context` is the longest sequence that the model takes, and `dtype`
+    /// is the cache's.
+    pub fn new(
+        cache: CacheConfig,
+        vocab: usize,
+        context: usize,
+        dtype: DType,
+        device: &Device,
+    ) -> Self {
+        let (device, end_tokens) = (device.clone(), Vec::new());
+        Self { cache, vocab, context, dtype, device, end_tokens, rescaling: None }
+    }
+
+    /// The tokens that end an answer. By default there are none.
+    #[must_use]
+    pub fn end_tokens(self, tokens: Vec<u32>) -> Self {
+        Self { end_tokens: tokens, ..self }
+    }
+}

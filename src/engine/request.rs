@@ -1,0 +1,141 @@
+//! A request, and the checks that keep a bad one out of everyone's step.
+
+use super::{EngineConfig, EngineError, ModelInfo};
+use crate::{PagedKvCache, Sampling, Steering};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// A prompt, and how to continue it. By default that is greedy, until an end token comes or the
+/// context or the cache is full.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(super) prompt: Vec<u32>,
+    max_tokens: Option<usize>,
+    pub(super) sampling: Sampling,
+    pub(super) steering: Steering,
+    pub(super) stops: Vec<String>,
+    pub(super) prompt_logprobs: bool,
+    pub(super) salt: Vec<u8>,
+}
+
+impl Request {
+    /// Continues these tokens.
+    pub fn new(prompt: Vec<u32>) -> Self {
+        let (max_tokens, steering, stops, prompt_logprobs, salt) = Default::default();
+        Self {
+            prompt,
+            max_tokens,
+            sampling: Sampling::greedy(),
+            steering,
+            stops,
+            prompt_logprobs,
+            salt,
+        }
+    }
+
+    /// Generates at most this many tokens, and at least one.
+    #[must_use]
+    pub fn max_tokens(self, tokens: usize) -> Self {
+        Self { max_tokens: Some(tokens), ..self }
+    }
+
+    /// Sets the temperature, the seed, top-k and top-p. The engine counts the draws.
+    #[must_use]
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+
+    /// Sets penalties, min-p and the rest. The engine records the prompt and the answer.
+    #[must_use]
+    pub fn steering(self, steering: Steering) -> Self {
+        Self { steering, ..self }
+    }
+
+    /// Also ends the answer just before this text. There may be 64 such, of up to 1024 bytes.
+    #[must_use]
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.stops.push(text.into());
+        self
+    }
+
+    /// Whether to report [the prompt's own log-probabilities](super::Event::prompt_logprobs). The
+    /// whole prompt is then computed, with no reused prefix.
+    #[must_use]
+    pub fn prompt_logprobs(self, wanted: bool) -> Self {
+        Self { prompt_logprobs: wanted, ..self }
+    }
+
+    /// Shares prefixes only with requests of the same salt. Give each tenant its own.
+    #[must_use]
+    pub fn salt(self, salt: impl Into<Vec<u8>>) -> Self {
+        Self { salt: salt.into(), ..self }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Limits {
+    vocab: usize,
+    context: usize,
+    blocks: usize,
+    block_size: usize,
+    has_text: bool,
+}
+
+impl Limits {
+    pub fn new(info: &ModelInfo, config: &EngineConfig, cache: &PagedKvCache) -> Self {
+        let (blocks, block_size) = (cache.usage().total_blocks, cache.block_size());
+        Self {
+            vocab: info.vocab,
+            context: info.context,
+            blocks,
+            block_size,
+            has_text: config.spelling.is_some(),
+        }
+    }
+
+    /// Returns the most tokens that the answer can have.
+    pub fn check(&self, request: &Request) -> Result<usize, EngineError> {
+        let (&Self { context, blocks: total, block_size, .. }, tokens) =
+            (self, request.prompt.len());
+        if tokens > context {
+            return Err(EngineError::TooLong { tokens, context });
+        }
+        self.check_settings(request).map_err(EngineError::Invalid)?;
+        // The last token is never stored.
+        let room_in = |capacity: usize| capacity.saturating_sub(tokens) + 1;
+        let max_tokens =
+            request.max_tokens.unwrap_or(room_in(total * block_size)).min(room_in(context));
+        match (tokens + (max_tokens - 1)).div_ceil(block_size) {
+            needed if needed > total => Err(EngineError::OutOfBlocks { needed, total }),
+            _ => Ok(max_tokens),
+        }
+    }
+
+    fn check_settings(&self, request: &Request) -> Result<(), String> {
+        let (Request { prompt, stops, .. }, vocab) = (request, self.vocab);
+        let that =
+            |holds: bool, problem: &str| if holds { Ok(()) } else { Err(problem.to_owned()) };
+        that(!prompt.is_empty(), "the prompt is empty")?;
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= vocab) {
+            return Err(format!("token {token} is past the model's vocabulary of {vocab}"));
+        }
+        that(request.max_tokens != Some(0), "max_tokens is 0, expected at least 1")?;
+        that(stops.is_empty() || self.has_text, "stop strings need a tokenizer")?;
+        that(!stops.iter().any(String::is_empty), "a stop string is empty")?;
+        if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            return Err(format!(
+                "there may be {MAX_STOPS} stop strings, of up to {MAX_STOP_BYTES} bytes"
+            ));
+        }
+        request.sampling.validate().and(request.steering.validate(vocab)).map_err(without_backtrace)
+    }
+}
+
+/// The text may go to a client.
+pub(super) fn without_backtrace(error: candle_core::Error) -> String {
+    match error {
+        candle_core::Error::WithBacktrace { inner, .. } => without_backtrace(*inner),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,128 @@
+//! What the families' GGUF keys have in common.
+
+use super::blocks::{AttentionConfig, FeedForwardConfig};
+use super::decoder::{Config, Scales, without_windows};
+use super::rope::{Beyond, RopeSettings};
+use super::tensors::Bias;
+use crate::checkpoint::keys::{Keys, count, list, real};
+use crate::checkpoint::{Checkpoint, GgufParts};
+use crate::{Activation, RopeConfig, Yarn, gguf::Value};
+use candle_core::{DType, Device, Result, bail};
+
+/// Which columns RoPE pairs. Converting a Llama reorders the rows of Q and K.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pairs {
+    Halves,
+    Neighbours,
+}
+
+pub struct GgufConfig<'a> {
+    file: &'a mut GgufParts,
+    pub architecture: String,
+}
+
+impl<'a> GgufConfig<'a> {
+    pub fn new(file: &'a mut GgufParts) -> Result<Self> {
+        let architecture =
+            Keys::new(file.metadata(), "general").need("architecture", Value::to_string)?.clone();
+        Ok(Self { file, architecture })
+    }
+
+    pub fn keys(&self) -> Keys<'_> {
+        Keys::new(self.file.metadata(), &self.architecture)
+    }
+
+    /// A decoder with no scale, and with whatever biases are stored. llama.cpp gives these families
+    /// no sliding window, whatever their keys say.
+    pub fn plain_decoder(&mut self, pairs: Pairs) -> Result<Config> {
+        let keys = self.keys();
+        if keys.get("expert_count", count)?.unwrap_or(0) > 0 {
+            bail!("mixtures of experts are not supported");
+        }
+        if keys.get("attention.causal", Value::to_bool)? == Some(false) {
+            bail!("attention.causal is false, and only causal models are supported");
+        }
+        let suppressed = Keys::new(self.file.metadata(), "tokenizer.ggml")
+            .get("suppress_tokens", list(count))?;
+        if suppressed.is_some_and(|tokens| !tokens.is_empty()) {
+            bail!("tokenizer.ggml.suppress_tokens is not supported");
+        }
+        let Some(&[vocab, _]) = self.file.shape("token_embd.weight") else {
+            bail!("the tensor token_embd.weight is missing, or is no matrix")
+        };
+        let (hidden, heads) =
+            (keys.need("embedding_length", count)?, keys.need("attention.head_count", count)?);
+        let head_dim = keys.get("attention.key_length", count)?.unwrap_or(hidden / heads.max(1));
+        let context = keys.need("context_length", count)?;
+        Ok(Config {
+            vocab,
+            hidden,
+            context,
+            norm_eps: keys.need("attention.layer_norm_rms_epsilon", real)?,
+            attention: AttentionConfig {
+                heads,
+                kv_heads: keys.get("attention.head_count_kv", count)?.unwrap_or(heads),
+                head_dim,
+                scale: None,
+                qk_norm: false,
+                qkv_bias: Bias::IfStored,
+                output_bias: Bias::IfStored,
+            },
+            feed_forward: FeedForwardConfig {
+                width: keys.need("feed_forward_length", count)?,
+                activation: Activation::Silu,
+                joined: false,
+                bias: Bias::IfStored,
+            },
+            windows: without_windows(keys.need("block_count", count)?)?,
+            tied_head: true,
+            head_bias: Bias::IfStored,
+            scales: Scales::NONE,
+            rope: self.rope(pairs, head_dim, context)?,
+        })
+    }
+
+    fn divisors(&mut self, name: &str) -> Result<Option<Vec<f64>>> {
+        let shape = self.file.shape(name).map(<[usize]>::to_vec);
+        let read = |shape: Vec<usize>| {
+            self.file.dense(name, &shape, DType::F64, &Device::Cpu)?.flatten_all()?.to_vec1()
+        };
+        shape.map(read).transpose()
+    }
+
+    fn rope(&mut self, pairs: Pairs, head_dim: usize, context: usize) -> Result<RopeSettings> {
+        let short =
+            self.divisors("rope_freqs.weight")?.or(self.divisors("rope_factors_short.weight")?);
+        let (long, keys) = (self.divisors("rope_factors_long.weight")?, self.keys());
+        let dim = keys.get("rope.dimension_count", count)?.unwrap_or(head_dim);
+        let plain = RopeConfig::new(dim, keys.get("rope.freq_base", real)?.unwrap_or(10_000.))
+            .times(keys.get("rope.scaling.attn_factor", real)?.unwrap_or(1.));
+        let plain = if pairs == Pairs::Neighbours { plain.interleaved() } else { plain };
+        let kind =
+            keys.get("rope.scaling.type", Value::to_string)?.map_or("linear", String::as_str);
+        let factor =
+            keys.get("rope.scaling.factor", real)?.or(keys.get("rope.scale_linear", real)?);
+        let factor = factor.filter(|&factor| factor != 0. && kind != "none").unwrap_or(1.);
+        let original = keys.get("rope.scaling.original_context_length", count)?;
+        let original = original.filter(|&len| len > 0).unwrap_or(context);
+
+        let scaled = |divisors: Option<Vec<f64>>| match (kind, divisors) {
+            ("none" | "linear" | "longrope", None) => Ok(plain.clone().linear(factor)),
+            ("none" | "linear" | "longrope", Some(divisors)) => Ok(plain
+                .clone()
+                .divisors(divisors.iter().map(|divisor| divisor * factor).collect())),
+            ("yarn", None) => Ok(plain.clone().yarn(Yarn::new(factor, original))),
+            ("yarn", Some(_)) => {
+                bail!("YaRN together with a tensor of RoPE factors is not supported")
+            }
+            (other, _) => bail!(
+                "the RoPE type {other} is not supported, only none, linear, yarn and longrope"
+            ),
+        };
+        let long = long.map(|long| scaled(Some(long))).transpose()?;
+        Ok(RopeSettings {
+            base: scaled(short)?,
+            beyond: long.map(|long| (original, Beyond::Long(long))),
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Qwen2, which has a bias on Q, K and V, and Qwen3, which normalises Q and K.
+
+use super::config_json::{ConfigJson, LayerType, windows_by_type};
+use super::gguf_config::{GgufConfig, Pairs};
+use super::{decoder::Config, rope_json::Partial, tensors::Bias};
+use candle_core::Result;
+use serde_json::json;
+
+#[derive(serde::Deserialize)]
+struct Qwen {
+    #[serde(default)]
+    attention_bias: bool,
+    #[serde(default)]
+    use_sliding_window: bool,
+    sliding_window: Option<usize>,
+    /// The first layer that slides.
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+}
+
+fn from_json(json: ConfigJson) -> Result<(Config, Qwen)> {
+    let json = json.or(json!({
+        "vocab_size": 151_936, "intermediate_size": 22016, "num_key_value_heads": 32,
+        "max_position_embeddings": 32768, "sliding_window": 4096,
+    }));
+    let own: Qwen = json.read()?;
+    let config = json.plain_decoder(Partial::No)?;
+    let (layers, window) =
+        (config.windows.len(), own.sliding_window.filter(|_| own.use_sliding_window));
+    let first = own.max_window_layers.unwrap_or(28);
+    let windows = match &own.layer_types {
+        Some(types) => windows_by_type(types, layers, window)?,
+        None => (0..layers).map(|layer| window.filter(|_| layer >= first)).collect(),
+    };
+    Ok((Config { windows, ..config }, own))
+}
+
+pub fn qwen2_from_json(json: ConfigJson) -> Result<Config> {
+    let (mut config, _) = from_json(json)?;
+    config.attention.qkv_bias = Bias::Yes;
+    Ok(config)
+}
+
+pub fn qwen3_from_json(json: ConfigJson) -> Result<Config> {
+    let (mut config, own) = from_json(json.or(json!({ "head_dim": 128 })))?;
+    config.attention.qk_norm = true;
+    config.attention.qkv_bias = own.attention_bias.into();
+    config.attention.output_bias = own.attention_bias.into();
+    Ok(config)
+}
+
+pub fn qwen2_from_gguf(file: &mut GgufConfig) -> Result<Config> {
+    file.plain_decoder(Pairs::Halves)
+}
+
+pub fn qwen3_from_gguf(file: &mut GgufConfig) -> Result<Config> {
+    let mut config = file.plain_decoder(Pairs::Halves)?;
+    config.attention.qk_norm = true;
+    Ok(config)
+}

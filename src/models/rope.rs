@@ -1,0 +1,90 @@
+//! A model's RoPE, whose frequencies may depend on how long a sequence is.
+
+use crate::engine::Rescaling;
+use crate::{RopeConfig, RopeTable, Step};
+use candle_core::{Device, Result, Tensor};
+
+#[derive(Clone, Debug)]
+pub struct RopeSettings {
+    /// For short sequences, or for all.
+    pub base: RopeConfig,
+    /// What holds for a sequence of more than this many tokens.
+    pub beyond: Option<(usize, Beyond)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Beyond {
+    /// LongRoPE's second set of frequencies.
+    Long(RopeConfig),
+    /// Dynamic NTK scaling: theta grows with the length.
+    Dynamic { theta: f64, factor: f64 },
+}
+
+impl From<RopeConfig> for RopeSettings {
+    fn from(base: RopeConfig) -> Self {
+        Self { base, beyond: None }
+    }
+}
+
+impl RopeSettings {
+    pub fn dim(&self) -> usize {
+        self.base.dim
+    }
+
+    pub fn rescaling(&self) -> Option<Rescaling> {
+        let (past, beyond) = self.beyond.as_ref()?;
+        Some(Rescaling { past: *past, once: matches!(beyond, Beyond::Long(_)) })
+    }
+
+    fn for_length(&self, len: usize) -> RopeConfig {
+        match self.beyond.as_ref().filter(|(past, _)| len > *past) {
+            None => self.base.clone(),
+            Some((_, Beyond::Long(long))) => long.clone(),
+            Some(&(past, Beyond::Dynamic { theta, factor })) => {
+                let (dim, stretch) =
+                    (self.dim() as f64, factor * len as f64 / past as f64 - (factor - 1.));
+                RopeConfig::new(self.dim(), theta * stretch.powf(dim / (dim - 2.)))
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Rope {
+    settings: RopeSettings,
+    table: RopeTable,
+}
+
+/// The angles for one step.
+pub enum Rotation<'a> {
+    ByPosition(&'a RopeTable),
+    /// A table with a row for each of the step's tokens, and those rows' numbers.
+    ByToken(RopeTable, Tensor),
+}
+
+impl Rope {
+    pub fn new(settings: &RopeSettings, context: usize, device: &Device) -> Result<Self> {
+        let positions =
+            settings.rescaling().map_or(context, |rescaling| rescaling.past.min(context));
+        // Faulty settings for long sequences show now, and not in the middle of an answer.
+        RopeTable::new(&settings.for_length(context), 1, &Device::Cpu)?;
+        Ok(Self {
+            table: RopeTable::new(&settings.base, positions, device)?,
+            settings: settings.clone(),
+        })
+    }
+
+    pub fn for_step(&self, step: &Step) -> Result<Rotation<'_>> {
+        let is_long = |&(past, _): &_| step.positions_and_lengths().any(|(_, len)| len > past);
+        if !self.settings.beyond.as_ref().is_some_and(is_long) {
+            return Ok(Rotation::ByPosition(&self.table));
+        }
+        let row = |(position, len)| (position, self.settings.for_length(len));
+        let rows: Vec<_> = step.positions_and_lengths().map(row).collect();
+        let device = step.positions().device();
+        Ok(Rotation::ByToken(
+            self.table.with_rows(&rows)?,
+            Tensor::arange(0, rows.len() as u32, device)?,
+        ))
+    }
+}

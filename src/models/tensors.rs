@@ -1,0 +1,182 @@
+//! Hands a model its parameters by their modules' names in `transformers`, and sees that none is
+//! left over.
+
+use crate::checkpoint::Checkpoint;
+use crate::{Linear, Quantization, RmsNorm, Weight};
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use std::collections::BTreeSet;
+
+/// A module's name in `transformers`, and in GGUF.
+const GGUF_NAMES: [(&str, &str); 17] = [
+    ("model.embed_tokens", "token_embd"),
+    ("model.norm", "output_norm"),
+    ("lm_head", "output"),
+    ("model.layers", "blk"),
+    ("input_layernorm", "attn_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.qkv_proj", "attn_qkv"),
+    ("self_attn.o_proj", "attn_output"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.gate_up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+];
+
+/// The ends of names that no layer loads: RoPE's frequencies, which come with the settings, and
+/// the scales of an FP8 cache.
+#[rustfmt::skip]
+const NOT_PARAMETERS: [&str; 9] = [
+    "rotary_emb.inv_freq", "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight",
+    ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Naming {
+    Transformers,
+    Gguf,
+}
+
+/// Whether a layer has a bias.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bias {
+    No,
+    Yes,
+    IfStored,
+}
+
+impl From<bool> for Bias {
+    fn from(has: bool) -> Self {
+        if has { Self::Yes } else { Self::No }
+    }
+}
+
+pub struct Tensors<'a> {
+    checkpoint: &'a mut dyn Checkpoint,
+    naming: Naming,
+    unused: BTreeSet<String>,
+    /// Why a bias didn't load. That waits for the end, as what is left over may tell more.
+    lacking: Option<Error>,
+    quantization: Option<Quantization>,
+    pub dtype: DType,
+    pub device: &'a Device,
+}
+
+impl<'a> Tensors<'a> {
+    pub fn new(
+        checkpoint: &'a mut dyn Checkpoint,
+        naming: Naming,
+        quantization: Option<Quantization>,
+        dtype: DType,
+        device: &'a Device,
+    ) -> Self {
+        let unused = checkpoint.tensor_names().into_iter().collect();
+        Self { checkpoint, naming, unused, lacking: None, quantization, dtype, device }
+    }
+
+    fn name(&self, module: &str, part: &str) -> String {
+        let renamed = GGUF_NAMES.iter().filter(|_| self.naming == Naming::Gguf);
+        renamed.fold(format!("{module}.{part}"), |name, (from, to)| name.replace(from, to))
+    }
+
+    fn take(&mut self, module: &str, part: &str) -> String {
+        let name = self.name(module, part);
+        self.unused.remove(&name);
+        name
+    }
+
+    /// Whether a module's weight is stored, and still to be loaded.
+    pub fn has(&self, module: &str) -> bool {
+        self.unused.contains(&self.name(module, "weight"))
+    }
+
+    pub fn matrix(&mut self, module: &str, shape: [usize; 2]) -> Result<Weight> {
+        let name = self.take(module, "weight");
+        let Some(quantization) = self.quantization else {
+            return self.checkpoint.matrix(&name, shape, self.dtype, self.device);
+        };
+        // On the CPU, so that the GPU never holds a dense matrix and nothing is rounded twice.
+        let weight = self.checkpoint.matrix(&name, shape, DType::F32, &Device::Cpu)?;
+        let Some(tensor) = weight.as_dense() else {
+            bail!("only a dense model can be quantised, and {module} is quantised already")
+        };
+        // As in llama.cpp, the matrices at either end keep more bits: their errors cost the most.
+        let quantization = match quantization {
+            Quantization::Q4K if !module.contains(".layers.") => Quantization::Q8_0,
+            other => other,
+        };
+        if quantization != Quantization::Fp8 && !shape[1].is_multiple_of(32) {
+            return Weight::dense(tensor.to_dtype(self.dtype)?.to_device(self.device)?);
+        }
+        let failure = |error| Error::Msg(format!("cannot quantise {module}: {error}"));
+        quantization.apply(tensor, self.device).map_err(failure)
+    }
+
+    pub fn norm(&mut self, module: &str, len: usize, eps: f64) -> Result<RmsNorm> {
+        let name = self.take(module, "weight");
+        Ok(RmsNorm::new(self.checkpoint.dense(&name, &[len], self.dtype, self.device)?, eps))
+    }
+
+    pub fn bias(&mut self, module: &str, len: usize, bias: Bias) -> Result<Option<Tensor>> {
+        let name = self.name(module, "bias");
+        if bias != Bias::Yes && !self.unused.contains(&name) {
+            return Ok(None);
+        }
+        if bias == Bias::No {
+            // GPTQ's tools store a bias of zeros for every layer. Any other stays unused.
+            let stored = self.checkpoint.dense(&name, &[len], DType::F32, &Device::Cpu)?;
+            if stored.to_vec1::<f32>()?.iter().all(|&value| value == 0.) {
+                self.unused.remove(&name);
+            }
+            return Ok(None);
+        }
+        match (
+            self.unused.remove(&name),
+            self.checkpoint.dense(&name, &[len], self.dtype, self.device),
+        ) {
+            (false, Err(error)) => {
+                self.lacking.get_or_insert(error);
+                Ok(None)
+            }
+            (_, loaded) => loaded.map(Some),
+        }
+    }
+
+    /// Several projections of one input, each with its rows, become one layer and so one launch.
+    pub fn linear(
+        &mut self,
+        projections: &[(String, usize)],
+        columns: usize,
+        bias: Bias,
+    ) -> Result<Linear> {
+        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        for (module, rows) in projections {
+            weights.push(self.matrix(module, [*rows, columns])?);
+            biases.push((self.bias(module, *rows, bias)?, *rows));
+        }
+        let layer = Linear::new(Weight::stack(&weights)?);
+        if biases.iter().all(|(bias, _)| bias.is_none()) {
+            return Ok(layer);
+        }
+        let or_zeros = |(bias, rows): (Option<Tensor>, usize)| {
+            bias.map_or_else(|| Tensor::zeros(rows, self.dtype, self.device), Ok)
+        };
+        let biases = biases.into_iter().map(or_zeros).collect::<Result<Vec<_>>>()?;
+        Ok(layer.with_bias(Tensor::cat(&biases, 0)?))
+    }
+
+    pub fn check_all_used(mut self) -> Result<()> {
+        self.unused.retain(|name| !NOT_PARAMETERS.iter().any(|end| name.ends_with(end)));
+        match self.unused.first() {
+            Some(name) => bail!(
+                "the model's settings leave the tensor {name} unused ({} in all), so they don't describe these weights",
+                self.unused.len()
+            ),
+            None => self.lacking.map_or(Ok(()), Err),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Keeps what a message says apart from the tokens that give a conversation its structure.
+//!
+//! Where a message spells such a marker, its first character is swapped for a private-use one. The
+//! template and the search for added tokens see that, and the swap is undone before words are cut.
+//! So the text is tokenized whole, with no break and no added space.
+
+use super::{Message, template::Template, thinking, vocabulary::Vocabulary};
+use aho_corasick::AhoCorasick;
+use candle_core::{Error, Result, bail};
+use std::collections::{HashMap, HashSet};
+
+const PRIVATE_USE: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
+
+pub struct Markers {
+    finder: AhoCorasick,
+    ids: Vec<u32>,
+}
+
+/// What was swapped in one conversation.
+#[derive(Default)]
+pub struct Disguise {
+    originals: HashMap<char, char>,
+    hidden: HashSet<u32>,
+}
+
+impl Disguise {
+    pub fn is_empty(&self) -> bool {
+        self.hidden.is_empty()
+    }
+
+    pub fn original(&self, c: char) -> char {
+        self.originals.get(&c).copied().unwrap_or(c)
+    }
+
+    pub fn hides(&self, token: u32) -> bool {
+        self.hidden.contains(&token)
+    }
+}
+
+impl Markers {
+    /// The special tokens, the end tokens, and any other added token that the template writes.
+    pub fn new(vocabulary: &Vocabulary, template: Option<&Template>) -> Result<Self> {
+        let written = template.map(Template::what_it_writes).unwrap_or_default();
+        let added = vocabulary.pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        let markers = added.iter().filter(|(id, token)| {
+            // Words and runs of spaces are added to vocabularies too.
+            let is_tag = token
+                .content
+                .contains(|c: char| !c.is_alphanumeric() && !c.is_whitespace() && c != '▁');
+            token.special
+                || vocabulary.end_tokens.contains(id)
+                || is_tag && written.contains(&token.content)
+        });
+        let (ids, texts): (_, Vec<_>) = markers.map(|(&id, token)| (id, &token.content)).unzip();
+        Ok(Self { finder: AhoCorasick::new(texts).map_err(Error::wrap)?, ids })
+    }
+
+    pub fn disguise(&self, messages: &[Message]) -> Result<(Vec<Message>, Disguise)> {
+        let typed = messages.iter().flat_map(|turn| turn.role.chars().chain(turn.content.chars()));
+        let taken: HashSet<char> = typed.filter(|c| PRIVATE_USE.contains(c)).collect();
+        let mut spare = PRIVATE_USE.rev().filter(|c| !taken.contains(c));
+        let (mut stand_ins, mut disguise) = (HashMap::new(), Disguise::default());
+
+        let mut swap = |text: &str, may_think: bool| {
+            let mut starts = HashSet::new();
+            for found in self.finder.find_overlapping_iter(text) {
+                // Templates look for these in an earlier answer, to leave its thinking out.
+                if !(may_think && thinking::is_tag(&text[found.range()])) {
+                    starts.insert(found.start());
+                    disguise.hidden.insert(self.ids[found.pattern()]);
+                }
+            }
+            let swapped = text.char_indices().map(|(at, c)| match starts.contains(&at) {
+                true => *stand_ins.entry(c).or_insert_with(|| spare.next()),
+                false => Some(c),
+            });
+            swapped.collect::<Option<String>>()
+        };
+        let messages = messages.iter().map(|Message { role, content }| {
+            Some(Message::new(swap(role, false)?, swap(content, role == "assistant")?))
+        });
+        let Some(messages) = messages.collect() else {
+            bail!("the conversation uses every private-use character, and one is needed")
+        };
+        disguise.originals =
+            stand_ins.iter().filter_map(|(&c, &other)| Some((other?, c))).collect();
+        Ok((messages, disguise))
+    }
+}

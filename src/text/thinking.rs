@@ -1,0 +1,92 @@
+//! Tells a reasoning model's thinking from its answer.
+
+use super::Tokenizer;
+
+/// What opens thinking, and what closes it.
+const TAGS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+/// Enough of a prompt's end to hold a tag, however it is cut into tokens.
+const TAIL_TOKENS: usize = 16;
+
+pub(super) fn is_tag(text: &str) -> bool {
+    TAGS.as_flattened().contains(&text)
+}
+
+/// Splits generated text, as it comes, into thinking and answer.
+///
+/// Thinking is what stands between `<think>` and `</think>`, or `[THINK]` and `[/THINK]`, at the
+/// very start. The tags and the white space after them are dropped.
+#[derive(Clone, Debug)]
+pub struct Thinking {
+    state: State,
+    /// What may yet turn out to be a tag.
+    held: String,
+    after_tag: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum State {
+    Start,
+    Until(&'static str),
+    Answer,
+}
+
+/// What a piece of text adds to each.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Parts {
+    /// Comes before any of the answer.
+    pub thinking: String,
+    /// The rest.
+    pub answer: String,
+}
+
+impl Thinking {
+    /// For the answer to `prompt`, whose template may have opened the thinking already.
+    pub fn after(prompt: &[u32], tokenizer: &Tokenizer) -> Self {
+        let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
+        // A special token, which has no text, shows that a tag before it was in a message.
+        let own = tail.rsplit(|token| tokenizer.vocabulary.silent.contains(token)).next();
+        let text = tokenizer.decode(own.unwrap_or_default());
+        let opened = TAGS.iter().find(|[open, _]| text.trim_end().ends_with(open));
+        let state = opened.map_or(State::Start, |[_, close]| State::Until(close));
+        Self { state, held: String::new(), after_tag: false }
+    }
+
+    /// Takes the next piece. With the `last` one, nothing is held back.
+    pub fn push(&mut self, piece: &str, last: bool) -> Parts {
+        let (mut text, mut parts) = (std::mem::take(&mut self.held) + piece, Parts::default());
+        loop {
+            if self.after_tag {
+                text = text.trim_start().into();
+                self.after_tag = text.is_empty();
+            }
+            (self.state, text) = match self.state {
+                State::Start => {
+                    let start = text.trim_start();
+                    match TAGS.iter().find(|[open, _]| start.starts_with(open)) {
+                        Some([open, close]) => {
+                            self.after_tag = true;
+                            (State::Until(close), start[open.len()..].into())
+                        }
+                        None if !last && TAGS.iter().any(|[open, _]| open.starts_with(start)) => {
+                            self.held = text;
+                            return parts;
+                        }
+                        None => (State::Answer, text),
+                    }
+                }
+                State::Until(close) => {
+                    let Some((thinking, rest)) = text.split_once(close) else {
+                        let begun =
+                            (1..close.len()).rfind(|&len| !last && text.ends_with(&close[..len]));
+                        self.held = text.split_off(text.len() - begun.unwrap_or(0));
+                        return Parts { thinking: text, ..parts };
+                    };
+                    (parts.thinking, self.after_tag) = (thinking.into(), true);
+                    (State::Answer, rest.into())
+                }
+                State::Answer => return Parts { answer: text, ..parts },
+            };
+        }
+    }
+}

@@ -1,0 +1,145 @@
+"""Runs `llama_paged`, and makes tiny models with what `transformers` generates from them."""
+
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import gguf
+import torch
+import transformers
+
+VOCAB = 211
+STEPS = 8
+TOLERANCE = 0.005
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+LONG_ROPE = {
+    "original_max_position_embeddings": 32,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1 + i / 9 for i in range(6)],
+        "long_factor": [2.0 + i for i in range(6)],
+    },
+}
+GRANITE = {
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 0.5,
+}
+
+
+def llama_cpp_models():
+    return Path(os.environ["LLAMA_CPP_SOURCE"]) / "models"
+
+
+def run(model, lines, *flags):
+    """The output lines, also of prompts that are refused."""
+    command = [os.environ["LLAMA_PAGED"], "--cpu", "--json", "-m", model, "--prompts", "-", *flags]
+    text = "".join(json.dumps(line) + "\n" for line in lines)
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    assert done.stdout, done.stderr.decode()
+    return [json.loads(line) for line in done.stdout.split(b"\n")[:-1]]
+
+
+def make_folder(folder, family, settings, without=()):
+    """Writes the settings as they are given, and returns the model as it loads from there."""
+    config = {"model_type": family} | SHAPE | settings
+    config = {key: value for key, value in config.items() if key not in without}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
+    # Wide weights and uneven norms, so that attention is peaked and every term matters.
+    for name, values in model.state_dict().items():
+        if "norm" in name:
+            values.uniform_(0.6, 1.4)
+        else:
+            values.normal_(0, 0.16)
+    model.bfloat16().save_pretrained(folder)
+    config["architectures"] = [type(model).__name__]
+    (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+    (folder / "generation_config.json").unlink()
+    return lambda: auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+
+
+@torch.no_grad()
+def generate(load, lengths=(1, 17, 28, 32, 33, 70), cached=False):
+    """Greedy answers. Unless they are `cached`, each step computes the whole sequence."""
+    rows, rng = [], random.Random(0)
+    for length in lengths:
+        # Dynamic RoPE remembers the longest sequence that a model has seen.
+        model, cache = load(), None
+        prompt, tokens, logprobs, margins = rng.choices(range(VOCAB), k=length), [], [], []
+        for _ in range(STEPS):
+            new = tokens[-1:] if cache else prompt + tokens
+            output = model(torch.tensor([new]), past_key_values=cache, use_cache=cached)
+            cache = output.past_key_values
+            best, token = output.logits[0, -1].double().log_softmax(-1).topk(2)
+            tokens.append(int(token[0]))
+            logprobs.append(round(float(best[0]), 5))
+            margins.append(round(float(best[0] - best[1]), 4))
+        rows.append(
+            {"prompt_tokens": prompt, "tokens": tokens, "logprobs": logprobs, "margins": margins}
+        )
+    return rows
+
+
+def check(model, rows, *flags):
+    for got, want in zip(run(model, rows, "-n", str(STEPS), *flags), rows, strict=True):
+        assert got["tokens"] == want["tokens"]
+        errors = [abs(a - b) for a, b in zip(got["logprobs"], want["logprobs"], strict=True)]
+        assert max(errors) < TOLERANCE
+
+
+def convert(folder, path):
+    """With llama.cpp's converter, and no vocabulary."""
+    import conversion
+
+    name = json.loads((folder / "config.json").read_text())["architectures"][0]
+    converter = conversion.get_model_class(name)(folder, gguf.LlamaFileType.MOSTLY_BF16, path)
+    converter.set_vocab = converter._set_vocab_none
+    converter.write()
+
+
+def edit_keys(source, path, changes):
+    """Copies a GGUF file with some keys changed. `None` removes one."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture", *changes)):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for key, value in changes.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    data = Path(__file__).parent.parent / "data"
+    dynamic = {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
+    for name, family, settings, cached in [
+        ("tiny-phi3-longrope", "phi3", LONG_ROPE, False),
+        ("tiny-granite-dynamic", "granite", GRANITE | dynamic | {"mlp_bias": True}, True),
+    ]:
+        rows = generate(make_folder(data / name, family, settings), cached=cached)
+        (data / name / "expected.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

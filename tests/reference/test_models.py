@@ -1,0 +1,108 @@
+"""A folder means what `transformers` takes it to mean, and so does its GGUF conversion."""
+
+import subprocess
+
+import pytest
+import torch
+from support import GRANITE, LONG_ROPE, check, convert, edit_keys, generate, make_folder, run
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA_3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+CONVERTIBLE = {
+    "llama": ("llama", {"rope_scaling": LLAMA_3}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "tied": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_scaling": YARN}),
+    "granite": ("granite", GRANITE),
+    "phi3": ("phi3", {"original_max_position_embeddings": 128}),
+    "longrope": ("phi3", LONG_ROPE),
+}
+FOLDERS = CONVERTIBLE | {
+    "gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+    "llama has no window": ("llama", {"sliding_window": 9}),
+    "llama rotates whole heads": ("llama", {"partial_rotary_factor": 0.5}),
+    "mistral with layer types": ("mistral", MIXED | {"head_dim": 16}),
+    "mistral without a window": ("mistral", {"sliding_window": None}),
+    "phi3 with a window": ("phi3", {"sliding_window": 9}),
+    "qwen3's own head size": ("qwen3", {"attention_bias": True}),
+    "qwen2's unused window": ("qwen2", {"sliding_window": 9, "max_window_layers": 0}),
+    "qwen2's layer types": ("qwen2", MIXED | {"use_sliding_window": True}),
+    "qwen2's later layers": (
+        "qwen2",
+        {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "a top-level original context": (
+        "llama",
+        {"rope_parameters": LLAMA_3, "original_max_position_embeddings": 100},
+    ),
+    "an empty rope_scaling": ("llama", {"rope_scaling": {}, "rope_parameters": LINEAR}),
+    "rope_scaling replaces rope_parameters": (
+        "llama",
+        {"rope_scaling": LINEAR, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ),
+    "two thetas": ("llama", {"rope_theta": 50.0, "rope_parameters": LINEAR | {"rope_theta": 9e3}}),
+    "yarn's options": (
+        "llama",
+        {"rope_scaling": YARN | {"mscale": 2, "mscale_all_dim": 1, "truncate": False}},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_folder(name, tmp_path):
+    check(tmp_path, generate(make_folder(tmp_path, *FOLDERS[name])))
+
+
+def test_mistrals_default_window(tmp_path):
+    load = make_folder(tmp_path, "mistral", {}, without=["max_position_embeddings"])
+    check(tmp_path, generate(load, lengths=[4600], cached=True))
+
+
+def test_dynamic_rope(tmp_path):
+    settings = {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
+    check(tmp_path, generate(make_folder(tmp_path, "llama", settings), cached=True))
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_gguf(name, tmp_path):
+    rows = generate(make_folder(tmp_path, *CONVERTIBLE[name]))
+    convert(tmp_path, tmp_path / "m.gguf")
+    check(tmp_path / "m.gguf", rows)
+
+
+def test_split_gguf(tmp_path):
+    rows = generate(make_folder(tmp_path, "llama", {}))
+    convert(tmp_path, tmp_path / "m.gguf")
+    split = ["llama-gguf-split", "--split-max-tensors", "10", tmp_path / "m.gguf", tmp_path / "s"]
+    subprocess.run(split, check=True)
+    check(tmp_path / "s-00001-of-00003.gguf", rows)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "keys"),
+    [
+        (LINEAR, {"scaling.factor": None, "scaling.type": None, "scale_linear": 4.0}),
+        (YARN | {"attention_factor": 1.5 * 1.138629}, {"scaling.attn_factor": 1.5}),
+    ],
+)
+def test_gguf_rope_keys(scaling, keys, tmp_path):
+    rows = generate(make_folder(tmp_path, "llama", {"rope_scaling": scaling}))
+    convert(tmp_path, tmp_path / "m.gguf")
+    changes = {f"llama.rope.{key}": value for key, value in keys.items()}
+    edit_keys(tmp_path / "m.gguf", tmp_path / "edited.gguf", changes)
+    check(tmp_path / "edited.gguf", rows)
+
+
+@torch.no_grad()
+def test_penalties_and_the_prompts_logprobs(tmp_path):
+    model = make_folder(tmp_path, "llama", {})()
+    prompt = torch.arange(0, 120, 2)
+    line = {"prompt_tokens": prompt.tolist(), "prompt_logprobs": True, "repetition_penalty": 1.7}
+    [got] = run(tmp_path, [line], "-n", "40", "--max-batch-tokens", "7")
+    want = model.generate(prompt[None], max_new_tokens=40, repetition_penalty=1.7)
+    assert got["tokens"] == want[0, 60:].tolist()
+    scores = model(prompt[None]).logits[0].log_softmax(-1)[range(59), prompt[1:]]
+    assert got["prompt_logprobs"] == pytest.approx(scores.tolist(), abs=1e-3)

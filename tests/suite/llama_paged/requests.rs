@@ -1,0 +1,183 @@
+//! Pipes, JSON in its several forms, and the settings of a flag or a line.
+
+use super::*;
+use crate::support::gguf_file::Contents;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::Stdio;
+
+impl ChatModel {
+    fn piping(&self, text: impl AsRef<[u8]>, args: &[&str]) -> Result<Command> {
+        let mut command = self.with(args);
+        command.stdin(std::fs::File::open(self.write("piped", text)?)?);
+        Ok(command)
+    }
+
+    /// The output for these lines, also where some are refused.
+    fn lines(&self, lines: &[Value], args: &[&str]) -> Result<Vec<Value>> {
+        let text: String = lines.iter().map(|line| format!("{line}\n")).collect();
+        let output = self
+            .piping(text, &[&["--json", "-n", "6", "--prompts", "-"], args].concat())?
+            .output()?;
+        json_lines(std::str::from_utf8(&output.stdout)?)
+    }
+}
+
+#[test]
+fn piped_text_is_the_prompt() -> Result<()> {
+    let model = ChatModel::new()?;
+    for text in ["One\ntwo", "{\"a\": 1}", "[1] See this"] {
+        let want = answers(&mut model.with(&["--raw", "-p", text]))?;
+        assert_eq!(answers(&mut model.piping(format!("{text}\r\n"), &["--raw"])?)?, want);
+    }
+    Ok(())
+}
+
+#[test]
+fn json_is_read_as_json_wherever_it_comes_from() -> Result<()> {
+    let model = ChatModel::new()?;
+    let want = answers(&mut model.with(&["-p", "One", "-p", "Two"]))?;
+    let objects =
+        json!([{ "prompt": "One" }, { "messages": [{ "role": "user", "content": "Two" }] }]);
+    for text in
+        [format!("{}\n{}", objects[0], objects[1]), objects.to_string(), format!("{objects:#}")]
+    {
+        for name in ["p.json", "p.ndjson", "p.jsonl", "p.txt", "p"] {
+            assert_eq!(answers(model.with(&["--prompts"]).arg(model.write(name, &text)?))?, want);
+        }
+        assert_eq!(answers(&mut model.piping(&text, &["--prompts", "-"])?)?, want);
+        assert_eq!(answers(&mut model.piping(&text, &[])?)?, want);
+    }
+    for text in ["[\"One\", \"Two\"]", "One\nTwo\n"] {
+        assert_eq!(answers(&mut model.piping(text, &["--prompts", "-"])?)?, want);
+    }
+    assert_error(answers(&mut model.piping("{\"prompt\": \"One", &[])?), &["stdin, line 1", "EOF"]);
+    assert_error(answers(&mut model.piping(b"H\0i\0", &["--prompts", "-"])?), &["NUL", "UTF-16"]);
+    Ok(())
+}
+
+#[test]
+fn a_lines_settings_are_those_of_the_flags() -> Result<()> {
+    let model = ChatModel::new()?;
+    let plain = answers(&mut model.with(&["-p", "Hi"]))?.remove(0);
+    for (settings, flags) in [
+        (json!({ "temperature": 1.5, "seed": 4 }), "--temperature 1.5 --seed 4 --top-k 0"),
+        (json!({ "top_k": 50, "top_p": 0.9 }), "--top-k 50 --top-p 0.9 --threads 1"),
+        (json!({ "min_p": 0.01 }), "--min-p 0.01"),
+        (json!({ "repeat_penalty": 0.1 }), "--repeat-penalty 0.1"),
+        (json!({ "system": "Shh" }), "--system Shh"),
+    ] {
+        let mut line = settings;
+        line["prompt"] = "Hi".into();
+        let want = answers(model.with(&["-p", "Hi"]).args(flags.split(' ')))?;
+        assert_eq!(model.lines(&[line], &[])?, want);
+        assert_ne!(want[0], plain, "{flags}");
+    }
+
+    // Token 0 is "!".
+    let got = model.lines(
+        &[
+            json!({ "id": "a7", "prompt": "Hi", "max_tokens": 2, "top_logprobs": 3, "prompt_logprobs": true }),
+            json!({ "prompt": "Hi", "logit_bias": { "0": 99 }, "stop": "!!!" }),
+            json!({ "prompt": "Hi", "allowed_tokens": [0] }),
+            json!({ "prompt": "Hi", "allowed_tokens": [0, 1, 2, 3, 4, 5], "presence_penalty": 99, "stop": [] }),
+        ],
+        &["--stop", "!!"],
+    )?;
+    let len = |row: usize, key: &str| got[row][key].as_array().unwrap().len();
+    assert_eq!((&got[0]["id"], len(0, "tokens"), len(0, "prompt_logprobs")), (&json!("a7"), 2, 6));
+    assert_eq!(
+        (len(0, "top_logprobs"), &got[0]["top_logprobs"][1][0]["token"]),
+        (2, &plain["tokens"][1])
+    );
+    assert_eq!(
+        (len(1, "tokens"), &got[1]["text"], &got[1]["finish_reason"]),
+        (3, &json!(""), &json!("stop"))
+    );
+    assert_eq!(len(2, "tokens"), 2);
+    assert_eq!(
+        std::collections::HashSet::<&Value>::from_iter(got[3]["tokens"].as_array().unwrap()).len(),
+        6
+    );
+    // Output can be read again.
+    assert_eq!(model.lines(&got[..1], &[])?[0]["tokens"], plain["tokens"]);
+    Ok(())
+}
+
+#[test]
+fn a_line_that_is_at_fault_is_refused_alone() -> Result<()> {
+    let model = ChatModel::new()?;
+    for (line, cause) in [
+        (json!({ "prompt": "x".repeat(600) }), "context of 512"),
+        (json!({ "prompt": "x".repeat(9 << 20) }), "limit of 8 MiB"),
+        (json!({ "prompt_tokens": [99_999] }), "token 99999"),
+        (json!({ "prompt": "Hi", "mirostat": 2 }), "\"mirostat\" is not supported"),
+        (json!({ "prompt": "Hi", "logprobs": 5 }), "\"logprobs\" is not supported"),
+        (json!({ "prompt": "Hi", "temperature": 500 }), "temperature is 500"),
+        (json!({ "prompt": "Hi", "max_tokens": "2" }), "\"max_tokens\" must be"),
+        (json!({ "prompt": "Hi", "max_tokens": 0 }), "max_tokens is 0"),
+        (json!({ "messages": [] }), "is empty"),
+        (
+            json!({ "messages": [{ "role": "assistant", "content": "", "tool_calls": [] }] }),
+            "tool_calls",
+        ),
+    ] {
+        let got = model.lines(&[line, json!({ "prompt": "Hi" })], &[])?;
+        assert_eq!([&got[0]["finish_reason"], &got[1]["finish_reason"]], ["refused", "length"]);
+        assert!(got[0]["error"].as_str().unwrap().contains(cause), "{}", got[0]["error"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn tokenizing_needs_no_weights() -> Result<()> {
+    let model = ChatModel::new()?;
+    let want = answers(&mut model.with(&["-p", "Hi"]))?.remove(0);
+    std::fs::remove_file(model.0.path().join("model.safetensors"))?;
+    let got = model.lines(&[json!({ "prompt": "Hi", "id": 3 })], &["--tokenize"])?;
+    assert_eq!(got, [json!({ "prompt_tokens": want["prompt_tokens"], "id": 3 })]);
+
+    let file = Contents { keys: Default::default(), tensors: Vec::new() }.with_vocabulary(&[]);
+    let path = file.save(model.0.path().join("vocabulary.gguf"))?;
+    let got = answers(&mut on_cpu(path, &["--tokenize", "--raw", "-p", "x"]))?;
+    assert_eq!(got, [json!({ "prompt_tokens": [1, file.id("▁x")] })]);
+    assert!(run(program().arg("--version"))?.0.contains(env!("CARGO_PKG_VERSION")));
+    Ok(())
+}
+
+#[test]
+fn thinking_is_shown_apart() -> Result<()> {
+    let model = ChatModel::new()?;
+    model.write("chat_template.jinja", "{{ messages[0].content }}<think>")?;
+    let line = json!({ "prompt": "Hi", "allowed_tokens": [0] });
+    let got = model.lines(std::slice::from_ref(&line), &[])?.remove(0);
+    assert_eq!([&got["text"], &got["thinking"], &got["answer"]], ["!!!!!!", "!!!!!!", ""]);
+    let (stdout, stderr) = run(&mut model.piping(line.to_string(), &["-n", "6"])?)?;
+    assert!(stdout == "\n" && stderr.starts_with("!!!!!!"), "{stdout}{stderr}");
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_stops_the_answer_and_then_the_program() -> Result<()> {
+    let model = ChatModel::new()?;
+    model.edit_config(json!({ "max_position_embeddings": 100_000 }))?;
+    model.write(
+        "tokenizer_config.json",
+        json!({ "chat_template": "{{ messages[-1].content }}" }).to_string(),
+    )?;
+    let mut command = model.with(&["--chat", "-n", "90000", "--temperature", "5"]);
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let (mut typed, mut said) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+    let mut asked = BufReader::new(child.stderr.take().unwrap()).split(b'>');
+    let interrupt = || run(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+    asked.next().context("no first prompt")??;
+    writeln!(typed, "Hi")?;
+    said.read_exact(&mut [0])?;
+    interrupt()?;
+    asked.next().context("no second prompt")??;
+    interrupt()?;
+    assert_eq!(child.wait()?.code(), Some(130));
+    assert!(BufReader::new(said).bytes().count() < 50_000);
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! Tokenizers, templates and streamed text. `tests/reference` compares them with their sources.
+
+use crate::support::{gguf_file::Contents, *};
+use candle_fused::engine::{Engine, EngineConfig, Finish, Model, ModelInfo, Request};
+use candle_fused::text::{Message, Thinking, Tokenizer};
+use candle_fused::{CacheConfig, Step, Weight, gguf::Value};
+use proptest::{collection::vec, sample::select};
+use serde_json::json;
+
+fn sentencepiece(template: &str) -> Result<(Tokenizer, Contents)> {
+    let file = Contents { keys: Default::default(), tensors: Vec::new() }
+        .with_vocabulary(&["<|end|>", "<think>", "</think>"])
+        .with("tokenizer.chat_template", Value::String(template.into()));
+    let folder = tempfile::tempdir()?;
+    Ok((Tokenizer::open(file.save(folder.path().join("vocabulary"))?)?, file))
+}
+
+const TURNS: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}";
+
+#[test]
+fn sentencepiece_merges_and_falls_back_to_bytes() -> Result<()> {
+    let (tokenizer, file) = sentencepiece(TURNS)?;
+    let want = ["<s>", "▁x", "old", "<0x0A>", "</s>", "▁", "y"].map(|token| file.id(token));
+    assert_eq!(tokenizer.encode("xold\n</s>y")?, want);
+    assert_eq!(tokenizer.decode(&want), "xold\n y");
+    assert_error(tokenizer.encode("\u{e9}"), &["no token for \"\u{e9}\""]);
+    Ok(())
+}
+
+#[test]
+fn a_message_stays_text_whatever_it_spells() -> Result<()> {
+    let (tokenizer, file) = sentencepiece(TURNS)?;
+    let pieces =
+        vec!["<s>", "</s>", "<|end|>", "<think>", "<", "s>", "x", "old", " ", "\n", "{{ 1 }}"];
+    for_all(300, (vec(select(pieces.clone()), 0..8), select(pieces)), |(content, role)| {
+        let tokens = tokenizer.encode_chat(&[Message::new(role, content.concat())])?;
+        let control =
+            Vec::from_iter(tokens.iter().copied().filter(|&token| token <= file.id("</think>")));
+        anyhow::ensure!(control == [1, 2], "{tokens:?}");
+        anyhow::ensure!(tokenizer.decode(&tokens) == format!("{role}:{}", content.concat()));
+        Ok(())
+    })
+}
+
+/// The template is the only sign that `<|user|>` is a marker, and it puts that together from pieces.
+#[test]
+fn a_marker_that_is_not_special_stays_text_too() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let write = |name: &str, json: serde_json::Value| {
+        std::fs::write(folder.path().join(name), json.to_string())
+    };
+    let vocab: serde_json::Map<_, _> =
+        ('!'..='~').chain(['\u{10fffd}']).zip(0..).map(|(c, id)| (c.into(), id.into())).collect();
+    let added = [(95, "<|user|>"), (96, "<b>"), (97, "in")].map(|(id, content)| {
+        json!({ "id": id, "content": content, "special": false, "single_word": false, "lstrip": false, "rstrip": false, "normalized": true })
+    });
+    let model = json!({ "type": "BPE", "vocab": vocab, "merges": [] });
+    write(
+        "tokenizer.json",
+        json!({ "added_tokens": added, "model": model, "decoder": { "type": "Fuse" } }),
+    )?;
+    let template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}";
+    write("tokenizer_config.json", json!({ "chat_template": template }))?;
+    let (tokenizer, typed) = (Tokenizer::open(folder.path())?, "in<|user|>\u{10fffd}<b>");
+    let tokens = tokenizer.encode_chat(&[Message::user(typed)])?;
+    assert_eq!(Vec::from_iter(tokens.iter().copied().filter(|&token| token >= 95)), [95, 97, 96]);
+    assert_eq!(tokenizer.decode(&tokens[1..]), typed);
+    Ok(())
+}
+
+#[test]
+fn a_template_sees_the_thinking_of_an_earlier_answer() -> Result<()> {
+    let (tokenizer, _) =
+        sentencepiece("{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}")?;
+    let turns = [Message::assistant("<think>a</think>b"), Message::user("c</think>d")];
+    assert_eq!(tokenizer.decode(&tokenizer.encode_chat(&turns)?), "bc</think>d");
+    Ok(())
+}
+
+#[test]
+fn templates_have_what_transformers_gives_them() -> Result<()> {
+    let render =
+        |template| anyhow::Ok(sentencepiece(template)?.0.render_chat(&[Message::user("Hi")])?);
+    assert_eq!(
+        render("{%- generation %}{{ messages[0].content }}{% endgeneration -%} {{ unk_token }}")?,
+        "Hi<unk>"
+    );
+    assert_eq!(
+        render("{{ {'b': '<\u{e9}>', 'a': [1, none]} | tojson }}")?,
+        "{\"b\": \"<\u{e9}>\", \"a\": [1, null]}"
+    );
+    assert_error(
+        render("{{ raise_exception('No system role') }}"),
+        &["chat template", "No system role"],
+    );
+    assert_error(render("{% if %}"), &["chat template", "syntax"]);
+    Ok(())
+}
+
+#[test]
+fn a_text_over_the_limit_is_refused() -> Result<()> {
+    let (tokenizer, text) = (sentencepiece(TURNS)?.0, "x".repeat(5 << 20));
+    assert_error(tokenizer.encode(&text.repeat(2)), &["limit of 8 MiB"]);
+    assert_error(
+        tokenizer.encode_chat(&[Message::user(&text), Message::user(&text)]),
+        &["limit of 8 MiB"],
+    );
+    Ok(())
+}
+
+/// Says these tokens, after a prompt of one.
+struct Script(Vec<u32>);
+
+impl Model for Script {
+    fn info(&self) -> ModelInfo {
+        ModelInfo::new(CacheConfig::gqa(1, 1, 8), 211, self.0.len(), DType::F32, CPU)
+            .end_tokens(vec![2])
+    }
+
+    fn forward(&self, step: &Step) -> candle_core::Result<Tensor> {
+        let rows =
+            Tensor::eye(211, DType::F32, CPU)?.index_select(&Tensor::new(&self.0[..], CPU)?, 0)?;
+        Weight::dense(rows)?.embed(step.positions(), DType::F32)
+    }
+}
+
+#[test]
+fn streamed_text_is_whole_characters_up_to_a_stop_string() -> Result<()> {
+    let (tokenizer, file) = sentencepiece(TURNS)?;
+    // The tokens, the stop strings, each event's text, and why it ends.
+    for (script, stops, want, finish) in [
+        ("<0x0A> <0xE2> ▁word", "", "\n||\u{fffd} word", Finish::Length),
+        (
+            "<0x0A> <0xF0> <0x9F> <0x98> <0x80> <0xF0> <0x9F>",
+            "",
+            "\n||||\u{1f600}||\u{fffd}",
+            Finish::Length,
+        ),
+        ("<s> ▁word ▁word <0xE2> </s> x", "", "|word| word||\u{fffd}", Finish::EndToken),
+        ("a old ▁word x", "d_wo ord", "a|ol|", Finish::StopString),
+        ("a a a b x", "aab", "||a|", Finish::StopString),
+        ("x old ▁x old", "old!", "x||old x|old", Finish::Length),
+        ("<0xF0> <0x9F> <0x98> <0x80> x", "\u{1f600}", "|||", Finish::StopString),
+    ] {
+        let script = Script(script.split(' ').map(|token| file.id(token)).collect());
+        let engine = Engine::new(script, EngineConfig::new().tokenizer(&tokenizer))?;
+        let request = stops
+            .split_whitespace()
+            .map(|stop| stop.replace('_', " "))
+            .fold(Request::new(vec![1]), Request::stop);
+        let events = engine.submit(request)?.collect::<Result<Vec<_>, _>>()?;
+        assert_eq!(Vec::from_iter(events.iter().map(|event| &*event.text)).join("|"), want);
+        assert_eq!(events.last().unwrap().finish, Some(finish));
+        assert_error(engine.submit(Request::new(vec![1]).stop("")), &["empty"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn thinking_is_told_apart_however_the_text_is_cut() -> Result<()> {
+    let (tokenizer, _) = sentencepiece(TURNS)?;
+    for (prompt, text, thinking, answer) in [
+        ("x", "\n<think>\nA < b</think>\n\nYes </think>", "A < b", "Yes </think>"),
+        ("x<think>\n", "Hm.</think> No", "Hm.", "No"),
+        ("x<think></s>", "Hm.</think>", "", "Hm.</think>"),
+        ("x", "[THINK]\u{e9}[/THI", "\u{e9}[/THI", ""),
+        ("x", " <thin", "", " <thin"),
+        ("x", "Use <think>a</think>", "", "Use <think>a</think>"),
+    ] {
+        for size in 1..=text.len() {
+            let mut splitter = Thinking::after(&tokenizer.encode(prompt)?, &tokenizer);
+            let chars = Vec::from_iter(text.chars());
+            let mut parts = Vec::from_iter(
+                chars.chunks(size).map(|piece| splitter.push(&String::from_iter(piece), false)),
+            );
+            parts.push(splitter.push("", true));
+            let got: (String, String) =
+                parts.into_iter().map(|part| (part.thinking, part.answer)).unzip();
+            assert_eq!(got, (thinking.into(), answer.into()));
+        }
+    }
+    Ok(())
+}
