@@ -113,8 +113,24 @@ fn sdpa(
     Ok(())
 }
 
+/// An encoder's attention in f32, beside what a candle model would do without us.
+fn encoder(bench: &Bench, shape @ [heads, len, dim]: [usize; 3]) -> Result<()> {
+    let name = format!("attention sdpa {heads}x{len}x{dim}");
+    if bench.wants(&name) {
+        let random = || anyhow::Ok(bench.random(&shape, DType::F32)?.unsqueeze(0)?);
+        let (q, k, v, scale) = (random()?, random()?, random()?, (dim as f32).powf(-0.5));
+        let work = Work::Flops(4 * heads * len * len * dim);
+        bench.time(&name, OURS, work, |_| ops::sdpa(&q, &k, &v, None, false, scale, 1.))?;
+        bench.time(&name, "matmul and softmax", work, |_| {
+            candle_nn::ops::softmax_last_dim(&(&q * f64::from(scale))?.matmul(&k.t()?)?)?.matmul(&v)
+        })?;
+    }
+    Ok(())
+}
+
 pub fn run(bench: &Bench) -> Result<()> {
     if bench.device.is_cpu() {
+        [[12, 64, 32], [6, 1500, 64]].into_iter().try_for_each(|shape| encoder(bench, shape))?;
         DECODE.time(bench, "decode 4x1024", &[1024; 4])?;
         return PREFILL.time(bench, "prefill 1x256", &[256]);
     }

@@ -65,6 +65,19 @@ impl Simd {
         })
     }
 
+    /// Where `a` is NaN, this is `b`.
+    #[inline(always)]
+    pub fn max<const N: usize>(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(V3 { avx, .. }) = self.0 {
+            return by_vectors(
+                #[inline(always)]
+                |i| cast(avx._mm256_max_ps(cast(vector(&a, i)), cast(vector(&b, i)))),
+            );
+        }
+        lanes(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
     /// The bytes are signed.
     #[inline(always)]
     pub fn widen_bytes<const N: usize>(self, bytes: [u8; N]) -> [f32; N] {
@@ -147,7 +160,8 @@ mod tests {
             let (wide, mut codes) = (simd.widen_bytes(bytes), bytes.map(|byte| byte % 16));
             simd.look_up(table, &mut codes);
             let halves = simd.widen_bf16(lanes(|i| bf16::from_f32(wide[i])));
-            (simd.mul_add(wide, [3.; _], wide), halves, codes)
+            let floors = [wide, [f32::NAN; _]].map(|x| simd.max(x, [3.; _]));
+            (simd.mul_add(wide, [3.; _], wide), floors, halves, codes)
         };
         assert_eq!(with_simd(all), all(Simd(None)));
     }

@@ -1,0 +1,133 @@
+//! Attention with a running softmax, so that memory doesn't grow with the context.
+//!
+//! A task is a few tokens of one sequence in all the heads of one KV head. It converts each tile of
+//! keys and values once, for all of its rows.
+
+mod lanes;
+mod rows;
+
+use super::math;
+use super::output::{Output, TASK_SIZE};
+use super::rows::{Rows, read_indices};
+use super::simd::with_simd;
+use crate::inputs::Inputs;
+use crate::spec::attention::{AttentionCall, AttentionOptions, AttentionSizes, Sequence};
+use candle_core::{CpuStorage, Result};
+use rayon::prelude::*;
+use std::ops::Range;
+
+const TASK_ROWS: usize = 64;
+const TILE_KEYS: usize = 64;
+
+struct Task<'a> {
+    sequence: &'a Sequence,
+    kv_head: usize,
+    /// Counted from the sequence's first.
+    tokens: Range<usize>,
+}
+
+struct Attention<'a> {
+    sizes: AttentionSizes,
+    options: AttentionOptions,
+    query: Rows<'a>,
+    keys: Rows<'a>,
+    values: Rows<'a>,
+    mask: Option<Rows<'a>>,
+}
+
+/// A task's rows go through the heads first.
+impl Attention<'_> {
+    fn rows(&self, task: &Task) -> usize {
+        task.tokens.len() * self.sizes.group()
+    }
+
+    /// Where a row is in the query.
+    fn index(&self, Task { sequence, kv_head, tokens }: &Task, row: usize) -> [usize; 3] {
+        let group = self.sizes.group();
+        [
+            sequence.outer,
+            sequence.tokens.start + tokens.start + row / group,
+            kv_head * group + row % group,
+        ]
+    }
+
+    /// Where a key is in the cache.
+    #[inline(always)]
+    fn key_index(&self, Task { sequence, kv_head, .. }: &Task, key: usize) -> [usize; 3] {
+        let (page, offset) = (key / self.sizes.block_size, key % self.sizes.block_size);
+        [sequence.blocks[page - sequence.first_page], offset, *kv_head]
+    }
+
+    fn visible(&self, Task { sequence, tokens, .. }: &Task, row: usize) -> Range<usize> {
+        let token = tokens.start + row / self.sizes.group();
+        self.options.visible(sequence.context_len, sequence.tokens.len(), token)
+    }
+
+    /// The keys that any row sees, a tile at a time.
+    fn tiles(&self, task: &Task) -> impl Iterator<Item = Range<usize>> {
+        let (start, end) =
+            (self.visible(task, 0).start, self.visible(task, self.rows(task) - 1).end);
+        (start..end).step_by(TILE_KEYS).map(move |first| first..end.min(first + TILE_KEYS))
+    }
+
+    /// Turns products into scores.
+    #[inline(always)]
+    fn adjust(&self, products: &mut [f32]) {
+        math::scale(products, self.options.scale);
+        if let Some(cap) = self.options.soft_cap {
+            products.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+        }
+    }
+}
+
+pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+    let sizes = call.sizes;
+    let sequences = call.sequences(|tensor| read_indices(inputs, tensor))?;
+    let attention = Attention {
+        sizes,
+        options: call.options,
+        query: Rows::new(inputs, &call.query)?,
+        keys: Rows::new(inputs, &call.keys)?,
+        values: Rows::new(inputs, &call.values)?,
+        mask: Rows::optional(inputs, call.mask.as_ref())?,
+    };
+
+    let (group, task_tokens) = (sizes.group(), TASK_ROWS.div_ceil(sizes.group()));
+    let mut tasks = Vec::new();
+    for sequence in &sequences {
+        let len = sequence.tokens.len();
+        for (kv_head, first) in
+            (0..sizes.kv_heads).flat_map(|h| (0..len).step_by(task_tokens).map(move |t| (h, t)))
+        {
+            tasks.push(Task { sequence, kv_head, tokens: first..len.min(first + task_tokens) });
+        }
+    }
+    let products: usize = sequences.iter().map(|s| s.tokens.len() * s.context_len).sum();
+    let run = |task| {
+        with_simd(
+            #[inline(always)]
+            |simd| match 2 * attention.rows(task) >= lanes::ROWS {
+                true => lanes::run(simd, &attention, task),
+                false => rows::run(&attention, task),
+            },
+        )
+    };
+    let results: Vec<Vec<f32>> = match products.saturating_mul(sizes.heads * sizes.key_dim) {
+        work if work < 8 * TASK_SIZE => tasks.iter().map(run).collect(),
+        _ => tasks.par_iter().map(run).collect(),
+    };
+
+    let [outer_stride, token_stride, head_stride] =
+        call.result_strides().map(|s| s / sizes.value_dim);
+    let mut rows: Vec<&[f32]> = vec![&[]; call.query.elem_count() / sizes.key_dim];
+    for (task, result) in tasks.iter().zip(&results) {
+        for (i, row) in result.chunks_exact(sizes.value_dim).enumerate() {
+            let token = task.sequence.tokens.start + task.tokens.start + i / group;
+            let head = task.kv_head * group + i % group;
+            rows[task.sequence.outer * outer_stride + token * token_stride + head * head_stride] =
+                row;
+        }
+    }
+    let copy = |row: usize, out: &mut [f32], _: &mut [f32]| out.copy_from_slice(rows[row]);
+    Ok(Output::of_rows(call.query.dtype(), [rows.len(), sizes.value_dim], 0, copy))
+}
