@@ -200,6 +200,7 @@ def main() -> None:
         "swapped": time_table(group(gpu, "swapped ")),
         "loading": loading_table(group(gpu, "load ")),
         "cpu linear": time_table(group(cpu, "linear ")),
+        "cpu attention": time_table(group(cpu, "attention ")),
         "cpu models": model_table(group(cpu, "model ")),
         "scheduling": scheduling_table(group(cpu, "scheduling ")),
         "cpu rows": time_table(cpu_rows_to_show(group(cpu, "row "))),

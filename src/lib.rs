@@ -51,7 +51,9 @@ mod steering;
 pub mod text;
 mod weight;
 
-pub use cache::{CacheConfig, CacheError, CacheUsage, PagedKvCache, SeqId, Step};
+pub use cache::{
+    CacheConfig, CacheError, CacheLayer, CacheLayout, CacheUsage, PagedKvCache, SeqId, Step,
+};
 pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
 pub use layers::{Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias};
 pub use ops::norm::load_rms_norm as rms_norm;

@@ -204,8 +204,10 @@ impl Scheduler {
             ));
         }
         // The last token is never stored.
-        let (needed, free) =
-            ((request.max_len - 1).div_ceil(cache.block_size()), cache.usage().total_blocks);
+        let (needed, free) = (
+            cache.layout.blocks_for(request.max_len - 1, self.max_batch_tokens),
+            cache.usage().total_blocks,
+        );
         if needed > free {
             return Err(CacheError::OutOfBlocks { needed, free });
         }
@@ -262,7 +264,7 @@ impl Scheduler {
         }
         match self.waiting.first_key_value().filter(|_| plan.entries.is_empty()) {
             Some((_, request)) => {
-                let needed = request.tokens.len().div_ceil(cache.block_size());
+                let needed = cache.layout.blocks_for(request.tokens.len(), self.max_batch_tokens);
                 Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
             }
             None => Ok(plan),
@@ -287,8 +289,9 @@ impl Scheduler {
             true => cache.add_sequence_with_prefix(&request.tokens, &request.salt),
             false => (cache.add_sequence(), 0),
         };
+        let most = cache.layout.blocks_for(request.tokens.len(), self.max_batch_tokens);
         let reclaimed = free - cache.usage().free_blocks;
-        let needed = reclaimed + (request.tokens.len() - held).div_ceil(cache.block_size());
+        let needed = reclaimed + most.saturating_sub(cache.sequences.get(seq)?.held_blocks());
         if promised + needed > free {
             self.blocked = Some((id, needed));
             return cache.free(seq).map(|()| false);

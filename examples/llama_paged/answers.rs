@@ -4,7 +4,7 @@ use crate::args::Args;
 use crate::prompts::{Asked, Prompt};
 use crate::terminal::{self, note, show, with_remedy};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use candle_fused::engine::{Engine, Finish, Generation, Request};
+use candle_fused::engine::{Engine, EngineError, Finish, Generation, Request};
 use candle_fused::text::{Thinking, Tokenizer};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
@@ -31,6 +31,13 @@ struct Job {
     tokens: Vec<u32>,
     /// With the most tokens that its sequence can come to hold.
     request: Result<(Request, usize)>,
+}
+
+impl Answer {
+    fn refused(mut self, error: impl ToString) -> Self {
+        self.more.insert("error".into(), error.to_string().into());
+        Self { finish_reason: "refused", ..self }
+    }
 }
 
 pub struct Batch<'a> {
@@ -95,16 +102,8 @@ impl<'a> Batch<'a> {
             return Ok(());
         }
 
-        for (job, generation) in self.jobs.iter().zip(&generations) {
-            if let Err(error) = generation {
-                note(format_args!(
-                    "{} is refused: {}",
-                    job.origin,
-                    with_remedy(&error.to_string())
-                ));
-            }
-        }
-        let (accepted, mut first_token) = (generations.iter().flatten().count(), None);
+        let (accepted, mut refused, mut first_token) =
+            (generations.iter().flatten().count(), 0, None);
         let style = ProgressStyle::with_template(
             "{wide_bar} {pos}/{len} prompts, {msg} tokens, {eta} left",
         )?;
@@ -118,11 +117,17 @@ impl<'a> Batch<'a> {
                 bar.set_position(stats.ended_requests as u64);
                 bar.set_message(stats.generated_tokens.to_string());
             });
-            bar.suspend(|| self.print(job, answer.context(job.origin.clone())?))?;
+            let answer = answer.context(job.origin.clone())?;
+            if let Some(error) = answer.more.get("error").and_then(Value::as_str) {
+                bar.suspend(|| {
+                    note(format_args!("{} is refused: {}", job.origin, with_remedy(error)))
+                });
+                refused += 1;
+            }
+            bar.suspend(|| self.print(job, answer))?;
         }
         drop(bar);
-        let total = self.jobs.len();
-        ensure!(accepted == total, "{} of {total} prompts were refused", total - accepted);
+        ensure!(refused == 0, "{refused} of {} prompts were refused", self.jobs.len());
         terminal::report(engine, first_token);
         Ok(())
     }
@@ -142,14 +147,14 @@ impl<'a> Batch<'a> {
         };
         let generation = match generation {
             Ok(generation) => generation,
-            Err(error) => {
-                answer.more.insert("error".into(), error.to_string().into());
-                return Ok(Answer { finish_reason: "refused", ..answer });
-            }
+            Err(error) => return Ok(answer.refused(error)),
         };
         let mut top = Vec::new();
         for event in generation {
-            let event = event?;
+            let event = match event {
+                Err(error @ EngineError::NotFinite) => return Ok(answer.refused(error)),
+                event => event?,
+            };
             on_token();
             answer.tokens.push(event.token);
             answer.logprobs.push(event.logprob);

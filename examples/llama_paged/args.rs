@@ -11,7 +11,7 @@ fn positive(text: &str) -> anyhow::Result<usize> {
     Ok(number)
 }
 
-/// Runs Llama, Mistral, Qwen2, Qwen3, Phi-3 and Granite models through candle-fused's paged KV cache.
+/// Runs Llama, Mistral, Qwen2, Qwen3, Phi-3, Granite and Gemma models through candle-fused's paged KV cache.
 #[derive(Parser)]
 #[command(name = "llama_paged", version)]
 pub struct Args {
@@ -78,7 +78,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
 
-    /// [default: f32 on the CPU; bf16 on a GPU that has it, else f16]
+    /// [default: f32 on the CPU; bf16 on a GPU that has it, else f16, or f32 for Gemma]
     #[arg(long)]
     pub dtype: Option<Precision>,
     /// Use the CPU even if there is a GPU

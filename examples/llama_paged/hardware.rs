@@ -4,13 +4,13 @@ use super::args::Args;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 
-pub fn choose(args: &Args) -> Result<(Device, DType)> {
+pub fn device(args: &Args) -> Result<Device> {
     ensure!(
         cfg!(feature = "cuda") || args.gpu.is_none(),
         "--gpu needs a build with --features cuda"
     );
     if args.cpu || !cfg!(feature = "cuda") {
-        return Ok((Device::Cpu, args.dtype.map_or(DType::F32, DType::from)));
+        return Ok(Device::Cpu);
     }
     let ordinal = args.gpu.unwrap_or(0);
     let device = Device::new_cuda(ordinal).with_context(|| {
@@ -20,16 +20,24 @@ pub fn choose(args: &Args) -> Result<(Device, DType)> {
         )
     })?;
     candle_fused::keep_freed_memory(&device)?;
-    let dtype = gpu_dtype(args.dtype.map(DType::from), has_bf16(&device)?)?;
-    Ok((device, dtype))
+    Ok(device)
 }
 
-pub fn gpu_dtype(wanted: Option<DType>, has_bf16: bool) -> Result<DType> {
+pub fn dtype(args: &Args, device: &Device, overflows_f16: bool) -> Result<DType> {
+    let wanted = args.dtype.map(DType::from);
+    match device {
+        Device::Cpu => Ok(wanted.unwrap_or(DType::F32)),
+        _ => gpu_dtype(wanted, has_bf16(device)?, overflows_f16),
+    }
+}
+
+pub fn gpu_dtype(wanted: Option<DType>, has_bf16: bool, overflows_f16: bool) -> Result<DType> {
     ensure!(
         has_bf16 || wanted != Some(DType::BF16),
         "this GPU has no bf16, which came with sm_80. Pass --dtype f16"
     );
-    Ok(wanted.unwrap_or(if has_bf16 { DType::BF16 } else { DType::F16 }))
+    let without_bf16 = if overflows_f16 { DType::F32 } else { DType::F16 };
+    Ok(wanted.unwrap_or(if has_bf16 { DType::BF16 } else { without_bf16 }))
 }
 
 /// candle's `supports_bf16` says yes to every GPU.

@@ -194,7 +194,14 @@ impl Repo {
             self.tokenizer().ok();
             return Ok(folder);
         }
-        let config = self.required("config.json")?;
+        let config = match self.optional("config.json")? {
+            None if !is_offline() => bail!(
+                "there is no config.json in {0} at {1}, or no such model on the Hub. Name a GGUF file as {0}:FILE.gguf",
+                self.id,
+                self.revision
+            ),
+            found => found.map_or_else(|| self.required("config.json"), Ok)?,
+        };
         Pretrained::check_config(&config)?;
         for file in
             TOKENIZER_SETTINGS.into_iter().chain(["generation_config.json", "tokenizer.json"])

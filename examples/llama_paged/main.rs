@@ -1,4 +1,4 @@
-//! Runs Llama, Mistral, Qwen, Phi-3 and Granite models on the library's engine. Try `--help`.
+//! Runs Llama, Mistral, Qwen, Phi-3, Granite and Gemma models on the library's engine. Try `--help`.
 
 mod answers;
 mod args;
@@ -11,7 +11,7 @@ mod terminal;
 
 use anyhow::{Context, Result, anyhow};
 use args::Args;
-use candle_core::{DType, Device};
+use candle_core::Device;
 use candle_fused::engine::{Engine, EngineConfig};
 use candle_fused::{models::Pretrained, text::Tokenizer};
 use clap::Parser;
@@ -39,12 +39,8 @@ fn open(args: &Args) -> Result<Pretrained> {
 }
 
 /// Loads the weights, with a cache for sequences of up to these lengths.
-fn start(
-    args: &Args,
-    pretrained: Pretrained,
-    lens: Vec<usize>,
-    (device, dtype): (Device, DType),
-) -> Result<Engine> {
+fn start(args: &Args, pretrained: Pretrained, lens: Vec<usize>, device: Device) -> Result<Engine> {
+    let dtype = hardware::dtype(args, &device, pretrained.overflows_f16())?;
     hardware::check_fit(pretrained.weight_bytes(dtype), hardware::free_memory(&device)?)?;
     let mut config = EngineConfig::new()
         .block_size(args.block_size)
@@ -82,7 +78,7 @@ fn run(args: &Args) -> Result<()> {
         return tokenize(args);
     }
     let prompts = prompts::gather(args)?;
-    let hardware = hardware::choose(args)?;
+    let device = hardware::device(args)?;
     let pretrained = open(args)?;
     let context = pretrained.context();
     let tokenizer =
@@ -91,10 +87,10 @@ fn run(args: &Args) -> Result<()> {
         let chat = chat::Chat::new(args, tokenizer?)?;
         let pool_tokens = args.num_blocks.map(|blocks| blocks.saturating_mul(args.block_size));
         let len = pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS));
-        return chat.run(&start(args, pretrained, vec![len.min(context)], hardware)?);
+        return chat.run(&start(args, pretrained, vec![len.min(context)], device)?);
     }
     let batch = answers::Batch::new(args, prompts, tokenizer, context)?;
-    batch.run(&start(args, pretrained, batch.lengths(), hardware)?)
+    batch.run(&start(args, pretrained, batch.lengths(), device)?)
 }
 
 fn main() -> ExitCode {

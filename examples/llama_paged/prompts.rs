@@ -10,9 +10,12 @@ use std::io::{IsTerminal, stdin};
 use std::{collections::BTreeMap, fs::File, path::Path};
 
 const DEFAULT_PROMPT: &str = "Explain in a few sentences why the sky is blue.";
-/// So that what we print, and a golden file, can be read again.
+/// A key that has one of these words is some program's setting, whatever its value.
 #[rustfmt::skip]
-const OUTPUT_KEYS: [&str; 8] = ["tokens", "margins", "text", "thinking", "answer", "finish_reason", "error", "logprobs"];
+const SETTING_WORDS: [&str; 24] = [
+    "bad", "bias", "chat", "dry", "format", "functions", "grammar", "guided", "image", "images", "logit", "lora",
+    "max", "options", "parameters", "params", "penalty", "reasoning", "samplers", "schema", "stop", "suffix", "tool", "tools",
+];
 
 pub struct Prompt {
     /// Where it came from, for messages.
@@ -94,6 +97,18 @@ fn from_json(args: &Args, text: &str, name: &str) -> Result<Vec<Prompt>> {
     Ok(input::json_values(text, name)?.into_iter().map(prompt).collect())
 }
 
+/// Tells a setting that we lack from a line's own data, such as a label, an index or earlier output.
+fn is_setting(key: &str, value: &Value) -> bool {
+    let key = key.to_lowercase();
+    match value {
+        Value::Null => false,
+        Value::Number(_) | Value::Bool(_) => {
+            !["id", "idx", "index"].iter().any(|end| key.rsplit('_').next() == Some(end))
+        }
+        _ => key.split(['_', '-']).any(|word| SETTING_WORDS.contains(&word)),
+    }
+}
+
 /// The keys of a line that are still to be read.
 struct Line(Map<String, Value>);
 
@@ -117,13 +132,7 @@ impl Line {
         };
         let system = self.take("system", "a text")?;
         let settings = self.settings(args.settings())?;
-        // As a number, "logprobs" would be another program's setting.
-        let is_output = |key: &str, value: &Value| {
-            key == "prompt_tokens" || OUTPUT_KEYS.contains(&key) && !value.is_number()
-        };
-        if let Some((key, _)) =
-            self.0.iter().find(|(key, value)| !value.is_null() && !is_output(key, value))
-        {
+        if let Some((key, _)) = self.0.iter().find(|(key, value)| is_setting(key, value)) {
             bail!("the setting \"{key}\" is not supported");
         }
         Ok(Asked { content, system, settings })
@@ -139,6 +148,8 @@ impl Line {
             ["top_logprobs", "prompt_logprobs"].contains(&key) && value.is_array()
         };
         self.0.retain(|key, value| !is_output(key, value));
+        // They always come.
+        self.0.retain(|key, value| key != "logprobs" || value != true);
         let repeat = self.take("repeat_penalty", real)?.or(self.take("repetition_penalty", real)?);
         let bias: Option<BTreeMap<u32, f32>> =
             self.take("logit_bias", "an object from token ids to numbers")?;

@@ -9,7 +9,7 @@ use candle_core::DType;
 pub struct CacheConfig {
     pub(super) layers: usize,
     pub(super) layout: TokenLayout,
-    pub(crate) block_size: usize,
+    pub(super) block_size: usize,
     size: Option<Size>,
 }
 

@@ -17,6 +17,16 @@ pub enum CacheError {
     /// The sequence has been freed, or belongs to another cache.
     #[error("{0:?} has been freed, or belongs to another cache")]
     StaleSequence(SeqId),
+    /// A sequence can't be cut this short, as a sliding window has given back blocks that its next
+    /// token would see. Cut it to 0 and compute it again.
+    #[error("cannot truncate to {len} tokens: its sliding window needs at least {shortest}, or 0")]
+    #[non_exhaustive]
+    OutsideWindow {
+        /// What was asked for.
+        len: usize,
+        /// The fewest tokens, other than none, that it can keep.
+        shortest: usize,
+    },
     /// An argument makes no sense; the text says which.
     #[error("{0}")]
     Invalid(String),

@@ -1,6 +1,7 @@
 //! What a sequence that takes part in prefix reuse knows of its contents.
 
 use super::pool::{Content, Parent, Pool, PrefixId};
+use super::table::{Table, Tables, first_visible_page};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -34,25 +35,55 @@ impl History {
         Content { parent, tokens: tokens.into() }
     }
 
-    /// Starts with as much of `prompt` as the pool has on offer, and returns the blocks that hold it.
-    pub fn reuse(&mut self, prompt: &[u32], pool: &Pool) -> Vec<u32> {
+    /// Starts with as much of `prompt` as the pool has on offer, and returns the tables that hold it.
+    ///
+    /// The first group's blocks name the prefixes, so all of those must be on offer. Of a later
+    /// group, only those in its window need be.
+    pub fn reuse(&mut self, prompt: &[u32], windows: &[Option<usize>], pool: &Pool) -> Tables {
         let found = prompt.chunks_exact(self.block_size).map_while(|tokens| {
             let (block, prefix) = pool.find(&self.next_content(tokens))?;
             self.prefixes.push(prefix);
             self.full.extend(tokens);
             Some(block)
         });
-        found.collect()
+        let mut offered: Vec<Vec<Option<u32>>> = vec![found.map(Some).collect()];
+        offered.extend((1..windows.len()).map(|group| {
+            let find = |&prefix| Some(pool.find(&Content::of_group(group, prefix))?.0);
+            self.prefixes.iter().map(find).collect()
+        }));
+
+        let first =
+            |pages, window| first_visible_page(pages * self.block_size, window, self.block_size);
+        let mut pages = self.prefixes.len();
+        // A prefix that ends after a gap has the gap in its window too, if a longer one does.
+        while let Some(gap) = offered.iter().zip(windows).find_map(|(blocks, &window)| {
+            (first(pages, window)..pages).find(|&page| blocks[page].is_none())
+        }) {
+            pages = gap;
+        }
+        let table = |(blocks, &window): (&Vec<Option<u32>>, _)| {
+            let first = first(pages, window);
+            let held = blocks[first..pages].iter().flatten().copied();
+            Table { blocks: std::iter::repeat_n(0, first).chain(held).collect(), first }
+        };
+        let tables = offered.iter().zip(windows).map(table).collect();
+        self.truncate(pages * self.block_size);
+        tables
     }
 
-    /// Adds tokens, and offers those of the sequence's `blocks` that they fill.
-    pub fn record(&mut self, mut tokens: &[u32], blocks: &[u32], pool: &mut Pool) {
+    /// Adds tokens, and offers those of the sequence's blocks that they fill.
+    pub fn record(&mut self, mut tokens: &[u32], tables: &[Table], pool: &mut Pool) {
         while let Some(filling) = tokens.split_off(..self.block_size - self.open.len()) {
             let start = self.full.len();
             self.full.extend(self.open.drain(..));
             self.full.extend(filling);
             let content = self.next_content(&self.full[start..]);
-            self.prefixes.push(pool.publish(blocks[self.prefixes.len()], content));
+            let page = self.prefixes.len();
+            let prefix = pool.publish(tables[0].blocks[page], content);
+            for (group, table) in tables.iter().enumerate().skip(1) {
+                pool.publish(table.blocks[page], Content::of_group(group, prefix));
+            }
+            self.prefixes.push(prefix);
         }
         self.open.extend_from_slice(tokens);
     }

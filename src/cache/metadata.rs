@@ -1,10 +1,11 @@
 //! A step's tokens, positions, slots and tables, as one buffer of `u32` and views of it.
 //!
-//! The block tables come last, page by page. So a buffer with room for long contexts is refreshed
+//! The block tables come last, page by page and within that by group. So a buffer with room for long contexts is refreshed
 //! by writing only as much of its start as the step needs.
 
 use super::sequences::{Growth, Sequence, Sequences};
 use candle_core::{Result, Tensor};
+use smallvec::SmallVec;
 
 const LINE_WORDS: usize = 16;
 
@@ -12,11 +13,16 @@ const LINE_WORDS: usize = 16;
 pub struct Metadata {
     pub token_ids: Tensor,
     pub positions: Tensor,
-    pub slots: Tensor,
     pub last_tokens: Tensor,
     pub context_lens: Tensor,
     /// Absent when every sequence has one token.
     pub query_starts: Option<Tensor>,
+    pub groups: SmallVec<[GroupMetadata; 1]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupMetadata {
+    pub slots: Tensor,
     pub block_tables: Tensor,
 }
 
@@ -25,6 +31,7 @@ pub struct MetadataShape {
     pub tokens: usize,
     pub seqs: usize,
     pub pages: usize,
+    pub groups: usize,
 }
 
 impl MetadataShape {
@@ -35,15 +42,16 @@ impl MetadataShape {
             seqs: rows.unwrap_or(growth.counts.len()),
             pages: growth
                 .sequences(all)
-                .map(|(sequence, _)| sequence.blocks.len())
+                .map(|(sequence, _)| sequence.tables[0].blocks.len())
                 .max()
                 .unwrap_or(0),
+            groups: all.windows.len(),
         }
     }
 
     fn section_lens(self) -> [usize; 7] {
-        let Self { tokens, seqs, pages } = self;
-        [tokens, tokens, tokens, seqs, seqs, seqs + 1, pages * seqs]
+        let Self { tokens, seqs, pages, groups } = self;
+        [tokens, tokens, groups * tokens, seqs, seqs, seqs + 1, pages * groups * seqs]
     }
 
     pub fn words(self) -> usize {
@@ -60,32 +68,44 @@ impl MetadataShape {
         if let Some(ids) = &growth.token_ids {
             token_ids[..ids.len()].copy_from_slice(ids);
         }
+        slots.fill(u32::MAX);
         let (mut token, block_size) = (0, all.block_size);
         let rows: Vec<_> = growth.sequences(all).collect();
         // A cache line of the tables at a time. One row alone would touch a line for each of its pages.
         for (rows, first) in rows.chunks(LINE_WORDS).zip((0..).step_by(LINE_WORDS)) {
-            self.transpose(rows, first, tables);
+            (0..self.groups).for_each(|group| self.transpose(rows, group, first, tables));
             for (&(sequence, count), row) in rows.iter().zip(first..) {
                 for position in sequence.len..sequence.len + count {
-                    let block = sequence.blocks[position / block_size] as usize;
-                    (positions[token], slots[token]) =
-                        (position as u32, (block * block_size + position % block_size) as u32);
+                    let (page, offset) = (position / block_size, position % block_size);
+                    for (group, table) in sequence.tables.iter().enumerate() {
+                        slots[group * self.tokens + token] =
+                            (table.blocks[page] as usize * block_size + offset) as u32;
+                    }
+                    positions[token] = position as u32;
                     token += 1;
                 }
                 (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
                 context_lens[row] = (sequence.len + count) as u32;
             }
         }
-        slots[token..].fill(u32::MAX);
         words
     }
 
-    fn transpose(self, rows: &[(&Sequence, usize)], first: usize, tables: &mut [u32]) {
-        let blocks: [&[u32]; LINE_WORDS] =
-            std::array::from_fn(|row| rows.get(row).map_or(&[][..], |row| &row.0.blocks));
+    fn transpose(
+        self,
+        rows: &[(&Sequence, usize)],
+        group: usize,
+        first: usize,
+        tables: &mut [u32],
+    ) {
+        let blocks: [&[u32]; LINE_WORDS] = std::array::from_fn(|row| {
+            rows.get(row).map_or(&[][..], |row| &row.0.tables[group].blocks)
+        });
         let pages = blocks.iter().map(|blocks| blocks.len()).max().unwrap_or(0);
-        for (page, entries) in tables.chunks_exact_mut(self.seqs).take(pages).enumerate() {
-            for (entry, blocks) in entries[first..].iter_mut().zip(&blocks) {
+        for (page, entries) in
+            tables.chunks_exact_mut(self.groups * self.seqs).take(pages).enumerate()
+        {
+            for (entry, blocks) in entries[group * self.seqs + first..].iter_mut().zip(&blocks) {
                 *entry = blocks.get(page).copied().unwrap_or(0);
             }
         }
@@ -99,14 +119,22 @@ impl MetadataShape {
         });
         let [token_ids, positions, slots, last_tokens, context_lens, query_starts, tables] =
             sections;
+        let (slots, tables) =
+            (slots?, tables?.reshape((self.pages, self.groups * self.seqs))?.t()?);
+        let of_group = |group| {
+            let slots = slots.narrow(0, group * self.tokens, self.tokens)?;
+            Ok(GroupMetadata {
+                slots,
+                block_tables: tables.narrow(0, group * self.seqs, self.seqs)?,
+            })
+        };
         Ok(Metadata {
             token_ids: token_ids?,
             positions: positions?,
-            slots: slots?,
             last_tokens: last_tokens?,
             context_lens: context_lens?,
             query_starts: (self.tokens != self.seqs).then_some(query_starts?),
-            block_tables: tables?.reshape((self.pages, self.seqs))?.t()?,
+            groups: (0..self.groups).map(of_group).collect::<Result<_>>()?,
         })
     }
 }

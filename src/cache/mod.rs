@@ -3,14 +3,17 @@
 mod config;
 mod error;
 mod history;
+mod layout;
 pub(crate) mod metadata;
 mod pool;
 pub(crate) mod sequences;
 mod step;
 mod storage;
+mod table;
 
 pub use config::CacheConfig;
 pub use error::CacheError;
+pub use layout::{CacheLayer, CacheLayout};
 pub use sequences::SeqId;
 pub use step::Step;
 
@@ -47,6 +50,7 @@ use storage::Storage;
 #[derive(Debug)]
 pub struct PagedKvCache {
     pub(crate) sequences: Sequences,
+    pub(crate) layout: CacheLayout,
     storage: Storage,
     workspace: Workspace,
 }
@@ -65,7 +69,7 @@ pub struct CacheUsage {
     pub cached_blocks: usize,
     /// The most blocks that have been in use at once.
     pub peak_blocks: usize,
-    /// The size of one block, over all layers.
+    /// The size of one block, over all of its layers.
     pub block_bytes: usize,
     /// Sequences that have been added and not freed.
     pub sequences: usize,
@@ -76,9 +80,15 @@ type Result<T> = std::result::Result<T, CacheError>;
 impl PagedKvCache {
     /// Allocates the whole pool. `dtype` is f32, f16 or bf16, and need not be the activations'.
     pub fn new(config: CacheConfig, dtype: DType, device: &Device) -> Result<Self> {
-        let storage = Storage::new(&config, dtype, device)?;
-        let sequences = Sequences::new(storage.blocks, config.block_size);
-        Ok(Self { sequences, storage, workspace: Workspace::new() })
+        Self::with_layout(&config.into(), dtype, device)
+    }
+
+    /// [`new`](Self::new), for layers that differ or have sliding windows.
+    pub fn with_layout(layout: &CacheLayout, dtype: DType, device: &Device) -> Result<Self> {
+        let storage = Storage::new(layout, dtype, device)?;
+        let sequences =
+            Sequences::new(storage.blocks, layout.planes.block_size, layout.windows.clone());
+        Ok(Self { sequences, layout: layout.clone(), storage, workspace: Workspace::new() })
     }
 
     /// Starts an empty sequence, which takes no block yet.
@@ -118,7 +128,10 @@ impl PagedKvCache {
     ) -> Result<Step<'_>> {
         let growth = self.sequences.grow(&batch)?;
         let prepare = || {
-            growth.copies().try_for_each(|(from, to)| self.storage.copy_block(from, to))?;
+            growth
+                .copies
+                .iter()
+                .try_for_each(|block| self.storage.copy_block(block.original, block.copy))?;
             let shape =
                 MetadataShape::new(&growth, &self.sequences, upload.as_ref().map(|u| u.rows));
             let words = shape.fill(&growth, &self.sequences);
@@ -142,7 +155,8 @@ impl PagedKvCache {
         self.sequences.fork(seq)
     }
 
-    /// Keeps only the first `len` tokens, which must be no more than there are.
+    /// Keeps only the first `len` tokens, which must be no more than there are. With a sliding
+    /// window, this may fail with [`CacheError::OutsideWindow`].
     pub fn truncate(&mut self, seq: SeqId, len: usize) -> Result<()> {
         self.sequences.truncate(seq, len)
     }

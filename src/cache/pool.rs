@@ -13,6 +13,8 @@ pub type PrefixId = u64;
 pub enum Parent {
     Salt(Arc<[u8]>),
     Prefix(PrefixId),
+    /// The last page of a prefix, in a later group than the first. Such a block lists no tokens.
+    Group(usize, PrefixId),
 }
 
 /// Everything that a full block's keys and values depend on. Lookups compare all of it.
@@ -20,6 +22,12 @@ pub enum Parent {
 pub struct Content {
     pub parent: Parent,
     pub tokens: Arc<[u32]>,
+}
+
+impl Content {
+    pub fn of_group(group: usize, prefix: PrefixId) -> Self {
+        Self { parent: Parent::Group(group, prefix), tokens: Arc::default() }
+    }
 }
 
 /// Small, as ending a sequence visits the record of each of its blocks.

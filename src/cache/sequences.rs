@@ -3,7 +3,9 @@
 use super::CacheError;
 use super::history::History;
 use super::pool::Pool;
+use super::table::{Table, Tables, first_visible_page};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 type Result<T> = std::result::Result<T, CacheError>;
 
@@ -23,14 +25,26 @@ impl std::fmt::Debug for SeqId {
 
 #[derive(Clone, Debug, Default)]
 pub struct Sequence {
-    pub blocks: Vec<u32>,
+    pub tables: Tables,
     /// Committed tokens.
     pub len: usize,
     /// The token ids that prefix reuse matches on. Recording stops at the first step without ids.
     history: Option<History>,
-    /// Set while its last block is known to be unshared and not on offer. That spares a decode step
+    /// Set while its last blocks are known to be unshared and not on offer. That spares a decode step
     /// two cache misses for each sequence.
-    owns_last_block: bool,
+    owns_last_blocks: bool,
+}
+
+impl Sequence {
+    /// The page that the next token lands in, if it holds tokens that others may be using.
+    fn open_page(&self, block_size: usize) -> Option<usize> {
+        (!self.owns_last_blocks && !self.len.is_multiple_of(block_size))
+            .then_some(self.len / block_size)
+    }
+
+    pub fn held_blocks(&self) -> usize {
+        self.tables.iter().map(|table| table.held().len()).sum()
+    }
 }
 
 /// A sequence's new tokens.
@@ -56,25 +70,24 @@ impl<'a> Input<'a> {
 /// Room that has been made for a step, until it is committed or rolled back.
 #[derive(Debug, Default)]
 pub struct Growth {
-    members: Vec<Member>,
+    pub members: Vec<SeqId>,
+    pub copies: Vec<BlockCopy>,
     /// New tokens of each member.
     pub counts: Vec<usize>,
     pub token_ids: Option<Vec<u32>>,
 }
 
+/// A shared last block, and the copy that has replaced it. The original stays held, so that no other
+/// member writes to it and a rollback finds it as it was.
 #[derive(Debug)]
-struct Member {
+pub struct BlockCopy {
+    pub original: u32,
+    pub copy: u32,
     index: usize,
-    /// A shared last block, and the copy that has replaced it. The original stays held, so that no
-    /// other member writes to it and a rollback finds it as it was.
-    copied: Option<(u32, u32)>,
+    group: usize,
 }
 
 impl Growth {
-    pub fn copies(&self) -> impl Iterator<Item = (u32, u32)> {
-        self.members.iter().filter_map(|member| member.copied)
-    }
-
     /// Each member, with its number of new tokens.
     pub fn sequences<'a>(
         &'a self,
@@ -98,6 +111,8 @@ struct Entry {
 pub struct Sequences {
     pub pool: Pool,
     pub block_size: usize,
+    /// Of each group.
+    pub windows: Arc<[Option<usize>]>,
     entries: Vec<Entry>,
     vacant: Vec<usize>,
     /// Tells this cache from every other.
@@ -107,11 +122,12 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    pub fn new(blocks: usize, block_size: usize) -> Self {
+    pub fn new(blocks: usize, block_size: usize, windows: Arc<[Option<usize>]>) -> Self {
         let id = RandomState::new().hash_one(());
         Self {
             pool: Pool::new(blocks),
             block_size,
+            windows,
             entries: Vec::new(),
             vacant: Vec::new(),
             id,
@@ -130,7 +146,7 @@ impl Sequences {
 
     /// Adds a sequence, and holds its blocks.
     fn insert(&mut self, sequence: Sequence) -> SeqId {
-        sequence.blocks.iter().for_each(|&block| self.pool.hold(block));
+        sequence.tables.iter().flat_map(Table::held).for_each(|&block| self.pool.hold(block));
         self.last_serial = self.last_serial.wrapping_add(1);
         let entry = Entry { serial: Some(self.last_serial), sequence };
         let index = self.vacant.pop().unwrap_or(self.entries.len());
@@ -142,19 +158,24 @@ impl Sequences {
     }
 
     pub fn add(&mut self) -> SeqId {
-        self.insert(Sequence::default())
+        let tables = self.windows.iter().map(|_| Table::default()).collect();
+        self.insert(Sequence { tables, ..Sequence::default() })
     }
 
     pub fn add_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
         let mut history = History::new(salt, self.block_size);
-        let blocks = history.reuse(&prompt[..prompt.len().saturating_sub(1)], &self.pool);
+        let tables =
+            history.reuse(&prompt[..prompt.len().saturating_sub(1)], &self.windows, &self.pool);
         let len = history.len();
-        (self.insert(Sequence { blocks, len, history: Some(history), owns_last_block: false }), len)
+        (
+            self.insert(Sequence { tables, len, history: Some(history), owns_last_blocks: false }),
+            len,
+        )
     }
 
     pub fn fork(&mut self, seq: SeqId) -> Result<SeqId> {
-        let branch = Sequence { owns_last_block: false, ..self.get(seq)?.clone() };
-        self.entries[seq.index].sequence.owns_last_block = false;
+        let branch = Sequence { owns_last_blocks: false, ..self.get(seq)?.clone() };
+        self.entries[seq.index].sequence.owns_last_blocks = false;
         Ok(self.insert(branch))
     }
 
@@ -166,7 +187,13 @@ impl Sequences {
             )));
         }
         let sequence = &mut self.entries[seq.index].sequence;
-        (sequence.len, sequence.owns_last_block) = (len, false);
+        let slid = sequence.tables.iter().zip(&*self.windows).filter(|(table, _)| table.first > 0);
+        let needs =
+            slid.filter_map(|(table, window)| Some(table.first * self.block_size + (*window)? - 1));
+        if let Some(shortest) = needs.max().filter(|&shortest| (1..shortest).contains(&len)) {
+            return Err(CacheError::OutsideWindow { len, shortest });
+        }
+        (sequence.len, sequence.owns_last_blocks) = (len, false);
         if let Some(history) = &mut sequence.history {
             history.truncate(len);
         }
@@ -174,11 +201,12 @@ impl Sequences {
         Ok(())
     }
 
-    /// From the end, so that a prefix is evicted after its continuations.
     fn release_spare_blocks(&mut self, index: usize) {
-        let sequence = &mut self.entries[index].sequence;
-        let spare = sequence.blocks.drain(sequence.len.div_ceil(self.block_size)..);
-        spare.rev().for_each(|block| self.pool.release(block));
+        let Sequence { tables, len, .. } = &mut self.entries[index].sequence;
+        // The first group's go last, as the others' can't be found without them.
+        for table in tables.iter_mut().rev() {
+            table.release_from(len.div_ceil(self.block_size), &mut self.pool);
+        }
     }
 
     pub fn free(&mut self, seq: SeqId) -> Result<()> {
@@ -188,18 +216,14 @@ impl Sequences {
         Ok(())
     }
 
-    /// The block that the next token lands in, if it holds tokens that others may be using.
-    fn open_block(&self, sequence: &Sequence) -> Option<u32> {
-        let page = sequence.len / self.block_size;
-        (!sequence.owns_last_block && !sequence.len.is_multiple_of(self.block_size))
-            .then(|| sequence.blocks[page])
-    }
-
     /// Free blocks that `count` more tokens take.
     pub fn blocks_needed(&self, sequence: &Sequence, count: usize) -> usize {
         let pages = sequence.len.saturating_add(count).div_ceil(self.block_size);
-        let copies = self.open_block(sequence).is_some_and(|block| self.pool.is_shared(block));
-        pages.saturating_sub(sequence.blocks.len()).saturating_add(copies.into())
+        let new_pages = pages - sequence.len.div_ceil(self.block_size);
+        let copies = sequence.open_page(self.block_size).map_or(0, |page| {
+            sequence.tables.iter().filter(|table| self.pool.is_shared(table.blocks[page])).count()
+        });
+        new_pages.saturating_mul(sequence.tables.len()).saturating_add(copies)
     }
 
     fn check_step(&self, batch: &[(SeqId, Input)]) -> Result<()> {
@@ -227,23 +251,26 @@ impl Sequences {
     pub fn grow(&mut self, batch: &[(SeqId, Input)]) -> Result<Growth> {
         self.check_step(batch)?;
         let mut growth = Growth::default();
-        for &(SeqId { index, .. }, input) in batch {
-            let open = self.open_block(&self.entries[index].sequence);
+        for &(seq @ SeqId { index, .. }, input) in batch {
             let (sequence, pool) = (&mut self.entries[index].sequence, &mut self.pool);
-            let mut copied = None;
-            match open {
-                Some(block) if pool.is_shared(block) => {
-                    copied = pool.take().map(|copy| (block, copy))
-                }
-                Some(block) => pool.withdraw(block),
-                None => {}
-            }
-            if let Some((_, copy)) = copied {
-                sequence.blocks[sequence.len / self.block_size] = copy;
-            }
+            let open = sequence.open_page(self.block_size);
             let pages = (sequence.len + input.len()).div_ceil(self.block_size);
-            sequence.blocks.extend((sequence.blocks.len()..pages).filter_map(|_| pool.take()));
-            growth.members.push(Member { index, copied });
+            for (group, Table { blocks, .. }) in sequence.tables.iter_mut().enumerate() {
+                match open.map(|page| &mut blocks[page]) {
+                    Some(block) if pool.is_shared(*block) => {
+                        growth.copies.extend(pool.take().map(|copy| BlockCopy {
+                            original: std::mem::replace(block, copy),
+                            copy,
+                            index,
+                            group,
+                        }))
+                    }
+                    Some(block) => pool.withdraw(*block),
+                    None => {}
+                }
+                blocks.extend((blocks.len()..pages).filter_map(|_| pool.take()));
+            }
+            growth.members.push(seq);
             growth.counts.push(input.len());
             if let Input::Tokens(tokens) = input {
                 growth.token_ids.get_or_insert_default().extend(tokens);
@@ -258,23 +285,27 @@ impl Sequences {
             let sequence = &mut self.entries[member.index].sequence;
             let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
             if let Some((history, ids)) = history.zip(growth.token_ids.as_ref()) {
-                history.record(&ids[first..first + count], &sequence.blocks, &mut self.pool);
+                history.record(&ids[first..first + count], &sequence.tables, &mut self.pool);
             }
             sequence.len += count;
-            sequence.owns_last_block = !sequence.len.is_multiple_of(self.block_size);
+            sequence.owns_last_blocks = !sequence.len.is_multiple_of(self.block_size);
+            for (table, &window) in sequence.tables.iter_mut().zip(&*self.windows) {
+                table.release_before(
+                    first_visible_page(sequence.len, window, self.block_size),
+                    &mut self.pool,
+                );
+            }
             first += count;
         }
-        growth.copies().for_each(|(original, _)| self.pool.release(original));
+        growth.copies.iter().for_each(|copy| self.pool.release(copy.original));
     }
 
     pub fn roll_back(&mut self, growth: Growth) {
-        for member in growth.members.iter().rev() {
-            self.release_spare_blocks(member.index);
-            if let Some((original, copy)) = member.copied {
-                let sequence = &mut self.entries[member.index].sequence;
-                sequence.blocks[sequence.len / self.block_size] = original;
-                self.pool.release(copy);
-            }
+        growth.members.iter().rev().for_each(|member| self.release_spare_blocks(member.index));
+        for BlockCopy { original, copy, index, group } in growth.copies.into_iter().rev() {
+            let sequence = &mut self.entries[index].sequence;
+            sequence.tables[group].blocks[sequence.len / self.block_size] = original;
+            self.pool.release(copy);
         }
     }
 }

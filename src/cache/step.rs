@@ -1,4 +1,4 @@
-use super::{PagedKvCache, metadata::Metadata, sequences::Growth, storage::Layer};
+use super::{PagedKvCache, SeqId, metadata::Metadata, sequences::Growth, storage::Layer};
 use crate::ops::attention;
 use crate::paged::{self, PagedBatch};
 use crate::spec::attention::{AttentionCall, AttentionOptions};
@@ -61,6 +61,14 @@ impl<'a> Step<'a> {
         &self.metadata.positions
     }
 
+    /// Each sequence, and which of the step's tokens are its own. A graph doesn't replay this.
+    pub fn sequences(&self) -> impl Iterator<Item = (SeqId, std::ops::Range<usize>)> {
+        self.growth.members.iter().zip(&self.growth.counts).scan(0, |end, (&seq, count)| {
+            *end += count;
+            Some((seq, *end - count..*end))
+        })
+    }
+
     /// Where each sequence's last token is among the step's, as `[seqs]`. When an
     /// [engine](crate::engine) scores a prompt, that prompt's other tokens follow.
     pub fn last_token_indices(&self) -> &Tensor {
@@ -88,6 +96,8 @@ impl<'a> Step<'a> {
     }
 
     /// Stores `k` and `v` in `layer`, then attends from `q`. All are `[tokens, heads, dim]`.
+    ///
+    /// A layer [with a window](crate::CacheLayer::window) attends with that, or with a narrower one.
     pub fn attend(
         &self,
         layer: usize,
@@ -121,11 +131,23 @@ impl<'a> Step<'a> {
         attention::store_and_run(&qkv, store, self.attention(layer, &qkv.parts[0].source, options)?)
     }
 
+    /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares
+    /// an earlier one's keys and values, once that has attended in this step.
+    pub fn attend_stored(
+        &self,
+        layer: usize,
+        q: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let _span = trace_span!("attend_stored").entered();
+        attention::run(&self.attention(self.head_layer(layer)?, q, options)?)
+    }
+
     /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
     /// [MLA cache](crate::CacheConfig::mla).
     pub fn store_latent(&self, layer: usize, latent: &Tensor, rope_key: &Tensor) -> Result<()> {
         let (layer, rope_keys) = self.latent_layer(layer)?;
-        let slots = &self.metadata.slots;
+        let slots = &self.metadata.groups[layer.group].slots;
         CHECK.shape("latent", latent, &[slots.elem_count(), layer.values.dims()[3]])?;
         CHECK.shape("rope_key", rope_key, &[slots.elem_count(), rope_keys.dims()[3]])?;
         paged::reshape_and_cache(
@@ -158,7 +180,10 @@ impl<'a> Step<'a> {
     }
 
     fn store<'b>(&'b self, layer: &'b Layer) -> Store<'b> {
-        Store { caches: [&layer.keys, &layer.values], slots: &self.metadata.slots }
+        Store {
+            caches: [&layer.keys, &layer.values],
+            slots: &self.metadata.groups[layer.group].slots,
+        }
     }
 
     fn attention(
@@ -167,7 +192,7 @@ impl<'a> Step<'a> {
         q: &Tensor,
         options: &AttentionOptions,
     ) -> Result<AttentionCall<'_>> {
-        let Metadata { block_tables, context_lens, query_starts, positions, .. } = &self.metadata;
+        let Metadata { groups, context_lens, query_starts, positions, .. } = &self.metadata;
         if q.dims().first() != Some(&positions.elem_count()) {
             return Err(CHECK.bad_shape(
                 "q",
@@ -178,9 +203,21 @@ impl<'a> Step<'a> {
         let batch = PagedBatch {
             query_starts: query_starts.as_ref(),
             known_query_lens: Some(&self.growth.counts),
-            ..PagedBatch::new(block_tables, context_lens).workspace(&self.cache.workspace)
+            ..PagedBatch::new(&groups[layer.group].block_tables, context_lens)
+                .workspace(&self.cache.workspace)
         };
-        AttentionCall::paged(q, [&layer.keys, &layer.values], &batch, options)
+        let kept = self.cache.sequences.windows[layer.group];
+        if let Some((wanted, kept)) =
+            options.window.zip(kept).filter(|(wanted, kept)| wanted > kept)
+        {
+            return Err(CHECK.mismatch(
+                "the sliding window",
+                wanted,
+                format_args!("at most the layer's {kept}"),
+            ));
+        }
+        let options = options.sliding_window(options.window.or(kept));
+        AttentionCall::paged(q, [&layer.keys, &layer.values], &batch, &options)
     }
 
     fn layer(&self, index: usize) -> Result<&Layer> {

@@ -2,20 +2,24 @@
 
 use super::CacheError;
 use super::config::{CacheConfig, TokenLayout};
+use super::layout::{CacheLayout, Place};
 use candle_core::{DType, Device, Result, Tensor};
 
 /// One layer's blocks, each view `[blocks, block_size, heads, dim]`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Layer {
     pub keys: Tensor,
     /// In a latent cache, the leading columns of `keys`.
     pub values: Tensor,
     /// The other columns, in a latent cache alone.
     pub rope_keys: Option<Tensor>,
+    pub group: usize,
 }
 
 #[derive(Debug)]
 pub struct Storage {
+    /// The whole tensors, of which the layers are views.
+    planes: Vec<Layer>,
     pub layers: Vec<Layer>,
     pub blocks: usize,
     pub block_bytes: usize,
@@ -24,7 +28,7 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(
-        config: &CacheConfig,
+        CacheLayout { planes: config, places, .. }: &CacheLayout,
         dtype: DType,
         device: &Device,
     ) -> std::result::Result<Self, CacheError> {
@@ -43,14 +47,20 @@ impl Storage {
             probe.try_reserve_exact(bytes).map_err(|cause| too_large(&cause))?;
             std::hint::black_box(&probe);
         }
-        let layer =
+        let plane =
             |_| Layer::new(config, blocks, dtype, device).map_err(|cause| too_large(&cause));
-        let layers = (0..config.layers).map(layer).collect::<std::result::Result<_, _>>()?;
-        Ok(Self { layers, blocks, block_bytes, device: device.clone() })
+        let planes = (0..config.layers).map(plane).collect::<std::result::Result<Vec<_>, _>>()?;
+        let layers = match places {
+            Some(places) => {
+                places.iter().map(|place| planes[place.plane].part(place)).collect::<Result<_>>()?
+            }
+            None => planes.clone(),
+        };
+        Ok(Self { planes, layers, blocks, block_bytes, device: device.clone() })
     }
 
     pub fn copy_block(&self, from: u32, to: u32) -> Result<()> {
-        for layer in &self.layers {
+        for layer in &self.planes {
             let separate_values = layer.rope_keys.is_none().then_some(&layer.values);
             for cache in [&layer.keys].into_iter().chain(separate_values) {
                 // candle won't copy within one storage.
@@ -63,6 +73,19 @@ impl Storage {
 }
 
 impl Layer {
+    /// One layer's columns of a plane.
+    fn part(&self, &Place { layer, group, first_head, .. }: &Place) -> Result<Self> {
+        let heads = |plane: &Tensor| {
+            let (blocks, block_size, ..) = plane.dims4()?;
+            plane.reshape((blocks, block_size, (), layer.head_dim))?.narrow(
+                2,
+                first_head,
+                layer.kv_heads,
+            )
+        };
+        Ok(Self { keys: heads(&self.keys)?, values: heads(&self.values)?, rope_keys: None, group })
+    }
+
     fn new(config: &CacheConfig, blocks: usize, dtype: DType, device: &Device) -> Result<Self> {
         match config.layout {
             TokenLayout::Heads { kv_heads, head_dim } => {
@@ -71,7 +94,7 @@ impl Layer {
                     dtype,
                     device,
                 )?;
-                Ok(Self { keys: both.get(0)?, values: both.get(1)?, rope_keys: None })
+                Ok(Self { keys: both.get(0)?, values: both.get(1)?, rope_keys: None, group: 0 })
             }
             TokenLayout::Latent { latent_dim, rope_dim } => {
                 let keys = Tensor::zeros(
@@ -80,7 +103,7 @@ impl Layer {
                     device,
                 )?;
                 let rope_keys = Some(keys.narrow(3, latent_dim, rope_dim)?);
-                Ok(Self { values: keys.narrow(3, 0, latent_dim)?, rope_keys, keys })
+                Ok(Self { values: keys.narrow(3, 0, latent_dim)?, rope_keys, keys, group: 0 })
             }
         }
     }

@@ -1,7 +1,7 @@
 //! An engine's settings, and the size of its cache.
 
 use super::{ModelInfo, text_stream::Spelling};
-use crate::cache::PagedKvCache;
+use crate::cache::{CacheLayout, PagedKvCache};
 use candle_core::{Device, Result, bail};
 
 /// The most that a cache on the CPU takes by default.
@@ -100,11 +100,11 @@ impl EngineConfig {
         if info.vocab == 0 || info.context == 0 {
             bail!("the model has a vocabulary of {} and a context of {}", info.vocab, info.context);
         }
-        let block_size = self.block_size.unwrap_or(info.cache.block_size);
-        let config = info.cache.block_size(block_size);
-        let budget = cache_budget(&info.device)? / config.block_bytes(info.dtype)?;
-        let mut needs: Vec<_> =
-            self.lengths.iter().map(|&len| len.min(info.context).div_ceil(block_size)).collect();
+        let layout = self.block_size.into_iter().fold(info.cache.clone(), CacheLayout::block_size);
+        let budget = cache_budget(&info.device)? / layout.block_bytes(info.dtype)?;
+        let blocks_for =
+            |len: usize| layout.blocks_for(len.min(info.context), self.batch_tokens(&info.device));
+        let mut needs: Vec<_> = self.lengths.iter().copied().map(blocks_for).collect();
         needs.sort_unstable_by(|a, b| b.cmp(a));
         let blocks = self.num_blocks.unwrap_or_else(|| match needs.first() {
             Some(&longest) => {
@@ -112,11 +112,9 @@ impl EngineConfig {
                     needs.iter().take(self.max_sequences).fold(0, |sum, n| n.saturating_add(sum));
                 together.min(budget).max(longest)
             }
-            None => {
-                info.context.div_ceil(block_size).saturating_mul(self.max_sequences).min(budget)
-            }
+            None => blocks_for(info.context).saturating_mul(self.max_sequences).min(budget),
         });
-        Ok(PagedKvCache::new(config.num_blocks(blocks), info.dtype, &info.device)?)
+        Ok(PagedKvCache::with_layout(&layout.num_blocks(blocks), info.dtype, &info.device)?)
     }
 }
 

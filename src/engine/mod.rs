@@ -132,6 +132,7 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     commands: mpsc::Sender<Command>,
     limits: request::Limits,
+    suppressed: Vec<u32>,
     report: Arc<Report>,
     submitted: AtomicU64,
     thread: Option<JoinHandle<()>>,
@@ -144,6 +145,7 @@ impl Engine {
         let cache = config.cache(&info)?;
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;
+        let suppressed = info.suppressed.clone();
         let limits = request::Limits::new(&info, &config, &cache);
         let (prefill, decode, generated_tokens, ended_requests, scheduler) = Default::default();
         let stats = Stats {
@@ -158,7 +160,14 @@ impl Engine {
         let ((commands, inbox), shared_report) = (mpsc::channel(), report.clone());
         let work = move || worker::run(&model, info, &config, cache, &inbox, &shared_report);
         let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);
-        Ok(Self(Arc::new(Shared { commands, limits, report, submitted: 0.into(), thread })))
+        Ok(Self(Arc::new(Shared {
+            commands,
+            limits,
+            suppressed,
+            report,
+            submitted: 0.into(),
+            thread,
+        })))
     }
 
     /// Queues a request, without waiting. One that is invalid, or could never fit, is refused here.
@@ -190,8 +199,10 @@ impl Engine {
         *self.0.report.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn prepare(&self, request: Request) -> Result<(Active, Generation), EngineError> {
+    fn prepare(&self, mut request: Request) -> Result<(Active, Generation), EngineError> {
         self.failure().map_or(Ok(()), Err)?;
+        let never = self.0.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY));
+        request.steering = request.steering.logit_bias(never);
         let max_tokens = self.0.limits.check(&request)?;
         let ticket = self.0.submitted.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = async_channel::unbounded();

@@ -1,6 +1,6 @@
 //! What the engine asks of a model.
 
-use crate::cache::{CacheConfig, Step};
+use crate::cache::{CacheLayout, Step};
 use candle_core::{DType, Device, Result, Tensor};
 use std::sync::Arc;
 
@@ -30,12 +30,14 @@ impl<M: Model + Sync> Model for Arc<M> {
 /// A model's sizes, and where it is.
 #[derive(Clone, Debug)]
 pub struct ModelInfo {
-    pub(super) cache: CacheConfig,
+    pub(super) cache: CacheLayout,
     pub(super) vocab: usize,
     pub(super) context: usize,
     pub(super) dtype: DType,
     pub(super) device: Device,
     pub(super) end_tokens: Vec<u32>,
+    /// Tokens that no request may generate.
+    pub(crate) suppressed: Vec<u32>,
     pub(crate) rescaling: Option<Rescaling>,
 }
 
@@ -49,17 +51,26 @@ pub(crate) struct Rescaling {
 }
 
 impl ModelInfo {
-    /// `cache` needs no size. `context` is the longest sequence that the model takes, and `dtype`
+    /// `cache` is a `CacheConfig` or a `CacheLayout`, and needs no size. `context` is the longest sequence that the model takes, and `dtype`
     /// is the cache's.
     pub fn new(
-        cache: CacheConfig,
+        cache: impl Into<CacheLayout>,
         vocab: usize,
         context: usize,
         dtype: DType,
         device: &Device,
     ) -> Self {
         let (device, end_tokens) = (device.clone(), Vec::new());
-        Self { cache, vocab, context, dtype, device, end_tokens, rescaling: None }
+        Self {
+            cache: cache.into(),
+            vocab,
+            context,
+            dtype,
+            device,
+            end_tokens,
+            suppressed: Vec::new(),
+            rescaling: None,
+        }
     }
 
     /// The tokens that end an answer. By default there are none.

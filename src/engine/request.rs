@@ -1,7 +1,7 @@
 //! A request, and the checks that keep a bad one out of everyone's step.
 
 use super::{EngineConfig, EngineError, ModelInfo};
-use crate::{PagedKvCache, Sampling, Steering};
+use crate::{CacheLayout, PagedKvCache, Sampling, Steering};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -78,37 +78,43 @@ pub(super) struct Limits {
     vocab: usize,
     context: usize,
     blocks: usize,
-    block_size: usize,
+    layout: CacheLayout,
+    step_tokens: usize,
     has_text: bool,
 }
 
 impl Limits {
     pub fn new(info: &ModelInfo, config: &EngineConfig, cache: &PagedKvCache) -> Self {
-        let (blocks, block_size) = (cache.usage().total_blocks, cache.block_size());
         Self {
             vocab: info.vocab,
             context: info.context,
-            blocks,
-            block_size,
+            blocks: cache.usage().total_blocks,
+            layout: cache.layout.clone(),
+            step_tokens: config.batch_tokens(&info.device),
             has_text: config.spelling.is_some(),
         }
     }
 
     /// Returns the most tokens that the answer can have.
     pub fn check(&self, request: &Request) -> Result<usize, EngineError> {
-        let (&Self { context, blocks: total, block_size, .. }, tokens) =
-            (self, request.prompt.len());
+        let (&Self { context, blocks: total, .. }, tokens) = (self, request.prompt.len());
         if tokens > context {
             return Err(EngineError::TooLong { tokens, context });
         }
         self.check_settings(request).map_err(EngineError::Invalid)?;
         // The last token is never stored.
-        let room_in = |capacity: usize| capacity.saturating_sub(tokens) + 1;
-        let max_tokens =
-            request.max_tokens.unwrap_or(room_in(total * block_size)).min(room_in(context));
-        match (tokens + (max_tokens - 1)).div_ceil(block_size) {
+        let needed =
+            |answer: usize| self.layout.blocks_for(tokens + (answer - 1), self.step_tokens);
+        let mut most = request.max_tokens.unwrap_or(usize::MAX).min(context - tokens + 1);
+        let mut least = if request.max_tokens.is_some() { most } else { 1 };
+        while least < most {
+            let middle = most - (most - least) / 2;
+            (least, most) =
+                if needed(middle) <= total { (middle, most) } else { (least, middle - 1) };
+        }
+        match needed(most) {
             needed if needed > total => Err(EngineError::OutOfBlocks { needed, total }),
-            _ => Ok(max_tokens),
+            _ => Ok(most),
         }
     }
 

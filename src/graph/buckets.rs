@@ -52,7 +52,12 @@ impl Buckets {
         let bucket = match self.by_rows.entry(rows) {
             Entry::Occupied(entry) if entry.get().pages == pages => entry.into_mut(),
             entry => {
-                let shape = MetadataShape { tokens: rows, seqs: rows, pages };
+                let shape = MetadataShape {
+                    tokens: rows,
+                    seqs: rows,
+                    pages,
+                    groups: cache.sequences.windows.len(),
+                };
                 let buffer = Tensor::zeros(shape.words(), DType::U32, cache.device())?;
                 entry
                     .insert_entry(Bucket {

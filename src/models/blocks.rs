@@ -1,105 +1,62 @@
-//! The blocks that families share. Each takes its norm in front and its residual behind.
+//! The blocks that families share, beside attention.
 
-use super::rope::Rotation;
+use super::decoder::{Config, Scales};
 use super::tensors::{Bias, Tensors};
-use crate::{Activation, AttentionOptions, GatedLinear, Linear, RmsNorm, Step, ops};
+use crate::{Activation, Embedding, GatedLinear, Linear, RmsNorm, Step};
 use candle_core::{Module, Result, Tensor};
 
 pub fn scaled(x: Tensor, scale: f64) -> Result<Tensor> {
     if scale == 1. { Ok(x) } else { x * scale }
 }
 
-/// `residual + scale * layer(x)`.
-fn added(layer: &Linear, x: &Tensor, scale: f64, residual: &Tensor) -> Result<Tensor> {
-    match scale == 1. {
-        true => layer.forward_residual(x, residual),
-        false => (layer.forward(x)? * scale)? + residual,
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct AttentionConfig {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    /// By default, one over the root of the head size.
-    pub scale: Option<f64>,
-    pub qk_norm: bool,
-    pub qkv_bias: Bias,
-    pub output_bias: Bias,
-}
-
+/// How a block's output joins the hidden state.
 #[derive(Debug)]
-pub struct Attention {
-    qkv: Linear,
-    qk_norms: Option<(RmsNorm, RmsNorm)>,
-    output: Linear,
-    options: AttentionOptions,
-    config: AttentionConfig,
-    layer: usize,
+pub enum Residual {
+    Scaled(f64),
+    Normed(RmsNorm),
 }
 
-impl Attention {
-    pub fn add_to(
-        &self,
-        hidden: &Tensor,
-        scale: f64,
-        step: &Step,
-        rotation: &Rotation,
-    ) -> Result<Tensor> {
-        let AttentionConfig { heads, kv_heads, head_dim, .. } = self.config;
-        let qkv = self.qkv.forward(hidden)?.reshape((hidden.dim(0)?, (), head_dim))?;
-        let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
-        let attended = match rotation {
-            Rotation::ByPosition(table) => {
-                step.attend_qkv(self.layer, &qkv, norms, table, &self.options)?
-            }
-            Rotation::ByToken(table, rows) => {
-                let (q, k) = (qkv.narrow(1, 0, heads)?, qkv.narrow(1, heads, kv_heads)?);
-                let (q, k) = match norms {
-                    Some(norms) => ops::qk_norm_rope(&q, &k, norms, table, rows)?,
-                    None => ops::qk_rope(&q, &k, table, rows)?,
-                };
-                step.attend(
-                    self.layer,
-                    &q,
-                    &k,
-                    &qkv.narrow(1, heads + kv_heads, kv_heads)?,
-                    &self.options,
-                )?
-            }
-        };
-        added(&self.output, &attended.flatten_from(1)?, scale, hidden)
+impl Residual {
+    /// Adds `layer(x)` to `hidden`.
+    pub fn add(&self, layer: &Linear, x: &Tensor, hidden: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Scaled(1.) => layer.forward_residual(x, hidden),
+            Self::Scaled(scale) => (layer.forward(x)? * *scale)? + hidden,
+            Self::Normed(norm) => norm.forward(&layer.forward(x)?)? + hidden,
+        }
+    }
+}
+
+/// The embedding, and the head with the final norm.
+#[derive(Debug)]
+pub struct Ends {
+    embedding: Embedding,
+    head: Linear,
+    scales: Scales,
+}
+
+impl Ends {
+    pub fn embed(&self, step: &Step) -> Result<Tensor> {
+        scaled(self.embedding.forward(step.token_ids()?)?, self.scales.embedding)
     }
 
-    pub fn load(
-        config: &AttentionConfig,
-        prefix: &str,
-        norm: RmsNorm,
-        (layer, window): (usize, Option<usize>),
-        from: &mut Tensors,
-    ) -> Result<Self> {
-        let (hidden, head_dim, eps) = (norm.weight().elem_count(), config.head_dim, norm.eps());
-        let (q_width, kv_width) = (config.heads * head_dim, config.kv_heads * head_dim);
-        let name = |module: &str| format!("{prefix}.{module}");
-        let projections = match from.has(&name("qkv_proj")) {
-            true => vec![(name("qkv_proj"), q_width + 2 * kv_width)],
-            false => vec![
-                (name("q_proj"), q_width),
-                (name("k_proj"), kv_width),
-                (name("v_proj"), kv_width),
-            ],
+    pub fn logits(&self, step: &Step, hidden: &Tensor) -> Result<Tensor> {
+        scaled(self.head.forward(&step.last_tokens(hidden)?)?, self.scales.logits)
+    }
+
+    pub fn load(config: &Config, from: &mut Tensors) -> Result<Self> {
+        let &Config { vocab, hidden, norm, tied_head, head_bias, scales, .. } = config;
+        let [input, output] = ["model.embed_tokens", "lm_head"];
+        let only_head = tied_head && from.has(output) && !from.has(input);
+        let embedding = from.matrix(if only_head { output } else { input }, [vocab, hidden])?;
+        let head = match tied_head && !from.has(output) {
+            true => embedding.clone(),
+            false => from.matrix(output, [vocab, hidden])?,
         };
-        let qkv = from.linear(&projections, hidden, config.qkv_bias)?.with_norm(norm);
-        let output = from.linear(&[(name("o_proj"), hidden)], q_width, config.output_bias)?;
-        let mut head_norm = |module| from.norm(&name(module), head_dim, eps);
-        let qk_norms = match config.qk_norm {
-            true => Some((head_norm("q_norm")?, head_norm("k_norm")?)),
-            false => None,
-        };
-        let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
-        let options = AttentionOptions::new(scale).sliding_window(window);
-        Ok(Self { qkv, qk_norms, output, options, config: config.clone(), layer })
+        let head = Linear::new(head)
+            .with_bias(from.bias(output, vocab, head_bias)?)
+            .with_norm(from.norm("model.norm", hidden, norm)?);
+        Ok(Self { embedding: Embedding::from_weight(embedding, from.dtype), head, scales })
     }
 }
 
@@ -116,6 +73,7 @@ pub struct FeedForwardConfig {
 pub struct FeedForward {
     gate_up: GateUp,
     down: Linear,
+    residual: Residual,
 }
 
 #[derive(Debug)]
@@ -126,18 +84,18 @@ enum GateUp {
 }
 
 impl FeedForward {
-    pub fn add_to(&self, hidden: &Tensor, scale: f64) -> Result<Tensor> {
+    pub fn add_to(&self, hidden: &Tensor) -> Result<Tensor> {
         let gated = match &self.gate_up {
             GateUp::Fused(layer) => layer.forward(hidden)?,
             GateUp::Apart(layers) => (layers[0].forward(hidden)? * layers[1].forward(hidden)?)?,
         };
-        added(&self.down, &gated, scale, hidden)
+        self.residual.add(&self.down, &gated, hidden)
     }
 
     pub fn load(
         config: &FeedForwardConfig,
         prefix: &str,
-        norm: RmsNorm,
+        (norm, residual): (RmsNorm, Residual),
         from: &mut Tensors,
     ) -> Result<Self> {
         let &FeedForwardConfig { width, activation, joined, bias } = config;
@@ -163,6 +121,6 @@ impl FeedForward {
                 )
             }
         };
-        Ok(Self { gate_up, down: from.linear(&[(down, hidden)], width, bias)? })
+        Ok(Self { gate_up, residual, down: from.linear(&[(down, hidden)], width, bias)? })
     }
 }

@@ -1,9 +1,9 @@
 //! What the families' `config.json` files have in common.
 
-use super::blocks::{AttentionConfig, FeedForwardConfig};
 use super::decoder::{Config, Scales, without_windows};
 use super::rope_json::{Partial, RopeJson};
-use super::tensors::Bias;
+use super::tensors::{Bias, NormConfig};
+use super::{attention::AttentionConfig, blocks::FeedForwardConfig, rope::RopeSettings};
 use crate::Activation;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -25,7 +25,8 @@ pub fn end_tokens(json: &Value) -> Result<Vec<u32>> {
     struct Ends {
         eos_token_id: Vec<u32>,
     }
-    let listed = match &json["eos_token_id"] {
+    let own = &json["eos_token_id"];
+    let listed = match if own.is_null() { &json["text_config"]["eos_token_id"] } else { own } {
         Value::Null => json!([]),
         list @ Value::Array(_) => list.clone(),
         one => json!([one]),
@@ -33,7 +34,17 @@ pub fn end_tokens(json: &Value) -> Result<Vec<u32>> {
     Ok(parse::<Ends>(&json!({ "eos_token_id": listed }))?.eos_token_id)
 }
 
+/// Of a `generation_config.json`.
+pub fn suppressed_tokens(json: &Value) -> Result<Vec<usize>> {
+    #[derive(Deserialize)]
+    struct Suppressed {
+        suppress_tokens: Option<Vec<usize>>,
+    }
+    Ok(parse::<Option<Suppressed>>(json)?.and_then(|keys| keys.suppress_tokens).unwrap_or_default())
+}
+
 /// A key that is absent has its family's default. One that is `null` has no value.
+#[derive(Clone)]
 pub struct ConfigJson(Map<String, Value>);
 
 #[derive(Deserialize)]
@@ -81,6 +92,21 @@ impl ConfigJson {
         self
     }
 
+    /// Replaces some keys.
+    pub fn with(mut self, keys: Value) -> Self {
+        self.0.extend(keys.as_object().cloned().unwrap_or_default());
+        self
+    }
+
+    /// The text model of a multimodal one.
+    pub fn text_config(mut self) -> Result<Self> {
+        Self::new(self.0.remove("text_config").filter(|text| !text.is_null()).unwrap_or(json!({})))
+    }
+
+    pub fn rope(&self, head_dim: usize) -> Result<RopeSettings> {
+        Ok(self.read::<RopeJson>()?.settings(head_dim, Partial::No)?.0)
+    }
+
     pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
         parse(&self.0.clone().into_iter().filter(|(_, value)| !value.is_null()).collect())
     }
@@ -108,16 +134,13 @@ impl ConfigJson {
             vocab: common.vocab_size,
             hidden,
             context,
-            norm_eps: common.rms_norm_eps,
-            attention: AttentionConfig {
+            norm: NormConfig { eps: common.rms_norm_eps, unit_offset: false },
+            attention: AttentionConfig::new(
                 heads,
-                kv_heads: common.num_key_value_heads.unwrap_or(heads),
+                common.num_key_value_heads.unwrap_or(heads),
                 head_dim,
-                scale: None,
-                qk_norm: false,
-                qkv_bias: Bias::No,
-                output_bias: Bias::No,
-            },
+                Bias::No,
+            ),
             feed_forward: FeedForwardConfig {
                 width: common.intermediate_size,
                 activation,

@@ -3,12 +3,13 @@
 //! There is no batch dimension and no mask. A step's tokens, from however many sequences, are the
 //! rows of one matrix, and the step knows whose they are.
 
-use super::blocks::{Attention, AttentionConfig, FeedForward, FeedForwardConfig, scaled};
+use super::attention::{Attention, AttentionConfig};
+use super::blocks::{Ends, FeedForward, FeedForwardConfig, Residual};
 use super::rope::{Rope, RopeSettings};
-use super::tensors::{Bias, Tensors};
-use crate::engine::{Model, ModelInfo};
-use crate::{CacheConfig, Embedding, Linear, Step};
-use candle_core::{Module, Result, Tensor, bail};
+use super::tensors::{Bias, NormConfig, Tensors};
+use super::{Blueprint, Network};
+use crate::{CacheConfig, CacheLayout, Step};
+use candle_core::{Result, Tensor, bail};
 
 /// More than any real model has, and few enough to make a list of.
 const MAX_LAYERS: usize = 4096;
@@ -18,7 +19,7 @@ pub struct Config {
     pub vocab: usize,
     pub hidden: usize,
     pub context: usize,
-    pub norm_eps: f64,
+    pub norm: NormConfig,
     pub attention: AttentionConfig,
     pub feed_forward: FeedForwardConfig,
     /// One entry for each layer: its sliding window, if it has one.
@@ -49,111 +50,119 @@ pub fn without_windows(layers: usize) -> Result<Vec<Option<usize>>> {
     Ok(vec![None; layers])
 }
 
-impl Config {
-    pub fn checked(self) -> Result<Self> {
-        let AttentionConfig { heads, kv_heads, head_dim, scale, .. } = self.attention;
-        for (size, name) in [
-            (self.vocab, "vocabulary size"),
-            (self.hidden, "hidden size"),
-            (self.feed_forward.width, "intermediate size"),
-            (heads, "head count"),
-            (kv_heads, "KV head count"),
-            (head_dim, "head size"),
-            (self.context.min(1), "context"),
-            (self.windows.iter().flatten().min().map_or(1, |&keys| keys.min(1)), "sliding window"),
-        ] {
-            if !(1..1 << 30).contains(&size) {
-                bail!("the model's {name} is {size}");
-            }
-        }
-        if !heads.is_multiple_of(kv_heads) {
-            bail!("the model's {heads} heads are not a multiple of its {kv_heads} KV heads");
-        }
-        if self.rope.dim() > head_dim {
-            bail!("RoPE rotates {} columns of heads that have {head_dim}", self.rope.dim());
-        }
-        let Scales { embedding, residual, logits } = self.scales;
-        for (number, name) in [
-            (self.norm_eps, "norm's epsilon"),
-            (scale.unwrap_or(1.), "attention scale"),
-            (embedding, "embedding scale"),
-            (residual, "residual scale"),
-            (logits, "logits' scale"),
-        ] {
-            if !(0. ..=f32::MAX.into()).contains(&number) {
-                bail!("the model's {name} is {number}");
-            }
-        }
-        Ok(self)
+fn check_sizes<const N: usize>(sizes: [(usize, &str); N]) -> Result<()> {
+    match sizes.iter().find(|(size, _)| !(1..1 << 30).contains(size)) {
+        Some((size, name)) => bail!("the model's {name} is {size}"),
+        None => Ok(()),
     }
 }
 
-/// A [loaded](super::Pretrained::load) model, for an [`Engine`](crate::engine::Engine).
-#[derive(Debug)]
-pub struct Decoder {
-    embedding: Embedding,
-    layers: Vec<(Attention, FeedForward)>,
-    /// With the final norm.
-    head: Linear,
-    rope: Rope,
-    scales: Scales,
-    info: ModelInfo,
+fn check_factors<const N: usize>(factors: [(f64, &str); N]) -> Result<()> {
+    match factors.iter().find(|(factor, _)| !(0. ..=f32::MAX.into()).contains(factor)) {
+        Some((factor, name)) => bail!("the model's {name} is {factor}"),
+        None => Ok(()),
+    }
 }
 
-impl Model for Decoder {
-    fn info(&self) -> ModelInfo {
-        self.info.clone()
+impl Config {
+    pub fn attention_of_layers(&self) -> impl Iterator<Item = AttentionConfig> {
+        let of_layer = |(cache_layer, &window)| AttentionConfig {
+            cache_layer,
+            window,
+            ..self.attention.clone()
+        };
+        self.windows.iter().enumerate().map(of_layer)
+    }
+
+    pub fn check_ends(&self) -> Result<()> {
+        check_sizes([
+            (self.vocab, "vocabulary size"),
+            (self.hidden, "hidden size"),
+            (self.context.min(1), "context"),
+        ])?;
+        check_factors([
+            (self.norm.eps, "norm's epsilon"),
+            (self.scales.embedding, "embedding scale"),
+            (self.scales.residual, "residual scale"),
+            (self.scales.logits, "logits' scale"),
+        ])
+    }
+}
+
+pub fn check_layer(
+    attention: &AttentionConfig,
+    feed_forward: &FeedForwardConfig,
+    rope: &RopeSettings,
+) -> Result<()> {
+    let &AttentionConfig { heads, kv_heads, head_dim, scale, window, .. } = attention;
+    check_sizes([
+        (feed_forward.width, "intermediate size"),
+        (heads, "head count"),
+        (kv_heads, "KV head count"),
+        (head_dim, "head size"),
+        (window.unwrap_or(1).min(1), "sliding window"),
+    ])?;
+    if !heads.is_multiple_of(kv_heads) {
+        bail!("the model's {heads} heads are not a multiple of its {kv_heads} KV heads");
+    }
+    if rope.dim() > head_dim {
+        bail!("RoPE rotates {} columns of heads that have {head_dim}", rope.dim());
+    }
+    check_factors([(scale.unwrap_or(1.), "attention scale")])
+}
+
+impl Blueprint for Config {
+    fn common(&self) -> &Config {
+        self
+    }
+
+    fn check(&self) -> Result<()> {
+        self.check_ends()?;
+        self.attention_of_layers()
+            .try_for_each(|attention| check_layer(&attention, &self.feed_forward, &self.rope))
+    }
+
+    fn load(&self, context: usize, from: &mut Tensors) -> Result<Box<dyn Network>> {
+        let (rope, ends) = (Rope::new(&self.rope, context, from.device)?, Ends::load(self, from)?);
+        let layer = |attention: AttentionConfig| {
+            let name = |module: &str| format!("model.layers.{}.{module}", attention.cache_layer);
+            let mut around = |norm| {
+                Result::Ok((
+                    from.norm(&name(norm), self.hidden, self.norm)?,
+                    Residual::Scaled(self.scales.residual),
+                ))
+            };
+            let (first, second) = (around("input_layernorm")?, around("post_attention_layernorm")?);
+            Ok((
+                Attention::load(&attention, &name("self_attn"), first, self.norm, from)?,
+                FeedForward::load(&self.feed_forward, &name("mlp"), second, from)?,
+            ))
+        };
+        let layers = self.attention_of_layers().map(layer).collect::<Result<Vec<_>>>()?;
+        let cache =
+            CacheConfig::gqa(layers.len(), self.attention.kv_heads, self.attention.head_dim);
+        Ok(Box::new(Llama { ends, layers, rope, cache }))
+    }
+}
+
+#[derive(Debug)]
+struct Llama {
+    ends: Ends,
+    layers: Vec<(Attention, FeedForward)>,
+    rope: Rope,
+    cache: CacheConfig,
+}
+
+impl Network for Llama {
+    fn cache(&self) -> CacheLayout {
+        self.cache.into()
     }
 
     fn forward(&self, step: &Step) -> Result<Tensor> {
-        let (rotation, scales) = (self.rope.for_step(step)?, self.scales);
-        let mut hidden = scaled(self.embedding.forward(step.token_ids()?)?, scales.embedding)?;
+        let (rotation, mut hidden) = (self.rope.for_step(step)?, self.ends.embed(step)?);
         for (attention, feed_forward) in &self.layers {
-            hidden = attention.add_to(&hidden, scales.residual, step, &rotation)?;
-            hidden = feed_forward.add_to(&hidden, scales.residual)?;
+            hidden = feed_forward.add_to(&attention.add_to(&hidden, step, &rotation)?)?;
         }
-        scaled(self.head.forward(&step.last_tokens(&hidden)?)?, scales.logits)
-    }
-}
-
-impl Decoder {
-    pub(super) fn load(config: &Config, end_tokens: Vec<u32>, from: &mut Tensors) -> Result<Self> {
-        let &Config { vocab, hidden, context, norm_eps, ref attention, .. } = config;
-        let (dtype, device) = (from.dtype, from.device.clone());
-        let rope = Rope::new(&config.rope, context, &device)?;
-
-        let [input, output] = ["model.embed_tokens", "lm_head"];
-        let only_head = config.tied_head && from.has(output) && !from.has(input);
-        let embedding = from.matrix(if only_head { output } else { input }, [vocab, hidden])?;
-        let head = match config.tied_head && (only_head || !from.has(output)) {
-            true => embedding.clone(),
-            false => from.matrix(output, [vocab, hidden])?,
-        };
-        let head = Linear::new(head)
-            .with_bias(from.bias(output, vocab, config.head_bias)?)
-            .with_norm(from.norm("model.norm", hidden, norm_eps)?);
-
-        let layer = |(index, &window)| {
-            let prefix = format!("model.layers.{index}");
-            let mut norm = |name| from.norm(&format!("{prefix}.{name}"), hidden, norm_eps);
-            let (first, second) = (norm("input_layernorm")?, norm("post_attention_layernorm")?);
-            Ok((
-                Attention::load(
-                    attention,
-                    &format!("{prefix}.self_attn"),
-                    first,
-                    (index, window),
-                    from,
-                )?,
-                FeedForward::load(&config.feed_forward, &format!("{prefix}.mlp"), second, from)?,
-            ))
-        };
-        let layers = config.windows.iter().enumerate().map(layer).collect::<Result<Vec<_>>>()?;
-
-        let cache = CacheConfig::gqa(layers.len(), attention.kv_heads, attention.head_dim);
-        let mut info = ModelInfo::new(cache, vocab, context, dtype, &device).end_tokens(end_tokens);
-        info.rescaling = config.rope.rescaling();
-        let embedding = Embedding::from_weight(embedding, dtype);
-        Ok(Self { embedding, layers, head, rope, scales: config.scales, info })
+        self.ends.logits(step, &hidden)
     }
 }

@@ -1,10 +1,10 @@
 //! What the families' GGUF keys have in common.
 
-use super::blocks::{AttentionConfig, FeedForwardConfig};
 use super::decoder::{Config, Scales, without_windows};
 use super::rope::{Beyond, RopeSettings};
-use super::tensors::Bias;
-use crate::checkpoint::keys::{Keys, count, list, real};
+use super::tensors::{Bias, NormConfig};
+use super::{attention::AttentionConfig, blocks::FeedForwardConfig};
+use crate::checkpoint::keys::{Keys, count, real};
 use crate::checkpoint::{Checkpoint, GgufParts};
 use crate::{Activation, RopeConfig, Yarn, gguf::Value};
 use candle_core::{DType, Device, Result, bail};
@@ -14,6 +14,14 @@ use candle_core::{DType, Device, Result, bail};
 pub enum Pairs {
     Halves,
     Neighbours,
+}
+
+/// Reads a count that may be given for each layer.
+fn at(layer: usize) -> impl Fn(&Value) -> Result<usize> {
+    move |value| match value {
+        Value::Array(all) => count(all.get(layer).unwrap_or(value)),
+        _ => count(value),
+    }
 }
 
 pub struct GgufConfig<'a> {
@@ -32,9 +40,29 @@ impl<'a> GgufConfig<'a> {
         Keys::new(self.file.metadata(), &self.architecture)
     }
 
-    /// A decoder with no scale, and with whatever biases are stored. llama.cpp gives these families
-    /// no sliding window, whatever their keys say.
+    pub fn has(&self, tensor: &str) -> bool {
+        self.file.shape(tensor).is_some()
+    }
+
+    pub fn of_layer(&self, key: &str, layer: usize) -> Result<Option<usize>> {
+        self.keys().get(key, at(layer))
+    }
+
+    /// A decoder with no scale or window, and with whatever biases are stored. llama.cpp gives Llama
+    /// and its relatives no window, whatever their keys say.
     pub fn plain_decoder(&mut self, pairs: Pairs) -> Result<Config> {
+        let config = self.decoder_like_first_layer(pairs)?;
+        for key in ["feed_forward_length", "attention.head_count", "attention.head_count_kv"] {
+            for layer in 1..config.windows.len() {
+                if self.of_layer(key, layer)? != self.of_layer(key, 0)? {
+                    bail!("{key} differs between the layers, which this family doesn't support");
+                }
+            }
+        }
+        Ok(config)
+    }
+
+    pub fn decoder_like_first_layer(&mut self, pairs: Pairs) -> Result<Config> {
         let keys = self.keys();
         if keys.get("expert_count", count)?.unwrap_or(0) > 0 {
             bail!("mixtures of experts are not supported");
@@ -42,34 +70,25 @@ impl<'a> GgufConfig<'a> {
         if keys.get("attention.causal", Value::to_bool)? == Some(false) {
             bail!("attention.causal is false, and only causal models are supported");
         }
-        let suppressed = Keys::new(self.file.metadata(), "tokenizer.ggml")
-            .get("suppress_tokens", list(count))?;
-        if suppressed.is_some_and(|tokens| !tokens.is_empty()) {
-            bail!("tokenizer.ggml.suppress_tokens is not supported");
-        }
         let Some(&[vocab, _]) = self.file.shape("token_embd.weight") else {
             bail!("the tensor token_embd.weight is missing, or is no matrix")
         };
         let (hidden, heads) =
-            (keys.need("embedding_length", count)?, keys.need("attention.head_count", count)?);
+            (keys.need("embedding_length", count)?, keys.need("attention.head_count", at(0))?);
         let head_dim = keys.get("attention.key_length", count)?.unwrap_or(hidden / heads.max(1));
+        let kv_heads = self.of_layer("attention.head_count_kv", 0)?.unwrap_or(heads);
         let context = keys.need("context_length", count)?;
         Ok(Config {
             vocab,
             hidden,
             context,
-            norm_eps: keys.need("attention.layer_norm_rms_epsilon", real)?,
-            attention: AttentionConfig {
-                heads,
-                kv_heads: keys.get("attention.head_count_kv", count)?.unwrap_or(heads),
-                head_dim,
-                scale: None,
-                qk_norm: false,
-                qkv_bias: Bias::IfStored,
-                output_bias: Bias::IfStored,
+            norm: NormConfig {
+                eps: keys.need("attention.layer_norm_rms_epsilon", real)?,
+                unit_offset: false,
             },
+            attention: AttentionConfig::new(heads, kv_heads, head_dim, Bias::IfStored),
             feed_forward: FeedForwardConfig {
-                width: keys.need("feed_forward_length", count)?,
+                width: keys.need("feed_forward_length", at(0))?,
                 activation: Activation::Silu,
                 joined: false,
                 bias: Bias::IfStored,

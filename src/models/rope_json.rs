@@ -7,6 +7,9 @@ use candle_core::{Error, Result, bail};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+/// More than any head has, and few enough pairs to make a list of.
+const MAX_DIM: usize = 1 << 16;
+
 /// Whether a family can rotate a part of each head.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Partial {
@@ -65,7 +68,8 @@ impl RopeJson {
             "su" | "yarn" if partial == Partial::Phi3 => "longrope",
             kind => kind,
         };
-        let dim = match own.partial_rotary_factor.or(self.partial_rotary_factor) {
+        let share = own.partial_rotary_factor.or(self.partial_rotary_factor);
+        let dim = match share.filter(|_| kind != "proportional") {
             Some(share) if partial == Partial::Phi3 => (head_dim as f64 * share) as usize,
             // `transformers` fails on these, and pays it no heed in plain RoPE.
             Some(share) if share != 1. && kind != "default" => {
@@ -86,6 +90,13 @@ impl RopeJson {
             "linear" => {
                 let factor = need(own.factor, "factor")?;
                 (plain.linear(factor).into(), stretched(original, factor))
+            }
+            "proportional" => {
+                // The slowest pairs stand still.
+                let turning = (share.unwrap_or(1.) * dim as f64 / 2.) as usize;
+                let divisor =
+                    |pair| if pair < turning { own.factor.unwrap_or(1.) } else { f64::MAX };
+                (plain.divisors((0..dim.min(MAX_DIM) / 2).map(divisor).collect()).into(), context)
             }
             "dynamic" => {
                 let factor = need(own.factor, "factor")?;
@@ -110,7 +121,7 @@ impl RopeJson {
                 (RopeSettings { base, beyond }, stretched(original, implied_factor))
             }
             other => bail!(
-                "the RoPE type {other} is not supported, only default, linear, dynamic, llama3, yarn and longrope"
+                "the RoPE type {other} is not supported, only default, linear, proportional, dynamic, llama3, yarn and longrope"
             ),
         })
     }

@@ -41,6 +41,13 @@ pub enum Naming {
     Gguf,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct NormConfig {
+    pub eps: f64,
+    /// Whether a norm scales by one more than its weight.
+    pub unit_offset: bool,
+}
+
 /// Whether a layer has a bias.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bias {
@@ -57,7 +64,9 @@ impl From<bool> for Bias {
 
 pub struct Tensors<'a> {
     checkpoint: &'a mut dyn Checkpoint,
-    naming: Naming,
+    pub naming: Naming,
+    /// Parts of names, each replaced in turn.
+    renames: Vec<(&'static str, &'static str)>,
     unused: BTreeSet<String>,
     /// Why a bias didn't load. That waits for the end, as what is left over may tell more.
     lacking: Option<Error>,
@@ -75,12 +84,31 @@ impl<'a> Tensors<'a> {
         device: &'a Device,
     ) -> Self {
         let unused = checkpoint.tensor_names().into_iter().collect();
-        Self { checkpoint, naming, unused, lacking: None, quantization, dtype, device }
+        let renames = if naming == Naming::Gguf { GGUF_NAMES.into() } else { Vec::new() };
+        Self { checkpoint, naming, renames, unused, lacking: None, quantization, dtype, device }
+    }
+
+    /// A family's own names, which go before the common ones.
+    pub fn rename_first(&mut self, renames: &[(&'static str, &'static str)]) {
+        self.renames.splice(..0, renames.iter().copied());
+    }
+
+    /// Knowingly leaves out the tensors with these stored names.
+    pub fn skip(&mut self, is_skipped: impl Fn(&str) -> bool) {
+        self.unused.retain(|name| !is_skipped(name));
+    }
+
+    pub fn skip_module(&mut self, module: &str) {
+        let prefix = self.name(module, "");
+        self.skip(|name| name.starts_with(&prefix));
+    }
+
+    fn renamed(&self, name: &str) -> String {
+        self.renames.iter().fold(name.into(), |name, (from, to)| name.replace(from, to))
     }
 
     fn name(&self, module: &str, part: &str) -> String {
-        let renamed = GGUF_NAMES.iter().filter(|_| self.naming == Naming::Gguf);
-        renamed.fold(format!("{module}.{part}"), |name, (from, to)| name.replace(from, to))
+        self.renamed(&format!("{module}.{part}"))
     }
 
     fn take(&mut self, module: &str, part: &str) -> String {
@@ -116,9 +144,22 @@ impl<'a> Tensors<'a> {
         quantization.apply(tensor, self.device).map_err(failure)
     }
 
-    pub fn norm(&mut self, module: &str, len: usize, eps: f64) -> Result<RmsNorm> {
+    pub fn norm(&mut self, module: &str, len: usize, config: NormConfig) -> Result<RmsNorm> {
         let name = self.take(module, "weight");
-        Ok(RmsNorm::new(self.checkpoint.dense(&name, &[len], self.dtype, self.device)?, eps))
+        let norm = RmsNorm::new(
+            self.checkpoint.dense(&name, &[len], self.dtype, self.device)?,
+            config.eps,
+        );
+        Ok(if config.unit_offset { norm.with_unit_offset() } else { norm })
+    }
+
+    /// A tensor of one number, if it is stored.
+    pub fn scalar(&mut self, name: &str) -> Result<Option<f64>> {
+        let stored = self.unused.take(&self.renamed(name));
+        let read = |name: String| {
+            self.checkpoint.dense(&name, &[1], DType::F64, &Device::Cpu)?.get(0)?.to_scalar()
+        };
+        stored.map(read).transpose()
     }
 
     pub fn bias(&mut self, module: &str, len: usize, bias: Bias) -> Result<Option<Tensor>> {

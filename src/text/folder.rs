@@ -6,7 +6,8 @@ use candle_core::Result;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::{path::Path, sync::Arc};
-use tokenizers::{AddedToken, Encoding, Token};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{AddedToken, Encoding, ModelWrapper, NormalizerWrapper, Token};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 
@@ -18,7 +19,12 @@ pub fn read(path: &Path) -> Result<Tokenizer> {
         let older = read_optional_json(&path.with_file_name("special_tokens_map.json"))?;
         named.extend(named_tokens(&older));
     }
-    let vocabulary = vocabulary(&read_text(path)?, &settings, &named)
+    let family = read_optional_json(&path.with_file_name("config.json"))?["model_type"].take();
+    let is_llama = (family.is_null() || family == "llama")
+        && settings["tokenizer_class"]
+            .as_str()
+            .is_some_and(|class| class.starts_with("LlamaTokenizer"));
+    let vocabulary = vocabulary(&read_text(path)?, &settings, &named, is_llama)
         .map_err(|error| cannot("parse", path, error))?;
 
     let (file, listed) = (path.with_file_name("chat_template.jinja"), &settings["chat_template"]);
@@ -46,9 +52,20 @@ fn vocabulary(
     json: &str,
     settings: &Value,
     named: &BTreeMap<String, String>,
+    is_llama: bool,
 ) -> tokenizers::Result<Vocabulary> {
     let mut pipeline: tokenizers::Tokenizer = json.parse()?;
     pipeline.with_padding(None).with_truncation(None)?;
+    if is_llama && matches!(pipeline.get_model(), ModelWrapper::BPE(model) if model.byte_fallback) {
+        // `transformers` sets these stages by the settings, whatever the file has.
+        let spaces = match (&settings["add_prefix_space"], &settings["legacy"]) {
+            (Value::Bool(false), _) => PrependScheme::Never,
+            (_, Value::Bool(true)) => PrependScheme::Always,
+            _ => PrependScheme::First,
+        };
+        pipeline.with_normalizer(None::<NormalizerWrapper>)?;
+        pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', spaces, false)));
+    }
 
     // The settings may add tokens that tokenizer.json lacks. New ones are numbered in order.
     let listed: Option<BTreeMap<u32, AddedToken>> =

@@ -26,8 +26,8 @@ use std::{path::Path, sync::Arc};
 use template::Template;
 use vocabulary::Vocabulary;
 
-/// Two million tokens or so. Tokenizing takes about a hundred times a text's size in memory.
-const MAX_TEXT_BYTES: usize = 8 << 20;
+/// A million tokens or so. Tokenizing takes up to 400 times a text's size in memory.
+const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ impl Tokenizer {
         }
     }
 
-    /// Tokenizes a prompt of up to 8 MiB as it stands, with the start token if the model has one.
+    /// Tokenizes a prompt of up to 4 MiB as it stands, with the start token if the model has one.
     /// A special token that it spells out becomes that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         check_size(text.len())?;
@@ -116,7 +116,7 @@ impl Tokenizer {
         Ok([&before[..], &self.vocabulary.encode(text, None)?, after].concat())
     }
 
-    /// Tokenizes a conversation of up to 8 MiB, up to where the assistant speaks next.
+    /// Tokenizes a conversation of up to 4 MiB, up to where the assistant speaks next.
     ///
     /// A special token or a role's marker that a message spells out stays text, so that no message
     /// can end its own turn.

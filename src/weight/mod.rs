@@ -121,7 +121,7 @@ impl Weight {
             other => other,
         };
         let half = |first| {
-            let data = matrix.data.narrow(0, first / unit, rows / unit)?;
+            let data = matrix.data.narrow(0, first / unit, rows / unit)?.force_contiguous()?;
             Result::Ok(Self::from_matrix(Matrix {
                 data,
                 rows,

@@ -40,6 +40,26 @@ GRANITE = {
     "residual_multiplier": 0.3,
     "logits_scaling": 0.5,
 }
+GEMMA_3 = {
+    "num_hidden_layers": 6,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 20,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA_4 = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention"] * 2
+    + ["full_attention", "sliding_attention", "full_attention"],
+    "head_dim": 16,
+    "global_head_dim": 64,
+    "sliding_window": 20,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 16,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 10.0,
+}
 
 
 def llama_cpp_models():
@@ -66,8 +86,11 @@ def make_folder(folder, family, settings, without=()):
     model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
     # Wide weights and uneven norms, so that attention is peaked and every term matters.
     for name, values in model.state_dict().items():
-        if "norm" in name:
-            values.uniform_(0.6, 1.4)
+        if "gemma" in family and name == "model.norm.weight":
+            # With even weights, a tied model repeats its last token.
+            values.normal_(-1 if family == "gemma3_text" else 0, 1)
+        elif "norm" in name or "scalar" in name:
+            values.uniform_(0.6, 1.4).sub_(int(family == "gemma3_text"))
         else:
             values.normal_(0, 0.16)
     model.bfloat16().save_pretrained(folder)
@@ -113,7 +136,11 @@ def convert(folder, path):
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
     converter = conversion.get_model_class(name)(folder, gguf.LlamaFileType.MOSTLY_BF16, path)
     converter.set_vocab = converter._set_vocab_none
+    # Gemma's converter counts the tokens in this file.
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(json.dumps({"model": {"vocab": list(range(VOCAB))}, "added_tokens": []}))
     converter.write()
+    tokenizer.unlink()
 
 
 def edit_keys(source, path, changes):
@@ -138,6 +165,8 @@ if __name__ == "__main__":
     data = Path(__file__).parent.parent / "data"
     dynamic = {"max_position_embeddings": 32, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
     for name, family, settings, cached in [
+        ("tiny-gemma3", "gemma3_text", GEMMA_3, False),
+        ("tiny-gemma4", "gemma4_text", GEMMA_4, False),
         ("tiny-phi3-longrope", "phi3", LONG_ROPE, False),
         ("tiny-granite-dynamic", "granite", GRANITE | dynamic | {"mlp_bias": True}, True),
     ]:

@@ -4,7 +4,19 @@ import subprocess
 
 import pytest
 import torch
-from support import GRANITE, LONG_ROPE, check, convert, edit_keys, generate, make_folder, run
+import transformers
+from support import (
+    GEMMA_3,
+    GEMMA_4,
+    GRANITE,
+    LONG_ROPE,
+    check,
+    convert,
+    edit_keys,
+    generate,
+    make_folder,
+    run,
+)
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -18,9 +30,36 @@ CONVERTIBLE = {
     "qwen3": ("qwen3", {"head_dim": 32, "rope_scaling": YARN}),
     "granite": ("granite", GRANITE),
     "phi3": ("phi3", {"original_max_position_embeddings": 128}),
+    "gemma3": ("gemma3_text", GEMMA_3),
+    "gemma4": ("gemma4_text", GEMMA_4),
+    "gemma4 with keys for values": (
+        "gemma4_text",
+        GEMMA_4
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+            "num_kv_shared_layers": 0,
+        },
+    ),
     "longrope": ("phi3", LONG_ROPE),
 }
 FOLDERS = CONVERTIBLE | {
+    "gemma3's older keys": (
+        "gemma3_text",
+        GEMMA_3
+        | {
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 500.0,
+            "query_pre_attn_scalar": 9,
+            "final_logit_softcapping": 3.0,
+            "attn_logit_softcapping": 1.0,
+        },
+    ),
+    "gemma4's default layers": (
+        "gemma4_text",
+        GEMMA_4 | {"layer_types": None, "num_hidden_layers": 8},
+    ),
     "gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
     "llama has no window": ("llama", {"sliding_window": 9}),
     "llama rotates whole heads": ("llama", {"partial_rotary_factor": 0.5}),
@@ -71,6 +110,25 @@ def test_gguf(name, tmp_path):
     rows = generate(make_folder(tmp_path, *CONVERTIBLE[name]))
     convert(tmp_path, tmp_path / "m.gguf")
     check(tmp_path / "m.gguf", rows)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_multimodal_folder(name, tmp_path):
+    load = make_folder(tmp_path, *CONVERTIBLE[name])
+    text = load()
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.AutoConfig.for_model(
+        name, text_config=text.config.to_dict(), vision_config=tower
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    check(tmp_path / "whole", generate(load))
 
 
 def test_split_gguf(tmp_path):

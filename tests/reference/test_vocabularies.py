@@ -1,10 +1,12 @@
-"""GGUF vocabularies give llama.cpp's ids."""
+"""GGUF vocabularies give llama.cpp's ids, and a folder's those of `transformers`."""
 
 import json
 import random
 import subprocess
 
 import pytest
+import tokenizers
+import transformers
 from support import edit_keys, llama_cpp_models, run
 
 VOCABULARIES = sorted(
@@ -55,3 +57,23 @@ def test_pre_tokenizer(name, tmp_path):
     source = llama_cpp_models() / "ggml-vocab-deepseek-llm.gguf"
     edit_keys(source, tmp_path / "v.gguf", {"tokenizer.ggml.pre": name})
     check_a_random_text(tmp_path / "v.gguf")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_sentencepiece_in_a_folder(family, settings, tmp_path):
+    special = ["<unk>", "<s>", "</s>"]
+    vocab = {token: i for i, token in enumerate([*special, "▁", "a", "b", "▁a", "<0x0A>"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a")], byte_fallback=True))
+    steps = tokenizers.normalizers
+    inner.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    inner.add_special_tokens(special)
+    inner.save(str(tmp_path / "tokenizer.json"))
+    settings = settings | {"tokenizer_class": "LlamaTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    texts, theirs = (
+        ["a b", " a</s>b\n", "<s>a"],
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    assert our_ids(tmp_path, texts) == [theirs.encode(text) for text in texts]

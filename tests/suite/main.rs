@@ -5,6 +5,7 @@
 mod support;
 
 mod cache;
+mod cache_groups;
 mod decode_step;
 mod drop_in;
 #[cfg(feature = "models")]

@@ -99,11 +99,11 @@ fn templates_have_what_transformers_gives_them() -> Result<()> {
 
 #[test]
 fn a_text_over_the_limit_is_refused() -> Result<()> {
-    let (tokenizer, text) = (sentencepiece(TURNS)?.0, "x".repeat(5 << 20));
-    assert_error(tokenizer.encode(&text.repeat(2)), &["limit of 8 MiB"]);
+    let (tokenizer, text) = (sentencepiece(TURNS)?.0, "x".repeat(3 << 20));
+    assert_error(tokenizer.encode(&text.repeat(2)), &["limit of 4 MiB"]);
     assert_error(
         tokenizer.encode_chat(&[Message::user(&text), Message::user(&text)]),
-        &["limit of 8 MiB"],
+        &["limit of 4 MiB"],
     );
     Ok(())
 }

@@ -45,6 +45,21 @@ fn a_setting_or_a_tensor_is_used_or_refused() -> Result<()> {
             "chunked_attention",
         ),
         ("tiny-mistral-window", json!({ "sliding_window": 0 }), "sliding window is 0"),
+        (
+            "tiny-gemma3",
+            json!({ "use_bidirectional_attention": true }),
+            "use_bidirectional_attention",
+        ),
+        ("tiny-gemma3", json!({ "query_pre_attn_scalar": 0 }), "attention scale is inf"),
+        ("tiny-gemma3", json!({ "final_logit_softcapping": 0 }), "soft cap is 0"),
+        ("tiny-gemma4", json!({ "enable_moe_block": true }), "enable_moe_block"),
+        ("tiny-gemma4", json!({ "num_kv_shared_layers": 3 }), "layer 2 shares keys"),
+        ("tiny-gemma4", json!({ "hidden_size_per_layer_input": 0 }), "per_layer.weight unused"),
+        (
+            "tiny-gemma4",
+            json!({ "per_layer_config": { "1": { "hidden_size": 9 } } }),
+            "hidden_size",
+        ),
         ("tiny-granite-dynamic", json!({ "logits_scaling": 0 }), "scale is inf"),
     ] {
         let model = ChatModel::of(&format!("tests/data/{source}"))?;
@@ -172,6 +187,43 @@ fn a_path_is_taken_for_the_model_that_it_stands_for() -> Result<()> {
     for name in ["tokenizer.json", "model.safetensors"] {
         model.write(name, pointer)?;
         assert_error(answers(&mut model.with(&[])), &[name, "Git LFS pointer"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn logits_that_are_not_finite_cost_only_their_own_line() -> Result<()> {
+    let model = ChatModel::new()?;
+    let path = model.0.path().join("model.safetensors");
+    let tensors = candle_core::safetensors::load(&path, CPU)?;
+    tensors["model.embed_tokens.weight"].slice_set(
+        &filled(f64::NAN, &[1, 128], DType::BF16, CPU)?,
+        0,
+        0,
+    )?;
+    candle_core::safetensors::save(&tensors, path)?;
+    let output = model.with(&["--raw", "--json", "-n", "1", "-p", "!", "-p", "a"]).output()?;
+    let rows = json_lines(std::str::from_utf8(&output.stdout)?)?;
+    assert_eq!([&rows[0]["finish_reason"], &rows[1]["finish_reason"]], ["refused", "length"]);
+    assert!(String::from_utf8(output.stderr)?.contains("not finite. Try --dtype"));
+    Ok(())
+}
+
+#[test]
+fn a_suppressed_token_is_never_generated() -> Result<()> {
+    let model = ChatModel::new()?;
+    let prompts = model.write(
+        "p.jsonl",
+        json!({ "prompt_tokens": [9], "allowed_tokens": [3, 4], "temperature": 9 }).to_string(),
+    )?;
+    model.write("generation_config.json", json!({ "suppress_tokens": [3, 999] }).to_string())?;
+    let file =
+        Contents::read(GGUF)?.with("tokenizer.ggml.suppress_tokens", Key::Array(vec![Key::I32(3)]));
+    for path in [model.0.path(), &file.save(model.0.path().join("m.gguf"))?] {
+        assert_eq!(
+            answers(on_cpu(path, &["--prompts"]).arg(&prompts))?[0]["tokens"],
+            json!(vec![4; 6])
+        );
     }
     Ok(())
 }

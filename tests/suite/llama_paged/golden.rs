@@ -3,8 +3,15 @@
 use super::*;
 use anyhow::Context;
 
-const FOLDERS: [&str; 5] =
-    ["tiny-llama3", "tiny-mistral-window", "tiny-phi3-longrope", "tiny-qwen2", "tiny-qwen3-yarn"];
+const FOLDERS: [&str; 7] = [
+    "tiny-gemma3",
+    "tiny-gemma4",
+    "tiny-llama3",
+    "tiny-mistral-window",
+    "tiny-phi3-longrope",
+    "tiny-qwen2",
+    "tiny-qwen3-yarn",
+];
 const GGUFS: [&str; 6] =
     ["llama-q4_0", "llama-tq2_0", "qwen3-pq2_0", "qwen3-q1_0", "qwen3-q2_0-g128", "qwen3-q2_0-g64"];
 const QUANTIZED: [&str; 8] = [
@@ -115,16 +122,18 @@ on_each_device! {
 
     fn a_dense_model_is_quantized_as_it_loads(device) {
         use candle_fused::Quantization::{Fp8, Q4K, Q8_0};
-        for (name, inner, outer) in [("q8_0", Q8_0, Q8_0), ("q4_k", Q4K, Q8_0), ("fp8", Fp8, Fp8)] {
-            let mut tensors = candle_core::safetensors::load(format!("{TINY}/model.safetensors"), CPU)?;
+        let kinds = [("q8_0", Q8_0, Q8_0), ("q4_k", Q4K, Q8_0), ("fp8", Fp8, Fp8)];
+        // Phi-3's gate and up are cut apart once they are packed.
+        for (model, (name, inner, outer)) in [TINY, "tests/data/tiny-phi3-longrope"].into_iter().flat_map(|model| kinds.map(|kind| (model, kind))) {
+            let mut tensors = candle_core::safetensors::load(format!("{model}/model.safetensors"), CPU)?;
             for (name, tensor) in tensors.iter_mut().filter(|(_, tensor)| tensor.rank() == 2) {
                 let quantization = if name.contains("_proj") { inner } else { outer };
                 *tensor = quantization.apply(tensor, CPU)?.dequantize(DType::F32)?;
             }
-            let (rounded, prompts) = (ChatModel::new()?, format!("{TINY}/expected.jsonl"));
+            let (rounded, prompts) = (ChatModel::of(model)?, format!("{model}/expected.jsonl"));
             candle_core::safetensors::save(&tensors, rounded.0.path().join("model.safetensors"))?;
             let want = answers(&mut rounded.with(&["--prompts", &prompts]))?;
-            let got = answers(&mut on(device, TINY, "f32", &["--quantize", name, "--prompts", &prompts]))?;
+            let got = answers(&mut on(device, model, "f32", &["--quantize", name, "--prompts", &prompts]))?;
             assert_eq!(got.len(), want.len());
             for (got, want) in got.iter().zip(&want) {
                 let error = |i: usize| got["logprobs"][i].as_f64().unwrap_or(0.) - want["logprobs"][i].as_f64().unwrap_or(0.);
@@ -133,6 +142,17 @@ on_each_device! {
         }
         let again = answers(&mut on(device, "tests/data/quantized/awq", "f32", &["--quantize", "q8_0", "--prompts", "tests/data/quantized/awq.jsonl"]));
         assert_error(again, &["--quantize", "q_proj is quantised already"]);
+    }
+
+    fn gemma_in_chunks_and_with_preemption(device) {
+        let run = |model: &str, blocks| {
+            let flags = ["--block-size", "4", "--max-batch-tokens", "9", "--num-blocks", blocks];
+            check(&mut on(device, model, "f32", &flags), &format!("{model}/expected.jsonl"), EXACT)
+        };
+        // Its longest sequence would take 120 blocks if the windows kept theirs.
+        run("tests/data/tiny-gemma3", "60")?;
+        let report = run("tests/data/tiny-gemma4", "29")?;
+        assert!(report.contains("preemptions") && !report.contains(" 0 preemptions"), "{report}");
     }
 
     fn scheduling_changes_no_answer(device) {

@@ -10,9 +10,10 @@ use crate::support::*;
 
 #[test]
 fn bf16_gives_way_to_f16() -> Result<()> {
-    assert_error(hardware::gpu_dtype(Some(DType::BF16), false), &["no bf16", "--dtype f16"]);
-    assert_eq!(hardware::gpu_dtype(None, false)?, DType::F16);
-    assert_eq!(hardware::gpu_dtype(None, true)?, DType::BF16);
+    assert_error(hardware::gpu_dtype(Some(DType::BF16), false, false), &["no bf16", "--dtype f16"]);
+    assert_eq!(hardware::gpu_dtype(None, false, false)?, DType::F16);
+    assert_eq!(hardware::gpu_dtype(None, false, true)?, DType::F32);
+    assert_eq!(hardware::gpu_dtype(None, true, true)?, DType::BF16);
     Ok(())
 }
 

@@ -108,9 +108,11 @@ fn a_line_that_is_at_fault_is_refused_alone() -> Result<()> {
     let model = ChatModel::new()?;
     for (line, cause) in [
         (json!({ "prompt": "x".repeat(600) }), "context of 512"),
-        (json!({ "prompt": "x".repeat(9 << 20) }), "limit of 8 MiB"),
+        (json!({ "prompt": "x".repeat(5 << 20) }), "limit of 4 MiB"),
         (json!({ "prompt_tokens": [99_999] }), "token 99999"),
         (json!({ "prompt": "Hi", "mirostat": 2 }), "\"mirostat\" is not supported"),
+        (json!({ "prompt": "Hi", "temprature": 1 }), "\"temprature\" is not supported"),
+        (json!({ "prompt": "Hi", "tools": [] }), "\"tools\" is not supported"),
         (json!({ "prompt": "Hi", "logprobs": 5 }), "\"logprobs\" is not supported"),
         (json!({ "prompt": "Hi", "temperature": 500 }), "temperature is 500"),
         (json!({ "prompt": "Hi", "max_tokens": "2" }), "\"max_tokens\" must be"),
@@ -121,7 +123,8 @@ fn a_line_that_is_at_fault_is_refused_alone() -> Result<()> {
             "tool_calls",
         ),
     ] {
-        let got = model.lines(&[line, json!({ "prompt": "Hi" })], &[])?;
+        let got =
+            model.lines(&[line, json!({ "prompt": "Hi", "topic": "x", "question_id": 8 })], &[])?;
         assert_eq!([&got[0]["finish_reason"], &got[1]["finish_reason"]], ["refused", "length"]);
         assert!(got[0]["error"].as_str().unwrap().contains(cause), "{}", got[0]["error"]);
     }

@@ -1,0 +1,138 @@
+//! A layer's attention, from its norm to its residual.
+
+use super::blocks::Residual;
+use super::rope::Rotation;
+use super::tensors::{Bias, NormConfig, Tensors};
+use crate::{AttentionOptions, Linear, RmsNorm, Step, ops};
+use candle_core::{Module, Result, Tensor};
+
+#[derive(Clone, Debug)]
+pub struct AttentionConfig {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// By default, one over the root of the head size.
+    pub scale: Option<f64>,
+    pub window: Option<usize>,
+    pub qk_norm: bool,
+    pub values: Values,
+    pub qkv_bias: Bias,
+    pub output_bias: Bias,
+    pub cache_layer: usize,
+    /// If not, it has only queries, and an earlier layer has filled `cache_layer`.
+    pub stores: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Values {
+    Plain,
+    /// Normalised, with no weight.
+    Normed,
+    /// The same, from the keys' projection.
+    NormedKeys,
+}
+
+impl AttentionConfig {
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize, bias: Bias) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            scale: None,
+            window: None,
+            qk_norm: false,
+            values: Values::Plain,
+            qkv_bias: bias,
+            output_bias: bias,
+            cache_layer: 0,
+            stores: true,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Attention {
+    qkv: Linear,
+    qk_norms: Option<(RmsNorm, RmsNorm)>,
+    value_norm: Option<RmsNorm>,
+    output: Linear,
+    residual: Residual,
+    options: AttentionOptions,
+    config: AttentionConfig,
+}
+
+impl Attention {
+    pub fn add_to(&self, hidden: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
+        let qkv = self.qkv.forward(hidden)?.reshape((hidden.dim(0)?, (), self.config.head_dim))?;
+        self.residual.add(
+            &self.output,
+            &self.attend(&qkv, step, rotation)?.flatten_from(1)?,
+            hidden,
+        )
+    }
+
+    fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
+        let AttentionConfig { heads, kv_heads, cache_layer, stores, .. } = self.config;
+        let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
+        let (table, rows) = match rotation {
+            Rotation::ByPosition(table) if stores && self.value_norm.is_none() => {
+                return step.attend_qkv(cache_layer, qkv, norms, table, &self.options);
+            }
+            Rotation::ByPosition(table) => (*table, step.positions()),
+            Rotation::ByToken(table, rows) => (table, rows),
+        };
+        // The op rotates keys too. Where there are none, one query head stands in.
+        let k = if stores { qkv.narrow(1, heads, kv_heads)? } else { qkv.narrow(1, 0, 1)? };
+        let (q, k) = match norms {
+            Some(norms) => ops::qk_norm_rope(&qkv.narrow(1, 0, heads)?, &k, norms, table, rows)?,
+            None => ops::qk_rope(&qkv.narrow(1, 0, heads)?, &k, table, rows)?,
+        };
+        if !stores {
+            return step.attend_stored(cache_layer, &q, &self.options);
+        }
+        let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
+        step.attend(cache_layer, &q, &k, &v.apply(&self.value_norm.as_ref())?, &self.options)
+    }
+
+    pub fn load(
+        config: &AttentionConfig,
+        prefix: &str,
+        (norm, residual): (RmsNorm, Residual),
+        head_norm: NormConfig,
+        from: &mut Tensors,
+    ) -> Result<Self> {
+        let &AttentionConfig { head_dim, values, stores, .. } = config;
+        let (hidden, q_width, kv_width) =
+            (norm.weight().elem_count(), config.heads * head_dim, config.kv_heads * head_dim);
+        let name = |module: &str| format!("{prefix}.{module}");
+        let mut projections =
+            vec![(name("q_proj"), q_width), (name("k_proj"), kv_width), (name("v_proj"), kv_width)];
+        if from.has(&name("qkv_proj")) {
+            projections = vec![(name("qkv_proj"), q_width + 2 * kv_width)];
+        } else if !stores {
+            // Older checkpoints have these in every layer, and `transformers` passes them over.
+            ["k_proj", "v_proj", "k_norm"]
+                .into_iter()
+                .for_each(|module| from.skip_module(&name(module)));
+            projections.truncate(1);
+        } else if values == Values::NormedKeys {
+            projections.truncate(2);
+        }
+        let qkv = from.linear(&projections, hidden, config.qkv_bias)?.with_norm(norm);
+        let output = from.linear(&[(name("o_proj"), hidden)], q_width, config.output_bias)?;
+
+        let mut qk_norms = None;
+        if config.qk_norm {
+            let q = from.norm(&name("q_norm"), head_dim, head_norm)?;
+            let k =
+                if stores { from.norm(&name("k_norm"), head_dim, head_norm)? } else { q.clone() };
+            qk_norms = Some((q, k));
+        }
+        let ones =
+            (values != Values::Plain).then(|| Tensor::ones(head_dim, from.dtype, from.device));
+        let value_norm = ones.transpose()?.map(|ones| RmsNorm::new(ones, head_norm.eps));
+        let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
+        let options = AttentionOptions::new(scale).sliding_window(config.window);
+        Ok(Self { qkv, qk_norms, value_norm, output, residual, options, config: config.clone() })
+    }
+}

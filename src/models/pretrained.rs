@@ -1,0 +1,224 @@
+//! Opening a model's files, and loading its weights.
+
+use super::gguf_config::GgufConfig;
+use super::tensors::{Naming, Tensors};
+use super::{Blueprint, Decoder, config_json, from_gguf, from_json};
+use crate::checkpoint::keys::{Keys, count, list};
+use crate::checkpoint::{Checkpoint, Contents, GgufParts, Location};
+use crate::engine::ModelInfo;
+use crate::files::{cannot, read_json, read_optional_json};
+use crate::text::{Tokenizer, gguf_end_tokens};
+use crate::{Quantization, lowbit::Format, safetensors::Safetensors};
+use candle_core::{DType, Device, Error, Result, bail};
+use std::path::Path;
+
+enum Weights {
+    Gguf(GgufParts),
+    Named(Box<dyn Checkpoint + Send>),
+}
+
+/// A model whose settings and tokenizer have been read, and whose weights have not.
+///
+/// ```no_run
+/// # use candle_core::{DType, Device};
+/// use candle_fused::{Quantization, models::Pretrained};
+/// let pretrained = Pretrained::open("Qwen3-8B")?.quantize(Quantization::Q4K).max_context(8192);
+/// let tokenizer = pretrained.tokenizer()?;
+/// let model = pretrained.load(DType::F32, &Device::Cpu)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub struct Pretrained {
+    config: Box<dyn Blueprint>,
+    context: usize,
+    weights: Weights,
+    contents: Contents,
+    end_tokens: Vec<u32>,
+    /// Tokens that are never to be generated.
+    suppressed: Vec<usize>,
+    /// Prompts that are tokens already need none, so its absence is an error only later.
+    tokenizer: std::result::Result<Tokenizer, String>,
+    quantization: Option<Quantization>,
+}
+
+impl std::fmt::Debug for Pretrained {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Pretrained").field("config", &self.config).finish_non_exhaustive()
+    }
+}
+
+impl Pretrained {
+    /// Opens a folder, one of its safetensors files, a GGUF file, any part of a split one, or a
+    /// folder that holds one GGUF model.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        match Location::of(path.as_ref())? {
+            Location::Folder(folder) => Self::from_folder(&folder),
+            Location::Gguf(file) => Self::from_gguf(&file),
+        }
+    }
+
+    /// Checks a `config.json` alone, so that an unsupported model needn't be downloaded.
+    pub fn check_config(path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        from_json(read_json(path)?).map(drop).map_err(|error| cannot("use", path, error))
+    }
+
+    /// A model from the text of a `config.json`, and tensors that are named as in `transformers`.
+    /// It has no tokenizer.
+    pub fn from_checkpoint(
+        config_json: &str,
+        checkpoint: impl Checkpoint + Send + 'static,
+    ) -> Result<Self> {
+        let json = serde_json::from_str(config_json).map_err(Error::wrap)?;
+        let end_tokens = config_json::end_tokens(&json)?;
+        Ok(Self::new(from_json(json)?, Weights::Named(Box::new(checkpoint)), end_tokens))
+    }
+
+    fn new(config: Box<dyn Blueprint>, weights: Weights, end_tokens: Vec<u32>) -> Self {
+        let (contents, tokenizer) = (Contents::default(), Err("none was given".into()));
+        let context = config.common().context;
+        Self {
+            config,
+            context,
+            suppressed: Vec::new(),
+            weights,
+            contents,
+            end_tokens,
+            tokenizer,
+            quantization: None,
+        }
+    }
+
+    fn from_folder(folder: &Path) -> Result<Self> {
+        let [path, generation] =
+            ["config.json", "generation_config.json"].map(|name| folder.join(name));
+        let (json, sampling) = (read_json(&path)?, read_optional_json(&generation)?);
+        let suppressed =
+            config_json::suppressed_tokens(&sampling).map_err(|e| cannot("use", &generation, e))?;
+        let mut end_tokens = Vec::new();
+        for (path, json) in [(&path, &json), (&generation, &sampling)] {
+            end_tokens.extend(config_json::end_tokens(json).map_err(|e| cannot("use", path, e))?);
+        }
+        let config = from_json(json).map_err(|error| cannot("use", &path, error))?;
+        let tensors = Safetensors::open(folder)?;
+        let contents = tensors.contents();
+        let model = Self::new(config, Weights::Named(Box::new(tensors)), end_tokens);
+        Ok(Self { contents, suppressed, ..model.with_own(Tokenizer::of_folder(folder)) })
+    }
+
+    fn from_gguf(path: &Path) -> Result<Self> {
+        let mut file = GgufParts::open(path)?;
+        let mut describe = || {
+            let end_tokens = gguf_end_tokens(file.metadata())?;
+            Result::Ok((from_gguf(GgufConfig::new(&mut file)?)?, end_tokens))
+        };
+        let (config, end_tokens) = describe().map_err(|error| cannot("use", path, error))?;
+        let keys = Keys::new(file.metadata(), "tokenizer.ggml");
+        let suppressed = keys.get("suppress_tokens", list(count))?.unwrap_or_default();
+        let (contents, tokenizer) = (file.contents(), Tokenizer::of_gguf(&file));
+        Ok(Self {
+            contents,
+            suppressed,
+            ..Self::new(config, Weights::Gguf(file), end_tokens).with_own(tokenizer)
+        })
+    }
+
+    fn with_own(self, tokenizer: Result<Tokenizer>) -> Self {
+        let tokenizer = tokenizer.and_then(|own| self.check_size(&own).map(|()| own));
+        Self { tokenizer: tokenizer.map_err(|error| error.to_string()), ..self }
+    }
+
+    /// Vocabularies are padded, and a tokenizer may list tokens for images, but never by much.
+    fn check_size(&self, tokenizer: &Tokenizer) -> Result<()> {
+        let (tokens, vocab) = (tokenizer.vocab_size(), self.config.common().vocab);
+        if 3 * tokens.max(vocab) > 4 * tokens.min(vocab) {
+            bail!(
+                "the tokenizer has {tokens} tokens and the model has {vocab}, so it is another model's"
+            );
+        }
+        Ok(())
+    }
+
+    /// Uses another tokenizer. If that has no chat template, the model's own stays.
+    pub fn with_tokenizer(self, tokenizer: Tokenizer) -> Result<Self> {
+        self.check_size(&tokenizer)?;
+        let tokenizer = match &self.tokenizer {
+            Ok(own) => tokenizer.or_template_of(own)?,
+            Err(_) => tokenizer,
+        };
+        Ok(Self { tokenizer: Ok(tokenizer), ..self })
+    }
+
+    /// Decides the layout of GGUF type 42, for a file whose content doesn't tell.
+    pub fn with_type_42(mut self, format: Format) -> Result<Self> {
+        if let Weights::Gguf(file) = &mut self.weights {
+            file.set_type_42(format)?;
+        }
+        Ok(self)
+    }
+
+    /// Rounds a dense model's matrices as they load.
+    #[must_use]
+    pub fn quantize(self, quantization: impl Into<Option<Quantization>>) -> Self {
+        Self { quantization: quantization.into(), ..self }
+    }
+
+    /// Shortens the context, which saves `4 * head_dim` bytes of RoPE table for each token. No
+    /// result changes.
+    #[must_use]
+    pub fn max_context(mut self, tokens: usize) -> Self {
+        self.context = self.context.min(tokens.max(1));
+        self
+    }
+
+    /// The model's tokenizer, or why there is none.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        self.tokenizer
+            .clone()
+            .map_err(|error| Error::Msg(format!("there is no tokenizer: {error}")))
+    }
+
+    /// How many tokens the model knows, padding included.
+    pub fn vocab_size(&self) -> usize {
+        self.config.common().vocab
+    }
+
+    /// The most tokens in a sequence.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// Whether its activations outgrow f16, as Gemma's do. Without bf16, it then needs f32.
+    pub fn overflows_f16(&self) -> bool {
+        self.config.overflows_f16()
+    }
+
+    /// About how much of a GPU's memory the weights of an [opened](Self::open) model will take.
+    pub fn weight_bytes(&self, dtype: DType) -> usize {
+        let bits_for_two = match self.quantization {
+            None => 16 * dtype.size_in_bytes(),
+            Some(Quantization::Q4K) => 9,
+            Some(Quantization::Q8_0) => 17,
+            Some(Quantization::Fp8) => 16,
+        };
+        self.contents.dense_elements * bits_for_two / 16 + self.contents.packed_bytes
+    }
+
+    /// Reads the weights. `dtype` is that of the activations and the cache: f32 is fastest on the
+    /// CPU, and bf16 on a GPU that has it.
+    pub fn load(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
+        self.end_tokens.extend(self.tokenizer.iter().flat_map(Tokenizer::end_tokens));
+        let (checkpoint, naming): (&mut dyn Checkpoint, _) = match &mut self.weights {
+            Weights::Gguf(file) => (file, Naming::Gguf),
+            Weights::Named(tensors) => (&mut **tensors, Naming::Transformers),
+        };
+        let mut tensors = Tensors::new(checkpoint, naming, self.quantization, dtype, device);
+        let network = self.config.load(self.context, &mut tensors)?;
+        tensors.check_all_used()?;
+        let mut info =
+            ModelInfo::new(network.cache(), self.vocab_size(), self.context, dtype, device);
+        info.rescaling = self.config.common().rope.rescaling();
+        let known = self.suppressed.iter().filter(|&&token| token < self.vocab_size());
+        info.suppressed = known.map(|&token| token as u32).collect();
+        Ok(Decoder { network, info: info.end_tokens(self.end_tokens) })
+    }
+}
