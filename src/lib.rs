@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
 //! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models` |
-//! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
+//! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
 //! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, activation, residual or gate |
@@ -54,12 +54,16 @@ mod weight;
 pub use cache::{
     CacheConfig, CacheError, CacheLayer, CacheLayout, CacheUsage, PagedKvCache, SeqId, Step,
 };
+pub use candle_nn::LayerNormConfig;
 pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
 pub use layers::{Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias};
+pub use ops::layer_norm::{layer_norm_no_bias, load_layer_norm as layer_norm};
 pub use ops::norm::load_rms_norm as rms_norm;
 pub use sample::sample;
 pub use spec::attention::{AttentionOptions, KernelTier};
+pub use spec::layer_norm::LayerNorm;
 pub use spec::norm::RmsNorm;
+pub use spec::packed::PackedSequences;
 pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use spec::sample::{Sample, Sampling};
 pub use spec::workspace::Workspace;

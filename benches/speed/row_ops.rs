@@ -53,6 +53,16 @@ impl Group<'_> {
                 (&|x| ops::rms_norm(&x[0], &x[1], 1e-5), &|x| nn::rms_norm(&x[0], &x[1], 1e-5));
             self.compare("rms_norm", &[&shape, &[width]], 2., ours, Some(theirs))?;
         }
+        let (ours, theirs): (Op, Op) = (&|x| ops::layer_norm(&x[0], &x[1], &x[2], 1e-5), &|x| {
+            nn::layer_norm(&x[0], &x[1], &x[2], 1e-5)
+        });
+        self.compare(
+            "layer_norm",
+            &[&[rows(16384), 4096], &[4096], &[4096]],
+            2.,
+            ours,
+            Some(theirs),
+        )?;
         let (hidden, ffn) = (&[rows(16384), 4096][..], &[rows(8192), 14336][..]);
         let norm = |weight: &Tensor| RmsNorm::new(weight.clone(), 1e-5);
         let ours: Op = &|x| Ok(ops::add_rms_norm(&x[0], &x[1], &norm(&x[2]))?.0);

@@ -24,10 +24,17 @@ pub fn locate_tokenizer(name: &str, revision: Option<&str>) -> Result<PathBuf> {
     locate(name, revision, Repo::tokenizer)
 }
 
+/// One file of a folder.
+#[allow(dead_code, reason = "the embed example uses it")]
+pub fn locate_file(name: &str, file: &str) -> Result<PathBuf> {
+    let found = locate(name, None, |repo| repo.file(file))?;
+    Ok(if found.is_dir() { found.join(file) } else { found })
+}
+
 fn locate(
     name: &str,
     revision: Option<&str>,
-    fetch: fn(&Repo) -> Result<PathBuf>,
+    fetch: impl Fn(&Repo) -> Result<PathBuf>,
 ) -> Result<PathBuf> {
     if Path::new(name).exists() {
         ensure!(revision.is_none(), "--revision is for a Hub id, and {name} is a local path");

@@ -102,9 +102,8 @@ fn is_setting(key: &str, value: &Value) -> bool {
     let key = key.to_lowercase();
     match value {
         Value::Null => false,
-        Value::Number(_) | Value::Bool(_) => {
-            !["id", "idx", "index"].iter().any(|end| key.rsplit('_').next() == Some(end))
-        }
+        _ if matches!(key.rsplit('_').next(), Some("id" | "idx" | "index")) => false,
+        Value::Number(_) | Value::Bool(_) => true,
         _ => key.split(['_', '-']).any(|word| SETTING_WORDS.contains(&word)),
     }
 }

@@ -20,7 +20,9 @@ pub trait Kernel {
     fn tensors(&self) -> Few<&Tensor>;
     fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage>;
     #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage>;
+    fn cuda_fwd(&self, _: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+        candle_core::bail!("internal error: {} has no CUDA kernel", self.name())
+    }
 }
 
 /// Whether only tensor math can serve: for gradients, on Metal, or in a dtype without kernels.

@@ -15,7 +15,7 @@ pub(crate) fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Resul
 }
 
 pub(crate) fn alone(activation: Activation, xs: &Tensor) -> Result<Tensor> {
-    run(&ActivationCall { activation, ..ActivationCall::silu(xs)? })
+    run(&ActivationCall::alone(activation, xs)?)
 }
 
 /// A fresh, aligned copy. candle's own would upload the strides.
@@ -33,7 +33,19 @@ pub(crate) fn copy(xs: &Tensor) -> Result<Tensor> {
 /// ```
 pub fn silu(xs: &Tensor) -> Result<Tensor> {
     let _span = trace_span!("silu").entered();
-    run(&ActivationCall::silu(&*addressable(xs)?)?)
+    alone(Activation::Silu, &*addressable(xs)?)
+}
+
+/// GELU by the tanh approximation, as `Tensor::gelu` has it.
+pub fn gelu(xs: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("gelu").entered();
+    alone(Activation::GeluTanh, &*addressable(xs)?)
+}
+
+/// The exact GELU of `Tensor::gelu_erf`.
+pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("gelu_erf").entered();
+    alone(Activation::GeluErf, &*addressable(xs)?)
 }
 
 /// `silu(gate) * up`, where those are the first and second halves of the last dimension.

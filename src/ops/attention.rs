@@ -1,8 +1,10 @@
 use super::kernel;
-use crate::spec::attention::AttentionCall;
+use crate::spec::attention::{AttentionCall, AttentionOptions};
+use crate::spec::packed::{self, PackedSequences};
 use crate::spec::qkv::{QkvCall, Store};
 use crate::{dispatch, reference};
 use candle_core::{Result, Tensor};
+use rayon::prelude::*;
 use tracing::trace_span;
 
 kernel!(AttentionCall<'_>, attention::attention, |call| AttentionCall::tensors(call));
@@ -61,4 +63,38 @@ pub fn sdpa(
 ) -> Result<Tensor> {
     let _span = trace_span!("sdpa").entered();
     run(&AttentionCall::dense([q, k, v], mask, do_causal, scale, softcapping)?)
+}
+
+/// An encoder's attention: each token sees its whole sequence, or a window on both sides.
+///
+/// `q` is `[tokens, heads, dim]`, and `k` and `v` are `[tokens, kv_heads, ..]`, with the sequences
+/// one after another. On CUDA each sequence takes a launch, and a window takes tensor math.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// use candle_fused::{AttentionOptions, PackedSequences, ops::sdpa_packed};
+/// let sequences = PackedSequences::new(&[2, 3], &Device::Cpu)?;
+/// let v = Tensor::arange(0f32, 5., &Device::Cpu)?.reshape((5, 1, 1))?;
+/// let y = sdpa_packed(&v.zeros_like()?, &v, &v, &sequences, &AttentionOptions::new(1.).sliding_window(2))?;
+/// assert_eq!(y.flatten_all()?.to_vec1::<f32>()?, [0.5, 0.5, 2.5, 3., 3.5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn sdpa_packed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    sequences: &PackedSequences,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
+    let _span = trace_span!("sdpa_packed").entered();
+    let rows = sequences.checked_rows([q, k, v])?;
+    // The CUDA kernels' window looks only behind.
+    let has_kernel = q.device().is_cpu() || options.window.is_none();
+    let attend = if has_kernel { run } else { reference::attention::evaluate };
+    let one = |rows| attend(&packed::call([q, k, v], rows, options)?);
+    let results: Result<Vec<_>> = match q.device().is_cpu() {
+        true => rows.par_iter().map(one).collect(),
+        false => rows.iter().map(one).collect(),
+    };
+    packed::joined(&results?)
 }

@@ -6,11 +6,13 @@
 
 pub(crate) mod activation;
 pub(crate) mod attention;
+pub(crate) mod layer_norm;
 pub(crate) mod norm;
 pub(crate) mod qkv;
 
-pub use activation::{gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
-pub use attention::sdpa;
+pub use activation::{gelu, gelu_erf, gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
+pub use attention::{sdpa, sdpa_packed};
+pub use layer_norm::{add_layer_norm, layer_norm};
 pub use norm::{add_rms_norm, rms_norm, softmax_last_dim};
 pub use qkv::{qk_norm, qk_norm_rope, qk_rope};
 

@@ -20,7 +20,17 @@ pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
 
 /// Defines [`ops::silu`](crate::ops::silu).
 pub fn silu(xs: &Tensor) -> Result<Tensor> {
-    evaluate(&ActivationCall::silu(xs)?)
+    evaluate(&ActivationCall::alone(Activation::Silu, xs)?)
+}
+
+/// Defines [`ops::gelu`](crate::ops::gelu).
+pub fn gelu(xs: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::alone(Activation::GeluTanh, xs)?)
+}
+
+/// Defines [`ops::gelu_erf`](crate::ops::gelu_erf).
+pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::alone(Activation::GeluErf, xs)?)
 }
 
 /// Defines [`ops::swiglu`](crate::ops::swiglu).

@@ -1,5 +1,6 @@
 use super::{norm::softmax_last_dim, read_indices, widened};
 use crate::spec::attention::{AttentionCall, AttentionOptions, PagedBatch, Sequence};
+use crate::spec::packed::{self, PackedSequences};
 use candle_core::{Result, Tensor};
 
 /// One sequence's `[tokens, heads, value_dim]` result.
@@ -78,6 +79,20 @@ pub fn sdpa(
     softcapping: f32,
 ) -> Result<Tensor> {
     evaluate(&AttentionCall::dense([q, k, v], mask, do_causal, scale, softcapping)?)
+}
+
+/// Defines [`ops::sdpa_packed`](crate::ops::sdpa_packed).
+pub fn sdpa_packed(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    sequences: &PackedSequences,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
+    let one = |rows| evaluate(&packed::call([q, k, v], &rows, options)?);
+    packed::joined(
+        &sequences.checked_rows([q, k, v])?.into_iter().map(one).collect::<Result<Vec<_>>>()?,
+    )
 }
 
 /// Defines [`paged::paged_attention`](crate::paged::paged_attention).

@@ -10,9 +10,9 @@ pub(crate) mod norm;
 pub(crate) mod qkv;
 pub(crate) mod rope;
 
-pub use activation::{gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
-pub use attention::{paged_attention, paged_attention_with, sdpa};
-pub use norm::{add_rms_norm, rms_norm, softmax_last_dim};
+pub use activation::{gelu, gelu_erf, gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
+pub use attention::{paged_attention, paged_attention_with, sdpa, sdpa_packed};
+pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm, softmax_last_dim};
 pub use qkv::{qk_norm, qk_norm_rope, qk_rope, reshape_and_cache, rope_and_cache};
 pub use rope::{rope, rope_i, rope_thd};
 

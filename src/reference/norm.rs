@@ -1,4 +1,5 @@
 use super::{computed_wide, widened};
+use crate::spec::layer_norm::{LayerNorm, LayerNormCall};
 use crate::spec::norm::{NormCall, RmsNorm, SoftmaxCall};
 use candle_core::{D, DType, Result, Tensor};
 
@@ -22,6 +23,35 @@ pub fn add_rms_norm(xs: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(T
     NormCall::new(xs, Some(residual), norm)?;
     let sum = computed_wide(xs, |xs| xs + widened(residual)?)?;
     Ok((normalize(&sum, norm)?, sum))
+}
+
+pub(crate) fn standardize(x: &Tensor, norm: &LayerNorm) -> Result<Tensor> {
+    computed_wide(x, |x| {
+        let x = if norm.remove_mean() { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x };
+        let deviation = (x.sqr()?.mean_keepdim(D::Minus1)? + norm.eps())?.sqrt()?;
+        let scaled = x.broadcast_div(&deviation)?.broadcast_mul(&widened(norm.weight())?)?;
+        norm.bias()
+            .into_iter()
+            .try_fold(scaled, |scaled, bias| scaled.broadcast_add(&widened(bias)?))
+    })
+}
+
+/// Defines [`ops::layer_norm`](crate::ops::layer_norm).
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    let norm = LayerNorm::new(alpha.clone(), beta.clone(), eps.into());
+    LayerNormCall::new(xs, None, &norm)?;
+    standardize(xs, &norm)
+}
+
+/// Defines [`ops::add_layer_norm`](crate::ops::add_layer_norm).
+pub fn add_layer_norm(
+    xs: &Tensor,
+    residual: &Tensor,
+    norm: &LayerNorm,
+) -> Result<(Tensor, Tensor)> {
+    LayerNormCall::new(xs, Some(residual), norm)?;
+    let sum = computed_wide(xs, |xs| xs + widened(residual)?)?;
+    Ok((standardize(&sum, norm)?, sum))
 }
 
 /// Defines [`ops::softmax_last_dim`](crate::ops::softmax_last_dim).

@@ -20,10 +20,15 @@ pub struct ActivationCall {
 }
 
 impl ActivationCall {
-    pub fn silu(x: &Tensor) -> Result<Self> {
-        let check = Check("silu");
+    pub fn alone(activation: Activation, x: &Tensor) -> Result<Self> {
+        let check = Check(match activation {
+            Activation::Silu => "silu",
+            Activation::GeluTanh => "gelu",
+            Activation::GeluErf => "gelu_erf",
+            Activation::Sum => "linear",
+        });
         check.float("x", x)?;
-        Ok(Self { check, activation: Activation::Silu, gate: x.clone(), up: None })
+        Ok(Self { check, activation, gate: x.clone(), up: None })
     }
 
     pub fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Self> {

@@ -16,8 +16,8 @@ pub enum KernelTier {
     Hopper,
 }
 
-/// How paged attention turns products into weights. It is always causal, with a sequence's queries
-/// at the end of its context.
+/// How attention turns products into weights. Paged attention is always causal, with a sequence's
+/// queries at the end of its context.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionOptions {
     pub(crate) scale: f32,
@@ -34,7 +34,8 @@ impl AttentionOptions {
         Self { scale, causal: true, window: None, soft_cap: None, max_tier: None }
     }
 
-    /// Lets a query see only the last `keys` keys, its own included.
+    /// Lets a query see only the last `keys` keys, its own included. In
+    /// [`sdpa_packed`](crate::ops::sdpa_packed) it sees as far ahead as it does behind.
     #[must_use]
     pub fn sliding_window(self, keys: impl Into<Option<usize>>) -> Self {
         Self { window: keys.into(), ..self }
@@ -59,12 +60,14 @@ impl AttentionOptions {
         query_len: usize,
         token: usize,
     ) -> Range<usize> {
+        let after_own = (context_len + token + 1).saturating_sub(query_len);
+        let reach = self.window.unwrap_or(usize::MAX);
         let end = if self.causal {
-            (context_len + token + 1).saturating_sub(query_len)
+            after_own
         } else {
-            context_len
+            context_len.min(after_own.saturating_add(reach - 1))
         };
-        self.window.map_or(0, |window| end.saturating_sub(window))..end
+        after_own.saturating_sub(reach)..end
     }
 
     fn check(&self, check: Check) -> Result<()> {
@@ -209,13 +212,27 @@ impl<'a> AttentionCall<'a> {
     }
 
     pub fn dense(
-        [q, k, v]: [&Tensor; 3],
+        qkv: [&Tensor; 3],
         mask: Option<&Tensor>,
         causal: bool,
         scale: f32,
         soft_cap: f32,
     ) -> Result<Self> {
-        let check = Check("sdpa");
+        let options = AttentionOptions { causal, ..AttentionOptions::new(scale) };
+        Self::dense_with(
+            Check("sdpa"),
+            qkv,
+            mask,
+            options.soft_cap((soft_cap != 1.).then_some(soft_cap)),
+        )
+    }
+
+    pub fn dense_with(
+        check: Check,
+        [q, k, v]: [&Tensor; 3],
+        mask: Option<&Tensor>,
+        options: AttentionOptions,
+    ) -> Result<Self> {
         let meaning = "[batch, heads, seq, dim]";
         let [seqs, heads, tokens, key_dim] = check.dims("q", q, meaning)?;
         let [_, kv_heads, capacity, _] = check.dims("k", k, meaning)?;
@@ -242,8 +259,7 @@ impl<'a> AttentionCall<'a> {
             values: v.transpose(1, 2)?,
             mask: mask.transpose()?,
             batch: None,
-            options: AttentionOptions { causal, ..AttentionOptions::new(scale) }
-                .soft_cap((soft_cap != 1.).then_some(soft_cap)),
+            options,
             sizes: AttentionSizes {
                 seqs,
                 tokens,

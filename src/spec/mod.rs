@@ -5,8 +5,10 @@
 pub mod activation;
 pub mod attention;
 mod check;
+pub mod layer_norm;
 pub mod linear;
 pub mod norm;
+pub mod packed;
 pub mod qkv;
 pub mod rope;
 pub mod rope_table;

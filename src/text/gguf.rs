@@ -184,8 +184,15 @@ pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
     let after = if_added("eos_token", keys.get("add_eos_token", Value::to_bool)? == Some(true));
 
     let size = tokens.len();
-    let mut vocabulary =
-        Vocabulary { scores, before, after, end_tokens, size, ..Vocabulary::new(pipeline) };
+    let mut vocabulary = Vocabulary {
+        starts_chats: true,
+        scores,
+        before,
+        after,
+        end_tokens,
+        size,
+        ..Vocabulary::new(pipeline)
+    };
     vocabulary
         .silent
         .extend((0..).zip(types).filter(|&(_, kind)| kind == UNUSED).map(|(id, _)| id));

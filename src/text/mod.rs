@@ -123,7 +123,13 @@ impl Tokenizer {
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         check_size(messages.iter().map(|turn| turn.role.len() + turn.content.len()).sum())?;
         let (disguised, disguise) = self.markers.disguise(messages)?;
-        self.vocabulary.encode(&self.render_chat(&disguised)?, Some(&disguise))
+        let tokens = self.vocabulary.encode(&self.render_chat(&disguised)?, Some(&disguise))?;
+        let Vocabulary { before, starts_chats, .. } = &*self.vocabulary;
+        Ok(if *starts_chats && !tokens.starts_with(before) {
+            [&before[..], &tokens].concat()
+        } else {
+            tokens
+        })
     }
 
     /// The text that the chat template makes of a conversation. To prompt a model with it, use

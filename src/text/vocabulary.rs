@@ -12,6 +12,8 @@ pub struct Vocabulary {
     /// What goes around a prompt that has no template.
     pub before: Vec<u32>,
     pub after: Vec<u32>,
+    /// Whether a chat gets `before` too if its template leaves that out, as it does in llama.cpp.
+    pub starts_chats: bool,
     pub end_tokens: Vec<u32>,
     /// Tokens that have no text.
     pub silent: HashSet<u32>,
@@ -29,7 +31,16 @@ impl Vocabulary {
         let last_added = added.keys().max().map_or(0, |&id| id as usize + 1);
         let size = pipeline.get_vocab_size(false).max(last_added);
         let (before, after, end_tokens) = Default::default();
-        Self { pipeline, scores: None, before, after, end_tokens, silent, size }
+        Self {
+            pipeline,
+            scores: None,
+            starts_chats: false,
+            before,
+            after,
+            end_tokens,
+            silent,
+            size,
+        }
     }
 
     /// The pipeline's stages, with the disguise taken off once the added tokens have been found.

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use anyhow::Context;
-use candle_fused::{RmsNorm, ops, reference, rotary_emb};
+use candle_fused::{LayerNorm, RmsNorm, ops, reference, rotary_emb};
 use proptest::{collection::vec, prelude::*, sample::select};
 
 type Run = fn(&[Tensor]) -> candle_core::Result<Vec<Tensor>>;
@@ -52,7 +52,7 @@ fn gemma(weight: &Tensor) -> RmsNorm {
     RmsNorm::new(weight.clone(), 1e-6).with_unit_offset()
 }
 
-const OPS: [Op; 12] = [
+const OPS: [Op; 16] = [
     op!(ops::rms_norm, |d| vec![d.into(), weight(d)], |f, x| [f(&x[0], &x[1], 1e-5)?]),
     op!(ops::add_rms_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| {
         <[Tensor; 2]>::from(f(&x[0], &x[1], &RmsNorm::new(x[2].clone(), 1e-5))?)
@@ -72,6 +72,14 @@ const OPS: [Op; 12] = [
     op!(rotary_emb::rope, rope_shapes::<2>, |f, x| [f(&x[0], &x[1], &x[2])?]),
     op!(rotary_emb::rope_i, rope_shapes::<2>, |f, x| [f(&x[0], &x[1], &x[2])?]),
     op!(rotary_emb::rope_thd, rope_shapes::<1>, |f, x| [f(&x[0], &x[1], &x[2])?]),
+    op!(ops::gelu, |d| vec![d.into()], |f, x| [f(&x[0])?]),
+    op!(ops::gelu_erf, |d| vec![d.into()], |f, x| [f(&x[0])?]),
+    op!(ops::layer_norm, |d| vec![d.into(), weight(d), weight(d)], |f, x| [f(
+        &x[0], &x[1], &x[2], 1e-5
+    )?]),
+    op!(ops::add_layer_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| {
+        <[Tensor; 2]>::from(f(&x[0], &x[1], &LayerNorm::new_no_bias(x[2].clone(), 1e-5))?)
+    }),
 ];
 const REDUCTIONS: [Op; 3] = [OPS[0], OPS[1], OPS[3]];
 
@@ -190,6 +198,14 @@ on_each_device! {
         }
     }
 
+    fn a_large_mean_leaves_layer_norm_its_variance(device) {
+        let norm = LayerNorm::new_no_bias(filled(1., &[4], DType::F32, device)?, 0.);
+        let x = Tensor::new(&[1e6f32 - 2., 1e6 + 2., 1e6 + 2., 1e6 - 2.], device)?;
+        assert_eq!(values(&norm.forward(&x)?)?, [-1., 1., 1., -1.]);
+        assert_eq!(values(&LayerNorm::rms_norm(norm.weight().clone(), 0.).forward(&(x.ones_like()? * 4.)?)?)?, [1.; 4]);
+        assert_error(ops::layer_norm(&x, &x, &x.narrow(0, 0, 3)?, 0.), &["layer_norm", "bias", "[3]"]);
+    }
+
     fn the_unit_offset_is_added_before_rounding(device) {
         // In bf16, 1 + 2^-8 rounds to 1.
         let x = Tensor::new(&[3f32, 4.], CPU)?.to_dtype(DType::BF16)?.to_device(device)?;
@@ -248,7 +264,7 @@ on_each_device! {
 #[test]
 fn the_reference_agrees_with_candle_nn() -> Result<()> {
     use candle_nn::{ops as nn, rotary_emb as rotary};
-    let theirs: [(usize, Run); 7] = [
+    let theirs: [(usize, Run); 10] = [
         (0, |x| Ok(vec![nn::rms_norm(&x[0], &x[1], 1e-5)?])),
         (3, |x| Ok(vec![nn::softmax_last_dim(&x[0])?])),
         (4, |x| Ok(vec![nn::silu(&x[0])?])),
@@ -256,6 +272,9 @@ fn the_reference_agrees_with_candle_nn() -> Result<()> {
         (9, |x| Ok(vec![rotary::rope(&x[0], &x[1], &x[2])?])),
         (10, |x| Ok(vec![rotary::rope_i(&x[0], &x[1], &x[2])?])),
         (11, |x| Ok(vec![rotary::rope_thd(&x[0], &x[1], &x[2])?])),
+        (12, |x| Ok(vec![x[0].gelu()?])),
+        (13, |x| Ok(vec![x[0].gelu_erf()?])),
+        (14, |x| Ok(vec![nn::layer_norm_slow(&x[0], &x[1], &x[2], 1e-5)?])),
     ];
     for ((index, theirs), dims) in
         theirs.into_iter().flat_map(|op| [(op, [2, 3, 5, 16]), (op, [1, 3, 5, 7])])

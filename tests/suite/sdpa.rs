@@ -193,3 +193,32 @@ fn the_reference_is_the_textbook_formula() -> Result<()> {
         &want,
     )
 }
+
+on_each_device! {
+    fn packed_sequences_are_one_masked_sequence(device) {
+        use candle_fused::{AttentionOptions, PackedSequences};
+        let lens = [3, 0, 1, 70, 17, 130];
+        let owners = Vec::from_iter(lens.iter().enumerate().flat_map(|(seq, &len)| vec![seq; len]));
+        for (window, dtype, view) in [(None, DType::BF16, View::Fresh), (Some(1), DType::F16, View::Misaligned), (Some(20), DType::F32, View::Transposed)] {
+            let (mut random, tokens) = (Random::new(1), owners.len());
+            let inputs = [(4, 32), (2, 32), (2, 24)].map(|(heads, dim)| random.tensor(&[tokens, heads, dim], 1.5, dtype).unwrap());
+            let sees = |a: usize, b: usize| owners[a] == owners[b] && a.abs_diff(b) < window.unwrap_or(tokens);
+            let masked = |x: &[Tensor]| {
+                let mask = (0..tokens * tokens).map(|at| if sees(at / tokens, at % tokens) { 0. } else { f32::NEG_INFINITY });
+                let mask = Tensor::from_iter(mask, x[0].device())?.reshape((tokens, tokens))?;
+                let [q, k, v] = [0, 1, 2].map(|i| x[i].transpose(0, 1)?.unsqueeze(0));
+                Ok(vec![reference::sdpa(&q?, &k?, &v?, Some(&mask), false, 0.2, 1.)?.get(0)?.transpose(0, 1)?])
+            };
+            let (sequences, options) = (PackedSequences::new(&lens, device)?, AttentionOptions::new(0.2).sliding_window(window));
+            for packed in [ops::sdpa_packed, reference::sdpa_packed] {
+                compare(device, view, &inputs, |x| Ok(vec![packed(&x[0], &x[1], &x[2], &sequences, &options)?]), masked)?;
+            }
+        }
+        let (x, options) = (filled(1., &[3, 2, 8], DType::F32, device)?, AttentionOptions::new(1.));
+        let attend = |x: &Tensor, lens: &[usize]| ops::sdpa_packed(x, x, x, &PackedSequences::new(lens, device)?, &options);
+        assert_eq!(attend(&x.narrow(0, 0, 0)?, &[0])?.dims(), [0, 2, 8]);
+        assert_error(attend(&x, &[2, 2]), &["sdpa_packed", "[3, 2, 8]", "[4, 2, 8]"]);
+        assert_error(attend(&x, &[2, usize::MAX]), &["the number of tokens"]);
+        assert_eq!(values(PackedSequences::new(&[2, 0, 3], device)?.positions())?, [0., 1., 0., 1., 2.]);
+    }
+}

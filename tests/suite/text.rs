@@ -69,6 +69,15 @@ fn a_marker_that_is_not_special_stays_text_too() -> Result<()> {
 }
 
 #[test]
+fn a_chat_from_gguf_has_one_start_token() -> Result<()> {
+    for template in ["x", "{{ bos_token }}x"] {
+        let (tokenizer, file) = sentencepiece(template)?;
+        assert_eq!(tokenizer.encode_chat(&[])?, [1, file.id("▁x")]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_template_sees_the_thinking_of_an_earlier_answer() -> Result<()> {
     let (tokenizer, _) =
         sentencepiece("{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}")?;

@@ -1,0 +1,84 @@
+use super::addressable;
+use crate::dispatch::{self, Kernel};
+use crate::inputs::{Few, Inputs};
+use crate::spec::layer_norm::{LayerNorm, LayerNormCall};
+use crate::{cpu, reference};
+use candle_core::{CpuStorage, Module, Result, Tensor};
+use candle_nn::{LayerNormConfig, VarBuilder};
+use tracing::trace_span;
+
+impl Kernel for LayerNormCall<'_> {
+    fn name(&self) -> &'static str {
+        self.check.0
+    }
+
+    fn tensors(&self) -> Few<&Tensor> {
+        [self.x, self.norm.weight()]
+            .into_iter()
+            .chain(self.norm.bias())
+            .chain(self.residual)
+            .collect()
+    }
+
+    fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+        cpu::norm::layer_norm(self, inputs)
+    }
+}
+
+fn has_kernel(call: &LayerNormCall) -> bool {
+    call.x.device().is_cpu() && !dispatch::needs_reference(&call.tensors())
+}
+
+/// `(xs - mean) / sqrt(variance + eps) * alpha + beta`, along the last dimension.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let row = |values: [f32; 2]| Tensor::new(&values, &Device::Cpu);
+/// let y = candle_fused::ops::layer_norm(&row([3., 7.])?, &row([1., 2.])?, &row([5., 5.])?, 0.)?;
+/// assert_eq!(y.to_vec1::<f32>()?, [4., 7.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    LayerNorm::new(alpha.clone(), beta.clone(), eps.into()).forward(xs)
+}
+
+impl Module for LayerNorm {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let _span = trace_span!("layer_norm").entered();
+        let xs = addressable(xs)?;
+        match LayerNormCall::new(&xs, None, self)? {
+            call if has_kernel(&call) => dispatch::run_kernel(&call, &xs, xs.shape()),
+            _ => reference::norm::standardize(&xs, self),
+        }
+    }
+}
+
+/// Returns `(norm(xs + residual), xs + residual)`, as [`add_rms_norm`](super::add_rms_norm) does.
+pub fn add_layer_norm(
+    xs: &Tensor,
+    residual: &Tensor,
+    norm: &LayerNorm,
+) -> Result<(Tensor, Tensor)> {
+    let _span = trace_span!("add_layer_norm").entered();
+    let (xs, residual) = (addressable(xs)?, addressable(residual)?);
+    let call = LayerNormCall::new(&xs, Some(&residual), norm)?;
+    if !has_kernel(&call) {
+        return reference::add_layer_norm(&xs, &residual, norm);
+    }
+    let both = dispatch::run_kernel(&call, &xs, [&[2], xs.dims()].concat())?;
+    Ok((both.get(0)?, both.get(1)?))
+}
+
+/// Loads a [`LayerNorm`], as `candle_nn::layer_norm` does.
+pub fn load_layer_norm<C: Into<LayerNormConfig>>(
+    size: usize,
+    config: C,
+    vb: VarBuilder,
+) -> Result<LayerNorm> {
+    candle_nn::layer_norm(size, config, vb).map(Into::into)
+}
+
+/// Loads a [`LayerNorm`] with no shift, as `candle_nn::layer_norm_no_bias` does.
+pub fn layer_norm_no_bias(size: usize, eps: f64, vb: VarBuilder) -> Result<LayerNorm> {
+    candle_nn::layer_norm_no_bias(size, eps, vb).map(Into::into)
+}
