@@ -33,14 +33,18 @@ Results = dict[str, dict[str, Timing]]
 
 
 def read(paths: Iterable[Path]) -> tuple[Results, Results]:
-    """Returns the GPU's results and the CPU's."""
+    """Returns the GPU's results and the CPU's. Of several runs of a case, the median counts."""
+    runs: dict[tuple[str, str, str], list[Timing]] = {}
     gpu: Results = {}
     cpu: Results = {}
     for line in (line for path in paths for line in path.read_text().splitlines()):
         row = json.loads(line)
         results = cpu if row["hardware"].startswith("CPU") else gpu
         timing = Timing(row["us"], row["rate"], row["unit"], row.get("share"), row.get("memory"))
-        results.setdefault(row["name"], {})[row["who"]] = timing
+        own = runs.setdefault((row["hardware"], row["name"], row["who"]), [])
+        own.append(timing)
+        median = sorted(own, key=lambda run: run.us)[len(own) // 2]
+        results.setdefault(row["name"], {})[row["who"]] = median
     return gpu, cpu
 
 
