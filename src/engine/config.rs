@@ -67,7 +67,7 @@ impl EngineConfig {
     }
 
     /// Sizes the cache for sequences of these lengths, for work that is known in advance. They run
-    /// together as far as the default size allows, and the longest always fits.
+    /// together as far as the default size allows, and the longest fits if any memory can hold it.
     #[must_use]
     pub fn room_for(self, lengths: Vec<usize>) -> Self {
         Self { lengths, ..self }
@@ -106,15 +106,21 @@ impl EngineConfig {
             |len: usize| layout.blocks_for(len.min(info.context), self.batch_tokens(&info.device));
         let mut needs: Vec<_> = self.lengths.iter().copied().map(blocks_for).collect();
         needs.sort_unstable_by(|a, b| b.cmp(a));
-        let blocks = self.num_blocks.unwrap_or_else(|| match needs.first() {
-            Some(&longest) => {
-                let together =
-                    needs.iter().take(self.max_sequences).fold(0, |sum, n| n.saturating_add(sum));
-                together.min(budget).max(longest)
+        let allocate = |blocks| {
+            PagedKvCache::with_layout(&layout.clone().num_blocks(blocks), info.dtype, &info.device)
+        };
+        let wanted = match needs.is_empty() {
+            true => blocks_for(info.context).saturating_mul(self.max_sequences),
+            false => needs.iter().take(self.max_sequences).fold(0, |sum, n| n.saturating_add(sum)),
+        };
+        Ok(match (self.num_blocks, needs.first()) {
+            (Some(blocks), _) => allocate(blocks),
+            // If there is no such memory, that sequence alone is refused.
+            (_, Some(&longest)) if longest > budget => {
+                allocate(longest).or_else(|_| allocate(budget))
             }
-            None => blocks_for(info.context).saturating_mul(self.max_sequences).min(budget),
-        });
-        Ok(PagedKvCache::with_layout(&layout.num_blocks(blocks), info.dtype, &info.device)?)
+            _ => allocate(wanted.min(budget)),
+        }?)
     }
 }
 

@@ -3,18 +3,20 @@
 use super::Tokenizer;
 
 /// What opens thinking, and what closes it.
-const TAGS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+const TAGS: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>thought", "<channel|>"]];
 /// Enough of a prompt's end to hold a tag, however it is cut into tokens.
 const TAIL_TOKENS: usize = 16;
 
+/// Whether a token is a tag, or the marker in Gemma's.
 pub(super) fn is_tag(text: &str) -> bool {
-    TAGS.as_flattened().contains(&text)
+    TAGS.as_flattened().iter().any(|tag| tag.trim_end_matches("thought") == text)
 }
 
 /// Splits generated text, as it comes, into thinking and answer.
 ///
-/// Thinking is what stands between `<think>` and `</think>`, or `[THINK]` and `[/THINK]`, at the
-/// very start. The tags and the white space after them are dropped.
+/// Thinking is what stands between `<think>` and `</think>`, or their like in Mistral and Gemma 4,
+/// at the very start. The tags and the white space after them are dropped.
 #[derive(Clone, Debug)]
 pub struct Thinking {
     state: State,

@@ -161,6 +161,25 @@ fn a_bad_request_fails_alone() -> Result<()> {
 }
 
 #[test]
+fn a_length_that_no_memory_holds_is_refused_alone() -> Result<()> {
+    struct Wide(Counter);
+    impl Model for Wide {
+        fn info(&self) -> ModelInfo {
+            ModelInfo::new(CacheConfig::gqa(64, 64, 128), VOCAB, 1 << 28, DType::F32, CPU)
+        }
+
+        fn forward(&self, step: &Step) -> candle_core::Result<Tensor> {
+            self.0.forward(step)
+        }
+    }
+    let engine =
+        Engine::new(Wide(Counter::gated()?.0), EngineConfig::new().room_for(vec![2, 1 << 28]))?;
+    assert_error(engine.submit(counting(0, 1 << 28)), &["blocks and the cache has"]);
+    assert_eq!(tokens(engine.submit(counting(0, 2)))?, [1, 2]);
+    Ok(())
+}
+
+#[test]
 fn an_answer_ends_with_the_cache_or_the_context() -> Result<()> {
     assert_eq!(tokens(Counter::engine(2)?.submit(Request::new(vec![1; 10])))?.len(), 23);
     assert_eq!(

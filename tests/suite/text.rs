@@ -173,6 +173,7 @@ fn thinking_is_told_apart_however_the_text_is_cut() -> Result<()> {
         ("x<think>\n", "Hm.</think> No", "Hm.", "No"),
         ("x<think></s>", "Hm.</think>", "", "Hm.</think>"),
         ("x", "[THINK]\u{e9}[/THI", "\u{e9}[/THI", ""),
+        ("x", "<|channel>thought\nHm<channel|>No", "Hm", "No"),
         ("x", " <thin", "", " <thin"),
         ("x", "Use <think>a</think>", "", "Use <think>a</think>"),
     ] {
