@@ -130,7 +130,7 @@ impl Pretrained {
     /// Vocabularies are padded, and a tokenizer may list tokens for images, but never by much.
     fn check_size(&self, tokenizer: &Tokenizer) -> Result<()> {
         let (tokens, vocab) = (tokenizer.vocab_size(), self.config.common().vocab);
-        if 3 * tokens.max(vocab) > 4 * tokens.min(vocab) {
+        if tokens.abs_diff(vocab) > (tokens.min(vocab) / 3).max(256) {
             bail!(
                 "the tokenizer has {tokens} tokens and the model has {vocab}, so it is another model's"
             );
