@@ -147,12 +147,7 @@ impl GatedLinear {
         let both = weight::join(&[upper, lower])?;
         let half = |first| {
             let data = both.data.narrow(0, first, rows)?;
-            Result::Ok(Weight::from_matrix(Matrix {
-                data,
-                rows,
-                used: Default::default(),
-                ..both.clone()
-            }))
+            Result::Ok(Weight::from_matrix(both.with_rows(data, rows)))
         };
         Ok(Self { gate: half(0)?, up: half(rows)?, stacked: Some(both), ..apart })
     }

@@ -1,5 +1,6 @@
 //! Runs a layer on fused kernels where they apply, and otherwise as matrix products between ops.
 
+use crate::abi::encoding::TILE_ROWS;
 use crate::inputs::Few;
 use crate::ops::{activation, kernel};
 use crate::spec::activation::Activation;
@@ -54,9 +55,7 @@ impl<'a> Layer<'a> {
         for (name, addend, dims) in
             [("bias", self.bias, &[rows][..]), ("residual", self.residual, &dims)]
         {
-            addend.map_or(Ok(()), |addend| {
-                check.shape(name, addend, dims).and(check.alike(name, addend, xs))
-            })?;
+            addend.map_or(Ok(()), |addend| check.operand(name, addend, dims, xs))?;
         }
         self.norm.map_or(Ok(()), |norm| norm.check(check, "the norm's weight", xs))?;
         Ok(dims)
@@ -196,8 +195,11 @@ fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
         (_, dtype) => (dtype, GPU_SLAB),
     };
     let whole = matrix.packed.is_none() && matrix.data.dtype() == dtype;
-    let step =
-        if whole { matrix.rows } else { (slab / matrix.columns).next_multiple_of(16).max(16) };
+    let step = if whole {
+        matrix.rows
+    } else {
+        (slab / matrix.columns).next_multiple_of(TILE_ROWS).max(TILE_ROWS)
+    };
     // cuBLAS is many times slower for a result whose rows aren't 16-byte aligned.
     let aligned =
         if x.device().is_cuda() && matrix.rows > 1024 { matrix.rows / 8 * 8 } else { matrix.rows };

@@ -8,6 +8,7 @@ use super::blocks::{Ends, FeedForward, FeedForwardConfig, Residual};
 use super::rope::{Rope, RopeSettings};
 use super::tensors::{Bias, NormConfig, Tensors};
 use super::{Blueprint, Network};
+use crate::spec::INDEX_LIMIT;
 use crate::{CacheConfig, CacheLayout, Step};
 use candle_core::{Result, Tensor, bail};
 
@@ -51,7 +52,7 @@ pub fn without_windows(layers: usize) -> Result<Vec<Option<usize>>> {
 }
 
 fn check_sizes<const N: usize>(sizes: [(usize, &str); N]) -> Result<()> {
-    match sizes.iter().find(|(size, _)| !(1..1 << 30).contains(size)) {
+    match sizes.iter().find(|(size, _)| !(1..INDEX_LIMIT).contains(size)) {
         Some((size, name)) => bail!("the model's {name} is {size}"),
         None => Ok(()),
     }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 /// Of this many layers, the last is global.
-const PATTERN: usize = 6;
+pub const PATTERN: usize = 6;
 
 /// The keys that Gemma 4 has too.
 #[derive(Deserialize)]

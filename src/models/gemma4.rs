@@ -5,7 +5,7 @@ use super::Blueprint;
 use super::attention::{AttentionConfig, Values};
 use super::config_json::{ConfigJson, LayerType};
 use super::gemma::GemmaConfig;
-use super::gemma3::{RopeByType, Shared, gguf_config, patterned, with_shared_defaults};
+use super::gemma3::{PATTERN, RopeByType, Shared, gguf_config, patterned, with_shared_defaults};
 use super::gguf_config::{GgufConfig, Pairs};
 use crate::checkpoint::keys::count;
 use candle_core::{Result, bail};
@@ -56,7 +56,7 @@ pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
     let global_rope =
         json!({ "rope_parameters": own.rope_parameters.full_attention, "rope_scaling": null });
     let mut config = shared.config(&json, own.rope_parameters)?;
-    let mut types = shared.layer_types.clone().unwrap_or(patterned(config.layers.len(), 6));
+    let mut types = shared.layer_types.clone().unwrap_or(patterned(config.layers.len(), PATTERN));
     types.last_mut().into_iter().for_each(|last| *last = LayerType::FullAttention);
     shared.set_windows(&mut config, &types)?;
 

@@ -5,6 +5,7 @@ use super::config::{Method, Rule, Scheme};
 use super::files::{Files, Stored};
 use crate::abi::encoding::Number;
 use crate::abi::linear::FP8_BLOCK;
+use crate::spec::INDEX_LIMIT;
 use crate::spec::linear::{Matrix, Rounding};
 use crate::weight::formats::integers::{Fields, Integers, Sharing};
 use crate::weight::formats::{ScaleGrid, fp8};
@@ -226,7 +227,7 @@ impl Module<'_> {
             (Dtype::I64, [2]) => numbers(&stored.read()?, i64::from_le_bytes),
             _ => numbers(&stored.read_words(&[2])?, |word| i32::from_le_bytes(word).into()),
         };
-        let fits = sizes[0] == rows as i64 && (1..1 << 30).contains(&sizes[1]);
+        let fits = sizes[0] == rows as i64 && (1..INDEX_LIMIT as i64).contains(&sizes[1]);
         CHECK.that(fits, stored.name, &sizes, format_args!("{rows} rows, and some columns"))?;
         Ok(sizes[1] as usize)
     }

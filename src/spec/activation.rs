@@ -39,8 +39,7 @@ impl ActivationCall {
             Activation::Sum => "linear",
         });
         check.float("gate", gate)?;
-        check.shape("up", up, gate.dims())?;
-        check.alike("up", up, gate)?;
+        check.operand("up", up, gate.dims(), gate)?;
         Ok(Self { check, activation, gate: gate.clone(), up: Some(up.clone()) })
     }
 

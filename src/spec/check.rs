@@ -84,6 +84,18 @@ impl Check {
         self.device(name, tensor, like)
     }
 
+    /// A tensor of the given shape, with the dtype and device of `like`.
+    pub fn operand(
+        self,
+        name: &str,
+        tensor: &Tensor,
+        shape: &[usize],
+        like: &Tensor,
+    ) -> Result<()> {
+        self.shape(name, tensor, shape)?;
+        self.alike(name, tensor, like)
+    }
+
     /// An index tensor of the given shape, on the device of `like`.
     pub fn indices(
         self,

@@ -82,8 +82,7 @@ impl<'a> LayerNormCall<'a> {
             ("residual", residual, x.dims()),
         ] {
             let Some(tensor) = tensor else { continue };
-            check.shape(name, tensor, shape)?;
-            check.alike(name, tensor, x)?;
+            check.operand(name, tensor, shape, x)?;
         }
         check.that(norm.eps >= 0., "eps", norm.eps, "zero or more")?;
         Ok(Self { check, x, residual, norm })

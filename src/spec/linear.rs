@@ -55,6 +55,11 @@ impl Matrix {
         Self { data, packed, rows, columns, order, rounding, used }
     }
 
+    /// A matrix of the same kind with other rows, which no product has read yet.
+    pub fn with_rows(&self, data: Tensor, rows: usize) -> Self {
+        Self { data, rows, used: Arc::default(), ..self.clone() }
+    }
+
     /// Whether one launch can read both.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.packed, self.data.dtype(), self.rounding, &self.order)

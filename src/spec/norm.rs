@@ -48,8 +48,7 @@ impl RmsNorm {
     }
 
     pub(crate) fn check(&self, check: Check, name: &str, x: &Tensor) -> Result<()> {
-        check.shape(name, &self.weight, &[check.width("x", x)?])?;
-        check.alike(name, &self.weight, x)?;
+        check.operand(name, &self.weight, &[check.width("x", x)?], x)?;
         check.that(self.eps >= 0., "eps", self.eps, "zero or more")
     }
 }
@@ -68,8 +67,7 @@ impl<'a> NormCall<'a> {
         check.float("x", x)?;
         norm.check(check, "weight", x)?;
         if let Some(residual) = residual {
-            check.shape("residual", residual, x.dims())?;
-            check.alike("residual", residual, x)?;
+            check.operand("residual", residual, x.dims(), x)?;
         }
         Ok(Self { check, x, residual, norm })
     }

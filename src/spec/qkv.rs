@@ -140,8 +140,7 @@ impl<'a> QkvCall<'a> {
         check.countable("the number of tokens", &[tokens])?;
         for (index, (part, name)) in self.parts.iter().zip(names).enumerate() {
             let [_, heads, dim] = check.dims(name, &part.source, HEADS)?;
-            check.shape(name, &part.source, &[tokens, heads, dim])?;
-            check.alike(name, &part.source, first)?;
+            check.operand(name, &part.source, &[tokens, heads, dim], first)?;
             check.countable("heads x dim", &[heads, dim])?;
             if let Some(norm) = part.norm {
                 norm.check(check, ["q_norm's weight", "k_norm's weight"][index], &part.source)?;

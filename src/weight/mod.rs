@@ -122,13 +122,7 @@ impl Weight {
         };
         let half = |first| {
             let data = matrix.data.narrow(0, first / unit, rows / unit)?.force_contiguous()?;
-            Result::Ok(Self::from_matrix(Matrix {
-                data,
-                rows,
-                rounding,
-                used: Arc::default(),
-                ..matrix.clone()
-            }))
+            Result::Ok(Self::from_matrix(Matrix { rounding, ..matrix.with_rows(data, rows) }))
         };
         Ok([half(0)?, half(rows)?])
     }
@@ -196,5 +190,5 @@ pub(crate) fn join(matrices: &[&Matrix]) -> Result<Matrix> {
     let data: Vec<_> = matrices.iter().map(|matrix| &matrix.data).collect();
     let (data, rows) =
         (Tensor::cat(&data, 0)?.contiguous()?, matrices.iter().map(|m| m.rows).sum());
-    Ok(Matrix { data, rows, used: Arc::default(), ..matrices[0].clone() })
+    Ok(matrices[0].with_rows(data, rows))
 }

@@ -92,7 +92,7 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
         mask: Rows::optional(inputs, call.mask.as_ref())?,
     };
 
-    let (group, task_tokens) = (sizes.group(), TASK_ROWS.div_ceil(sizes.group()));
+    let task_tokens = TASK_ROWS.div_ceil(sizes.group());
     let mut tasks = Vec::new();
     for sequence in &sequences {
         let len = sequence.tokens.len();
@@ -122,10 +122,8 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
     let mut rows: Vec<&[f32]> = vec![&[]; call.query.elem_count() / sizes.key_dim];
     for (task, result) in tasks.iter().zip(&results) {
         for (i, row) in result.chunks_exact(sizes.value_dim).enumerate() {
-            let token = task.sequence.tokens.start + task.tokens.start + i / group;
-            let head = task.kv_head * group + i % group;
-            rows[task.sequence.outer * outer_stride + token * token_stride + head * head_stride] =
-                row;
+            let [outer, token, head] = attention.index(task, i);
+            rows[outer * outer_stride + token * token_stride + head * head_stride] = row;
         }
     }
     let copy = |row: usize, out: &mut [f32], _: &mut [f32]| out.copy_from_slice(rows[row]);
