@@ -32,7 +32,7 @@ mod kernels {
         ("cuda/qkv.cu", 0..=u32::MAX),
         ("cuda/rope.cu", 0..=u32::MAX),
         ("cuda/softmax.cu", 0..=u32::MAX),
-        ("cuda/sample.cu", 0..=u32::MAX),
+        ("cuda/sample/sample.cu", 0..=u32::MAX),
         ("cuda/linear/gather.cu", 0..=u32::MAX),
         ("cuda/linear/packed_general.cu", 0..=u32::MAX),
         ("cuda/linear/unpack.cu", 0..=u32::MAX),

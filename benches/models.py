@@ -14,12 +14,14 @@ from pathlib import Path
 import random_gguf
 
 ONE, FEW, MANY, PREFILL = "decode 1x128", "decode 8x1024", "decode 32x1024", "prefill 1x4096"
+# These are timed without llama.cpp.
+SAMPLING = ["sampled 32x1024", "steered 32x1024"]
 # A model's name is its shape and then its type, if that isn't bf16.
 MODELS = {
     "SmolLM2-135M": [ONE],
     "Llama-3.2-1B": [ONE, MANY],
     "Llama-3.1-8B": [ONE, "decode 1x4096", MANY, PREFILL],
-    "Llama-3.1-8B Q4_K_M": [ONE, FEW, MANY, "prefill 1x128", PREFILL],
+    "Llama-3.1-8B Q4_K_M": [ONE, FEW, MANY, "prefill 1x128", PREFILL, *SAMPLING],
     "Llama-3.1-8B Q8_0": [ONE, MANY],
     "Llama-3.1-8B IQ4_XS": [ONE],
     "Llama-3.1-8B IQ3_S": [ONE, FEW],
@@ -43,9 +45,10 @@ def time_jobs(args: argparse.Namespace, path: Path, jobs: Sequence[str]) -> Iter
     ours = [json.loads(line) for line in output(args.speed, "--json", "--model", path, *jobs)]
     ours = [row for row in ours if row["name"].startswith("model ")]
     yield from ours
+    jobs = [job for job in jobs if job not in SAMPLING]
     sizes = [job.split()[1].split("x") for job in jobs]
     lines = output(args.llama_cpp, path, *(size for pair in sizes for size in pair))
-    for job, row, line in zip(jobs, ours, lines, strict=True):
+    for job, row, line in zip(jobs, ours[: len(jobs)], lines, strict=True):
         rate = float(line.split()[job.startswith("decode")])
         us = row["us"] * row["rate"] / rate
         yield row | {"who": "llama.cpp", "us": us, "rate": rate, "memory": None}

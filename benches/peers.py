@@ -59,7 +59,10 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
         for i in range(CALLS):
             calls[i % len(calls)]()
     times: list[float] = []
+    sweep = torch.zeros(1 << 26, device="cuda")
     for _ in range(SAMPLES):
+        # This leaves nothing else in the L2 cache.
+        sweep.sum().item()
         start, end = torch.cuda.Event(True), torch.cuda.Event(True)
         start.record()
         graph.replay()
@@ -77,8 +80,8 @@ def torch_rows() -> Iterator[Case]:
     call = partial(F.rms_norm, x, (4096,), rand(4096), 1e-5)
     yield Case("row rms_norm 16384x4096", "PyTorch", [call], 4 * x.numel())
     for rows, width in [(16384, 4096), (256, 128256), (1, 128256)]:
-        call = partial(rand(rows, width).softmax, -1)
-        yield Case(f"row softmax {rows}x{width}", "PyTorch", [call], 4 * rows * width)
+        calls = [partial(rand(rows, width).softmax, -1) for _ in copies(2 * rows * width)]
+        yield Case(f"row softmax {rows}x{width}", "PyTorch", calls, 4 * rows * width)
 
 
 def torch_sdpa() -> Iterator[Case]:

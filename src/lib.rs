@@ -46,7 +46,6 @@ pub mod scheduler;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only its tests run"))]
 mod select;
 mod spec;
-mod steering;
 #[cfg(feature = "models")]
 pub mod text;
 mod weight;
@@ -59,15 +58,15 @@ pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
 pub use layers::{Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias};
 pub use ops::layer_norm::{layer_norm_no_bias, load_layer_norm as layer_norm};
 pub use ops::norm::load_rms_norm as rms_norm;
-pub use sample::sample;
+pub use sample::{sample, sample_steered};
 pub use spec::attention::{AttentionOptions, KernelTier};
 pub use spec::layer_norm::LayerNorm;
 pub use spec::norm::RmsNorm;
 pub use spec::packed::PackedSequences;
 pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use spec::sample::{Sample, Sampling};
+pub use spec::steering::{Choice, Steering};
 pub use spec::workspace::Workspace;
-pub use steering::{Choice, Steering, sample_steered};
 pub use weight::{Quantization, Weight};
 
 #[cfg(all(doctest, feature = "models"))]

@@ -1,4 +1,6 @@
-use crate::spec::sample::{Sample, SampleCall, Sampling};
+use crate::spec::Check;
+use crate::spec::sample::{Sample, SampleCall, Sampling, Task};
+use crate::spec::steering::{Choice, Steering};
 use crate::{dispatch, ops::kernel};
 use candle_core::{DType, Device, Result, Tensor};
 
@@ -18,31 +20,58 @@ kernel!(SampleCall<'_>, sample::sample, |call| [&call.logits].into_iter().chain(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn sample(logits: &Tensor, settings: &[Sampling]) -> Result<Vec<Sample>> {
+    let tasks = settings.iter().map(|sampling| Task::Choose(sampling, None)).collect();
+    Ok(run(logits, tasks)?.into_iter().map(|choice| choice.sample).collect())
+}
+
+/// [`sample()`], with a [`Steering`] for each row too. A row that isn't steered gets the same bits.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// use candle_fused::{Sampling, Steering, sample_steered};
+/// let logits = Tensor::new(&[[0f32, 9., 8.]], &Device::Cpu)?;
+/// let mut steering = Steering::new().presence_penalty(2.).top_logprobs(1);
+/// steering.record(1);
+/// let chosen = sample_steered(&logits, &[Sampling::greedy()], &[&steering])?;
+/// assert_eq!((chosen[0].sample.token, chosen[0].top[0].token), (2, 1));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn sample_steered(
+    logits: &Tensor,
+    settings: &[Sampling],
+    steering: &[&Steering],
+) -> Result<Vec<Choice>> {
+    let (count, expected) = (steering.len(), format_args!("{}, one a row", settings.len()));
+    Check("sample").that(count == settings.len(), "the number of steerings", count, expected)?;
+    let steering = steering.iter().map(|&steering| Some(steering));
+    run(logits, settings.iter().zip(steering).map(|(a, b)| Task::Choose(a, b)).collect())
+}
+
+/// The log-probability of one token in each row of `[rows, vocab]` logits.
+pub(crate) fn log_probabilities(logits: &Tensor, tokens: &[u32]) -> Result<Vec<f32>> {
+    let choices = run(logits, tokens.iter().copied().map(Task::Score).collect())?;
+    Ok(choices.iter().map(|choice| choice.sample.logprob).collect())
+}
+
+fn run(logits: &Tensor, tasks: Vec<Task>) -> Result<Vec<Choice>> {
     let _span = tracing::trace_span!("sample").entered();
-    let mut call = SampleCall::new(logits, settings)?;
-    if settings.is_empty() {
+    let mut call = SampleCall::new(logits, tasks)?;
+    if call.tasks.is_empty() {
         return Ok(Vec::new());
     }
     if dispatch::needs_reference(&[&call.logits]) {
         call.logits = call.logits.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;
     }
-    if call.logits.device().is_cuda() && !settings.iter().all(Sampling::is_greedy) {
-        let words = settings.iter().flat_map(|s| {
-            let temperature = if s.is_greedy() { 0. } else { s.temperature };
-            [
-                temperature.to_bits(),
-                s.top_k.try_into().unwrap_or(u32::MAX),
-                s.top_p.to_bits(),
-                s.random_bits(),
-            ]
-        });
-        call.uploaded = Some(Tensor::from_iter(words, logits.device())?);
+    #[cfg(feature = "cuda")]
+    if call.logits.device().is_cuda() {
+        call.uploaded = crate::cuda::sample::upload_tasks(&call)?;
     }
-    let words = dispatch::run_kernel(&call, &call.logits, 2 * settings.len())?.to_vec1::<u32>()?;
-    Ok(words
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&[token, bits]| Sample { token, logprob: f32::from_bits(bits) })
-        .collect())
+    let words = dispatch::run_kernel(&call, &call.logits, call.tasks.len() * call.row_words())?;
+    let choice = |row: &[u32]| {
+        let sample = |&[token, bits]: &[u32; 2]| Sample { token, logprob: f32::from_bits(bits) };
+        let pairs = row.as_chunks().0;
+        let top = pairs[1..].iter().map(sample).take_while(|top| top.logprob.is_finite());
+        Choice { sample: sample(&pairs[0]), top: top.collect() }
+    };
+    Ok(words.to_vec1::<u32>()?.chunks(call.row_words()).map(choice).collect())
 }

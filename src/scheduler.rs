@@ -31,7 +31,7 @@ use std::collections::BTreeMap;
 type Result<T> = std::result::Result<T, CacheError>;
 
 /// The most tokens of scored prompts in a step. Each takes a row of logits.
-const MAX_SCORED_TOKENS: usize = 256;
+pub(crate) const MAX_SCORED_TOKENS: usize = 256;
 
 /// A prompt, and how far it may be continued.
 #[derive(Clone, Debug)]

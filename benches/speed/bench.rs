@@ -86,7 +86,7 @@ impl Bench {
         Ok(Tensor::randn(0f32, 1., shape, &self.device)?.to_dtype(dtype)?)
     }
 
-    /// How many copies of an input of `bytes` it takes to keep them out of the L2 cache.
+    /// How many copies of an input of `bytes` it takes so that no call finds its own in the L2 cache.
     pub fn copies(&self, bytes: usize) -> usize {
         if self.device.is_cuda() { (400_000_000 / bytes).clamp(2, CALLS) } else { 1 }
     }
@@ -182,7 +182,12 @@ fn replayed(
 ) -> Result<f64> {
     use cudarc::driver::sys::CUevent_flags;
     let (stream, mut graph) = (cuda.cuda_stream(), candle_fused::Graph::capture(device, calls)?);
+    // Reading a large weight leaves nothing else in the L2 cache, and nothing to write back.
+    let sweep = Tensor::zeros((1 << 15, 4096), DType::F16, device)?;
+    let (x, sweep) = (sweep.get(0)?, candle_fused::Linear::new(Weight::dense(sweep)?));
     let sample = |_| {
+        x.apply(&sweep)?;
+        device.synchronize()?;
         let mark = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
         let start = mark()?;
         graph.replay()?;

@@ -5,19 +5,26 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Error, Tensor};
 use candle_fused::engine::{Engine, EngineConfig, Model, ModelInfo, Request, Stats};
 use candle_fused::models::{Decoder, Pretrained};
-use candle_fused::{Step, Weight, checkpoint::Checkpoint, lowbit::Format};
+use candle_fused::{Sampling, Steering, Step, Weight, checkpoint::Checkpoint, lowbit::Format};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use std::{path::Path, sync::Arc, time::Duration};
 
 const GENERATED: usize = 128;
 const RUNS: usize = 3;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Prefill,
     Decode,
+    /// Decoding at a temperature.
+    Sampled,
+    /// The same with every kind of steering.
+    Steered,
 }
-use Phase::{Decode, Prefill};
+use Phase::{Decode, Prefill, Sampled, Steered};
+
+const PHASES: [(&str, Phase); 4] =
+    [("prefill", Prefill), ("decode", Decode), ("sampled", Sampled), ("steered", Steered)];
 
 /// A phase, for a batch of sequences with a context each.
 pub type Job = (Phase, usize, usize);
@@ -107,6 +114,17 @@ pub fn positions(jobs: &[Job]) -> usize {
     jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED
 }
 
+fn every_steering(vocab: u32) -> Steering {
+    Steering::new()
+        .repetition_penalty(1.1)
+        .frequency_penalty(0.2)
+        .presence_penalty(0.2)
+        .min_p(0.05)
+        .logit_bias((0..vocab).step_by(1000).map(|token| (token, -1.)))
+        .allowed_tokens((0..vocab).step_by(2).collect())
+        .top_logprobs(20)
+}
+
 /// Microseconds a token, scheduling and sampling included, and the most memory that the job took.
 /// The first run captures the graphs.
 fn time_job(
@@ -121,11 +139,19 @@ fn time_job(
         .max_batch_tokens(batch * context)
         .max_sequences(batch);
     let (engine, mut rng) = (Engine::new(model.clone(), config)?, StdRng::seed_from_u64(0));
-    let of_phase = |stats: Stats| if let Decode = phase { stats.decode } else { stats.prefill };
+    let of_phase = |stats: Stats| if phase == Prefill { stats.prefill } else { stats.decode };
     let mut run = |generated: usize| {
         let request = |_| {
             let prompt = (0..context).map(|_| rng.random_range(0..vocab)).collect();
-            Request::new(prompt).max_tokens(1 + if let Decode = phase { generated } else { 0 })
+            let (request, warm) = (Request::new(prompt), Sampling::random(0.8, rng.random()));
+            match phase {
+                Prefill => request.max_tokens(1),
+                Decode => request.max_tokens(1 + generated),
+                Sampled => request.max_tokens(1 + generated).sampling(warm),
+                Steered => {
+                    request.max_tokens(1 + generated).sampling(warm).steering(every_steering(vocab))
+                }
+            }
         };
         let before = of_phase(engine.stats());
         for generation in engine.submit_all((0..batch).map(request)) {
@@ -152,13 +178,14 @@ fn time_jobs(bench: &Bench, name: &str, pretrained: Pretrained, jobs: &[Job]) ->
 }
 
 pub fn job_name(model: &str, &(phase, batch, context): &Job) -> String {
-    format!("{model} {} {batch}x{context}", if let Decode = phase { "decode" } else { "prefill" })
+    let name = PHASES.iter().find(|named| named.1 == phase).map_or("", |named| named.0);
+    format!("{model} {name} {batch}x{context}")
 }
 
 fn parse_job(text: &str) -> Option<Job> {
     let (phase, sizes) = text.split_once(' ')?;
     let (batch, context) = sizes.split_once('x')?;
-    let phase = [("decode", Decode), ("prefill", Prefill)].into_iter().find(|p| p.0 == phase)?.1;
+    let phase = PHASES.into_iter().find(|p| p.0 == phase)?.1;
     Some((phase, batch.parse().ok()?, context.parse().ok()?))
 }
 
@@ -169,7 +196,7 @@ pub fn report(
     who: &str,
     (micros, memory): (f64, Option<usize>),
 ) {
-    let tokens = if let (Decode, batch, _) = *job { batch } else { job.1 * job.2 };
+    let tokens = if job.0 == Prefill { job.1 * job.2 } else { job.1 };
     let name = format!("model {}", job_name(model, job));
     bench.report(&name, who, Work::Step { tokens, memory }, micros * tokens as f64);
 }

@@ -33,15 +33,12 @@ impl Group<'_> {
         if !self.bench.wants(&name) {
             return Ok(());
         }
-        let inputs = shapes
-            .iter()
-            .map(|&shape| self.bench.random(shape, self.dtype))
-            .collect::<Result<Vec<_>>>()?;
-        let work = Work::Copied(
-            (passes * (inputs[0].elem_count() * self.dtype.size_in_bytes()) as f64) as usize,
-        );
+        let bytes = shapes[0].iter().product::<usize>() * self.dtype.size_in_bytes();
+        let copy = |_| shapes.iter().map(|&shape| self.bench.random(shape, self.dtype)).collect();
+        let inputs = (0..self.bench.copies(bytes)).map(copy).collect::<Result<Vec<Vec<_>>>>()?;
+        let work = Work::Copied((passes * bytes as f64) as usize);
         for (who, op) in [(OURS, ours)].into_iter().chain(theirs.map(|op| ("candle-nn", op))) {
-            self.bench.time(&name, who, work, |_| op(&inputs))?;
+            self.bench.time(&name, who, work, |i| op(&inputs[i % inputs.len()]))?;
         }
         Ok(())
     }

@@ -64,6 +64,16 @@ struct Source {
   }
 };
 
+// Where the rings must wait for the kernel ahead, as much goes to the L2 cache meanwhile.
+DEVICE void prefetch_units(const LinearParams &p, int first_unit, int units) {
+  constexpr int LINES = VECTOR_RING_BYTES / LINE_BYTES / 2;
+  if (warp_id() >= units) return;
+  const Source source(p, first_unit + warp_id());
+  for (int line = lane_id(); line < LINES && line * LINE_BYTES < 2 * p.columns; line += WARP) {
+    UNROLL for (Address row : source.rows) prefetch_line(row - 16 * lane_id() + line * LINE_BYTES);
+  }
+}
+
 DEVICE void store_diagonals(const float (&sums)[4], float *rows) {
   const int group = lane_id() / 4;
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -96,6 +106,7 @@ template <class T> DEVICE void vector(const LinearParams &p) {
     }
     commit_copies();
   };
+  if (!p.weights_settled) prefetch_units(p, share.first_unit, share.units);
   fill_ring(p, STAGES, fetch, [] {});
   fetch_token(p, staged, chunks);
   const Output<T> output = share.output<T>();

@@ -20,6 +20,7 @@ use terminal::note;
 
 /// How long a conversation may grow, unless `--num-blocks` says otherwise.
 const CHAT_TOKENS: usize = 8192;
+const MAX_SEQUENCES: usize = 256;
 
 fn chosen_tokenizer(args: &Args) -> Result<Option<Tokenizer>> {
     let open = |name: &String| Ok(Tokenizer::open(hub::locate_tokenizer(name, None)?)?);
@@ -46,6 +47,7 @@ fn start(args: &Args, pretrained: Pretrained, lens: Vec<usize>, device: Device) 
         .block_size(args.block_size)
         .num_blocks(args.num_blocks)
         .max_batch_tokens(args.max_batch_tokens)
+        .max_sequences(lens.len().min(MAX_SEQUENCES))
         .graphs(!args.no_graphs);
     if let Ok(tokenizer) = pretrained.tokenizer() {
         config = config.tokenizer(&tokenizer);
@@ -57,6 +59,12 @@ fn start(args: &Args, pretrained: Pretrained, lens: Vec<usize>, device: Device) 
         None => model?,
     };
     Ok(Engine::new(model, config.room_for(lens))?)
+}
+
+fn serve(engine: Engine, work: impl FnOnce(&Engine) -> Result<()>) -> Result<()> {
+    let outcome = work(&engine);
+    engine.warning().into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    outcome
 }
 
 fn tokenize(args: &Args) -> Result<()> {
@@ -87,10 +95,12 @@ fn run(args: &Args) -> Result<()> {
         let chat = chat::Chat::new(args, tokenizer?)?;
         let pool_tokens = args.num_blocks.map(|blocks| blocks.saturating_mul(args.block_size));
         let len = pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS));
-        return chat.run(&start(args, pretrained, vec![len.min(context)], device)?);
+        return serve(start(args, pretrained, vec![len.min(context)], device)?, |engine| {
+            chat.run(engine)
+        });
     }
     let batch = answers::Batch::new(args, prompts, tokenizer, context)?;
-    batch.run(&start(args, pretrained, batch.lengths(), device)?)
+    serve(start(args, pretrained, batch.lengths(), device)?, |engine| batch.run(engine))
 }
 
 fn main() -> ExitCode {

@@ -265,16 +265,51 @@ shared_structs! {
         interleaved: u32,
     }
 
+    /// One row's settings. Places are in words from the first row's, and zero for what is absent.
+    SampleTask {
+        /// Zero for the likeliest token.
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        draw: u32,
+        /// How far under the maximum min-p lets a tempered logit lie.
+        reach: f32,
+        repetition: f32,
+        top: u32,
+        /// One more than the token to take, whatever the logits are.
+        forced: u32,
+        /// Where each slice's edits begin and the last one's end, counted over all rows.
+        bounds_at: u32,
+        /// A bit for each token that is allowed, as far as `mask_words` reach.
+        mask_at: u32,
+        mask_words: u32,
+    }
+
+    /// Each row's are in the order of their tokens.
+    LogitEdit {
+        /// The top bit is set if it takes the repetition penalty.
+        token: u32,
+        bias: f32,
+        off: f32,
+    }
+
     SampleParams {
         logits: Rows,
-        /// For each row its temperature, top-k, top-p and random draw. If absent, all are greedy.
-        settings: Ptr,
-        /// Four words for each slice of each row.
+        /// A `SampleTask` for each row, and what they point to. If absent, all are greedy.
+        tasks: Ptr,
+        edits: Ptr,
+        /// A `Summary` for each slice of each row.
         summaries: Ptr,
-        /// For each row its token, and the bits of that token's log-probability.
+        /// Of steered rows: a bit for each token that is edited or ruled out, in whole slices.
+        changed: Ptr,
+        /// The logit that each edit leaves.
+        edited_logits: Ptr,
+        /// As `SampleCall` describes it.
         out: Ptr,
+        rows: u32,
         vocab: u32,
         slices: u32,
+        most_top: u32,
     }
 }
 

@@ -79,6 +79,11 @@ impl From<CacheConfig> for CacheLayout {
 }
 
 impl CacheLayout {
+    #[cfg(feature = "cuda")]
+    pub(crate) fn tokens_in_block(&self) -> usize {
+        self.planes.block_size
+    }
+
     /// For up to 4096 layers, in blocks of 16 tokens. A layer that reads another's cache needs no
     /// entry: see [`Step::attend_stored`](crate::Step::attend_stored).
     pub fn new(layers: &[CacheLayer]) -> Result<Self, CacheError> {

@@ -20,7 +20,7 @@ pub use step::Step;
 use crate::spec::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
 use metadata::{Metadata, MetadataShape};
-use sequences::{Input, Sequences};
+use sequences::{Growth, Input, Sequences};
 use storage::Storage;
 
 /// Keys and values for many sequences, in blocks drawn from one pool.
@@ -51,8 +51,9 @@ use storage::Storage;
 pub struct PagedKvCache {
     pub(crate) sequences: Sequences,
     pub(crate) layout: CacheLayout,
-    storage: Storage,
+    /// Before `storage`, as dropping it waits for other threads' work on that.
     workspace: Workspace,
+    storage: Storage,
 }
 
 /// How much of a [`PagedKvCache`] is in use.
@@ -88,7 +89,10 @@ impl PagedKvCache {
         let storage = Storage::new(layout, dtype, device)?;
         let sequences =
             Sequences::new(storage.blocks, layout.planes.block_size, layout.windows.clone());
-        Ok(Self { sequences, layout: layout.clone(), storage, workspace: Workspace::new() })
+        let workspace = Workspace::new();
+        workspace.enter(device)?;
+        workspace.leave();
+        Ok(Self { sequences, layout: layout.clone(), workspace, storage })
     }
 
     /// Starts an empty sequence, which takes no block yet.
@@ -127,7 +131,18 @@ impl PagedKvCache {
         upload: Option<Upload>,
     ) -> Result<Step<'_>> {
         let growth = self.sequences.grow(&batch)?;
+        self.prepare(growth, upload)
+    }
+
+    /// A step of `upload`'s rows, all of them padding. It reads and writes no block.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn begin_padding(&mut self, upload: Upload) -> Result<Step<'_>> {
+        self.prepare(Growth::of_no_tokens(), Some(upload))
+    }
+
+    fn prepare(&mut self, growth: Growth, upload: Option<Upload>) -> Result<Step<'_>> {
         let prepare = || {
+            self.workspace.enter(self.device())?;
             growth
                 .copies
                 .iter()

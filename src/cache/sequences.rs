@@ -88,6 +88,11 @@ pub struct BlockCopy {
 }
 
 impl Growth {
+    #[cfg(feature = "cuda")]
+    pub fn of_no_tokens() -> Self {
+        Self { token_ids: Some(Vec::new()), ..Self::default() }
+    }
+
     /// Each member, with its number of new tokens.
     pub fn sequences<'a>(
         &'a self,

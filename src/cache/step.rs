@@ -221,6 +221,7 @@ impl<'a> Step<'a> {
     }
 
     fn layer(&self, index: usize) -> Result<&Layer> {
+        self.cache.workspace.enter(self.cache.device())?;
         let layers = &self.cache.storage.layers;
         layers.get(index).ok_or_else(|| {
             CHECK.mismatch("layer", index, format_args!("less than {}", layers.len()))
@@ -248,6 +249,9 @@ impl<'a> Step<'a> {
 
 impl Drop for Step<'_> {
     fn drop(&mut self) {
+        // The step's tables are freed in this thread's stream.
+        self.cache.workspace.enter(self.cache.device()).ok();
+        self.cache.workspace.leave();
         self.cache.sequences.roll_back(std::mem::take(&mut self.growth));
     }
 }

@@ -1,7 +1,8 @@
 use super::math::{exp, finite_max, sum, vectorized};
 use super::rows::Rows;
 use crate::inputs::Inputs;
-use crate::spec::sample::{SampleCall, Sampling};
+use crate::spec::sample::{SampleCall, Sampling, Task};
+use crate::spec::steering::{Edit, Steering};
 use candle_core::{CpuStorage, Result};
 use rayon::prelude::*;
 use std::cmp::Ordering;
@@ -51,32 +52,85 @@ fn draw(logits: &[f32], weights: &[f32], settings: &Sampling) -> usize {
     *reached.unwrap_or(&kept[kept.len() - 1])
 }
 
+fn steered(logits: &[f32], steering: &Steering) -> Vec<f32> {
+    let mut logits = logits.to_vec();
+    for Edit { token, bias, repeated, off } in steering.edits() {
+        let (logit, penalty) = (&mut logits[token as usize], steering.repetition);
+        *logit += bias;
+        if repeated {
+            *logit = if *logit > 0. { *logit / penalty } else { *logit * penalty };
+        }
+        *logit -= off;
+    }
+    if let Some(mask) = steering.mask() {
+        for (run, word) in logits.chunks_mut(32).zip(mask.iter().chain(std::iter::repeat(&0))) {
+            let ruled_out = run.iter_mut().enumerate().filter(|(bit, _)| word >> bit & 1 == 0);
+            ruled_out.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+        }
+    }
+    logits
+}
+
+/// `None` without a finite maximum. `weights` is scratch.
 #[inline(always)]
-fn choose(logits: &[f32], settings: &Sampling) -> [u32; 2] {
+fn choose(logits: &[f32], weights: &mut [f32], settings: &Sampling, min_p: f32) -> Option<usize> {
+    let max = finite_max(logits);
+    let best = logits.iter().position(|&logit| logit == max).filter(|_| max < f32::INFINITY)?;
+    if settings.is_greedy() {
+        return Some(best);
+    }
+    for (weight, logit) in weights.iter_mut().zip(logits) {
+        let tempered = exp((logit - max) / settings.temperature);
+        *weight = if tempered >= min_p { tempered } else { 0. };
+    }
+    Some(draw(logits, weights, settings))
+}
+
+fn likeliest(logits: &[f32], count: usize) -> Vec<usize> {
+    let mut best: Vec<usize> = Vec::with_capacity(count + 1);
+    for (token, &logit) in logits.iter().enumerate().take_while(|_| count > 0) {
+        if best.get(count - 1).is_none_or(|&last| logit > logits[last]) {
+            best.insert(best.partition_point(|&other| logits[other] >= logit), token);
+            best.truncate(count);
+        }
+    }
+    best
+}
+
+#[inline(always)]
+fn run_task(logits: &[f32], task: Task, out: &mut [[u32; 2]]) {
     let (max, mut weights) = (finite_max(logits), vec![0.; logits.len()]);
     weights.iter_mut().zip(logits).for_each(|(weight, logit)| *weight = exp(logit - max));
-    let total = sum(&weights);
-    let Some(best) = logits.iter().position(|&logit| logit == max).filter(|_| total >= 1.) else {
-        return [0, f32::NAN.to_bits()];
-    };
-    let mut token = best;
-    if !settings.is_greedy() {
-        let tempered = |logit: &f32| exp((logit - max) / settings.temperature);
-        weights.iter_mut().zip(logits).for_each(|(weight, logit)| *weight = tempered(logit));
-        token = draw(logits, &weights, settings);
+    let (total, steering) = (sum(&weights), task.steering());
+    if total.is_nan() || total < 1. {
+        return;
     }
-    [token as u32, (logits[token] - max - total.ln()).to_bits()]
+    let token = match task {
+        Task::Score(token) => Some(token as usize),
+        Task::Choose(settings, _) => {
+            let changed = steering.filter(|s| s.changes_logits()).map(|s| steered(logits, s));
+            let min_p = steering.map_or(0., |steering| steering.min_p);
+            choose(changed.as_deref().unwrap_or(logits), &mut weights, settings, min_p)
+        }
+    };
+    let top = likeliest(logits, steering.map_or(0, |steering| steering.top_logprobs));
+    for (out, token) in out.iter_mut().zip([token].into_iter().chain(top.into_iter().map(Some))) {
+        if let Some(token) = token {
+            *out = [token as u32, (logits[token] - max - total.ln()).to_bits()];
+        }
+    }
 }
 
 pub fn sample(call: &SampleCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
     let (logits, vocab) = (Rows::new(inputs, &call.logits)?, call.logits.dims()[1]);
-    let row = |(row, settings)| {
+    let mut out = vec![[0, f32::NAN.to_bits()]; call.tasks.len() * (1 + call.most_top)];
+    out.par_chunks_mut(1 + call.most_top).enumerate().for_each(|(row, out)| {
         vectorized(
             #[inline(always)]
-            || choose(logits.row(row, &mut vec![0.; vocab]), settings),
+            || run_task(logits.row(row, &mut vec![0.; vocab]), call.tasks[row], out),
         )
-    };
-    Ok(CpuStorage::U32(call.settings.par_iter().enumerate().flat_map_iter(row).collect()))
+    });
+    Ok(CpuStorage::U32(out.into_flattened()))
 }
 
 #[cfg(test)]

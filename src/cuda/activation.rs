@@ -1,4 +1,4 @@
-use super::launch::{Grid, Queue};
+use super::launch::{Grid, Output, Queue};
 use super::views::{Packing, activation_code, width};
 use crate::abi::kernels;
 use crate::abi::{ACTIVATION_PACKS, ActivationParams, Divisor, MAP_THREADS};
@@ -6,7 +6,7 @@ use crate::inputs::Inputs;
 use crate::spec::activation::ActivationCall;
 use candle_core::{CudaStorage, Result};
 
-pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, gate) = (Queue::new(inputs, &call.gate)?, &call.gate);
     let mut packing = Packing::new(gate.dtype());
     packing.tensors([gate].into_iter().chain(&call.up));
@@ -17,7 +17,7 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
     let params = ActivationParams {
         gate: launcher.rows(gate)?,
         up: launcher.optional_rows(call.up.as_ref())?,
-        out: launcher.write(&mut result)?,
+        out: launcher.output(&mut result)?,
         packs: packs as u64,
         packs_per_row: Divisor::new(width(gate) / packing.size()),
         activation: activation_code(call.activation),

@@ -9,7 +9,7 @@ use super::modules::{Gpu, Kernel, Loaded};
 use crate::abi::{Ptr, kernels::Kernels};
 use crate::inputs::Inputs;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaDevice, CudaStorage, DType, Error, Layout, Result, Tensor, bail};
+use candle_core::{CudaDevice, CudaStorage, DType, Error, Layout, Result, Shape, Tensor, bail};
 use candle_core::{Storage, op::BackpropOp};
 use cudarc::driver::result::malloc_sync;
 use cudarc::driver::sys::{self, CUlaunchAttribute, CUlaunchAttributeID, CUresult};
@@ -18,6 +18,24 @@ use std::{cell::Cell, sync::Arc};
 
 pub const OUT_OF_MEMORY: &str = "the GPU is out of memory. Use a smaller batch, cache or dtype, \
                                  or stop whatever else is using it";
+
+/// The memory of an op's result.
+pub enum Output {
+    New(CudaStorage),
+    /// That of the graph being captured.
+    InArena(Tensor),
+}
+
+impl Output {
+    pub fn into_tensor(self, shape: impl Into<Shape>) -> Result<Tensor> {
+        match self {
+            Self::New(storage) => {
+                Ok(Tensor::from_storage(Storage::Cuda(storage), shape, BackpropOp::none(), false))
+            }
+            Self::InArena(slot) => slot.reshape(shape.into()),
+        }
+    }
+}
 
 /// The stream that an op runs on, and its GPU.
 pub struct Queue<'a> {
@@ -36,15 +54,12 @@ impl<'a> Queue<'a> {
         Ok(Self { device, gpu: Gpu::of(stream.context())?, stream })
     }
 
-    /// Uninitialised memory, all of which the caller's kernel must write before anything reads it.
-    ///
-    /// This is for an op's result, and the tensor made of it goes through [`graph::keep`].
-    pub fn allocate(&self, dtype: DType, len: usize) -> Result<CudaStorage> {
-        self.storage(
-            dtype,
-            len,
-            graph::wants_own_memory(self.device, len.saturating_mul(dtype.size_in_bytes())),
-        )
+    /// Uninitialised memory for an op's result. Its kernel must write all of it.
+    pub fn allocate(&self, dtype: DType, len: usize) -> Result<Output> {
+        Ok(match graph::arena_slot(self.device, dtype, len)? {
+            Some(slot) => Output::InArena(slot),
+            None => Output::New(self.storage(dtype, len, false)?),
+        })
     }
 
     /// Uninitialised 32-bit words that are dropped when the op returns.
@@ -54,8 +69,7 @@ impl<'a> Queue<'a> {
 
     /// The same as a tensor, which a graph keeps. That spares short kernels an allocation between them.
     pub fn scratch_tensor(&self, words: usize) -> Result<Tensor> {
-        let storage = Storage::Cuda(self.allocate(DType::F32, words)?);
-        Ok(graph::keep(Tensor::from_storage(storage, words, BackpropOp::none(), false)))
+        self.allocate(DType::F32, words)?.into_tensor(words)
     }
 
     pub fn storage(&self, dtype: DType, len: usize, outside_pool: bool) -> Result<CudaStorage> {
@@ -92,7 +106,8 @@ impl<'a> Queue<'a> {
     }
 
     pub fn launcher<'b>(&'b self, inputs: &'b Inputs<'b, CudaStorage>) -> Launcher<'b> {
-        Launcher { gpu: &self.gpu, stream: &self.stream, inputs, guards: Vec::with_capacity(8) }
+        let Self { device, gpu, stream } = self;
+        Launcher { device, gpu, stream, inputs, guards: Vec::with_capacity(8), in_place: false }
     }
 }
 
@@ -147,11 +162,14 @@ impl Grid {
 
 /// Hands out addresses, and launches the kernels that use them.
 pub struct Launcher<'a> {
+    pub device: &'a CudaDevice,
     pub gpu: &'a Gpu,
     stream: &'a CudaStream,
     inputs: &'a Inputs<'a, CudaStorage>,
     /// Each records, when dropped, that the stream has used its buffer.
     guards: Vec<SyncOnDrop<'a>>,
+    /// Whether its kernels write a tensor that a caller may hold.
+    pub in_place: bool,
 }
 
 macro_rules! with_slice {
@@ -168,6 +186,14 @@ macro_rules! with_slice {
             _ => bail!("there is no CUDA kernel for this dtype"),
         }
     };
+}
+
+/// The address of a tensor's storage, for use in a graph, where cudarc tracks no events.
+pub fn address_of(tensor: &Tensor) -> Result<Ptr> {
+    let Storage::Cuda(storage) = &*tensor.storage_and_layout().0 else {
+        bail!("an op's tensors are on different devices")
+    };
+    Ok(with_slice!(&storage.slice, slice => slice.device_ptr(slice.stream()).0))
 }
 
 /// Bytes from the start of a storage to the first element of a view.
@@ -199,6 +225,13 @@ impl<'a> Launcher<'a> {
             with_slice!(&mut storage.slice, slice => slice.device_ptr_mut(self.stream));
         self.guards.push(guard);
         Ok(address)
+    }
+
+    pub fn output(&mut self, output: &'a mut Output) -> Result<Ptr> {
+        match output {
+            Output::New(storage) => self.write(storage),
+            Output::InArena(slot) => address_of(slot),
+        }
     }
 
     /// Zeroes the 32-bit word at an address that this launcher gave out for writing.
@@ -257,6 +290,7 @@ impl<'a> Launcher<'a> {
             let function = kernel.function.cu_function();
             sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut())
         };
+        graph::note_launch(self.device, self.in_place);
         status.result().w()
     }
 }

@@ -2,16 +2,19 @@
 
 pub mod activation;
 pub mod attention;
-#[cfg(fp8_products)]
 mod cublas_lt;
 pub mod graph;
 mod launch;
 pub mod linear;
+pub mod memory;
 mod modules;
 pub mod norm;
 pub mod qkv;
 pub mod rope;
 pub mod sample;
+pub mod stream_order;
 mod tensor_map;
 pub mod upload;
 mod views;
+
+pub use launch::Output;

@@ -28,7 +28,6 @@ pub struct Gpu {
     context: Arc<CudaContext>,
     pub card: Card,
     pub l2_bytes: usize,
-    #[cfg(fp8_products)]
     pub cublas_lt: super::cublas_lt::Handle,
     modules: Mutex<BTreeMap<&'static str, Arc<CudaModule>>>,
     kernels: Mutex<BTreeMap<String, Arc<Loaded>>>,
@@ -88,7 +87,6 @@ impl Gpu {
                 )?,
             },
             l2_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-            #[cfg(fp8_products)]
             cublas_lt: Default::default(),
             modules: Mutex::default(),
             kernels: Mutex::default(),

@@ -1,6 +1,6 @@
 //! The row reductions: RMSNorm and softmax.
 
-use super::launch::{Grid, Launcher, Queue};
+use super::launch::{Grid, Launcher, Output, Queue};
 use super::views::{Packing, width};
 use crate::abi::kernels::{self, Kernels};
 use crate::abi::{self, NormParams, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
@@ -75,7 +75,7 @@ impl Plan {
     }
 }
 
-pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, dtype, len) = (Queue::new(inputs, call.x)?, call.x.dtype(), call.x.elem_count());
     let mut packing = Packing::new(dtype);
     packing.tensors([call.x, call.norm.weight()].into_iter().chain(call.residual));
@@ -84,7 +84,7 @@ pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
 
     let mut launcher = queue.launcher(inputs);
     let (x, residual) = (launcher.rows(call.x)?, launcher.optional_rows(call.residual)?);
-    let (weight, out) = (launcher.norm_weight(Some(call.norm))?, launcher.write(&mut result)?);
+    let (weight, out) = (launcher.norm_weight(Some(call.norm))?, launcher.output(&mut result)?);
     let sum_out = out + (len * dtype.size_in_bytes()) as u64;
     let params = |tiling| NormParams { tiling, x, residual, weight, out, sum_out };
     let kernels = if call.residual.is_some() { kernels::ADD_RMS_NORM } else { kernels::RMS_NORM };
@@ -92,7 +92,7 @@ pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
     Ok(result)
 }
 
-pub fn softmax(call: &SoftmaxCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn softmax(call: &SoftmaxCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let queue = Queue::new(inputs, call.x)?;
     let mut packing = Packing::new(call.x.dtype());
     packing.tensors([call.x]);
@@ -100,7 +100,7 @@ pub fn softmax(call: &SoftmaxCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
     let mut result = queue.allocate(call.x.dtype(), call.x.elem_count())?;
 
     let mut launcher = queue.launcher(inputs);
-    let (x, out) = (launcher.rows(call.x)?, launcher.write(&mut result)?);
+    let (x, out) = (launcher.rows(call.x)?, launcher.output(&mut result)?);
     plan.run(launcher, scratch.as_mut(), kernels::SOFTMAX, |tiling| SoftmaxParams {
         tiling,
         x,

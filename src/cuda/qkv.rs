@@ -1,4 +1,4 @@
-use super::launch::{Grid, Launcher, Queue, start_of};
+use super::launch::{Grid, Launcher, Output, Queue, start_of};
 use super::views::{self, Packing, dtype_code};
 use crate::abi::kernels;
 use crate::abi::{Divisor, Heads, QKV_HEADS, QKV_THREADS, QkvParams, QkvPart};
@@ -16,7 +16,7 @@ pub fn packing(call: &QkvCall) -> Packing {
     packing
 }
 
-fn cache_views<'a>(
+pub fn cache_views<'a>(
     launcher: &mut Launcher<'a>,
     caches: CachesMut<'a, CudaStorage>,
     dtype: DType,
@@ -47,7 +47,7 @@ pub fn qkv(
     call: &QkvCall,
     inputs: &Inputs<CudaStorage>,
     caches: Option<CachesMut<CudaStorage>>,
-) -> Result<Option<CudaStorage>> {
+) -> Result<Option<Output>> {
     let first = &call.parts[0];
     let (queue, dtype, packing) =
         (Queue::new(inputs, &first.source)?, first.source.dtype(), packing(call));
@@ -56,9 +56,10 @@ pub fn qkv(
         (call.result_len() > 0).then(|| queue.allocate(dtype, call.result_len())).transpose()?;
 
     let mut launcher = queue.launcher(inputs);
+    launcher.in_place = caches.is_some();
     let caches =
         caches.map(|caches| cache_views(&mut launcher, caches, cache_dtype)).transpose()?;
-    let mut out = result.as_mut().map_or(Ok(0), |result| launcher.write(result))?;
+    let mut out = result.as_mut().map_or(Ok(0), |result| launcher.output(result))?;
     let mut parts = [QkvPart { first_group: u32::MAX, ..QkvPart::default() }; 3];
     // With few tokens, time is latency, and more threads beat fewer reads of the table.
     let heads_per_group = if first.dims()[0] > queue.gpu.multiprocessors { QKV_HEADS } else { 1 };

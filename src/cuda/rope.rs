@@ -1,4 +1,4 @@
-use super::launch::{Grid, Queue};
+use super::launch::{Grid, Output, Queue};
 use super::views::{Packing, width};
 use crate::abi::kernels;
 use crate::abi::{Divisor, MAP_THREADS, RopeParams};
@@ -6,7 +6,7 @@ use crate::inputs::Inputs;
 use crate::spec::rope::RopeCall;
 use candle_core::{CudaStorage, Result};
 
-pub fn rope(call: &RopeCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn rope(call: &RopeCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let queue = Queue::new(inputs, call.x)?;
     let mut packing = Packing::new(call.x.dtype());
     packing.tensors([call.x, &call.cos, &call.sin]);
@@ -18,7 +18,7 @@ pub fn rope(call: &RopeCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage
         x: launcher.rows(call.x)?,
         cos: launcher.rows(&call.cos)?,
         sin: launcher.rows(&call.sin)?,
-        out: launcher.write(&mut result)?,
+        out: launcher.output(&mut result)?,
         units: units as u64,
         units_per_row: Divisor::new(width(&call.cos) / packing.size()),
         interleaved: call.interleaved.into(),

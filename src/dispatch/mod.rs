@@ -7,10 +7,10 @@ mod write;
 
 pub use write::{CacheKernel, run_on_caches};
 
+#[cfg(feature = "cuda")]
+use crate::cuda::{Output, graph};
 use crate::inputs::{Few, Inputs};
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
-#[cfg(feature = "cuda")]
-use candle_core::{Storage, op::BackpropOp};
 use locks::{Operand, with_inputs};
 
 /// A checked call that makes one contiguous result.
@@ -20,7 +20,7 @@ pub trait Kernel {
     fn tensors(&self) -> Few<&Tensor>;
     fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage>;
     #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, _: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    fn cuda_fwd(&self, _: &Inputs<CudaStorage>) -> Result<Output> {
         candle_core::bail!("internal error: {} has no CUDA kernel", self.name())
     }
 }
@@ -62,27 +62,25 @@ fn run_with(
     if shape.elem_count() == 0 {
         return Tensor::zeros(shape, like.dtype(), like.device());
     }
+    // A custom op can only return new storage, and in a graph a result may be a view of the arena.
+    #[cfg(feature = "cuda")]
+    if like.device().is_cuda() {
+        return run_on_cuda(tensors, shape, |inputs| kernel.cuda_fwd(inputs));
+    }
     let operands = Operand::sorted(tensors);
     let forward = Forward { kernel, operands: &operands, shape };
-    operands[0].tensor.apply_op1_no_bwd(&forward).map(kept)
+    operands[0].tensor.apply_op1_no_bwd(&forward)
 }
 
-/// Runs a launch that has no twin on the CPU, such as one that joins several ops.
+/// Runs a launch, which need have no twin on the CPU.
 #[cfg(feature = "cuda")]
 pub fn run_on_cuda(
     tensors: &[&Tensor],
     shape: impl Into<Shape>,
-    launch: impl FnOnce(&Inputs<CudaStorage>) -> Result<CudaStorage>,
+    launch: impl FnOnce(&Inputs<CudaStorage>) -> Result<Output>,
 ) -> Result<Tensor> {
-    let storage = Storage::Cuda(with_inputs(&Operand::sorted(tensors), None, launch)?);
-    Ok(kept(Tensor::from_storage(storage, shape, BackpropOp::none(), false)))
-}
-
-/// Lets a graph that is being captured hold on to a result.
-fn kept(result: Tensor) -> Tensor {
-    #[cfg(feature = "cuda")]
-    let result = crate::cuda::graph::keep(result);
-    result
+    graph::keep_alive(tensors)?;
+    with_inputs(&Operand::sorted(tensors), None, launch)?.into_tensor(shape)
 }
 
 struct Forward<'a, K> {
@@ -98,13 +96,6 @@ impl<K: Kernel> CustomOp1 for Forward<'_, K> {
 
     fn cpu_fwd(&self, first: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
         let result = with_inputs(self.operands, Some(first), |inputs| self.kernel.cpu_fwd(inputs))?;
-        Ok((result, self.shape.clone()))
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, first: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        let result =
-            with_inputs(self.operands, Some(first), |inputs| self.kernel.cuda_fwd(inputs))?;
         Ok((result, self.shape.clone()))
     }
 

@@ -1,8 +1,9 @@
 //! Calls that write both caches. Only an in-place op gets a write lock, so one runs inside another.
 
 use super::locks::{Operand, with_inputs};
-use super::{Kernel, kept};
-use crate::inputs::{CachesMut, Inputs};
+#[cfg(feature = "cuda")]
+use crate::cuda::{Output, graph};
+use crate::inputs::{CachesMut, Few, Inputs};
 use candle_core::{
     CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail,
     op::BackpropOp,
@@ -10,18 +11,23 @@ use candle_core::{
 use std::cell::Cell;
 
 /// A checked call that writes the key and value caches, and may make a result besides.
-pub trait CacheKernel: Kernel {
+pub trait CacheKernel {
+    fn name(&self) -> &'static str;
+    /// Every tensor that the call reads, but for the caches.
+    fn tensors(&self) -> Few<&Tensor>;
     fn cpu_write(
         &self,
-        inputs: &Inputs<CpuStorage>,
-        caches: CachesMut<CpuStorage>,
-    ) -> Result<Option<CpuStorage>>;
+        _: &Inputs<CpuStorage>,
+        _: CachesMut<CpuStorage>,
+    ) -> Result<Option<CpuStorage>> {
+        bail!("internal error: {} has no CPU kernel", self.name())
+    }
     #[cfg(feature = "cuda")]
     fn cuda_write(
         &self,
         inputs: &Inputs<CudaStorage>,
         caches: CachesMut<CudaStorage>,
-    ) -> Result<Option<CudaStorage>>;
+    ) -> Result<Option<Output>>;
 }
 
 /// Runs `kernel` on `[key_cache, value_cache]`. Its result, if it has one, gets `shape`.
@@ -30,7 +36,10 @@ pub fn run_on_caches(
     caches: [&Tensor; 2],
     shape: impl Into<Shape>,
 ) -> Result<Option<Tensor>> {
-    let operands = Operand::sorted(&kernel.tensors());
+    let tensors = kernel.tensors();
+    #[cfg(feature = "cuda")]
+    graph::keep_alive(&tensors).and(graph::keep_alive(&caches))?;
+    let operands = Operand::sorted(&tensors);
     let caches = caches.map(Operand::new);
     let name = kernel.name();
     if operands.iter().any(|source| caches.iter().any(|cache| cache.address == source.address)) {
@@ -39,10 +48,10 @@ pub fn run_on_caches(
     if caches.iter().any(|cache| cache.tensor.layout().has_internal_overlap()) {
         bail!("{name}: a cache is a broadcast view, whose slots would overwrite each other");
     }
-    let write = Write { kernel, operands: &operands, caches, result: Cell::new(None) };
+    let (shape, result) = (shape.into(), Cell::new(None));
+    let write = Write { kernel, operands: &operands, caches, shape, result };
     caches[write.first()].tensor.inplace_op1(&write)?;
-    let wrap = |storage| Tensor::from_storage(storage, shape, BackpropOp::none(), false);
-    Ok(write.result.take().map(wrap).map(kept))
+    Ok(write.result.take())
 }
 
 /// Holds the write lock of the cache at the lower address.
@@ -50,7 +59,8 @@ struct Write<'a, K> {
     kernel: &'a K,
     operands: &'a [Operand<'a>],
     caches: [Operand<'a>; 2],
-    result: Cell<Option<Storage>>,
+    shape: Shape,
+    result: Cell<Option<Tensor>>,
 }
 
 /// Holds the other cache's, inside a [`Write`].
@@ -91,19 +101,24 @@ trait Finish<S> {
 }
 
 macro_rules! write_on {
-    ($storage:ty, $variant:ident, $write:ident) => {
+    ($storage:ty, $write:ident, $to_tensor:path) => {
         impl<K: CacheKernel> Finish<$storage> for Write<'_, K> {
             fn finish(&self, caches: CachesMut<$storage>) -> Result<()> {
                 let result = with_inputs(self.operands, None, |i| self.kernel.$write(i, caches))?;
-                self.result.set(result.map(Storage::$variant));
+                let shaped = result.map(|result| $to_tensor(result, &self.shape));
+                self.result.set(shaped.transpose()?);
                 Ok(())
             }
         }
     };
 }
-write_on!(CpuStorage, Cpu, cpu_write);
+write_on!(CpuStorage, cpu_write, on_cpu);
 #[cfg(feature = "cuda")]
-write_on!(CudaStorage, Cuda, cuda_write);
+write_on!(CudaStorage, cuda_write, Output::into_tensor);
+
+fn on_cpu(storage: CpuStorage, shape: &Shape) -> Result<Tensor> {
+    Ok(Tensor::from_storage(Storage::Cpu(storage), shape, BackpropOp::none(), false))
+}
 
 impl<K: CacheKernel> InplaceOp1 for Write<'_, K> {
     fn name(&self) -> &'static str {
@@ -175,6 +190,7 @@ mod tests {
             kernel,
             operands: &[],
             caches: [Operand::new(&cache); 2],
+            shape: x.shape().clone(),
             result: Cell::new(None),
         };
         let message = op.cuda_fwd(&mut CudaStorage, cache.layout()).unwrap_err().to_string();

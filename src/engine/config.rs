@@ -1,16 +1,20 @@
 //! An engine's settings, and the size of its cache.
 
-use super::{ModelInfo, text_stream::Spelling};
+use super::{Model, ModelInfo, text_stream::Spelling};
+use crate::DecodeGraphs;
 use crate::cache::{CacheLayout, PagedKvCache};
 use candle_core::{Device, Result, bail};
 
 /// The most that a cache on the CPU takes by default.
 const HOST_CACHE_BYTES: usize = 2 << 30;
+/// Larger steps run eagerly.
+const MAX_GRAPH_BATCH: usize = 256;
+const MAX_GRAPH_CONTEXT: usize = 1 << 17;
 
 /// How an [`Engine`](super::Engine) batches, and how large its cache is.
 ///
-/// By default the cache takes three quarters of a GPU's free memory, or 2 GiB on the CPU, and never
-/// more than its sequences could fill.
+/// By default the cache takes what a GPU has free beside the largest step, which is measured, or 2 GiB
+/// on the CPU. It never takes more than its sequences could fill.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
     num_blocks: Option<usize>,
@@ -18,7 +22,7 @@ pub struct EngineConfig {
     lengths: Vec<usize>,
     max_batch_tokens: Option<usize>,
     pub(super) max_sequences: usize,
-    pub(super) graphs: bool,
+    graphs: bool,
     pub(super) spelling: Option<Spelling>,
 }
 
@@ -96,42 +100,48 @@ impl EngineConfig {
         self.max_batch_tokens.unwrap_or(if device.is_cpu() { 512 } else { 4096 })
     }
 
-    pub(super) fn cache(&self, info: &ModelInfo) -> Result<PagedKvCache> {
+    pub(super) fn graphs_for<'a>(
+        &self,
+        model: &'a dyn Model,
+        info: &ModelInfo,
+    ) -> DecodeGraphs<'a> {
+        DecodeGraphs::new(|step| model.forward(step))
+            .max_batch(if self.graphs { self.max_sequences.min(MAX_GRAPH_BATCH) } else { 0 })
+            .max_context(info.context.min(MAX_GRAPH_CONTEXT))
+    }
+
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(super) fn cache(&self, model: &dyn Model, info: &ModelInfo) -> Result<PagedKvCache> {
         if info.vocab == 0 || info.context == 0 {
             bail!("the model has a vocabulary of {} and a context of {}", info.vocab, info.context);
         }
         let layout = self.block_size.into_iter().fold(info.cache.clone(), CacheLayout::block_size);
-        let budget = cache_budget(&info.device)? / layout.block_bytes(info.dtype)?;
+        let allocate = |blocks| {
+            PagedKvCache::with_layout(&layout.clone().num_blocks(blocks), info.dtype, &info.device)
+        };
+        if let Some(blocks) = self.num_blocks {
+            return Ok(allocate(blocks)?);
+        }
+        let block_bytes = layout.block_bytes(info.dtype)?;
         let blocks_for =
             |len: usize| layout.blocks_for(len.min(info.context), self.batch_tokens(&info.device));
         let mut needs: Vec<_> = self.lengths.iter().copied().map(blocks_for).collect();
         needs.sort_unstable_by(|a, b| b.cmp(a));
-        let allocate = |blocks| {
-            PagedKvCache::with_layout(&layout.clone().num_blocks(blocks), info.dtype, &info.device)
-        };
         let wanted = match needs.is_empty() {
             true => blocks_for(info.context).saturating_mul(self.max_sequences),
             false => needs.iter().take(self.max_sequences).fold(0, |sum, n| n.saturating_add(sum)),
         };
-        Ok(match (self.num_blocks, needs.first()) {
-            (Some(blocks), _) => allocate(blocks),
+        #[cfg(feature = "cuda")]
+        if info.device.is_cuda() {
+            let rehearsal =
+                super::rehearsal::Rehearsal { model, info, config: self, layout: &layout };
+            return Ok(allocate(rehearsal.affordable_blocks(wanted)?)?);
+        }
+        let budget = HOST_CACHE_BYTES / block_bytes;
+        Ok(match needs.first() {
             // If there is no such memory, that sequence alone is refused.
-            (_, Some(&longest)) if longest > budget => {
-                allocate(longest).or_else(|_| allocate(budget))
-            }
+            Some(&longest) if longest > budget => allocate(longest).or_else(|_| allocate(budget)),
             _ => allocate(wanted.min(budget)),
         }?)
-    }
-}
-
-/// A GPU keeps a quarter of what is free for activations.
-fn cache_budget(device: &Device) -> Result<usize> {
-    match device {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => {
-            use candle_core::cuda::WrapErr;
-            Ok(gpu.cuda_stream().context().mem_get_info().w()?.0 / 4 * 3)
-        }
-        _ => Ok(HOST_CACHE_BYTES),
     }
 }

@@ -29,6 +29,8 @@ mod active;
 mod config;
 mod generation;
 mod model;
+#[cfg(feature = "cuda")]
+mod rehearsal;
 mod request;
 mod text_stream;
 mod worker;
@@ -119,6 +121,7 @@ pub struct Stats {
 struct Report {
     stats: Mutex<Stats>,
     failure: OnceLock<String>,
+    warning: OnceLock<String>,
 }
 
 /// A handle on a model that runs on a thread of its own. Clones share it, from any thread.
@@ -142,7 +145,7 @@ impl Engine {
     /// Allocates the cache, and starts the thread.
     pub fn new(model: impl Model, config: EngineConfig) -> candle_core::Result<Self> {
         let info = model.info();
-        let cache = config.cache(&info)?;
+        let cache = config.cache(&model, &info)?;
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;
         let suppressed = info.suppressed.clone();
@@ -156,7 +159,8 @@ impl Engine {
             scheduler,
             cache: cache.usage(),
         };
-        let report = Arc::new(Report { stats: Mutex::new(stats), failure: OnceLock::new() });
+        let (failure, warning) = Default::default();
+        let report = Arc::new(Report { stats: Mutex::new(stats), failure, warning });
         let ((commands, inbox), shared_report) = (mpsc::channel(), report.clone());
         let work = move || worker::run(&model, info, &config, cache, &inbox, &shared_report);
         let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);
@@ -197,6 +201,11 @@ impl Engine {
     /// What has been done so far.
     pub fn stats(&self) -> Stats {
         *self.0.report.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Why some steps run more slowly than they might, if a CUDA graph could not be captured.
+    pub fn warning(&self) -> Option<&str> {
+        self.0.report.warning.get().map(String::as_str)
     }
 
     fn prepare(&self, mut request: Request) -> Result<(Active, Generation), EngineError> {

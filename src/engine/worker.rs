@@ -4,8 +4,8 @@ use super::generation::{Event, Outcome};
 use super::model::Rescaling;
 use super::request::without_backtrace;
 use super::{EngineConfig, Model, ModelInfo, Report, active::Active};
+use crate::sample::{log_probabilities, sample_steered};
 use crate::scheduler::{Entry, Plan, RequestId, Scheduler};
-use crate::steering::{log_probabilities, sample_steered};
 use crate::{DecodeGraphs, PagedKvCache, Sampling, Steering};
 use candle_core::{Result, Tensor, bail};
 use std::collections::HashMap;
@@ -30,6 +30,9 @@ struct Worker<'a> {
     by_ticket: HashMap<u64, RequestId>,
     report: &'a Report,
     ended: usize,
+    /// The latest step's events. Waking their readers takes long enough to leave a GPU idle, so they
+    /// wait until the next graph has been launched.
+    outgoing: Vec<(async_channel::Sender<Outcome>, Outcome)>,
 }
 
 pub fn run(
@@ -40,8 +43,7 @@ pub fn run(
     inbox: &Receiver<Command>,
     report: &Report,
 ) {
-    let graphs = DecodeGraphs::new(|step| model.forward(step));
-    let graphs = if config.graphs { graphs } else { graphs.max_batch(0) };
+    let graphs = config.graphs_for(model, &info);
     let scheduler =
         Scheduler::new(config.batch_tokens(&info.device)).max_sequences(config.max_sequences);
     let (active, by_ticket) = Default::default();
@@ -56,8 +58,10 @@ pub fn run(
         by_ticket,
         report,
         ended: 0,
+        outgoing: Vec::new(),
     };
     let ended = catch_unwind(AssertUnwindSafe(|| worker.serve(inbox)));
+    worker.send_events();
     // Another thread may free a shared model, and its stream doesn't wait for this one's.
     worker.info.device.synchronize().ok();
     let failure = match ended {
@@ -82,6 +86,7 @@ impl Worker<'_> {
             let mut first = None;
             if self.scheduler.is_idle() {
                 self.publish(|_| ());
+                self.send_events();
                 first = Some(inbox.recv().unwrap_or(Command::Stop));
                 since = Instant::now();
             }
@@ -130,7 +135,12 @@ impl Worker<'_> {
 
     fn step(&mut self, since: &mut Instant) -> Result<()> {
         let plan = self.scheduler.plan(&mut self.cache)?;
+        let replays = self.graphs.captures() > 0 && plan.entries().iter().all(|e| e.tokens == 1);
+        if !replays {
+            self.send_events();
+        }
         let logits = self.forward(&plan)?;
+        self.send_events();
         let (entries, idle) = (plan.entries(), Steering::new());
         let (settings, steering): (Vec<_>, Vec<_>) = entries
             .iter()
@@ -161,11 +171,15 @@ impl Worker<'_> {
             phase.time += elapsed;
             stats.generated_tokens += outgoing.len();
         });
-        for (events, outcome) in outgoing {
+        self.outgoing = outgoing;
+        Ok(())
+    }
+
+    fn send_events(&mut self) {
+        for (events, outcome) in self.outgoing.drain(..) {
             // If its reader has gone, a cancellation is on its way.
             events.try_send(outcome).ok();
         }
-        Ok(())
     }
 
     fn follow_up(&mut self, id: RequestId, outcome: &Outcome) -> Result<()> {
@@ -203,8 +217,12 @@ impl Worker<'_> {
                 self.cache.begin_token_step(&plan.batch())?.for_engine(&rows, prompt_lens)?;
             self.model.forward(&step).inspect(|_| step.commit())?
         } else {
-            self.graphs.step(&mut self.cache, &plan.batch())?
+            // They are sampled before the next step overwrites them.
+            self.graphs.step_with(&mut self.cache, &plan.batch(), |logits| Ok(logits.clone()))?
         };
+        if let Some(warning) = self.graphs.warning() {
+            self.report.warning.get_or_init(|| warning.into());
+        }
         let expected = [rows.len(), self.info.vocab];
         if logits.dims() != expected {
             bail!("the model's logits have shape {:?}, expected {expected:?}", logits.dims());

@@ -9,12 +9,13 @@ use candle_core::{Result, Tensor};
 
 /// A model's forward pass, replayed from a CUDA graph whenever every sequence has one new token.
 ///
-/// Batches are padded to a few sizes, each captured when it first comes up. Tokens, positions, slots,
+/// Batches are padded to a few sizes, each captured on padding alone when it first comes up. Tokens, positions, slots,
 /// tables and lengths are refreshed in place, so a context grows without a new capture. Any other
 /// step, and any step on another device, runs the same code eagerly.
 ///
 /// The forward pass takes all that changes from its [`Step`], follows the rules of [`Graph`](crate::Graph), and
-/// returns one row for each sequence. A step may run it more than once. One `DecodeGraphs` serves one
+/// returns one row for each sequence. If a size cannot be captured, it runs eagerly: see
+/// [`warning`](Self::warning). One `DecodeGraphs` serves one
 /// cache, on the thread that made it.
 ///
 /// ```
@@ -33,6 +34,7 @@ pub struct DecodeGraphs<'a> {
     forward: Forward<'a>,
     max_batch: usize,
     max_context: usize,
+    warning: Option<String>,
 }
 
 type Forward<'a> = Box<dyn FnMut(&Step) -> Result<Tensor> + 'a>;
@@ -56,6 +58,7 @@ impl<'a> DecodeGraphs<'a> {
             forward: Box::new(forward),
             max_batch: 256,
             max_context: 1 << 17,
+            warning: None,
         }
     }
 
@@ -68,7 +71,12 @@ impl<'a> DecodeGraphs<'a> {
     /// Runs batches with a longer context eagerly. The default is 131,072 tokens.
     #[must_use]
     pub fn max_context(self, tokens: usize) -> Self {
-        Self { max_context: tokens, ..self }
+        Self {
+            #[cfg(feature = "cuda")]
+            buckets: None,
+            max_context: tokens,
+            ..self
+        }
     }
 
     /// How many graphs have been captured.
@@ -80,6 +88,11 @@ impl<'a> DecodeGraphs<'a> {
         0
     }
 
+    /// Why some steps run eagerly, if a graph could not be captured. It is also logged, once.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
     /// Begins a step with these tokens, runs the forward pass and commits. If anything fails, the
     /// step is rolled back.
     pub fn step(
@@ -87,19 +100,72 @@ impl<'a> DecodeGraphs<'a> {
         cache: &mut PagedKvCache,
         batch: &[(SeqId, &[u32])],
     ) -> std::result::Result<Tensor, CacheError> {
+        self.step_with(cache, batch, Tensor::force_contiguous)
+    }
+
+    /// `detach` gets a graph's own result, which the next step overwrites.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(crate) fn step_with(
+        &mut self,
+        cache: &mut PagedKvCache,
+        batch: &[(SeqId, &[u32])],
+        detach: fn(&Tensor) -> Result<Tensor>,
+    ) -> std::result::Result<Tensor, CacheError> {
         #[cfg(feature = "cuda")]
         if let Device::Cuda(device) = cache.device().clone() {
             let decodes = |&(seq, tokens): &(SeqId, &[u32])| {
                 tokens.len() == 1 && cache.sequence_len(seq).is_ok_and(|len| len < self.max_context)
             };
             if (1..=self.max_batch).contains(&batch.len()) && batch.iter().all(decodes) {
-                let buckets = self.buckets.get_or_insert_with(|| Buckets::new(cache, device));
-                return buckets.step(cache, batch, self.max_context, &mut self.forward);
+                let new = || Buckets::new(cache, &device, self.max_batch, self.max_context);
+                let buckets = self.buckets.get_or_insert_with(new);
+                buckets.check_cache(cache)?;
+                if let Err(failure) = buckets.prepare(cache, batch.len(), &mut self.forward) {
+                    // If this fails too, the fault is not the graph's.
+                    let output = run_eagerly(cache, batch, &mut self.forward)?;
+                    buckets.give_up(batch.len());
+                    self.warning.get_or_insert_with(|| warn(&failure));
+                    return Ok(output);
+                }
+                if let Some(output) = buckets.replay(cache, batch, detach)? {
+                    return Ok(output);
+                }
             }
         }
-        let step = cache.begin_token_step(batch)?;
-        let output = (self.forward)(&step)?;
-        step.commit();
-        Ok(output)
+        run_eagerly(cache, batch, &mut self.forward)
     }
+
+    /// Captures every size that will be used, as far as that works.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
+        let device = cache.device().as_cuda_device()?;
+        let buckets = Buckets::new(cache, device, self.max_batch, self.max_context);
+        let buckets = self.buckets.insert(buckets);
+        (1..=self.max_batch)
+            .try_for_each(|batch| buckets.prepare(cache, batch, &mut self.forward))
+            .ok();
+        Ok(())
+    }
+}
+
+fn run_eagerly(
+    cache: &mut PagedKvCache,
+    batch: &[(SeqId, &[u32])],
+    forward: &mut Forward,
+) -> std::result::Result<Tensor, CacheError> {
+    let step = cache.begin_token_step(batch)?;
+    let output = forward(&step)?;
+    step.commit();
+    Ok(output)
+}
+
+#[cfg(feature = "cuda")]
+fn warn(failure: &CacheError) -> String {
+    // A backtrace may follow.
+    let failure = failure.to_string();
+    let cause = failure.lines().next().unwrap_or_default();
+    let warning =
+        format!("some decode steps run without a CUDA graph, and so more slowly ({cause})");
+    tracing::warn!("{warning}");
+    warning
 }

@@ -7,7 +7,10 @@ mod decode;
 pub use decode::DecodeGraphs;
 
 #[cfg(feature = "cuda")]
-use crate::cuda::graph::Captured;
+use crate::cuda::{
+    graph::{Arena, Captured},
+    memory::Pool,
+};
 use candle_core::{Device, Result, Tensor};
 
 /// Any work on fixed tensors, captured once. For a model's decode step, see [`DecodeGraphs`].
@@ -15,6 +18,9 @@ use candle_core::{Device, Result, Tensor};
 /// The work sees what its tensors hold at each replay, so change them in place. It must not wait for
 /// the device or read from it, and whatever it computes on the host is fixed at capture. On any
 /// device but CUDA it simply runs each time.
+///
+/// The graph keeps alive the tensors that our ops use. If one that only other ops use is dropped, the
+/// next replay captures the work again.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};
@@ -26,8 +32,7 @@ use candle_core::{Device, Result, Tensor};
 /// ```
 pub struct Graph<'a> {
     #[cfg(feature = "cuda")]
-    captured: Option<Captured>,
-    /// Kept even once it is captured: it owns or borrows what the graph points to.
+    captured: Option<(Captured, Arena, candle_core::CudaDevice)>,
     work: Box<dyn FnMut() -> Result<Tensor> + 'a>,
 }
 
@@ -44,7 +49,15 @@ impl<'a> Graph<'a> {
         match (device, Box::new(work)) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(device), mut work) => {
-                Ok(Self { captured: Some(Captured::new(device, &mut work)?), work })
+                let mut arena = Arena::for_one_graph();
+                Ok(Self {
+                    captured: Some((
+                        Captured::new(device, &mut arena, &mut work)?,
+                        arena,
+                        device.clone(),
+                    )),
+                    work,
+                })
             }
             (_, work) => Ok(Self {
                 #[cfg(feature = "cuda")]
@@ -57,8 +70,12 @@ impl<'a> Graph<'a> {
     /// Runs the work again. On CUDA, the next replay overwrites the result.
     pub fn replay(&mut self) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
-        if let Some(captured) = &self.captured {
-            return captured.launch().cloned();
+        if let Some((captured, arena, device)) = &mut self.captured {
+            if captured.is_intact() {
+                return captured.launch().cloned();
+            }
+            *captured = Captured::again(device, arena, &mut self.work)?;
+            return Ok(captured.output().clone());
         }
         (self.work)()
     }
@@ -71,7 +88,7 @@ impl<'a> Graph<'a> {
 pub fn keep_freed_memory(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => crate::cuda::graph::keep_freed_memory(device),
+        Device::Cuda(device) => Pool::of(device)?.iter().try_for_each(Pool::keep_freed_memory),
         _ => Ok(()),
     }
 }

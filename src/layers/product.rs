@@ -9,6 +9,7 @@ use crate::spec::{Check, norm::RmsNorm};
 use crate::weight::unpack::{gather_columns, unpack};
 use crate::{cpu, dispatch};
 use candle_core::{D, DType, Device, Module, Result, Tensor};
+use std::ops::Range;
 
 kernel!(ProductCall<'_>, linear::product, |call| ProductCall::tensors(call));
 
@@ -77,26 +78,25 @@ impl<'a> Layer<'a> {
         }
 
         let x = self.norm.map_or(Ok(x.clone()), |norm| norm.forward(&x))?;
-        let add = |y: Tensor, addend: &Option<Tensor>| match addend {
-            Some(addend) => activation::gated(Activation::Sum, &y, addend),
-            None => Ok(y),
-        };
         let y = match (self.stacked, self.up) {
             (Some(both), _) => {
-                let y = self.multiply(std::slice::from_ref(both), &x)?;
+                let y = self.multiply(std::slice::from_ref(both), &x, None)?;
                 let half = |first| y.narrow(D::Minus1, first, rows);
                 activation::gated(self.activation, &half(0)?, &half(rows)?)?
             }
             (_, Some(up)) => {
-                let gate = self.multiply(self.weight, &x)?;
-                activation::gated(self.activation, &gate, &self.multiply(up, &x)?)?
+                let gate = self.multiply(self.weight, &x, None)?;
+                activation::gated(self.activation, &gate, &self.multiply(up, &x, None)?)?
             }
-            _ => match (self.activation, add(self.multiply(self.weight, &x)?, &bias)?) {
+            _ if bias.is_none() && matches!(self.activation, Activation::Sum) => {
+                return reshaped(&self.multiply(self.weight, &x, residual.as_ref())?, &dims);
+            }
+            _ => match (self.activation, self.multiply(self.weight, &x, bias.as_ref())?) {
                 (Activation::Sum, y) => y,
                 (function, y) => activation::alone(function, &y)?,
             },
         };
-        reshaped(&add(y, &residual)?, &dims)
+        reshaped(&add(y, residual.as_ref())?, &dims)
     }
 
     /// The layer as one call, with what the kernels leave out done beforehand, if kernels apply.
@@ -152,25 +152,31 @@ impl<'a> Layer<'a> {
         Ok(Some(call))
     }
 
-    /// `x Wᵀ` for a matrix of tokens.
-    fn multiply(&self, weight: &[Matrix], x: &Tensor) -> Result<Tensor> {
-        let part = |matrix: &Matrix| {
-            let alone = Layer::plain(self.check, std::slice::from_ref(matrix));
-            match alone.fused(x, &None, &None)? {
-                Some(call) => dispatch::run_kernel(&call, x, &call.shape()),
-                #[cfg(feature = "cuda")]
-                None if crate::cuda::linear::rounds_to_bf16(matrix, x)? => {
-                    alone.forward(&x.to_dtype(DType::BF16)?)?.to_dtype(x.dtype())
-                }
-                #[cfg(fp8_products)]
-                None if crate::cuda::linear::fp8::applies(matrix, x)? => {
-                    crate::cuda::linear::fp8::multiply(matrix, x)
-                }
-                None => multiply_in_slabs(matrix, &sorted(matrix, x)?),
-            }
+    /// `x Wᵀ + addend` for a matrix of tokens.
+    fn multiply(&self, weight: &[Matrix], x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
+        let [matrix] = weight else {
+            let parts = weight.chunks(1).map(|matrix| self.multiply(matrix, x, None));
+            return add(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?, addend);
         };
-        Tensor::cat(&weight.iter().map(part).collect::<Result<Vec<_>>>()?, 1)
+        let alone = Layer::plain(self.check, weight);
+        let y = match alone.fused(x, &None, &None)? {
+            Some(call) => dispatch::run_kernel(&call, x, &call.shape())?,
+            #[cfg(feature = "cuda")]
+            None if crate::cuda::linear::rounds_to_bf16(matrix, x)? => {
+                alone.forward(&x.to_dtype(DType::BF16)?)?.to_dtype(x.dtype())?
+            }
+            #[cfg(fp8_products)]
+            None if crate::cuda::linear::fp8::applies(matrix, x)? => {
+                crate::cuda::linear::fp8::multiply(matrix, x)?
+            }
+            None => return multiply_in_slabs(matrix, &sorted(matrix, x)?, addend),
+        };
+        add(y, addend)
     }
+}
+
+fn add(y: Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
+    addend.map_or(Ok(y.clone()), |addend| activation::gated(Activation::Sum, &y, addend))
 }
 
 /// `x` in the order of the matrix's columns.
@@ -187,7 +193,7 @@ fn check_weight(check: Check, matrix: &Matrix, x: &Tensor) -> Result<()> {
     }
 }
 
-fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
+fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
     // candle's CPU product has no bf16, and accumulates f16 in f16 on some processors.
     let (dtype, slab) = match (x.device(), x.dtype()) {
         (Device::Cpu, DType::F64) => (DType::F64, CPU_SLAB),
@@ -204,14 +210,38 @@ fn multiply_in_slabs(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
     let aligned =
         if x.device().is_cuda() && matrix.rows > 1024 { matrix.rows / 8 * 8 } else { matrix.rows };
     let slabs = (0..aligned).step_by(step).map(|first| first..aligned.min(first + step));
-    let slabs = slabs.chain((aligned < matrix.rows).then_some(aligned..matrix.rows));
-    let contiguous =
-        |t: Tensor| if t.is_contiguous() { Ok(t) } else { activation::copy(&t)?.contiguous() };
+    let slabs: Vec<_> =
+        slabs.chain((aligned < matrix.rows).then_some(aligned..matrix.rows)).collect();
     let wide = contiguous(x.to_dtype(dtype)?)?;
-    let part = |rows| {
-        let rows = unpack(matrix, Selection::Range(rows), dtype)?;
-        let transposed = rows.t()?;
-        wide.matmul(&if transposed.is_contiguous() { transposed } else { contiguous(rows)?.t()? })
+    let part = |rows: &Range<usize>, addend| {
+        dense_product(&wide, &unpack(matrix, Selection::Range(rows.clone()), dtype)?, addend)
     };
-    Tensor::cat(&slabs.map(part).collect::<Result<Vec<_>>>()?, 1)?.to_dtype(x.dtype())
+    match &slabs[..] {
+        [all] if dtype == x.dtype() => part(all, addend),
+        _ => {
+            let parts = slabs.iter().map(|rows| part(rows, None)).collect::<Result<Vec<_>>>()?;
+            add(Tensor::cat(&parts, 1)?.to_dtype(x.dtype())?, addend)
+        }
+    }
+}
+
+fn contiguous(x: Tensor) -> Result<Tensor> {
+    if x.is_contiguous() { Ok(x) } else { activation::copy(&x)?.contiguous() }
+}
+
+/// `x rowsᵀ + addend`, for a contiguous `x`.
+fn dense_product(x: &Tensor, rows: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
+    #[cfg(feature = "cuda")]
+    if x.device().is_cuda() && !dispatch::needs_reference(&[x, rows, addend.unwrap_or(x)]) {
+        use crate::cuda::linear::dense::{is_readable, multiply};
+        let rows = if is_readable(rows) { rows.clone() } else { contiguous(rows.clone())? };
+        return match addend.is_none_or(is_readable) {
+            true => multiply(x, &rows, addend),
+            false => add(multiply(x, &rows, None)?, addend),
+        };
+    }
+    let transposed = rows.t()?;
+    let transposed =
+        if transposed.is_contiguous() { transposed } else { contiguous(rows.clone())?.t()? };
+    add(x.matmul(&transposed)?, addend)
 }

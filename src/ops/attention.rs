@@ -24,8 +24,8 @@ pub(crate) fn store_and_run(
     if !dispatch::needs_reference(&call.tensors())
         && let Some(joined) = crate::cuda::attention::QkvDecode::new(qkv, &call)?
     {
-        let launch = |inputs: &crate::inputs::Inputs<_>| joined.launch(inputs);
-        return dispatch::run_on_cuda(&joined.tensors(), call.result_shape(), launch);
+        let result = dispatch::run_on_caches(&joined, store.caches, call.result_shape())?;
+        return candle_core::Context::context(result, "internal error: no result");
     }
     if let Some(query) = super::qkv::run_storing(qkv, store)? {
         call.query = query.reshape(call.query.shape())?;

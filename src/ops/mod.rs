@@ -49,7 +49,7 @@ macro_rules! kernel {
             fn cuda_fwd(
                 &self,
                 inputs: &$crate::inputs::Inputs<candle_core::CudaStorage>,
-            ) -> candle_core::Result<candle_core::CudaStorage> {
+            ) -> candle_core::Result<$crate::cuda::Output> {
                 $crate::cuda::$module::$function(self, inputs)
             }
         }

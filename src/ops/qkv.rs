@@ -1,3 +1,5 @@
+#[cfg(feature = "cuda")]
+use crate::cuda::Output;
 use crate::dispatch::{self, CacheKernel, Kernel};
 use crate::inputs::{CachesMut, Few, Inputs};
 use crate::spec::qkv::{QkvCall, Rotation, Store};
@@ -22,12 +24,20 @@ impl Kernel for QkvCall<'_> {
     }
 
     #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    fn cuda_fwd(&self, inputs: &Inputs<CudaStorage>) -> Result<Output> {
         crate::cuda::qkv::qkv(self, inputs, None)?.context("internal error: no result")
     }
 }
 
 impl CacheKernel for QkvCall<'_> {
+    fn name(&self) -> &'static str {
+        self.check.0
+    }
+
+    fn tensors(&self) -> Few<&Tensor> {
+        QkvCall::tensors(self).into()
+    }
+
     fn cpu_write(
         &self,
         inputs: &Inputs<CpuStorage>,
@@ -42,7 +52,7 @@ impl CacheKernel for QkvCall<'_> {
         &self,
         inputs: &Inputs<CudaStorage>,
         caches: CachesMut<CudaStorage>,
-    ) -> Result<Option<CudaStorage>> {
+    ) -> Result<Option<Output>> {
         crate::cuda::qkv::qkv(self, inputs, Some(caches))
     }
 }

@@ -297,14 +297,14 @@ impl<'a> AttentionCall<'a> {
 
     /// Every tensor that the call reads.
     pub fn tensors(&self) -> Vec<&Tensor> {
+        self.tensors_but_caches().chain([&self.keys, &self.values]).collect()
+    }
+
+    pub fn tensors_but_caches(&self) -> impl Iterator<Item = &Tensor> {
         let tables = self.batch.iter().flat_map(|batch| {
             [batch.block_tables, batch.context_lens].into_iter().chain(batch.query_starts)
         });
-        [&self.query, &self.keys, &self.values]
-            .into_iter()
-            .chain(&self.mask)
-            .chain(tables)
-            .collect()
+        [&self.query].into_iter().chain(&self.mask).chain(tables)
     }
 
     pub fn result_shape(&self) -> Vec<usize> {

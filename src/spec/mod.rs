@@ -13,6 +13,7 @@ pub mod qkv;
 pub mod rope;
 pub mod rope_table;
 pub mod sample;
+pub mod steering;
 pub mod workspace;
 
 pub use check::{Check, INDEX_LIMIT};

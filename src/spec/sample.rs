@@ -1,6 +1,6 @@
 //! How a next token is chosen.
 
-use super::Check;
+use super::{Check, steering::Steering};
 use candle_core::{Result, Tensor};
 
 /// How one sequence's next token is chosen.
@@ -93,28 +93,54 @@ impl Sampling {
 
 const CHECK: Check = Check("sample");
 
-/// The result is `[rows, 2]` words: a token, and the bits of its log-probability.
+/// What to do with a row of logits.
+#[derive(Clone, Copy)]
+pub enum Task<'a> {
+    Choose(&'a Sampling, Option<&'a Steering>),
+    /// Takes this token, for its log-probability.
+    Score(u32),
+}
+
+/// The result is `[rows, 1 + most_top, 2]` words: a row's own token and then its likeliest, each with
+/// the bits of its log-probability. Places beyond a row's own count or its finite logits hold NaN.
 pub struct SampleCall<'a> {
     pub check: Check,
     pub logits: Tensor,
-    pub settings: &'a [Sampling],
-    /// `settings` as `sample.cu` reads them, where they have been uploaded.
+    pub tasks: Vec<Task<'a>>,
+    pub most_top: usize,
+    /// `tasks` as `sample.cu` reads them, where they have been uploaded.
     pub uploaded: Option<Tensor>,
 }
 
+impl<'a> Task<'a> {
+    pub fn steering(&self) -> Option<&'a Steering> {
+        if let Self::Choose(_, steering) = self { *steering } else { None }
+    }
+}
+
 impl<'a> SampleCall<'a> {
-    pub fn new(logits: &Tensor, settings: &'a [Sampling]) -> Result<Self> {
+    pub fn new(logits: &Tensor, tasks: Vec<Task<'a>>) -> Result<Self> {
         let [rows, vocab] = CHECK.dims("logits", logits, "[seqs, vocab]")?;
         CHECK.float("logits", logits)?;
         CHECK.that(vocab > 0, "the vocabulary's size", 0, "at least 1")?;
         CHECK.countable("the vocabulary's size", &[vocab])?;
-        CHECK.that(
-            settings.len() == rows,
-            "the number of settings",
-            settings.len(),
-            format_args!("{rows}, one a row"),
-        )?;
-        settings.iter().try_for_each(Sampling::validate)?;
-        Ok(Self { check: CHECK, logits: logits.detach(), settings, uploaded: None })
+        let expected = format_args!("{rows}, one a row");
+        CHECK.that(tasks.len() == rows, "the number of settings", tasks.len(), expected)?;
+        for (row, task) in tasks.iter().enumerate() {
+            match *task {
+                Task::Choose(sampling, steering) => {
+                    sampling.validate()?;
+                    steering.map_or(Ok(()), |steering| steering.validate(vocab))?;
+                }
+                Task::Score(token) => drop(CHECK.index("tokens", [row], token.into(), vocab)?),
+            }
+        }
+        let tops = tasks.iter().filter_map(Task::steering).map(|steering| steering.top_logprobs);
+        let most_top = tops.max().unwrap_or(0);
+        Ok(Self { check: CHECK, logits: logits.detach(), tasks, most_top, uploaded: None })
+    }
+
+    pub fn row_words(&self) -> usize {
+        2 * (1 + self.most_top)
     }
 }

@@ -1,18 +1,21 @@
 //! Scratch memory that outlives a call.
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use std::cell::{OnceCell, RefCell};
 
 /// Scratch memory for attention, owned by the caller and reused from call to call.
 ///
 /// It starts empty and grows by powers of two. A buffer that it outgrows is kept until the workspace
 /// is dropped, so a CUDA graph that captured it stays valid; all of those together are smaller than
-/// the current one. Each thread needs its own, which is why it is not `Sync`. Without one, a call
+/// the current one. Each thread needs its own, which is why it is not `Sync`; after a move to
+/// another thread, its first use waits for the whole GPU. Without one, a call
 /// takes its scratch from the device's memory pool. The CPU needs none.
 ///
 /// A [`PagedKvCache`](crate::PagedKvCache) has a workspace of its own.
 #[derive(Debug, Default)]
 pub struct Workspace {
+    #[cfg(feature = "cuda")]
+    order: crate::cuda::stream_order::StreamOrder,
     /// Oldest and smallest first.
     buffers: RefCell<Vec<Tensor>>,
     /// Split-KV attention counts a row's finished blocks here, and the last one merges their results.
@@ -30,6 +33,22 @@ impl Workspace {
     pub fn bytes(&self) -> usize {
         let buffers = self.buffers.borrow();
         buffers.iter().chain(self.counters.get()).map(|buffer| 4 * buffer.elem_count()).sum()
+    }
+
+    /// Orders what this thread queues next behind other threads' work on the workspace, and on the
+    /// cache that owns it.
+    pub(crate) fn enter(&self, device: &Device) -> candle_core::Result<()> {
+        match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => self.order.enter(device),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes the next [`enter`](Self::enter) of another thread cheap.
+    pub(crate) fn leave(&self) {
+        #[cfg(feature = "cuda")]
+        self.order.leave();
     }
 
     /// `make` allocates them at first use. If it can't yet, it is called again the next time.
@@ -53,7 +72,7 @@ impl Workspace {
     #[cfg(feature = "cuda")]
     pub(crate) fn buffer(
         &self,
-        device: &candle_core::Device,
+        device: &Device,
         words: usize,
         allocate: impl FnOnce(usize) -> candle_core::Result<Tensor>,
     ) -> candle_core::Result<Tensor> {

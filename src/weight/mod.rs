@@ -40,7 +40,7 @@ fn check_size(rows: usize, columns: usize) -> Result<()> {
 
 impl Weight {
     /// A dense weight. It must have the dtype of the activations that it multiplies, but on the CPU
-    /// f32 ones take a weight of 16 bits too. Don't change the tensor in place afterwards.
+    /// f32 ones take a weight of 16 bits too. The weight shares the tensor's memory.
     pub fn dense(tensor: Tensor) -> Result<Self> {
         let [rows, columns] = CHECK.dims("the tensor", &tensor, "[rows, columns]")?;
         CHECK.float("the tensor", &tensor)?;

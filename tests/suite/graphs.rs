@@ -197,3 +197,102 @@ fn cuda_graphs_outlast_the_growth_of_their_scratch() -> Result<()> {
     assert!(workspace.bytes() > bytes && bits(&graph.replay()?)? == before);
     Ok(())
 }
+
+#[cfg(feature = "cuda")]
+#[test]
+fn cuda_a_capture_runs_no_live_step() -> Result<()> {
+    let _gpu = own_gpu();
+    let device = &Device::new_cuda(0)?;
+    let (model, total) = (Tiny::new(device)?, Tensor::zeros(1, DType::U32, device)?);
+    let mut graphs = DecodeGraphs::new(|step| {
+        total.slice_set(&(&total + step.token_ids()?.sum_keepdim(0)?)?, 0, 0)?;
+        model.forward(step)
+    });
+    let mut cache = model.cache(8)?;
+    let seqs = [(); 3].map(|()| cache.add_sequence());
+    for count in [1, 3, 2, 3] {
+        graphs
+            .step(&mut cache, &Vec::from_iter(seqs[..count].iter().map(|&seq| (seq, &[5][..]))))?;
+    }
+    assert_eq!((total.to_vec1::<u32>()?, graphs.captures()), (vec![45], 3));
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn cuda_a_size_that_cannot_be_captured_runs_eagerly() -> Result<()> {
+    let _gpu = own_gpu();
+    let device = &Device::new_cuda(0)?;
+    let (model, runs) = (Tiny::new(device)?, std::cell::Cell::new(0));
+    let mut graphs = DecodeGraphs::new(|step| {
+        runs.set(runs.get() + 1);
+        if step.positions().elem_count() == 2 {
+            device.synchronize()?;
+        }
+        model.forward(step)
+    });
+    let mut cache = model.cache(8)?;
+    let [a, b] = [(); 2].map(|()| cache.add_sequence());
+    let alone = graphs.step(&mut cache, &[(a, &[5])])?;
+    assert_eq!((graphs.warning(), runs.take()), (None, 2));
+    for expected_runs in [3, 1] {
+        cache.truncate(b, 0)?;
+        let both = graphs.step(&mut cache, &[(a, &[6]), (b, &[5])])?;
+        assert!(values(&(both.get(1)? - alone.get(0)?)?.abs()?.max_all()?)?[0] < 4e-3);
+        assert_eq!(runs.take(), expected_runs);
+    }
+    assert!(graphs.warning().is_some_and(|text| text.contains("cannot capture")));
+    assert_eq!((graphs.captures(), cache.sequence_len(a)?), (1, 3));
+    Ok(())
+}
+
+/// A hundred results of 1 MiB at the largest size, and logits of 64 MiB.
+#[cfg(feature = "cuda")]
+struct Deep(Weight, Linear);
+
+#[cfg(feature = "cuda")]
+impl Deep {
+    fn new(device: &Device) -> Result<Self> {
+        let weight =
+            |rows| anyhow::Ok(Weight::dense(filled(0.5, &[rows, 2048], DType::F16, device)?)?);
+        Ok(Self(weight(8)?, Linear::new(weight(1 << 17)?)))
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl engine::Model for Deep {
+    fn info(&self) -> engine::ModelInfo {
+        engine::ModelInfo::new(
+            CacheConfig::gqa(8, 8, 128),
+            1 << 17,
+            4096,
+            DType::F16,
+            &self.0.device(),
+        )
+    }
+
+    fn forward(&self, step: &Step) -> candle_core::Result<Tensor> {
+        let embedded = self.0.embed(step.token_ids()?, DType::F16)?;
+        let hidden = (0..100).try_fold(embedded, |x, _| ops::silu(&x))?;
+        self.1.forward(&step.last_tokens(&hidden)?)
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn cuda_an_engine_short_of_memory_captures_every_size_beside_a_large_cache() -> Result<()> {
+    use engine::{Engine, EngineConfig, Request};
+    let _gpu = own_gpu();
+    let (device, left) = (&Device::new_cuda(0)?, 4 << 30);
+    let model = Deep::new(device)?;
+    let _taken = Tensor::zeros(free_memory(device)? - left, DType::U8, device)?;
+    let engine = Engine::new(model, EngineConfig::new())?;
+    let requests = (1..=256).map(|count| Request::new(vec![1; 20]).max_tokens(count));
+    for generation in engine.submit_all(requests) {
+        generation?.try_for_each(|event| event.map(drop))?;
+    }
+    let cache = engine.stats().cache;
+    assert_eq!(engine.warning(), None);
+    assert!(cache.total_blocks * cache.block_bytes > left / 100 * 85, "{cache:?}");
+    Ok(())
+}

@@ -29,6 +29,8 @@ mod safetensors;
 mod sample;
 mod scheduler;
 mod sdpa;
+#[cfg(feature = "cuda")]
+mod soundness;
 mod steering;
 #[cfg(feature = "cuda")]
 mod streams;

@@ -5,7 +5,8 @@ use candle_fused::{Sampling, Steering, sample, sample_steered};
 use rand::Rng;
 use std::collections::BTreeSet;
 
-const VOCAB: usize = 300;
+/// Three of the CUDA kernel's slices, the last of them short.
+const VOCAB: usize = 4500;
 
 on_each_device! {
     fn steered_rows_follow_the_rules(device) {
@@ -57,6 +58,46 @@ on_each_device! {
                 }
             }
             assert_eq!(values(&logits)?, raw);
+
+            // Top-k keeps ties, so only the logit is sure to be the same.
+            let drawn = sample_steered(&logits, &[Sampling::random(1., 7).top_k(1); 16], &Vec::from_iter(&steerings))?;
+            assert!(drawn.iter().zip(&choices).all(|(a, b)| a.sample.logprob == b.sample.logprob && a.top == b.top));
+        }
+    }
+
+    fn draws_follow_the_steered_distribution(device) {
+        let (tokens, draws) = ([0, 31, 2047, 2048, 4499], 6000);
+        let logits = filled(1., &[1, VOCAB], DType::F32, device)?.broadcast_as((draws, VOCAB))?;
+        let biases = [(31, 1.), (2047, f32::NEG_INFINITY), (4000, 50.)];
+        let mut steering = Steering::new().allowed_tokens(tokens.into()).logit_bias(biases).repetition_penalty(2.);
+        steering.record_prompt(&[31, 4499]);
+        let weights = [1f64, 1., f64::MIN, 1., 0.5].map(f64::exp);
+        let settings = Vec::from_iter((0..draws as u64).map(|seed| Sampling::random(1., seed)));
+        let choices = sample_steered(&logits, &settings, &vec![&steering; draws])?;
+        let counts = tokens.map(|token| choices.iter().filter(|choice| choice.sample.token == token).count());
+        assert_eq!(counts.iter().sum::<usize>(), draws);
+        for (count, weight) in counts.into_iter().zip(weights) {
+            let expected = draws as f64 * weight / weights.iter().sum::<f64>();
+            assert!((count as f64 - expected).abs() <= 4. * expected.sqrt(), "{counts:?}");
+        }
+    }
+
+    fn the_likeliest_of_equal_tokens_come_in_order(device) {
+        let vocab = 2_100_000;
+        let mut logits = vec![0f32; vocab];
+        (logits[vocab - 1], logits[5], logits[1]) = (2., 1., -0.);
+        let logits = Tensor::from_vec(logits, (1, vocab), device)?;
+        let top = &sample_steered(&logits, &[Sampling::greedy()], &[&Steering::new().top_logprobs(100)])?[0].top;
+        let expected = [vocab as u32 - 1, 5].into_iter().chain((0..99).filter(|&token| token != 5));
+        assert!(top.iter().map(|top| top.token).eq(expected));
+    }
+
+    fn steering_that_leaves_no_finite_logit_gives_nan(device) {
+        let logits = Tensor::new(&[[f32::NEG_INFINITY, 0.], [3e38, 0.]], device)?;
+        let steerings = [Steering::new().allowed_tokens(vec![0]), Steering::new().logit_bias([(0, 3e38)])];
+        for settings in [Sampling::greedy(), Sampling::random(1., 0)] {
+            let choices = sample_steered(&logits, &[settings; 2], &steerings.each_ref())?;
+            assert!(choices.iter().all(|choice| choice.sample.token == 0 && choice.sample.logprob.is_nan()));
         }
     }
 

@@ -4,11 +4,12 @@ mod tensor_maps;
 
 pub use qkv_decode::QkvDecode;
 
-use super::launch::{Grid, Launcher, Queue};
+use super::launch::{Grid, Launcher, Output, Queue};
 use super::views::dtype_code;
+use super::{graph, qkv};
 use crate::abi::kernels;
 use crate::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr};
-use crate::inputs::Inputs;
+use crate::inputs::{CachesMut, Inputs};
 use crate::spec::attention::AttentionCall;
 use candle_core::{CudaStorage, Result, Tensor, bail};
 use plan::{Launch, Pass, Plan};
@@ -38,9 +39,7 @@ impl ScratchLayout {
         let allocate = |words| queue.scratch_tensor(words);
         match call.batch.and_then(|batch| batch.workspace) {
             // A workspace outlives a graph, so it never grows into memory that one owns.
-            Some(workspace)
-                if workspace.holds(self.end) || !super::graph::is_capturing(queue.device) =>
-            {
+            Some(workspace) if workspace.holds(self.end) || !graph::is_capturing(queue.device) => {
                 workspace.buffer(call.query.device(), self.end, allocate)
             }
             _ => allocate(self.end),
@@ -48,7 +47,12 @@ impl ScratchLayout {
     }
 }
 
-fn describe(launcher: &mut Launcher, call: &AttentionCall, out: Ptr) -> Result<AttentionParams> {
+fn describe(
+    launcher: &mut Launcher,
+    call: &AttentionCall,
+    [keys, values]: [Heads; 2],
+    out: Ptr,
+) -> Result<AttentionParams> {
     let (sizes, dtype) = (call.sizes, call.query.dtype());
     let bytes = |elements: usize| (elements * dtype.size_in_bytes()) as u64;
     let [outer_stride, token_stride, head_stride] = call.result_strides().map(bytes);
@@ -57,8 +61,8 @@ fn describe(launcher: &mut Launcher, call: &AttentionCall, out: Ptr) -> Result<A
     let outer_stride = if starts.is_some() { 0 } else { outer_stride };
     Ok(AttentionParams {
         query: launcher.heads(&call.query)?,
-        keys: launcher.heads(&call.keys)?,
-        values: launcher.heads(&call.values)?,
+        keys,
+        values,
         out: Heads { data: out, outer_stride, token_stride, head_stride, dim_stride: bytes(1) },
         mask: call.mask.as_ref().map_or(Ok(Heads::default()), |mask| launcher.heads(mask))?,
         block_tables: launcher.indices(tables)?,
@@ -148,21 +152,31 @@ fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
 }
 
 /// Makes the scratch and the result, and calls `launch` with what all of a plan's passes share.
+/// `caches` are there if it writes them.
 fn with_buffers<K>(
     queue: &Queue,
     call: &AttentionCall,
     inputs: &Inputs<CudaStorage>,
+    caches: Option<CachesMut<CudaStorage>>,
     plan: &Plan<K>,
     launch: impl FnOnce(&mut Launcher, AttentionParams) -> Result<()>,
-) -> Result<CudaStorage> {
+) -> Result<Output> {
+    if let Some(workspace) = call.batch.and_then(|batch| batch.workspace) {
+        workspace.enter(call.query.device())?;
+    }
     let layout = ScratchLayout::new(call, plan);
     let scratch = layout.as_ref().map(|layout| layout.buffer(queue, call)).transpose()?;
+    scratch.iter().try_for_each(|scratch| graph::keep_alive(&[scratch]))?;
     let scratch = scratch.as_ref().map(|tensor| tensor.storage_and_layout().0);
     let mut result = queue.allocate(call.query.dtype(), call.result_shape().iter().product())?;
 
     let mut launcher = queue.launcher(inputs);
-    let out = launcher.write(&mut result)?;
-    let mut params = describe(&mut launcher, call, out)?;
+    let out = launcher.output(&mut result)?;
+    let caches = match caches {
+        Some(caches) => qkv::cache_views(&mut launcher, caches, call.keys.dtype())?,
+        None => [launcher.heads(&call.keys)?, launcher.heads(&call.values)?],
+    };
+    let mut params = describe(&mut launcher, call, caches, out)?;
     params.short_len = plan.short_len as i32;
     if let (Some(layout), Some(storage)) = (layout, scratch.as_deref()) {
         params.next_item = launcher.scratch(storage)?;
@@ -174,11 +188,11 @@ fn with_buffers<K>(
     Ok(result)
 }
 
-pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let queue = Queue::new(inputs, &call.query)?;
     let same_storage = std::ptr::eq(inputs.storage(&call.keys)?, inputs.storage(&call.values)?);
     let plan = Plan::new(&queue.gpu, call, same_storage)?;
-    with_buffers(&queue, call, inputs, &plan, |launcher, params| {
+    with_buffers(&queue, call, inputs, None, &plan, |launcher, params| {
         let mut passes = [&plan.long, &plan.short].into_iter().flatten();
         passes.try_for_each(|pass| run_pass(launcher, pass, params))
     })

@@ -4,8 +4,12 @@ use super::plan::{ARRIVAL_COUNTERS, Plan};
 use super::{pass_params, with_buffers};
 use crate::abi::{Heads, QkvDecodeParams, QkvPart};
 use crate::cuda::{graph, qkv};
-use crate::cuda::{launch::Queue, modules::Kernel};
-use crate::inputs::Inputs;
+use crate::cuda::{
+    launch::{Output, Queue},
+    modules::Kernel,
+};
+use crate::dispatch::CacheKernel;
+use crate::inputs::{CachesMut, Few, Inputs};
 use crate::spec::attention::AttentionCall;
 use crate::spec::qkv::{Part, QkvCall};
 use candle_core::{CudaStorage, DType, Device, Result, Tensor};
@@ -14,8 +18,7 @@ use candle_core::{CudaStorage, DType, Device, Result, Tensor};
 /// before `qkv`.
 ///
 /// No other caller can meet the kernel's contract. The cache uploads a step's tables, which waits
-/// for every earlier kernel, and after that only the step's own slots are written. And as it lends
-/// its tensors to no one, they may be written under a shared lock.
+/// for every earlier kernel, and after that only the step's own slots are written.
 pub struct QkvDecode<'a> {
     qkv: &'a QkvCall<'a>,
     attention: &'a AttentionCall<'a>,
@@ -43,14 +46,25 @@ impl<'a> QkvDecode<'a> {
         })?;
         Ok(counters.map(|counters| Self { qkv, attention, queue, counters, plan }))
     }
+}
 
-    pub fn tensors(&self) -> Vec<&Tensor> {
-        [self.qkv.tensors(), self.attention.tensors(), vec![self.counters]].concat()
+impl CacheKernel for QkvDecode<'_> {
+    fn name(&self) -> &'static str {
+        self.qkv.check.0
     }
 
-    pub fn launch(&self, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+    fn tensors(&self) -> Few<&Tensor> {
+        let attention = self.attention.tensors_but_caches();
+        self.qkv.tensors().into_iter().chain(attention).chain([self.counters]).collect()
+    }
+
+    fn cuda_write(
+        &self,
+        inputs: &Inputs<CudaStorage>,
+        caches: CachesMut<CudaStorage>,
+    ) -> Result<Option<Output>> {
         let Self { qkv, attention: call, queue, plan, .. } = self;
-        with_buffers(queue, call, inputs, plan, |launcher, mut attention| {
+        with_buffers(queue, call, inputs, Some(caches), plan, |launcher, mut attention| {
             attention.arrivals = launcher.read(self.counters)?;
             // A store has no part for Q, which then stays as it is.
             let source = Heads { token_stride: attention.query.outer_stride, ..attention.query };
@@ -74,5 +88,6 @@ impl<'a> QkvDecode<'a> {
                 launcher.launch(&pass.kernel, pass.grid, &QkvDecodeParams { attention, ..params })
             })
         })
+        .map(Some)
     }
 }

@@ -5,8 +5,8 @@ use crate::abi::MAP_THREADS;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
 use crate::abi::kernels;
 use crate::abi::linear::{FP8_BLOCK, Fp8Params};
-use crate::cuda::cublas_lt::{Operand, Product, WORKSPACE_BYTES};
-use crate::cuda::launch::{Grid, Queue};
+use crate::cuda::cublas_lt::{self, Fp8Scales, Operand, Product};
+use crate::cuda::launch::{Grid, Output, Queue};
 use crate::cuda::views::dtype_code;
 use crate::dispatch;
 use crate::inputs::Inputs;
@@ -38,15 +38,14 @@ fn launch(
     x: &Tensor,
     tokens: usize,
     inputs: &Inputs<CudaStorage>,
-) -> Result<CudaStorage> {
+) -> Result<Output> {
     let (queue, &Matrix { rows, columns, .. }) = (Queue::new(inputs, x)?, matrix);
     let in_blocks = matrix.rounding == Rounding::Fp8 { in_blocks: true };
     let groups = if in_blocks { columns / FP8_BLOCK as usize } else { 1 };
     let weight_scales =
         if in_blocks { rows / FP8_BLOCK as usize * groups.next_multiple_of(4) } else { rows };
-    let parts =
-        [rows * columns, 4 * weight_scales, tokens * columns, 4 * groups * tokens, WORKSPACE_BYTES]
-            .map(|bytes| bytes.next_multiple_of(256));
+    let parts = [rows * columns, 4 * weight_scales, tokens * columns, 4 * groups * tokens]
+        .map(|bytes| bytes.next_multiple_of(256));
     let mut scratch = queue.scratch(parts.iter().sum::<usize>() / 4)?;
     let mut result = queue.allocate(x.dtype(), tokens * rows)?;
 
@@ -54,19 +53,19 @@ fn launch(
     let start = launcher.write(&mut scratch)?;
     let part = |n: usize| start + parts[..n].iter().sum::<usize>() as u64;
     let product = Product {
-        weight: Operand { codes: part(0), scales: part(1), rows },
-        x: Operand { codes: part(2), scales: part(3), rows: tokens },
-        workspace: part(4),
+        weight: Operand { data: part(0), rows, stride: columns },
+        x: Operand { data: part(2), rows: tokens, stride: columns },
+        out: Operand { data: launcher.output(&mut result)?, rows: tokens, stride: rows },
+        addend: None,
         columns,
-        in_blocks,
-        out: launcher.write(&mut result)?,
+        scales: Some(Fp8Scales { addresses: [part(1), part(3)], in_blocks }),
         dtype: x.dtype(),
     };
     let of_weight = Fp8Params {
         from: launcher.read(&matrix.data)?,
         from_stride: stride(matrix),
-        codes: product.weight.codes,
-        scales: product.weight.scales,
+        codes: part(0),
+        scales: part(1),
         scale_stride: groups.next_multiple_of(4) as u64,
         rows: rows as i32,
         columns: columns as i32,
@@ -78,8 +77,8 @@ fn launch(
     let of_x = Fp8Params {
         from: x_rows.data,
         from_stride: x_rows.outer_stride,
-        codes: product.x.codes,
-        scales: product.x.scales,
+        codes: part(2),
+        scales: part(3),
         scale_stride: tokens as u64,
         rows: x.dims()[0] as i32,
         ..of_weight
@@ -87,8 +86,8 @@ fn launch(
     let warps = rows / TILE_ROWS * columns.div_ceil(BLOCK_COLUMNS);
     launcher.run(kernels::FP8_TOKENS, "", Grid::new(tokens, MAP_THREADS), &of_x)?;
     launcher.run(kernels::FP8_WEIGHT, "", a_thread_each(32 * warps), &of_weight)?;
-    // SAFETY: launching has made the context current, and the parts above are as large as cuBLAS reads.
-    unsafe { queue.gpu.cublas_lt.multiply(&queue.device.cuda_stream(), &product) }?;
+    // SAFETY: the parts above are as large as cuBLAS reads.
+    unsafe { cublas_lt::multiply(&queue, &product) }?;
     drop(launcher);
     Ok(result)
 }

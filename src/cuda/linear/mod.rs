@@ -1,14 +1,15 @@
 //! Products with a weight, on the kernels that `select::linear` chooses.
 
+pub mod dense;
 #[cfg(fp8_products)]
 pub mod fp8;
 mod rows;
 
 pub use rows::{gather_columns, unpack};
 
-use super::launch::{Grid, Launcher, Queue};
-use super::tensor_map;
+use super::launch::{Grid, Launcher, Output, Queue};
 use super::views::{Packing, activation_code, dtype_code};
+use super::{graph, tensor_map};
 use crate::abi::encoding::{Encoding, RECORD_COLUMNS};
 use crate::abi::kernels::{self, Kernels};
 use crate::abi::linear::{BatchParams, LinearParams};
@@ -93,7 +94,7 @@ pub fn rounds_to_bf16(matrix: &Matrix, x: &Tensor) -> Result<bool> {
     Ok(!x.track_op() && may_round(matrix, x.dtype(), &Queue::on(device)?.gpu.card))
 }
 
-pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, [tokens, rows]) = (Queue::new(inputs, &call.parts[0].x)?, call.shape());
     let card = queue.gpu.card;
     let plans = call.parts.iter().map(|part| plan(part, call.norm.is_some(), &card));
@@ -108,7 +109,7 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<CudaS
     let mut launcher = queue.launcher(inputs);
     let size = call.dtype.size_in_bytes() as u64;
     let mut common = LinearParams {
-        out: launcher.write(&mut result)?,
+        out: launcher.output(&mut result)?,
         out_stride: rows as u64 * size,
         tokens: tokens as i32,
         activation: activation_code(call.activation),
@@ -142,6 +143,8 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
     // Once a kernel has waited for a weight, whatever wrote it has ended.
     let unsettled =
         part.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
+    // A dense one is the caller's tensor too, and the kernel ahead might be changing it.
+    let unchanging = graph::follows_own_kernel(launcher.device).unwrap_or(matrix.packed.is_some());
     let params = LinearParams {
         weights: [
             launcher.read(&matrix.data)?,
@@ -153,7 +156,7 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         rows: matrix.rows as i32,
         columns: matrix.columns as i32,
         splits: plan.splits as u32,
-        weights_settled: (unsettled == 0).into(),
+        weights_settled: (unsettled == 0 && unchanging).into(),
         block_rows: plan.block_rows as i32,
         block_tokens: plan.block_tokens as i32,
         weight_stages: plan.weight_stages as i32,

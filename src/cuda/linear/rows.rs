@@ -5,13 +5,13 @@ use crate::abi::Divisor;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
 use crate::abi::kernels;
 use crate::abi::linear::{GatherParams, UnpackParams};
-use crate::cuda::launch::Queue;
+use crate::cuda::launch::{Output, Queue};
 use crate::cuda::views::dtype_code;
 use crate::inputs::Inputs;
 use crate::spec::linear::{Selection, UnpackCall};
 use candle_core::{CudaStorage, Result, Tensor};
 
-pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaStorage> {
+pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (matrix, [count, columns]) = (call.matrix, call.shape());
     let queue = Queue::new(inputs, &matrix.data)?;
     let (runs, pieces_per_row, threads_per_piece) = match (matrix.packed, call.ids()) {
@@ -28,7 +28,7 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
         weight_stride: stride(matrix),
         column_stride: weight.column_stride,
         ids: launcher.indices(call.ids())?,
-        out: launcher.write(&mut result)?,
+        out: launcher.output(&mut result)?,
         pieces: (runs * pieces_per_row) as u64,
         pieces_per_row: Divisor::new(pieces_per_row),
         first_row: if let Selection::Range(range) = &call.rows { range.start as u32 } else { 0 },
@@ -45,18 +45,14 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<CudaSto
     Ok(result)
 }
 
-pub fn gather_columns(
-    x: &Tensor,
-    order: &Tensor,
-    inputs: &Inputs<CudaStorage>,
-) -> Result<CudaStorage> {
+pub fn gather_columns(x: &Tensor, order: &Tensor, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, count) = (Queue::new(inputs, x)?, x.elem_count());
     let mut result = queue.allocate(x.dtype(), count)?;
     let mut launcher = queue.launcher(inputs);
     let params = GatherParams {
         x: launcher.rows(x)?,
         order: launcher.read(order)?,
-        out: launcher.write(&mut result)?,
+        out: launcher.output(&mut result)?,
         count: count as u64,
         width: Divisor::new(order.elem_count()),
         dtype: dtype_code(x.dtype()),

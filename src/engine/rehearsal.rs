@@ -1,0 +1,66 @@
+//! Finds how much of a GPU's memory is left for the cache, by running the largest steps on a small one.
+
+use super::{EngineConfig, Model, ModelInfo};
+use crate::cache::{CacheLayout, PagedKvCache};
+use crate::cuda::memory::{free_bytes, peak_bytes};
+use crate::scheduler::MAX_SCORED_TOKENS;
+use candle_core::{Result, bail};
+
+/// For the sampler, for attention's scratch, and for the pool's gaps when steps differ in size.
+const MARGIN_BYTES: usize = 128 << 20;
+
+pub struct Rehearsal<'a> {
+    pub model: &'a dyn Model,
+    pub info: &'a ModelInfo,
+    pub config: &'a EngineConfig,
+    pub layout: &'a CacheLayout,
+}
+
+impl Rehearsal<'_> {
+    /// As many as are `wanted`, or as fit beside the steps.
+    pub fn affordable_blocks(&self, wanted: usize) -> Result<usize> {
+        let device = self.info.device.as_cuda_device()?;
+        let (block_bytes, free) = (self.layout.block_bytes(self.info.dtype)?, free_bytes(device)?);
+        // Then no measurement could make the cache much smaller, and the first token comes sooner.
+        if wanted <= free / 4 / block_bytes {
+            return Ok(wanted);
+        }
+        match self.room(wanted) {
+            Ok(bytes) if bytes >= block_bytes => Ok(wanted.min(bytes / block_bytes)),
+            outcome => bail!(
+                "a step of up to {} tokens cannot run in the {} MiB that the weights leave free. Use \
+                 fewer tokens in a step, or a smaller model ({})",
+                self.config.batch_tokens(&self.info.device),
+                free >> 20,
+                outcome.map_or_else(super::request::without_backtrace, |_| "no room for a cache"
+                    .into())
+            ),
+        }
+    }
+
+    /// The bytes that are left for a cache of up to `wanted` blocks.
+    fn room(&self, wanted: usize) -> Result<usize> {
+        let Self { model, info, config, layout } = *self;
+        let (device, held) =
+            (info.device.as_cuda_device()?, wanted.saturating_mul(layout.tokens_in_block()));
+        let tokens = config.batch_tokens(&info.device).clamp(1, held);
+        // Equal prompts, short enough to be rotated as usual.
+        let longest = info.rescaling.map_or(info.context, |r| r.past.min(info.context));
+        let prompt = vec![0; tokens.div_ceil(config.max_sequences).min(longest)];
+        let seqs = tokens.div_ceil(prompt.len()).min(config.max_sequences);
+        let blocks = seqs * layout.blocks_for(prompt.len(), tokens);
+        let layout = layout.clone().num_blocks(blocks);
+        let mut cache = PagedKvCache::with_layout(&layout, info.dtype, &info.device)?;
+
+        let batch: Vec<_> = (0..seqs).map(|_| (cache.add_sequence(), &prompt[..])).collect();
+        let logits = (seqs + MAX_SCORED_TOKENS).min(seqs * prompt.len());
+        let step_bytes = peak_bytes(device, || {
+            let step = cache.begin_token_step(&batch)?;
+            model.forward(&step.for_engine(&vec![0; logits], Vec::new())?).map(drop)
+        })?;
+        let mut graphs = config.graphs_for(model, info);
+        graphs.capture_all(&mut cache)?;
+        let free = free_bytes(device)? + blocks * cache.usage().block_bytes;
+        Ok(free.saturating_sub(step_bytes + MARGIN_BYTES))
+    }
+}
