@@ -27,6 +27,7 @@ MODELS = {
     "Llama-3.1-8B IQ3_S": [ONE, FEW],
     "Llama-3.1-8B IQ2_XXS": [ONE, FEW],
     "Llama-3.1-8B IQ1_S": [ONE, FEW],
+    "Gemma-3-12B Q4_K_M": [ONE, MANY, PREFILL],
     "Bonsai-1.7B Q1_0": [ONE],
     "Bonsai-8B Q1_0": [ONE, MANY, PREFILL],
     "Bonsai-8B Q2_0": [ONE],

@@ -79,6 +79,8 @@ def torch_rows() -> Iterator[Case]:
     x = rand(16384, 4096)
     call = partial(F.rms_norm, x, (4096,), rand(4096), 1e-5)
     yield Case("row rms_norm 16384x4096", "PyTorch", [call], 4 * x.numel())
+    call = partial(F.layer_norm, x, (4096,), rand(4096), rand(4096))
+    yield Case("row layer_norm 16384x4096", "PyTorch", [call], 4 * x.numel())
     for rows, width in [(16384, 4096), (256, 128256), (1, 128256)]:
         calls = [partial(rand(rows, width).softmax, -1) for _ in copies(2 * rows * width)]
         yield Case(f"row softmax {rows}x{width}", "PyTorch", calls, 4 * rows * width)
@@ -98,6 +100,16 @@ def torch_sdpa() -> Iterator[Case]:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         call = partial(causal, q, k, v, enable_gqa=False)
         yield Case("attention sdpa 1x4096 192/128", "cuDNN", [call], 128 * 4096**2 * 320, "TFLOP/s")
+        q, k, v = (rand(4, heads, 4096, 256) for heads in (16, 8, 8))
+        call, flops = partial(causal, q, k, v), 2 * q.numel() * 4096
+        yield Case("attention sdpa 4x4096 head 256", "cuDNN", [call], flops, "TFLOP/s")
+        hidden = torch.arange(512, device="cuda") >= ints(range(16, 513, 16)).view(32, 1, 1, 1)
+        padding = torch.zeros_like(hidden, dtype=BF16).masked_fill(hidden, -torch.inf)
+        count = 32 * 12 * 512 * 64
+        inputs = [rand(3, 32, 12, 512, 64) for _ in copies(6 * count)]
+        for name, mask in [("", None), (" padded", padding)]:
+            calls = [partial(F.scaled_dot_product_attention, *qkv, mask) for qkv in inputs]
+            yield Case(f"attention encoder 32x512{name}", "cuDNN", calls, 2048 * count, "TFLOP/s")
 
 
 def flashinfer_rows() -> Iterator[Case]:

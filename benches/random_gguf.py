@@ -35,12 +35,14 @@ class Shape:
     head_dim: int
     vocab: int
     tied: bool = False
+    window: int = 0
 
 
 SHAPES = {
     "SmolLM2-135M": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
     "Llama-3.1-8B": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
+    "Gemma-3-12B": Shape("gemma3", 48, 3840, 15360, 16, 8, 256, 262208, tied=True, window=1024),
     "Bonsai-1.7B": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151669, tied=True),
     "Bonsai-8B": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151669),
 }
@@ -77,6 +79,8 @@ def write(shape: Shape, kind: str, path: Path) -> None:
         "attention.key_length": shape.head_dim,
         "attention.value_length": shape.head_dim,
     }
+    if shape.window:
+        settings["attention.sliding_window"] = shape.window
     for key, value in settings.items():
         out.add_uint32(f"{shape.family}.{key}", value)
     out.add_layer_norm_rms_eps(1e-6)
@@ -101,7 +105,10 @@ def write(shape: Shape, kind: str, path: Path) -> None:
         more_bits = layer < edge or layer >= 7 * shape.layers // 8 or (layer - edge) % 3 == 2
         norm(at + "attn_norm", hidden)
         norm(at + "ffn_norm", hidden)
-        if shape.family == "qwen3":
+        if shape.family == "gemma3":
+            norm(at + "post_attention_norm", hidden)
+            norm(at + "post_ffw_norm", hidden)
+        if shape.family != "llama":
             norm(at + "attn_q_norm", shape.head_dim)
             norm(at + "attn_k_norm", shape.head_dim)
         weight(at + "attn_q", q, hidden)

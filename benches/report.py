@@ -190,12 +190,17 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, help="output of --json")
     gpu, cpu = read(parser.parse_args().files)
     models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
+    sampling = {name: by for name, by in models.items() if re.search("sampled|steered", name)}
+    encoder = {name: by for name, by in models.items() if name.endswith("sentences")}
+    models = {name: by for name, by in models.items() if name not in sampling | encoder}
     # A quantised model has its type between its name and its job.
     dense = {name: by for name, by in models.items() if name.count(" ") == 2}
     tables = {
         "ceilings": ceiling_table(gpu),
         "models": model_table({name: by for name, by in models.items() if name not in dense}),
         "dense models": model_table(dense),
+        "sampling": time_table(sampling),
+        "encoder": time_table(encoder),
         "scaling": scaling_table(group(gpu, "model scaled 1B ")),
         "attention": kernel_table(group(gpu, "attention ")),
         "rows": kernel_table(group(gpu, "row ")),

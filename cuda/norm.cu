@@ -1,61 +1,101 @@
-// RMSNorm, alone or after a residual addition.
+// RMSNorm and LayerNorm, alone or with a residual.
 //
-// Contract: sum_out = x + residual, rounded; out = that (or x) / sqrt(mean(square) + eps) *
-// (weight + offset). Inputs have any strides, and outputs are contiguous.
+// Contract: out = y / rms(y) * (weight + offset), or for LayerNorm (y - mean) / deviation * weight
+// + bias. y is x, or with a residual BEFORE, x + residual, which is rounded and also goes to
+// sum_out. A residual AFTER is added to the rounded result. Inputs have any strides, and outputs
+// are contiguous.
 // Tiling: a RowTiling. A row stays in registers between its one read and its one write.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 
-template <class T, int N, bool ADD> DEVICE void normalize(const NormParams &p) {
-  using Values = Pack<T, N>;
-  const RowShare<NORM_PACKS> share(p.tiling);
-  const Address x_row = row_address(p.x, share.row);
-  const Address residual_row = ADD ? row_address(p.residual, share.row) : 0;
-  await_previous_kernel();
+enum Residual { NONE, BEFORE, AFTER };
 
-  Values x[NORM_PACKS] = {}, residual[NORM_PACKS] = {};
-  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
+// Sums are taken from the thread's first element, which is near enough to its mean.
+template <class T, int N, int PACKS>
+DEVICE Moments moments(const RowShare<PACKS> &share, Pack<T, N> (&x)[PACKS]) {
+  const float origin = x[0][0];
+  float count = 0.f, sum = 0.f, squares = 0.f;
+  UNROLL for (int i = 0; i < PACKS; ++i) {
     if (!share.has(i)) continue;
-    x[i] = Values::load(x_row + share.pack(i) * pack_stride<T, N>(p.x.column_stride));
-    if constexpr (ADD) {
-      const uint64_t stride = pack_stride<T, N>(p.residual.column_stride);
-      residual[i] = Values::load(residual_row + share.pack(i) * stride);
+    count += N;
+    UNROLL for (int j = 0; j < N; ++j) {
+      const float offset = x[i][j] - origin;
+      sum += offset, squares += offset * offset;
     }
   }
+  const float shift = __fdividef(sum, fmaxf(count, 1.f));
+  return {count, origin + shift, squares - sum * shift};
+}
 
-  float squares = 0.f;
-  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
-    if constexpr (ADD) {
-      x[i] = Values::of([&](int j) { return x[i][j] + residual[i][j]; });
+template <class T, int N, Residual RESIDUAL, bool CENTER>
+DEVICE void normalize(const NormParams &p) {
+  using Values = Pack<T, N>;
+  constexpr int PACKS = CENTER && !RESIDUAL ? LAYER_NORM_PACKS : NORM_PACKS;
+  const RowShare<PACKS> share(p.tiling);
+  const Address x_row = row_address(p.x, share.row);
+  const Address residual_row = RESIDUAL ? row_address(p.residual, share.row) : 0;
+  // Addresses are a good part of the work, so all of a thread's in one row follow from the first.
+  const auto load = [&](Values &to, Address row, uint64_t stride, int i) {
+    const uint64_t step = pack_stride<T, N>(stride);
+    if (share.has(i))
+      to = Values::load(row + share.first_pack * step + uint32_t(i * share.threads) * step);
+  };
+  await_previous_kernel();
+
+  Values x[PACKS] = {}, addend[PACKS] = {};
+  UNROLL for (int i = 0; i < PACKS; ++i) {
+    load(x[i], x_row, p.x.column_stride, i);
+    if (RESIDUAL) load(addend[i], residual_row, p.residual.column_stride, i);
+  }
+
+  Moments row = Moments::empty();
+  UNROLL for (int i = 0; i < PACKS; ++i) {
+    if constexpr (RESIDUAL == BEFORE) {
+      x[i] = Values::of([&](int j) { return x[i][j] + addend[i][j]; });
       if (share.has(i) && p.tiling.phase != PHASE_MEASURE)
         x[i].store(p.sum_out + share.output_pack(i) * Values::BYTES);
     }
-    UNROLL for (int j = 0; j < N; ++j) squares += x[i][j] * x[i][j];
+    UNROLL for (int j = 0; j < N; ++j) row.squares += x[i][j] * x[i][j];
   }
-  // The weights travel while the row is reduced.
-  Values weight[NORM_PACKS] = {};
-  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
+  if constexpr (CENTER) row = moments(share, x);
+  Values weight[PACKS] = {}, bias[PACKS] = {};
+  const auto load_factors = [&](int i) {
+    if (CENTER || p.weight.data) load(weight[i], p.weight.data, p.weight.stride, i);
+    if (CENTER && p.bias) load(bias[i], p.bias, p.bias_stride, i);
+  };
+  // If there are registers for them, the weights travel while the row is reduced.
+  constexpr int EARLY = PACKS > NORM_PACKS ? 1 : PACKS;
+  UNROLL for (int i = 0; i < PACKS; ++i) {
     x[i].forget_unpacked();
-    const uint64_t stride = pack_stride<T, N>(p.weight.stride);
-    if (share.has(i)) weight[i] = Values::load(p.weight.data + share.pack(i) * stride);
+    if (i < EARLY) load_factors(i);
   }
-  squares = share.reduce(Sum{squares}).sum;
+  if constexpr (CENTER)
+    row = share.reduce(row);
+  else
+    row.squares = share.reduce(Sum{row.squares}).sum;
   if (p.tiling.phase == PHASE_MEASURE) return;
 
-  const float scale = rsqrtf(__fdividef(squares, float(p.tiling.packs * N)) + p.weight.eps);
-  UNROLL for (int i = 0; i < NORM_PACKS; ++i) {
-    if (!share.has(i)) continue;
+  if (CENTER && !p.removes_mean) row = {row.count, 0.f, row.squares_around(0.f)};
+  const Address out = p.out + share.output_pack(0) * Values::BYTES;
+  const float scale = rsqrtf(__fdividef(row.squares, float(p.tiling.packs * N)) + p.weight.eps);
+  UNROLL for (int i = 0; i < PACKS; ++i) {
+    if (!share.has(i)) break;
+    if (i + EARLY < PACKS) load_factors(i + EARLY);
     Values::of([&](int j) {
-      return x[i][j] * scale * (weight[i][j] + p.weight.offset);
-    }).store(p.out + share.output_pack(i) * Values::BYTES);
+      if (CENTER) return (x[i][j] - row.mean) * scale * weight[i][j] + bias[i][j];
+      const float y = x[i][j] * scale * (weight[i][j] + p.weight.offset);
+      return RESIDUAL == AFTER ? rounded_to<T>(y) + addend[i][j] : y;
+    }).store(out + uint32_t(i * share.threads * Values::BYTES));
   }
 }
 
-template <class T, int N> DEVICE void rms_norm(const NormParams &p) { normalize<T, N, false>(p); }
-
-template <class T, int N> DEVICE void add_rms_norm(const NormParams &p) {
-  normalize<T, N, true>(p);
-}
-
-PACKED_KERNELS(rms_norm, NormParams, ROW_MAX_THREADS)
-PACKED_KERNELS(add_rms_norm, NormParams, ROW_MAX_THREADS)
+#define NORM(NAME, ...)                                                                            \
+  template <class T, int N> DEVICE void NAME(const NormParams &p) {                                \
+    normalize<T, N, __VA_ARGS__>(p);                                                               \
+  }                                                                                                \
+  PACKED_KERNELS(NAME, NormParams, ROW_MAX_THREADS)
+NORM(rms_norm, NONE, false)
+NORM(add_rms_norm, BEFORE, false)
+NORM(rms_norm_add, AFTER, false)
+NORM(layer_norm, NONE, true)
+NORM(add_layer_norm, BEFORE, true)

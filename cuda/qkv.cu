@@ -3,16 +3,22 @@
 // Contract: each head of up to three parts is optionally normalised, optionally rotated, rounded
 // to T, and written to a new tensor or to its token's cache slot. A slot out of range is skipped,
 // and a position out of range makes the rotated columns NaN. A finite value stays finite in an
-// f16 cache.
+// f16 cache, and an FP8 one saturates.
 // Tiling: a group of lanes takes up to QKV_HEADS heads of one token, a unit (see rotary.cuh)
 // a lane. Only a head of more than 32 units makes a lane loop, and then a norm reads the later
 // units twice.
+#include "common/fp8.cuh"
 #include "common/reduce.cuh"
 #include "common/rotary.cuh"
 #include "common/vec.cuh"
 
 template <class T, int N>
 DEVICE void store_converted(const QkvPart &part, Address head, int pack, const float *x) {
+  if (part.destination_dtype == DTYPE_E4M3) {
+    global<CodeWord<N>>(head + pack * pack_stride<e4m3, N>(part.destination.dim_stride)) =
+        to_codes<N>([&](int j) { return rounded_to<T>(x[j]) * part.inverse_scale; });
+    return;
+  }
   with_dtype(part.destination_dtype, [&](auto zero) {
     using Stored = decltype(zero);
     Pack<Stored, N>::of([&](int j) {

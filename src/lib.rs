@@ -51,7 +51,8 @@ pub mod text;
 mod weight;
 
 pub use cache::{
-    CacheConfig, CacheError, CacheLayer, CacheLayout, CacheUsage, PagedKvCache, SeqId, Step,
+    BiasedStep, CacheConfig, CacheError, CacheLayer, CacheLayout, CacheUsage, PagedKvCache, SeqId,
+    Step,
 };
 pub use candle_nn::LayerNormConfig;
 pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
@@ -65,6 +66,7 @@ pub use spec::norm::RmsNorm;
 pub use spec::packed::PackedSequences;
 pub use spec::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use spec::sample::{Sample, Sampling};
+pub use spec::score_bias::ScoreBias;
 pub use spec::steering::{Choice, Steering};
 pub use spec::workspace::Workspace;
 pub use weight::{Quantization, Weight};

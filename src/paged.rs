@@ -3,7 +3,7 @@
 //!
 //! A cache is `[blocks, block_size, kv_heads, dim]`, and slot `s` is token `s % block_size` of block
 //! `s / block_size`. Other layouts are passed as permuted views, and are not copied. The caches'
-//! dtype may differ from the activations'. Indices are `u32`, `i32` or `i64`.
+//! dtype may differ from the activations', and may be `F8E4M3`. Indices are `u32`, `i32` or `i64`.
 //!
 //! An index out of range is an error on the CPU, which then writes nothing. On CUDA, where checking
 //! would mean waiting, such a slot is skipped, and such a block, length or position gives NaN for
@@ -38,7 +38,7 @@ pub use crate::spec::attention::PagedBatch;
 /// Writes `key` and `value`, both `[tokens, kv_heads, dim]`, into the caches at each token's slot.
 ///
 /// A negative slot, or `u32::MAX`, is padding. No two tokens may share a slot. A finite value stays
-/// finite in an f16 cache.
+/// finite in an f16 cache, and an FP8 one saturates at 448.
 pub fn reshape_and_cache(
     key: &Tensor,
     value: &Tensor,
@@ -46,8 +46,21 @@ pub fn reshape_and_cache(
     value_cache: &Tensor,
     slot_mapping: &Tensor,
 ) -> Result<()> {
+    reshape_and_cache_scaled(key, value, key_cache, value_cache, slot_mapping, [1.; 2])
+}
+
+/// [`reshape_and_cache`] into FP8 caches, with keys and values divided by their `scales`. Attention
+/// takes the same as [`PagedBatch::cache_scales`].
+pub fn reshape_and_cache_scaled(
+    key: &Tensor,
+    value: &Tensor,
+    key_cache: &Tensor,
+    value_cache: &Tensor,
+    slot_mapping: &Tensor,
+    scales: [f32; 2],
+) -> Result<()> {
     let _span = trace_span!("reshape_and_cache").entered();
-    let store = Store { caches: [key_cache, value_cache], slots: slot_mapping };
+    let store = Store { scales, ..Store::new([key_cache, value_cache], slot_mapping) };
     run_storing(&QkvCall::store(key, value, store)?, store).map(drop)
 }
 
@@ -78,7 +91,7 @@ pub fn rope_and_cache(
     slot_mapping: &Tensor,
 ) -> Result<Tensor> {
     let _span = trace_span!("rope_and_cache").entered();
-    let store = Store { caches: [key_cache, value_cache], slots: slot_mapping };
+    let store = Store::new([key_cache, value_cache], slot_mapping);
     let call = QkvCall::packed(qkv, norms, Rotation { table: rope, positions }, store)?;
     run_storing(&call, store)?.context("internal error: no result")
 }

@@ -18,6 +18,7 @@ struct Paged {
     latent_dim: Option<usize>,
     block_size: usize,
     prefill: bool,
+    cache: DType,
     tier: KernelTier,
 }
 
@@ -28,6 +29,7 @@ const DECODE: Paged = Paged {
     latent_dim: None,
     block_size: 16,
     prefill: false,
+    cache: DTYPE,
     tier: KernelTier::Hopper,
 };
 const PREFILL: Paged = Paged { prefill: true, ..DECODE };
@@ -60,10 +62,12 @@ impl Paged {
         let batch = if self.prefill { batch.query_starts(&starts) } else { batch };
 
         let halves = if self.latent_dim.is_some() { 1 } else { 2 };
-        let bytes = keys * halves * self.kv_heads * self.key_dim * DTYPE.size_in_bytes();
+        let bytes = keys * halves * self.kv_heads * self.key_dim * self.cache.size_in_bytes();
         let pool = |_| -> Result<(Tensor, Tensor)> {
-            let pool = bench
-                .random((blocks, halves, self.block_size, self.kv_heads, self.key_dim), DTYPE)?;
+            let pool = bench.random(
+                (blocks, halves, self.block_size, self.kv_heads, self.key_dim),
+                self.cache,
+            )?;
             let values = pool.get_on_dim(1, halves - 1)?.narrow(
                 3,
                 0,
@@ -113,6 +117,26 @@ fn sdpa(
     Ok(())
 }
 
+/// With padding, the sequences have 16, 32, and so on up to all 512 tokens.
+fn encoder_batch(bench: &Bench, padded: bool) -> Result<()> {
+    let name = format!("attention encoder 32x512{}", if padded { " padded" } else { "" });
+    if bench.wants(&name) {
+        let shape @ (batch, heads, len, dim) = (32, 12, 512, 64);
+        let (count, random) = (batch * heads * len * dim, || bench.random(shape, DTYPE));
+        let copy = |_| Ok([random()?, random()?, random()?]);
+        let inputs = (0..bench.copies(6 * count)).map(copy).collect::<Result<Vec<_>>>()?;
+        let mask = (0..batch * len)
+            .map(|at| if at % len < 16 * (at / len + 1) { 0. } else { f32::NEG_INFINITY });
+        let mask =
+            Tensor::from_iter(mask, &bench.device)?.to_dtype(DTYPE)?.reshape((batch, 1, 1, len))?;
+        bench.time(&name, OURS, Work::Flops(4 * count * len), |i| {
+            let [q, k, v] = &inputs[i % inputs.len()];
+            ops::sdpa(q, k, v, padded.then_some(&mask), false, 0.125, 1.)
+        })?;
+    }
+    Ok(())
+}
+
 /// An encoder's attention in f32, beside what a candle model would do without us.
 fn encoder(bench: &Bench, shape @ [heads, len, dim]: [usize; 3]) -> Result<()> {
     let name = format!("attention sdpa {heads}x{len}x{dim}");
@@ -149,7 +173,11 @@ pub fn run(bench: &Bench) -> Result<()> {
             &[4096; 64],
         )?;
     }
+    let (wide, cache) = (Paged { heads: 16, kv_heads: 2, key_dim: 512, ..DECODE }, DType::F8E4M3);
+    wide.time(bench, "decode 64x4096 head 512", &[4096; 64])?;
+    Paged { cache, ..DECODE }.time(bench, "decode 64x4096 FP8", &[4096; 64])?;
     PREFILL.time(bench, "prefill 4x4096", &[4096; 4])?;
+    Paged { cache, ..PREFILL }.time(bench, "prefill 4x4096 FP8", &[4096; 4])?;
     Paged { tier: KernelTier::Mma, ..PREFILL }.time(
         bench,
         "prefill 4x4096 mma.sync",
@@ -162,8 +190,12 @@ pub fn run(bench: &Bench) -> Result<()> {
             &[4096; 4],
         )?;
     }
+    Paged { prefill: true, ..wide }.time(bench, "prefill 4x4096 head 512", &[4096; 4])?;
+    sdpa(bench, "sdpa 4x4096 head 256", [4, 16, 8, 4096, 256, 256])?;
+    [false, true].into_iter().try_for_each(|padded| encoder_batch(bench, padded))?;
     sdpa(bench, "sdpa 4x4096", [4, 32, 8, 4096, 128, 128])?;
     sdpa(bench, "sdpa 1x4096 192/128", [1, 128, 128, 4096, 192, 128])?;
     MLA.time(bench, "mla 64x4096 16 heads", &[4096; 64])?;
+    Paged { cache, ..MLA }.time(bench, "mla 64x4096 16 heads FP8", &[4096; 64])?;
     Paged { heads: 128, ..MLA }.time(bench, "mla 64x4096 128 heads", &[4096; 64])
 }

@@ -83,6 +83,13 @@ impl Bench {
     }
 
     pub fn random(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        if dtype == DType::F8E4M3 {
+            // candle has no such cast on CUDA, and a slow one on the CPU.
+            let (shape, few) = (shape.into(), 1_000_003);
+            let codes = Tensor::randn(0f32, 1., few, &Device::Cpu)?.to_dtype(dtype)?;
+            let codes = codes.repeat(shape.elem_count().div_ceil(few))?.to_device(&self.device)?;
+            return Ok(codes.narrow(0, 0, shape.elem_count())?.reshape(shape)?);
+        }
         Ok(Tensor::randn(0f32, 1., shape, &self.device)?.to_dtype(dtype)?)
     }
 

@@ -4,6 +4,8 @@ mod attention;
 mod bench;
 #[cfg(feature = "cuda")]
 mod ceilings;
+#[cfg(feature = "stock-candle")]
+mod encoder;
 mod linear;
 mod models;
 mod quantized;
@@ -50,5 +52,7 @@ fn main() -> anyhow::Result<()> {
     linear::run(&bench)?;
     quantized::run(&bench)?;
     scheduling::run(&bench)?;
+    #[cfg(feature = "stock-candle")]
+    encoder::run(&bench)?;
     models::run(&bench)
 }

@@ -135,7 +135,7 @@ fn time_job(
 ) -> Result<(f64, Option<usize>)> {
     let free_before = bench.free_memory(true)?;
     let config = EngineConfig::new()
-        .num_blocks(batch * (context + GENERATED).div_ceil(16))
+        .room_for(vec![context + GENERATED; batch])
         .max_batch_tokens(batch * context)
         .max_sequences(batch);
     let (engine, mut rng) = (Engine::new(model.clone(), config)?, StdRng::seed_from_u64(0));

@@ -10,7 +10,7 @@ use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
 use candle_transformers::models::llama;
 use std::time::Instant;
 
-struct RandomBackend;
+pub struct RandomBackend;
 
 impl SimpleBackend for RandomBackend {
     fn get(

@@ -3,6 +3,7 @@
 // A block has 16 rows, one tensor-core tile. Its warps take turns at tiles of 16 keys, each through
 // a ring of its own in shared memory, so the loop has no barrier. They merge at the end.
 #pragma once
+#include "attention/fp8_products.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
 #include "attention/parts.cuh"
@@ -26,18 +27,22 @@ DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *
       const auto quad = reinterpret_cast<const Pack<f32, 4> &>(result.values[row][column]);
       return {result.softmax[row], {quad[0], quad[1], quad[2], quad[3]}};
     });
-    if (column < p.value_dim)
-      ResultRow(p, work, row, whole.softmax, column == 0).store<T, 4>(column, whole.values);
+    const int at = first_value_column<Shape>(work) + column;
+    if (at < p.value_dim)
+      ResultRow(p, work, row, whole.softmax, at == 0).store<T, 4>(at, whole.values);
   }
 }
 
 // One warp's share of a Work's keys.
-template <class Shape> struct WarpKeys {
-  using KeyTile = Tile<WARP_KEYS, Shape::KEY_DIM>;
-  using ValueTile = Tile<WARP_KEYS, Shape::VALUE_DIM>;
-  static constexpr int STAGES = Shape::STAGES, STAGE_BYTES = KeyTile::BYTES + ValueTile::BYTES;
-  static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
-  static constexpr int BLOCK_BYTES = Shape::THREADS / WARP * RING_BYTES;
+template <class Shape, bool FP8> struct WarpKeys {
+  // Two codes take one column, so the same ring has more stages.
+  using KeyTile = Tile<WARP_KEYS, Shape::KEY_DIM / (1 + FP8)>;
+  using ValueTile = Tile<WARP_KEYS, Shape::VALUE_DIM / (1 + FP8)>;
+  static constexpr int BLOCK_BYTES = Shape::STAGES * (Tile<Shape::KEYS, Shape::KEY_DIM>::BYTES +
+                                                      Tile<Shape::KEYS, Shape::VALUE_DIM>::BYTES);
+  static constexpr int RING_BYTES = BLOCK_BYTES / (Shape::THREADS / WARP);
+  static constexpr int STAGE_BYTES = KeyTile::BYTES + ValueTile::BYTES,
+                       STAGES = RING_BYTES / STAGE_BYTES;
   static_assert(sizeof(WarpResult<Shape>) <= RING_BYTES);
 
   const AttentionParams &p;
@@ -66,6 +71,7 @@ template <class Shape> struct WarpKeys {
   // change a step's tiles before they are used.
   template <class T, bool ADJUSTED, class QueryTile, class Amend>
   DEVICE void attend(QueryTile queries, Amend amend) {
+    if constexpr (FP8) arrange_queries<T, Shape::THREADS>(queries);
     OnlineSoftmax<ADJUSTED> softmax;
     float out[1][Shape::VALUE_DIM / 8][4] = {};
     KeyPlace next_place = places[STAGES];
@@ -77,12 +83,18 @@ template <class Shape> struct WarpKeys {
       const ValueTile values{keys.base + KeyTile::BYTES};
       amend(first_key + step * Shape::KEYS, keys, values);
       float scores[1][WARP_KEYS / 8][4] = {};
-      multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
+      if constexpr (FP8)
+        multiply_by_key_codes<Shape::KEY_DIM>(scores[0], queries, keys);
+      else
+        multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
       if (softmax.step(p, work, 0, first_key + step * Shape::KEYS, scores[0]))
         rescale(out[0], softmax.factor);
       Fragment probabilities[1][1];
-      to_fragments<T>(probabilities[0], scores[0]);
-      multiply<T>(out, probabilities, values);
+      to_fragments<std::conditional_t<FP8, f16, T>>(probabilities[0], scores[0]);
+      if constexpr (FP8)
+        multiply_by_value_codes(out[0], probabilities[0][0], values);
+      else
+        multiply<T>(out, probabilities, values);
       __syncwarp();
       // A load returns only after the copies before it, so the look-up goes first.
       const KeyPlace place = next_place;
@@ -99,8 +111,14 @@ template <class Shape> struct WarpKeys {
       if (row >= work.rows) continue;
       if (lane % 4 == 0) mine.softmax[row] = totals[half];
       UNROLL for (int t = 0; t < Shape::VALUE_DIM / 8; ++t) {
-        reinterpret_cast<float2 &>(mine.values[row][8 * t + 2 * (lane % 4)]) = {
-            out[0][t][2 * half], out[0][t][2 * half + 1]};
+        const float *const pair = &out[0][t][2 * half];
+        float *const to = mine.values[row];
+        if constexpr (FP8) {
+          const int column = t / 2 * 16 + 4 * (lane % 4) + t % 2;
+          to[column] = pair[0], to[column + 2] = pair[1];
+        } else {
+          reinterpret_cast<float2 &>(to[8 * t + 2 * (lane % 4)]) = {pair[0], pair[1]};
+        }
       }
     }
     __syncthreads();
@@ -115,11 +133,21 @@ private:
 
   DEVICE void fetch(int step, int stage, KeyPlace place) const {
     if (step < steps) {
-      const Address row = key_row(p, cache, work.kv_head, place);
+      const int skipped = first_value_column<Shape>(work) >> FP8;
+      const Address row =
+          key_row(p, cache, work.kv_head, place) + (lane_id() < WARP_KEYS ? 0 : 2 * skipped);
       const uint32_t to = ring + stage * STAGE_BYTES;
-      copy_rows_async<WARP_KEYS>(KeyTile{to}, 0, row, 0, p.key_dim);
-      copy_rows_async<WARP_KEYS>(ValueTile{to + KeyTile::BYTES}, 0, row, WARP_KEYS, p.value_dim);
+      copy_rows_async<WARP_KEYS>(KeyTile{to}, 0, row, 0, p.key_dim >> FP8);
+      copy_rows_async<WARP_KEYS>(ValueTile{to + KeyTile::BYTES}, 0, row, WARP_KEYS,
+                                 (p.value_dim >> FP8) - skipped);
     }
     commit_copies();
   }
 };
+
+// With half the bytes to a key, adjusting the scores would show. So there is NAME_..._plain_fp8
+// too.
+#define DECODE_KERNELS(NAME, PARAMS, RESIDENT, INDEX, ...)                                         \
+  ATTENTION_KERNELS(NAME, PARAMS, RESIDENT, INDEX, __VA_ARGS__)                                    \
+  ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, f16, INDEX, plain_fp8, false, true, __VA_ARGS__)        \
+  ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, bf16, INDEX, plain_fp8, false, true, __VA_ARGS__)

@@ -8,6 +8,13 @@
 #include "attention/pages.cuh"
 #include "attention/results.cuh"
 
+template <class Cached> DEVICE float load_cached(Address at) {
+  if constexpr (std::is_same_v<Cached, e4m3>)
+    return unpack_pair<f16>(widen_codes(global<uint8_t>(at), 0)).x;
+  else
+    return to_f32(global<Cached>(at));
+}
+
 template <class Cached, class Shape> DEVICE void general(const AttentionParams &p) {
   constexpr int COLUMNS = Shape::KEY_DIM, WARPS = Shape::THREADS / WARP;
   constexpr int WARP_ROWS = Shape::ROWS / WARPS, WARP_KEYS = Shape::KEYS / WARPS;
@@ -45,7 +52,7 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
         const int column = first_column + lane + j * WARP;
         loaded[k][j] = 0.f;
         if (row && column < dim)
-          loaded[k][j] = to_f32(global<Cached>(row + column * cache.dim_stride));
+          loaded[k][j] = load_cached<Cached>(row + column * cache.dim_stride);
       }
     }
     __syncthreads();
@@ -85,6 +92,9 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
           key < work.sequence.end_key(p, query.token)) {
         score = place.in_range(p) ? products[r] * p.scale : NAN;
         if (p.soft_cap) score = p.soft_cap * tanhf(score / p.soft_cap);
+        if (p.alibi_slopes.data)
+          score -=
+              of_head(p.alibi_slopes, query.head) * abs(key - work.sequence.position(query.token));
         if (p.mask.data)
           score += load_as_f32(query.in(p.mask, work) + key * p.mask.dim_stride, p.mask_dtype);
       }
@@ -126,6 +136,7 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
     general<T, __VA_ARGS__>(params);                                                               \
   }
 #define GENERAL(INDEX, ...)                                                                        \
+  GENERAL_KERNEL(e4m3, __VA_ARGS__)                                                                \
   GENERAL_KERNEL(f32, __VA_ARGS__)                                                                 \
   GENERAL_KERNEL(f16, __VA_ARGS__) GENERAL_KERNEL(bf16, __VA_ARGS__)
 GENERAL_TILINGS(GENERAL)

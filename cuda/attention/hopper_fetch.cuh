@@ -7,22 +7,22 @@
 struct HeadSource {
   const Heads &cache;
   const TensorMap &map;
-  int kv_head, dim;
+  int kv_head, first_column, dim;
 };
 
 // Does a warp's quarter of the ring's fill n, once the buffer is free. Lane l has the place of key
 // l % (KEYS / 4) of that quarter.
 //
 // The copy engine takes boxes of neighbouring keys for an instruction each. Rows that need a
-// stand-in, or boxes that would cross pages, are left to the threads.
-template <class Ring, int KEYS, int COLUMNS>
+// stand-in, boxes that would cross pages, and FP8 codes are left to the threads.
+template <class T, bool FP8, class Ring, int KEYS, int COLUMNS>
 DEVICE void fetch_keys(const HopperParams &params, const HeadSource &source, KeyPlace place,
                        Ring &ring, uint32_t n, Tile<KEYS, COLUMNS> tile) {
   constexpr int WARP_KEYS = KEYS / 4;
   const AttentionParams &p = params.attention;
   const int first_row = warp_id() * WARP_KEYS, box_rows = params.box_rows;
-  const bool in_box = box_rows && !place.absent() && place.in_range(p) &&
-                      ((place.offset ^ lane_id()) & (box_rows - 1)) == 0;
+  const bool aligned = !p.block_tables.data || ((place.offset ^ lane_id()) & (box_rows - 1)) == 0;
+  const bool in_box = !FP8 && box_rows && !place.absent() && place.in_range(p) && aligned;
   if (__all_sync(ALL_LANES, in_box)) {
     ring.await_empty(n);
 #pragma unroll 1
@@ -35,14 +35,15 @@ DEVICE void fetch_keys(const HopperParams &params, const HeadSource &source, Key
       UNROLL for (int panel = 0; panel < tile.PANELS; ++panel) {
         const uint32_t to =
             tile.base + panel * tile.PANEL_BYTES + (first_row + row) * PANEL_ROW_BYTES;
-        copy_box_async(to, source.map, {panel * PANEL_COLUMNS, source.kv_head, token, block},
+        copy_box_async(to, source.map,
+                       {source.first_column + panel * PANEL_COLUMNS, source.kv_head, token, block},
                        landed);
       }
     }
   } else {
     const Address row = key_row(p, source.cache, source.kv_head, place);
     ring.await_empty(n);
-    copy_rows_async<WARP_KEYS>(tile, first_row, row, 0, source.dim);
+    fetch_rows<T, FP8, WARP_KEYS>(tile, first_row, row, source.first_column, source.dim);
   }
-  ring.publish(n);
+  FP8 ? ring.publish_stores(n) : ring.publish(n);
 }

@@ -1,6 +1,6 @@
 // Latent attention, with wgmma (sm_90a).
 //
-// Contract: as latent.cu, without a mask.
+// Contract: as latent.cu, with no mask but one of keys alone.
 // Tiling: a block has 64 rows and two buffers of 64 keys. One warpgroup copies.
 // The output is too wide for one warpgroup's registers, so two share it: the left one also
 // does Q K^T and the softmax, and hands the probabilities to the right one through shared memory.
@@ -29,10 +29,10 @@ template <class Shape> struct Shared {
   DEVICE KeyTile key_tile(uint32_t n) { return {shared_address(key_bytes[n % Shape::STAGES])}; }
 };
 
-template <class Shape>
+template <class T, bool FP8, class Shape>
 DEVICE void produce(const HopperParams &params, const Work &work, Shared<Shape> &shared) {
   const AttentionParams &p = params.attention;
-  const HeadSource source{p.keys, params.key_map, work.kv_head, p.key_dim};
+  const HeadSource source{p.keys, params.key_map, work.kv_head, 0, p.key_dim};
   static_assert(Shape::ROWS == 64 && Shape::KEYS == 64);
   const int first_row = 16 * warp_id(), row = first_row + lane_id() % 16;
   KeyPlace place(p, work, work.first_key + row);
@@ -41,7 +41,7 @@ DEVICE void produce(const HopperParams &params, const Work &work, Shared<Shape> 
 #pragma unroll 1
   for (int n = 0; n < work.key_tiles(Shape::KEYS); ++n) {
     const KeyPlace next(p, work, work.first_key + (n + 1) * Shape::KEYS + row);
-    fetch_keys(params, source, place, shared.keys, n, shared.key_tile(n));
+    fetch_keys<T, FP8>(params, source, place, shared.keys, n, shared.key_tile(n));
     place = next;
   }
   commit_copies();
@@ -65,8 +65,10 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
     if constexpr (LEFT) {
       float scores[Shape::KEYS / 8][4];
       start_multiply_transposed<T, Shape::KEY_DIM>(scores, shared.query_tile(), shared.key_tile(n));
+      const int key = work.first_key + n * Shape::KEYS;
+      const auto adjustments = softmax.template adjustments<Shape::KEYS, false>(p, work, key);
       await_products<0>(scores);
-      moved = softmax.step(p, work, first_row, work.first_key + n * Shape::KEYS, scores);
+      moved = softmax.step(p, work, first_row, key, scores, adjustments);
       to_fragments<T>(probabilities, scores);
       shared.taken.wait(~n & 1);
       UNROLL for (int s = 0; s < STEPS; ++s) {
@@ -116,7 +118,7 @@ DEVICE void consume(const AttentionParams &p, const Work &work, Shared<Shape> &s
   }
 }
 
-template <class T, class Shape, bool ADJUSTED>
+template <class T, class Shape, bool ADJUSTED, bool FP8>
 DEVICE void hopper_latent(const HopperParams &params) {
   const AttentionParams &p = params.attention;
   static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
@@ -134,7 +136,7 @@ DEVICE void hopper_latent(const HopperParams &params) {
   const int warpgroup = warp_id() / 4;
   if (warpgroup == 0) {
     RegisterSplit<2>::become_producer();
-    produce(params, work, shared);
+    produce<T, FP8>(params, work, shared);
   } else {
     RegisterSplit<2>::become_consumer();
     if (warpgroup == 1)

@@ -1,10 +1,10 @@
 // Attention for many query rows, with wgmma (sm_90a).
 //
-// Contract: as prefill.cu, without a mask.
-// Tiling: blocks are persistent, and draw items from a counter. One warpgroup finds the work and
-// fetches Q, K and V, running ahead into the next item. Each of the others owns 64 rows. These take
-// turns to start their products, so that one's softmax runs under another's, and each also overlaps
-// its softmax with its own previous P V.
+// Contract: as prefill.cu, with no mask but one of keys alone.
+// Tiling: blocks are persistent, and take turns at items or draw them from a counter. One warpgroup
+// finds the work and fetches Q, K and V, running ahead into the next item. Each of the others owns
+// 64 rows. These take turns to start their products, so that one's softmax runs under another's,
+// and each also overlaps its softmax with its own previous P V.
 #include "attention/hopper_fetch.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/results.cuh"
@@ -17,25 +17,32 @@ template <class Shape> struct Shared {
   using KeyTile = Tile<Shape::KEYS, Shape::KEY_DIM>;
   using ValueTile = Tile<Shape::KEYS, Shape::VALUE_DIM>;
 
-  char query_bytes[QueryTile::BYTES];
+  static constexpr int QUERY_STAGES = Shape::KEY_DIM <= TWO_QUERY_TILES_DIM ? 2 : 1;
+
+  char query_bytes[QUERY_STAGES][QueryTile::BYTES];
   char key_bytes[Shape::STAGES][KeyTile::BYTES];
   char value_bytes[Shape::STAGES][ValueTile::BYTES];
-  Ring<1, WARP> queries;
+  Ring<QUERY_STAGES, WARP> queries;
   Ring<Shape::STAGES> keys, values;
   // The consumers still read one while the producer writes the next. They are done with item n once
   // they release the queries of item n + 1. No rows means no more work.
-  Work work[2];
-  Barrier work_ready;
+  Work works[2 * QUERY_STAGES];
+  Barrier works_ready[QUERY_STAGES];
   uint32_t drawn[2];
 
-  DEVICE QueryTile query_tile() { return {shared_address(query_bytes)}; }
+  DEVICE Work &work(uint32_t n) { return works[n % (2 * QUERY_STAGES)]; }
+  DEVICE Barrier &work_ready(uint32_t n) { return works_ready[n % QUERY_STAGES]; }
+  DEVICE QueryTile query_tile(uint32_t n) {
+    return {shared_address(query_bytes[n % QUERY_STAGES])};
+  }
   DEVICE KeyTile key_tile(uint32_t n) { return {shared_address(key_bytes[n % Shape::STAGES])}; }
   DEVICE ValueTile value_tile(uint32_t n) {
     return {shared_address(value_bytes[n % Shape::STAGES])};
   }
 };
 
-template <class Shape> DEVICE void produce(const HopperParams &params, Shared<Shape> &shared) {
+template <class T, bool FP8, class Shape>
+DEVICE void produce(const HopperParams &params, Shared<Shape> &shared) {
   const AttentionParams &p = params.attention;
   constexpr int WARP_KEYS = Shape::KEYS / 4;
   const int warp = warp_id();
@@ -43,8 +50,8 @@ template <class Shape> DEVICE void produce(const HopperParams &params, Shared<Sh
   const auto announce = [&](const Work &work) {
     shared.queries.await_empty(works);
     if (threadIdx.x == 0) {
-      shared.work[works % 2] = work;
-      shared.work_ready.arrive();
+      shared.work(works) = work;
+      shared.work_ready(works).arrive();
     }
   };
 
@@ -54,12 +61,13 @@ template <class Shape> DEVICE void produce(const HopperParams &params, Shared<Sh
       return KeyPlace(p, work, key + warp * WARP_KEYS + lane_id() % WARP_KEYS);
     };
     const auto fetch_k = [&](uint32_t n, KeyPlace place) {
-      const HeadSource source{p.keys, params.key_map, work.kv_head, p.key_dim};
-      fetch_keys(params, source, place, shared.keys, n, shared.key_tile(n));
+      const HeadSource source{p.keys, params.key_map, work.kv_head, 0, p.key_dim};
+      fetch_keys<T, FP8>(params, source, place, shared.keys, n, shared.key_tile(n));
     };
     const auto fetch_v = [&](uint32_t n, KeyPlace place) {
-      const HeadSource source{p.values, params.value_map, work.kv_head, p.value_dim};
-      fetch_keys(params, source, place, shared.values, n, shared.value_tile(n));
+      const HeadSource source{p.values, params.value_map, work.kv_head,
+                              first_value_column<Shape>(work), p.value_dim};
+      fetch_keys<T, FP8>(params, source, place, shared.values, n, shared.value_tile(n));
     };
 
     if (work.rows > 0) {
@@ -70,7 +78,7 @@ template <class Shape> DEVICE void produce(const HopperParams &params, Shared<Sh
 #pragma unroll 1
       for (int row = 16 * warp; row < Shape::ROWS; row += 64) {
         const Address from = query_row(p, work, row + lane_id() % 16);
-        copy_rows_async<16>(shared.query_tile(), row, from, 0, p.key_dim);
+        copy_rows_async<16>(shared.query_tile(works), row, from, 0, p.key_dim);
       }
       shared.queries.publish(works++);
 
@@ -83,7 +91,10 @@ template <class Shape> DEVICE void produce(const HopperParams &params, Shared<Sh
         place = next, next = after_next;
       }
     }
-    if (!p.next_item) break;
+    if (!p.next_item) {
+      item += gridDim.x;
+      continue;
+    }
     if (threadIdx.x == 0)
       shared.drawn[draws % 2] = gridDim.x + atomicAdd(&global<uint32_t>(p.next_item), 1);
     named_sync(PRODUCERS, WARPGROUP);
@@ -101,8 +112,6 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
   // and frees the buffer for the next item's Q.
   constexpr bool HOLDS_QUERIES = CONSUMERS == 2 && Shape::KEY_DIM <= 128 && !ADJUSTED;
   const int warp = warp_id() - 4, consumer = warp / 4, first_row = 16 * warp;
-  auto queries = shared.query_tile();
-  queries.base += consumer * 64 * PANEL_ROW_BYTES;
   const auto await_turn = [&] { named_sync(FIRST_TURN + consumer, 2 * WARPGROUP); };
   const auto pass_turn = [&] {
     named_arrive(FIRST_TURN + (consumer + 1 == CONSUMERS ? 0 : consumer + 1), 2 * WARPGROUP);
@@ -111,12 +120,26 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
 
   uint32_t tile = 0;
   for (uint32_t works = 0;; ++works) {
-    shared.work_ready.wait(works % 2);
-    const Work &work = shared.work[works % 2];
+    shared.work_ready(works).wait(works / shared.QUERY_STAGES % 2);
+    const Work &work = shared.work(works);
     if (work.rows <= 0) break;
     const int first_key = work.first_key, end_key = work.end_key;
+    // With no rows of its own, a warpgroup only keeps the buffers and the turns going round.
+    if (64 * consumer >= work.rows) {
+      shared.queries.await_full(works);
+      shared.queries.release(works);
+#pragma unroll 1
+      for (int key = first_key; key < end_key; key += Shape::KEYS, ++tile) {
+        shared.keys.await_full(tile), shared.keys.release(tile);
+        await_turn(), pass_turn();
+        shared.values.await_full(tile), shared.values.release(tile);
+      }
+      continue;
+    }
     OnlineSoftmax<ADJUSTED> softmax;
     float out[Shape::VALUE_DIM / 8][4] = {};
+    auto queries = shared.query_tile(works);
+    queries.base += consumer * 64 * PANEL_ROW_BYTES;
     shared.queries.await_full(works);
     Fragment held[Shape::KEY_DIM / 16];
     if constexpr (HOLDS_QUERIES) {
@@ -135,6 +158,10 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
     if (first_key < end_key) {
       float scores[Shape::KEYS / 8][4];
       Fragment probabilities[Shape::KEYS / 16];
+      const auto adjustments_at = [&](int key) {
+        return softmax.template adjustments<Shape::KEYS, false>(p, work, key);
+      };
+      auto adjustments = adjustments_at(first_key);
       shared.keys.await_full(tile);
       await_turn();
       start_scores(scores, tile);
@@ -142,12 +169,13 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
       await_products<0>(scores);
       shared.keys.release(tile);
       if (!HOLDS_QUERIES && first_key + Shape::KEYS >= end_key) shared.queries.release(works);
-      softmax.step(p, work, first_row, first_key, scores);
+      softmax.step(p, work, first_row, first_key, scores, adjustments);
       to_fragments<T>(probabilities, scores);
       if (first_key + Shape::KEYS < end_key) shared.keys.await_full(tile + 1);
 
 #pragma unroll 1
       for (int key = first_key + Shape::KEYS; key < end_key; key += Shape::KEYS, ++tile) {
+        adjustments = adjustments_at(key);
         await_turn();
         start_scores(scores, tile + 1);
         shared.values.await_full(tile);
@@ -156,7 +184,7 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
         await_products<1>(scores);
         shared.keys.release(tile + 1);
         if (!HOLDS_QUERIES && key + Shape::KEYS >= end_key) shared.queries.release(works);
-        const bool moved = softmax.step(p, work, first_row, key, scores);
+        const bool moved = softmax.step(p, work, first_row, key, scores, adjustments);
         pin(scores);
         // The branch also stops ptxas from hoisting the next wait above the softmax.
         if (key + Shape::KEYS < end_key) shared.keys.await_full(tile + 2);
@@ -174,13 +202,13 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
 
     ExpSum totals[2];
     softmax.totals(p, totals);
-    store_accumulator<T, false>(p, work, first_row, 0, out, totals);
+    store_accumulator<T, false>(p, work, first_row, first_value_column<Shape>(work), out, totals);
   }
   // Takes up the turn that was passed last, so that no barrier is left half reached.
   if (consumer == 0) await_turn();
 }
 
-template <class T, class Shape, bool ADJUSTED>
+template <class T, class Shape, bool ADJUSTED, bool FP8>
 DEVICE void hopper_prefill(const HopperParams &params) {
   constexpr int CONSUMERS = Shape::ROWS / 64;
   static_assert(sizeof(Shared<Shape>) <= Shape::SHARED_BYTES);
@@ -190,14 +218,14 @@ DEVICE void hopper_prefill(const HopperParams &params) {
     shared.queries.init(4 * CONSUMERS);
     shared.keys.init(4 * CONSUMERS);
     shared.values.init(4 * CONSUMERS);
-    shared.work_ready.init(1);
+    UNROLL for (Barrier &ready : shared.works_ready) ready.init(1);
   }
   __syncthreads();
   await_previous_kernel();
 
   if (warp_id() < 4) {
     RegisterSplit<CONSUMERS>::become_producer();
-    produce(params, shared);
+    produce<T, FP8>(params, shared);
   } else {
     RegisterSplit<CONSUMERS>::become_consumer();
     consume<T, Shape, ADJUSTED>(params.attention, shared);

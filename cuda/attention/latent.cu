@@ -27,6 +27,11 @@ template <class Shape> struct WarpShared {
   float4 scores[2][SCORE_TILES][WARP];
 
   DEVICE Strip strip(int stage) const { return {shared_address(ring[stage])}; }
+
+  // FP8 codes take the place of all strips but the last, into which each stage is widened in turn.
+  using Codes = Tile<TEAM_KEYS, COLUMNS / 2>;
+  static constexpr int CODE_STAGES = (Shape::STAGES - 1) * Strip::BYTES / Codes::BYTES;
+  DEVICE Codes codes(int stage) const { return {shared_address(ring) + stage * Codes::BYTES}; }
 };
 
 DEVICE float4 as_vector(const float (&c)[4]) { return {c[0], c[1], c[2], c[3]}; }
@@ -65,9 +70,11 @@ DEVICE void absorb(float (&out)[TILES][4], ExpSum (&totals)[2], const Shared &ot
   }
 }
 
-template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const AttentionParams &p) {
+template <class T, class Shape, bool ADJUSTED, bool FP8>
+DEVICE void latent(const AttentionParams &p) {
   using Shared = WarpShared<Shape>;
-  constexpr int STAGES = Shape::STAGES, COLUMNS = Shared::COLUMNS, TEAMS = Shape::KEYS / TEAM_KEYS;
+  constexpr int STAGES = FP8 ? Shared::CODE_STAGES : Shape::STAGES, COLUMNS = Shared::COLUMNS,
+                TEAMS = Shape::KEYS / TEAM_KEYS;
   static_assert(Shape::THREADS / WARP * sizeof(Shared) == Shape::SHARED_BYTES);
   extern __shared__ __align__(128) char bytes[];
 
@@ -80,28 +87,33 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const Attentio
   const int first_key = work.first_key + team * TEAM_KEYS, first_column = member * COLUMNS;
   const int steps = ceil_div(work.end_key - first_key, Shape::KEYS);
 
-  const auto copy = [&](int stage, Address row) {
-    copy_rows_async<TEAM_KEYS>(mine.strip(stage), 0, row + first_column * sizeof(T), 0,
-                               p.key_dim - first_column);
-  };
+  const auto last_strip = mine.strip(Shape::STAGES - 1);
   const auto look_up = [&](int step) {
     return KeyPlace(p, work, first_key + step * Shape::KEYS + lane_id() % TEAM_KEYS);
   };
   const auto fetch = [&](int step, int stage, KeyPlace place) {
-    if (step < steps) copy(stage, key_row(p, p.keys, work.kv_head, place));
+    if (step < steps) {
+      const Address row = key_row(p, p.keys, work.kv_head, place);
+      if constexpr (FP8)
+        copy_rows_async<TEAM_KEYS>(mine.codes(stage), 0, row + first_column, 0,
+                                   (p.key_dim - first_column) / 2);
+      else
+        fetch_rows<T, false, TEAM_KEYS>(mine.strip(stage), 0, row, first_column, p.key_dim);
+    }
     commit_copies();
   };
 
   KeyPlace places[STAGES + 1];
   UNROLL for (int step = 0; step <= STAGES; ++step) places[step] = look_up(step);
   // Q passes through the last stage on its way to registers.
-  copy(STAGES - 1, query_row(p, work, lane_id()));
+  fetch_rows<T, false, TEAM_KEYS>(last_strip, 0, query_row(p, work, lane_id()), first_column,
+                                  p.key_dim);
   commit_copies();
   UNROLL for (int step = 0; step < STAGES - 1; ++step) fetch(step, step, places[step]);
   await_copies<STAGES - 1>();
   __syncwarp();
   Fragment queries[COLUMNS / 16];
-  load_fragments(queries, mine.strip(STAGES - 1));
+  load_fragments(queries, last_strip);
   __syncwarp();
   fetch(STAGES - 1, STAGES - 1, places[STAGES - 1]);
   KeyPlace next_place = places[STAGES];
@@ -111,14 +123,16 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void latent(const Attentio
   for (int step = 0, stage = 0; step < steps; ++step, stage = stage + 1 == STAGES ? 0 : stage + 1) {
     await_copies<STAGES - 1>();
     __syncwarp();
+    if constexpr (FP8) widen_tile<T>(last_strip, mine.codes(stage)), __syncwarp();
+    const auto keys = FP8 ? last_strip : mine.strip(stage);
     float scores[SCORE_TILES][4] = {};
-    multiply_transposed<T>(scores, queries, mine.strip(stage));
+    multiply_transposed<T>(scores, queries, keys);
     sum_over_team(scores, of_team, member, step % 2, 1 + team);
     if (softmax.step(p, work, 0, first_key + step * Shape::KEYS, scores))
       rescale(out[0], softmax.factor);
     Fragment probabilities[1][1];
     to_fragments<T>(probabilities[0], scores);
-    multiply<T>(out, probabilities, mine.strip(stage));
+    multiply<T>(out, probabilities, keys);
     __syncwarp();
     // A load returns only after the copies before it, so the look-up goes first.
     const KeyPlace place = next_place;

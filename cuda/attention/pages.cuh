@@ -1,6 +1,7 @@
 // Where a Work's queries and keys lie in memory.
 #pragma once
 #include "attention/schedule.cuh"
+#include "common/fp8.cuh"
 
 // A key's place in the cache. Looking one up starts a load and doesn't wait for it, so kernels do
 // that a step ahead of the copy.
@@ -13,7 +14,7 @@ struct KeyPlace {
   DEVICE KeyPlace(const AttentionParams &p, const Work &work, int key)
       : KeyPlace(p, work.seq, key, work.end_key) {}
   DEVICE KeyPlace(const AttentionParams &p, int seq, int key, int end_key)
-      : block{uint32_t(seq), 0}, offset(key < end_key ? key : -1) {
+      : block{p.packed ? 0 : uint32_t(seq), 0}, offset(key < end_key ? key : -1) {
     if (p.block_tables.data && offset >= 0) {
       const int page = divide(key, p.block_size);
       offset -= page * int(p.block_size.value);
@@ -26,7 +27,7 @@ struct KeyPlace {
 
 // Stand-in rows for the tensor-core kernels, which then need no other special case. Unused slots
 // may hold NaN, which even a weight of zero would spread, so absent rows read zeros. Rows in a
-// block that doesn't exist read all ones, which is NaN in f16 and bf16 alike.
+// block that doesn't exist read all ones, which is NaN in f16, bf16 and E4M3 alike.
 struct alignas(128) FilledRow {
   uint16_t bits[MAX_TUNED_HEAD];
 
@@ -45,4 +46,18 @@ DEVICE Address key_row(const AttentionParams &p, const Heads &cache, int kv_head
 
 DEVICE Address query_row(const AttentionParams &p, const Work &work, int row) {
   return row < work.rows ? QueryRow(p, work, row).in(p.query, work) : address_of(ZERO_ROW);
+}
+
+// Starts to bring a warp's COUNT rows of a cache into a tile of T, from `first_column` of `dim` on.
+template <class T, bool FP8, int COUNT, class ATile>
+DEVICE void fetch_rows(ATile tile, int first_row, Address rows, int first_column, int dim) {
+  if constexpr (FP8)
+    widen_rows<T, COUNT>(tile, first_row, rows + first_column, dim - first_column);
+  else
+    copy_rows_async<COUNT>(tile, first_row, rows + first_column * sizeof(T), 0, dim - first_column);
+}
+
+// The first column of V that a block makes.
+template <class Shape> DEVICE int first_value_column(const Work &work) {
+  return Shape::KEY_DIM > 256 ? work.value_slice * Shape::VALUE_DIM : 0;
 }

@@ -1,15 +1,16 @@
 // Attention for many query rows, with mma.sync (sm_80).
 //
 // Contract: AttentionParams on the long schedule, in f16 or bf16, with 16-byte aligned rows and a
-// positive scale.
-// Tiling: four warps share tiles of 64 keys, and each owns a quarter of the block's rows. K and V
+// positive scale. The cache has that dtype, or is FP8 and is widened on its way in.
+// Tiling: four warps share tiles of keys, and each owns a quarter of the block's rows. K and V
 // have one buffer each and load in turn: V during Q K^T, and the next K during the softmax and P V.
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
 #include "attention/results.cuh"
 #include "common/mma.cuh"
 
-template <class T, class Shape, bool ADJUSTED> DEVICE void prefill(const AttentionParams &p) {
+template <class T, class Shape, bool ADJUSTED, bool FP8>
+DEVICE void prefill(const AttentionParams &p) {
   using QueryTile = Tile<Shape::ROWS, Shape::KEY_DIM>;
   using KeyTile = Tile<Shape::KEYS, Shape::KEY_DIM>;
   using ValueTile = Tile<Shape::KEYS, Shape::VALUE_DIM>;
@@ -30,9 +31,9 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void prefill(const Attenti
   const auto look_up = [&](int first_key) {
     return KeyPlace(p, work, first_key + warp * WARP_KEYS + lane_id() % WARP_KEYS);
   };
-  const auto fetch = [&](auto tile, const Heads &cache, KeyPlace place, int dim) {
+  const auto fetch = [&](auto tile, const Heads &cache, KeyPlace place, int first_column, int dim) {
     const Address row = key_row(p, cache, work.kv_head, place);
-    copy_rows_async<WARP_KEYS>(tile, warp * WARP_KEYS, row, 0, dim);
+    fetch_rows<T, FP8, WARP_KEYS>(tile, warp * WARP_KEYS, row, first_column, dim);
     commit_copies();
   };
   const auto await_tile = [] {
@@ -42,19 +43,19 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void prefill(const Attenti
 
   KeyPlace place = look_up(work.first_key);
   copy_rows_async<WARP_ROWS>(queries, 0, query_row(p, work, first_row + lane_id()), 0, p.key_dim);
-  fetch(keys, p.keys, place, p.key_dim);
+  fetch(keys, p.keys, place, 0, p.key_dim);
 
   OnlineSoftmax<ADJUSTED> softmax[SLABS];
   float out[SLABS][Shape::VALUE_DIM / 8][4] = {};
   for (int key = work.first_key; key < work.end_key; key += Shape::KEYS) {
     await_tile();
-    fetch(values, p.values, place, p.value_dim);
+    fetch(values, p.values, place, first_value_column<Shape>(work), p.value_dim);
     place = look_up(key + Shape::KEYS);
     float scores[SLABS][Shape::KEYS / 8][4] = {};
     multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
 
     await_tile();
-    if (key + Shape::KEYS < work.end_key) fetch(keys, p.keys, place, p.key_dim);
+    if (key + Shape::KEYS < work.end_key) fetch(keys, p.keys, place, 0, p.key_dim);
     Fragment probabilities[SLABS][Shape::KEYS / 16];
     UNROLL for (int s = 0; s < SLABS; ++s) {
       if (softmax[s].step(p, work, first_row + 16 * s, key, scores[s]))
@@ -69,7 +70,8 @@ template <class T, class Shape, bool ADJUSTED> DEVICE void prefill(const Attenti
   UNROLL for (int s = 0; s < SLABS; ++s) {
     ExpSum totals[2];
     softmax[s].totals(p, totals);
-    store_accumulator<T, false>(p, work, first_row + 16 * s, 0, out[s], totals);
+    store_accumulator<T, false>(p, work, first_row + 16 * s, first_value_column<Shape>(work),
+                                out[s], totals);
   }
 }
 

@@ -33,7 +33,7 @@ template <class Shape> struct NewToken {
 };
 
 // Waits for the kernel ahead, and fills the tile. The block that has the new key also stores it.
-template <class T, class Shape>
+template <class T, class Shape, bool FP8>
 DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work,
                           const NewToken<Shape> &token, HeadTile<Shape> tile) {
   using Values = Pack<T, CHUNK>;
@@ -79,16 +79,24 @@ DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work,
       if (!unit.present[side] || past_queries >= 2) continue;
       const Values pack = Values::of([&](int j) { return y[side * CHUNK + j]; });
       const int tile_row = which ? KEY_ROW + past_queries : row;
-      store_chunk(tile.at(tile_row, 0, 0, unit.packs[side]), reinterpret_cast<const uint4 &>(pack));
-      if (stores) pack.store(slot + unit.packs[side] * Values::BYTES);
+      const int chunk = unit.packs[side];
+      if (FP8 && which) {
+        const uint64_t codes = to_codes<CHUNK>([&](int j) { return pack[j] * part.inverse_scale; });
+        const uint32_t to = tile.at(tile_row, 0, 0, chunk / 2) + chunk % 2 * CHUNK;
+        *static_cast<uint64_t *>(__cvta_shared_to_generic(to)) = codes;
+        if (stores) global<uint64_t>(slot, chunk) = codes;
+      } else {
+        store_chunk(tile.at(tile_row, 0, 0, chunk), reinterpret_cast<const uint4 &>(pack));
+        if (stores) pack.store(slot + chunk * Values::BYTES);
+      }
     }
     first += Shape::THREADS / LANES;
   } while (first < work.rows + 2);
 }
 
-template <class T, class Shape, bool ADJUSTED>
+template <class T, class Shape, bool ADJUSTED, bool FP8>
 DEVICE void qkv_decode(const QkvDecodeParams &params) {
-  static_assert(HeadTile<Shape>::BYTES + WarpKeys<Shape>::BLOCK_BYTES == Shape::SHARED_BYTES);
+  static_assert(HeadTile<Shape>::BYTES + WarpKeys<Shape, FP8>::BLOCK_BYTES == Shape::SHARED_BYTES);
   extern __shared__ __align__(128) char shared[];
   const AttentionParams &p = params.attention;
 
@@ -97,7 +105,7 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
   // An idle block holds its place until the next kernel's have theirs: see `Grid::paired`.
   if (work.rows <= 0) return await_previous_kernel();
   const int new_key = work.sequence.context_len - 1;
-  WarpKeys<Shape> keys(p, work, shared + HeadTile<Shape>::BYTES, min(work.end_key, new_key));
+  WarpKeys<Shape, FP8> keys(p, work, shared + HeadTile<Shape>::BYTES, min(work.end_key, new_key));
   const NewToken<Shape> token(params, work, new_key);
 
   // Rows past the group and columns past the head stay zero.
@@ -107,13 +115,13 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
   }
   keys.fill_ring();
   __syncthreads();
-  prepare_heads<T, Shape>(params, work, token, heads);
+  prepare_heads<T, Shape, FP8>(params, work, token, heads);
   __syncthreads();
 
   keys.template attend<T, ADJUSTED>(heads, [&](int first_key, auto key_tile, auto value_tile) {
     const int row = new_key - first_key, chunk = lane_id();
     if (row >= WARP_KEYS) return;
-    if (chunk < Shape::KEY_DIM / CHUNK) {
+    if (chunk < Shape::KEY_DIM / CHUNK >> FP8) {
       store_chunk(key_tile.at(row, 0, 0, chunk), load_chunk(heads.at(KEY_ROW, 0, 0, chunk)));
       store_chunk(value_tile.at(row, 0, 0, chunk), load_chunk(heads.at(VALUE_ROW, 0, 0, chunk)));
     }
@@ -122,5 +130,5 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
   if (work.slot != UNSPLIT) merge_if_last<T, Shape::THREADS>(p, work);
 }
 
-#define QKV_DECODE(...) ATTENTION_KERNELS(qkv_decode, QkvDecodeParams, 2, __VA_ARGS__)
+#define QKV_DECODE(...) DECODE_KERNELS(qkv_decode, QkvDecodeParams, 2, __VA_ARGS__)
 QKV_DECODE_TILINGS(QKV_DECODE)

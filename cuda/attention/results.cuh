@@ -19,14 +19,19 @@ struct ResultRow {
   DEVICE ResultRow(const AttentionParams &p, const Work &work, int row, ExpSum softmax, bool first)
       : partial(work.slot != UNSPLIT) {
     const QueryRow query(p, work, row);
+    scale = p.value_scale;
+    // A sink is one more key, with a value of zero. A split context's first part has it.
+    if (p.sinks.data && (!partial || work.slot == work.first_slot)) {
+      const ExpSum with_sink = softmax.merged({of_head(p.sinks, query.head), 1.f});
+      scale *= softmax.factor_to(with_sink.max), softmax = with_sink;
+    }
     if (partial) {
       const uint64_t index = partial_row(p, work.slot, query.token, query.head);
       if (first) global<ExpSum>(p.partial_softmax, index) = softmax;
       address = p.partial_values + index * p.value_dim * sizeof(float);
-      scale = 1.f;
     } else {
       address = query.in(p.out, work);
-      scale = work.sequence.valid ? reciprocal_or_zero(softmax.sum) : NAN;
+      scale = work.sequence.valid ? scale * reciprocal_or_zero(softmax.sum) : NAN;
     }
   }
 

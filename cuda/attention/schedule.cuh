@@ -14,12 +14,16 @@ struct Sequence {
   // False if a length or a start is out of range. Such a sequence has no keys and yields NaN.
   bool valid;
 
+  // Query `token`'s own key.
+  DEVICE int position(int token) const { return context_len - query_len + token; }
+
   // The keys that query `token` may see are [first_key, end_key).
   DEVICE int end_key(const AttentionParams &p, int token) const {
-    return p.causal ? max(context_len - query_len + token + 1, 0) : context_len;
+    if (p.causal) return max(position(token) + 1, 0);
+    return p.window ? min(max(position(token) + 1, 0) + p.window - 1, context_len) : context_len;
   }
   DEVICE int first_key(const AttentionParams &p, int token) const {
-    return p.window ? max(end_key(p, token) - p.window, 0) : 0;
+    return max(p.window ? position(token) + 1 - p.window : 0, p.packed ? first_token : 0);
   }
   DEVICE bool is_short(const AttentionParams &p) const { return query_len <= p.short_len; }
 };
@@ -43,6 +47,7 @@ DEVICE Sequence load_sequence(const AttentionParams &p, int seq) {
     sequence.first_token = query_start(p, seq, sequence.valid);
     sequence.query_len = max(query_start(p, seq + 1, sequence.valid) - sequence.first_token, 0);
   }
+  if (p.packed) sequence.context_len = sequence.first_token + sequence.query_len;
   if (!sequence.valid) sequence.context_len = 0;
   return sequence;
 }
@@ -87,6 +92,10 @@ struct QueryRow {
     return head_address(tensor, work.seq, work.sequence.first_token + token, head);
   }
 };
+
+DEVICE float of_head(const PerHead &numbers, int head) {
+  return load_as_f32(numbers.data + head * numbers.stride, numbers.dtype);
+}
 
 // How the short schedule cuts up contexts. Parts take consecutive slots, in sequence order.
 struct Splits {

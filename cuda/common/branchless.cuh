@@ -27,3 +27,10 @@ DEVICE void add_if(bool wanted, uint32_t at, float term) {
                "r"(at), "f"(term)
                : "memory");
 }
+
+// The same pointer into shared memory, kept in a register. On Hopper the compiler would make it
+// again at each use, from a special register that is slow to read. The whole warp must call this.
+template <class T> DEVICE T *held(T *shared) {
+  const uint32_t address = __shfl_sync(~0u, uint32_t(__cvta_generic_to_shared(shared)), 0);
+  return static_cast<T *>(__cvta_shared_to_generic(address));
+}

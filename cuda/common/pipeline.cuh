@@ -35,6 +35,12 @@ template <int STAGES, int ARRIVING_LANES = 1> struct Ring {
   DEVICE void await_empty(uint32_t n) { empty[n % STAGES].wait(~(n / STAGES) & 1); }
   DEVICE Barrier &filled(uint32_t n) { return full[n % STAGES]; }
   DEVICE void publish(uint32_t n) { filled(n).arrive_after_copies(); }
+  // The same where this thread has written some of the buffer itself.
+  DEVICE void publish_stores(uint32_t n) {
+    commit_copies();
+    await_copies<0>();
+    filled(n).arrive();
+  }
 
   DEVICE void await_full(uint32_t n) {
     filled(n).wait(n / STAGES & 1);

@@ -30,6 +30,29 @@ struct Sum {
   DEVICE Sum over_lanes(int lanes) const { return {lanes_sum(sum, lanes)}; }
 };
 
+// A mean, and the sum of squares around it. Unlike a plain sum of squares, it doesn't cancel.
+struct alignas(16) Moments {
+  float count, mean, squares;
+
+  static DEVICE Moments empty() { return {}; }
+
+  DEVICE float squares_around(float center) const {
+    return squares + count * (mean - center) * (mean - center);
+  }
+  template <class Total> DEVICE Moments joined(Total total) const {
+    const float all = total([](Moments part) { return part.count; });
+    const float center =
+        __fdividef(total([](Moments part) { return part.count * part.mean; }), fmaxf(all, 1.f));
+    return {all, center, total([&](Moments part) { return part.squares_around(center); })};
+  }
+  DEVICE Moments merged(Moments other) const {
+    return joined([&](auto term) { return term(*this) + term(other); });
+  }
+  DEVICE Moments over_lanes(int lanes) const {
+    return joined([&](auto term) { return lanes_sum(term(*this), lanes); });
+  }
+};
+
 // A softmax's denominator so far: the sum of exp(x - max). Starting `max` at the lowest finite
 // number, not at -inf, keeps inf - inf out of every formula.
 struct alignas(8) ExpSum {
@@ -91,7 +114,7 @@ template <int PACKS> struct RowShare {
       if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
       __syncthreads();
       const int first_warp = (threadIdx.x & -threads) / WARP;
-      mine = merge_all<Statistic>(threads / WARP, [&](int i) { return of_warp[first_warp + i]; });
+      mine = of_warp[first_warp + (lane_id() & threads / WARP - 1)].over_lanes(threads / WARP);
     }
     if (tiling.phase == PHASE_MEASURE) {
       if (threadIdx.x == 0) recorded(slice) = mine;

@@ -59,12 +59,14 @@ template <int COUNT, int ROWS, int COLUMNS>
 DEVICE void copy_rows_async(Tile<ROWS, COLUMNS> tile, int first_row, Address rows, int first_lane,
                             int dim) {
   const int lane_row = lane_id() / 8, lane_chunk = lane_id() % 8;
-  tile.base += first_row * PANEL_ROW_BYTES;
+  // The swizzle repeats every eight rows.
+  const int phase = COUNT < 8 ? first_row % 8 : 0;
+  tile.base += (first_row - phase) * PANEL_ROW_BYTES;
   UNROLL for (int row = 0; row < COUNT; row += 4) {
     const Address from =
         __shfl_sync(ALL_LANES, rows, first_lane + row + lane_row) + lane_chunk * 16;
     UNROLL for (int panel = 0; panel < tile.PANELS; ++panel) {
-      const uint32_t to = tile.at(lane_row + row % 8, lane_chunk, row / 8 * 8, panel * 8);
+      const uint32_t to = tile.at(lane_row + phase + row % 8, lane_chunk, row / 8 * 8, panel * 8);
       const bool read = lane_chunk * CHUNK < dim - panel * PANEL_COLUMNS;
       copy_chunk_async(to, from + panel * PANEL_ROW_BYTES, read);
     }

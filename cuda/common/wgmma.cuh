@@ -47,10 +47,22 @@ template <class ATile> DEVICE int depth_offset(int step) {
   if constexpr (std::is_same_v<T, f16>) { WGMMA_OF("f16", __VA_ARGS__) } \
   else { WGMMA_OF("bf16", __VA_ARGS__) }
 
+#define WGMMA_NARROW(TYPE, TAIL, ...) \
+  asm volatile(WGMMA_OP(32, TYPE) "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, " TAIL \
+               : WGMMA_TILE(c, 0), WGMMA_TILE(c, 1), WGMMA_TILE(c, 2), WGMMA_TILE(c, 3) \
+               : __VA_ARGS__ : "memory");
+#define WGMMA_32(...) \
+  if constexpr (std::is_same_v<T, f16>) { WGMMA_NARROW("f16", __VA_ARGS__) } \
+  else { WGMMA_NARROW("bf16", __VA_ARGS__) }
+
 // c = a b^T, plus c if ADD.
 template <class T, bool ADD, int TILES>
 DEVICE void wgmma(float (&c)[TILES][4], uint64_t a, uint64_t b) {
-  WGMMA("%32, %33, %34, 1, 1, 0, 0;", "%64, %65, %66, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)))
+  if constexpr (TILES == 4) {
+    WGMMA_32("%16, %17, %18, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)))
+  } else {
+    WGMMA("%32, %33, %34, 1, 1, 0, 0;", "%64, %65, %66, 1, 1, 0, 0;", "l"(a), "l"(b), "n"(int(ADD)))
+  }
 }
 
 // c = a b or, if TRANSPOSED, a b^T, plus c if ADD, with a in registers.
@@ -61,16 +73,13 @@ DEVICE void wgmma(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
 }
 
 // c += a b^T for 32, 64 or 128 columns, with a in registers.
-#define WGMMA_NARROW(TYPE) \
-  asm volatile(WGMMA_OP(32, TYPE) "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, " \
-               "{%16,%17,%18,%19}, %20, 1, 1, 1, 0;" \
-               : WGMMA_TILE(c, 0), WGMMA_TILE(c, 1), WGMMA_TILE(c, 2), WGMMA_TILE(c, 3) \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b) : "memory")
 template <class T, int TILES>
 DEVICE void wgmma_add(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
-  if constexpr (TILES > 4) wgmma<T, true, true>(c, a, b);
-  else if constexpr (std::is_same_v<T, f16>) WGMMA_NARROW("f16");
-  else WGMMA_NARROW("bf16");
+  if constexpr (TILES > 4) {
+    wgmma<T, true, true>(c, a, b);
+  } else {
+    WGMMA_32("{%16,%17,%18,%19}, %20, 1, 1, 1, 0;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  }
 }
 // clang-format on
 
@@ -121,7 +130,13 @@ DEVICE void start_multiply(float (&c)[TILES][4], const Fragment (&a)[STEPS], BTi
   pin(c);
   begin_products();
   UNROLL for (int step = 0; step < STEPS; ++step) {
-    wgmma<T, true, false>(c, a[step], b.advanced(step * 16 * PANEL_ROW_BYTES));
+    // Wider results are made in strips of 128 columns.
+    constexpr int STRIP = TILES < 16 ? TILES : 16;
+    UNROLL for (int t = 0; t < TILES; t += STRIP) {
+      const int offset = step * 16 * PANEL_ROW_BYTES + t / 8 * BTile::PANEL_BYTES;
+      wgmma<T, true, false>(reinterpret_cast<float(&)[STRIP][4]>(c[t]), a[step],
+                            b.advanced(offset));
+    }
   }
   commit_products();
 }

@@ -46,10 +46,10 @@ template <int BITS> struct BitStep {
     return lane_id() / GROUP_LANES * COLUMNS + 16 * place_of(within) + within % 8 / 2 * 2;
   }
 
-  DEVICE explicit BitStep(const float (&x)[8]) {
+  using Exchange = uint4[WARP];
+
+  DEVICE BitStep(const float (&x)[8], Exchange &exchange) {
     const int lane = lane_id(), group = lane / GROUP_LANES, within = lane % GROUP_LANES;
-    __shared__ uint4 exchanges[VECTOR_THREADS / WARP][WARP];
-    uint4 *const exchange = exchanges[threadIdx.x / WARP];
     uint32_t largest = 0;
     float sum = 0.f;
     UNROLL for (float element : x) largest = max(largest, __float_as_uint(fabsf(element))),

@@ -10,12 +10,9 @@
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
 #include "formats/scales.cuh"
-#include "linear/weight_ring.cuh"
+#include "linear/step.cuh"
 
-template <class Codes> struct ByteStep {
-  using Ring = WeightRing;
-  // Between the four lanes that share 32 columns of x.
-  static constexpr int LANES_APART = 1;
+template <class Codes> struct ByteStep : StepByRecords {
   // A record has this many runs of columns with one scale and one exponent.
   static constexpr int RUNS = Codes::GROUP == 16 ? 4 : 2;
   // Digit g % 2 of each quad of record g / 2.
@@ -23,10 +20,7 @@ template <class Codes> struct ByteStep {
   // Of record c: each half's unit, and each run's sum of x as it was rounded.
   float units[2], x_sums[RUNS];
 
-  // The first column of a lane's first pair. The others follow at steps of 8.
-  static DEVICE int column() { return lane_id() / 4 * 32 + lane_id() % 4 * 2; }
-
-  DEVICE explicit ByteStep(const float (&x)[8]) {
+  DEVICE ByteStep(const float (&x)[8], Exchange &) {
     const auto of_half = [](float own, int half) {
       return __shfl_sync(ALL_LANES, own, lane_id() % 4 * 8 + half * 4);
     };

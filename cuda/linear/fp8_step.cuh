@@ -6,19 +6,13 @@
 #pragma once
 #include "common/mma.cuh"
 #include "formats/scales.cuh"
-#include "linear/weight_ring.cuh"
+#include "linear/step.cuh"
 
-struct Fp8Step {
-  using Ring = WeightRing;
-  // Between the four lanes that share 32 columns of x.
-  static constexpr int LANES_APART = 1;
+struct Fp8Step : StepByRecords {
   uint32_t operands[4];
   float unit;
 
-  // The first column of a lane's first pair. The others follow at steps of 8.
-  static DEVICE int column() { return lane_id() / 4 * 32 + lane_id() % 4 * 2; }
-
-  DEVICE explicit Fp8Step(const float (&x)[8]) {
+  DEVICE Fp8Step(const float (&x)[8], Exchange &) {
     // The largest element goes to 2^14, within the range of f16.
     uint32_t largest = 0;
     UNROLL for (float element : x) largest = max(largest, __float_as_uint(fabsf(element)));

@@ -47,8 +47,9 @@ template <int UNIT, int RUN> struct BlockShare {
 // the kernel ahead.
 template <int YIELD_NS = 0, class Fetch, class Work>
 DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanwhile) {
-  if (blockIdx.x == 0 && p.norm.data && threadIdx.x * LINE_BYTES < 2 * p.columns)
-    prefetch_line(p.norm.data + threadIdx.x * LINE_BYTES);
+  const Address norm = blockIdx.x == 0 ? p.norm.data : blockIdx.x == 1 ? p.norm_add.norm.data : 0;
+  if (norm && threadIdx.x * LINE_BYTES < 2 * p.columns)
+    prefetch_line(norm + threadIdx.x * LINE_BYTES);
   if (p.weights_settled)
     release_next_kernel();
   else
@@ -61,10 +62,11 @@ DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanw
 }
 
 // What RMSNorm multiplies by, from each warp's sum of squares.
-DEVICE float norm_factor(const LinearParams &p, const float (&squares_of_warp)[WARPS]) {
+DEVICE float norm_factor(const NormWeight &norm, int columns,
+                         const float (&squares_of_warp)[WARPS]) {
   float squares = 0.f;
   UNROLL for (float part : squares_of_warp) squares += part;
-  return rsqrtf(__fdividef(squares, p.columns) + p.norm.eps);
+  return rsqrtf(__fdividef(squares, columns) + norm.eps);
 }
 
 #define ONE_TOKEN_KERNEL(NAME, ...)                                                                \

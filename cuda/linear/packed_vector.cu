@@ -1,7 +1,7 @@
 // A packed linear layer for one token, with its norm and its order of columns (sm_80).
 //
 // Contract: as vector.cu, for packed weights. Weights are not rounded, and x is rounded as the
-// `Step` says. In f32 there is no norm and no order.
+// `Step` says. In f32 there is no norm and no order. With a `NormAdd` there is no order.
 // Tiling: a unit is a tile of 16 rows; gated, the gate's and up's alternate. A warp takes a step of
 // 256 columns through all of the block's units, and then its next step. If there are fewer steps
 // than warps, teams of warps take turns at units.
@@ -34,7 +34,7 @@ template <class T, class Codes> struct Elements {
     const auto load = [&](Pack<T, 8> &to, Address from) {
       if constexpr (sizeof(T) == 2) {
         // Eight neighbours, which `sort` trades for this lane's pairs.
-        const int at = column / 32 * 32 + column % 8 * 4;
+        const int at = first_neighbour(column);
         if (at < p.columns) to = Pack<T, 8>::load(from + 2 * at);
       } else {
         const uint2 *const pairs = &global<uint2>(from, column / 2);
@@ -50,6 +50,31 @@ template <class T, class Codes> struct Elements {
       each_pair([&](int i) { token.words[i] = gather(p.x, from[i]); });
       if (p.norm.data) each_pair([&](int i) { norm.words[i] = gather(p.norm.data, from[i]); });
     }
+  }
+
+  static DEVICE int first_neighbour(uint32_t column) { return column / 32 * 32 + column % 8 * 4; }
+
+  // The whole block does a `NormAdd`, before any sorting. The warps that `count` hold all of x.
+  DEVICE void normalize_and_add(const LinearParams &p, uint32_t column, bool counts,
+                                float (&squares_of_warp)[WARPS]) {
+    const NormAdd &step = p.norm_add;
+    const int at = first_neighbour(column);
+    Pack<T, 8> weight = {}, residual = {};
+    if (at < p.columns) {
+      weight = Pack<T, 8>::load(step.norm.data + at * sizeof(T));
+      residual = Pack<T, 8>::load(step.residual + at * sizeof(T));
+    }
+    float squares = 0.f;
+    UNROLL for (int i = 0; i < 8; ++i) squares += token[i] * token[i];
+    squares = lanes_sum(squares);
+    if (lane_id() == 0) squares_of_warp[threadIdx.x / WARP] = counts ? squares : 0.f;
+    __syncthreads();
+    const float scale = norm_factor(step.norm, p.columns, squares_of_warp);
+    if (at >= p.columns) return;
+    token = Pack<T, 8>::of([&](int i) {
+      return rounded_to<T>(token[i] * scale * (weight[i] + step.norm.offset)) + residual[i];
+    });
+    if (step.out && counts && blockIdx.x == 0) token.store(step.out + at * sizeof(T));
   }
 
   // This waits for the loads.
@@ -89,13 +114,19 @@ using StepFor = std::conditional_t<
     std::conditional_t<std::is_same_v<Codes, Ternary>, BitStep<2>,
                        std::conditional_t<std::is_same_v<Codes, Fp8>, Fp8Step, ByteStep<Codes>>>>;
 
+template <class Step> struct Scratch {
+  typename Step::Exchange exchanges[WARPS];
+  float squares_of_warp[WARPS], earlier_squares[WARPS];
+};
+
 template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p) {
   using Step = StepFor<Codes>;
   // The copy engine is a fifth slower for a ring that doesn't start on a line.
   extern __shared__ __align__(128) char shared[];
-  __shared__ float squares_of_warp[WARPS];
+  __shared__ Scratch<Step> declared;
+  auto &[exchanges, squares_of_warp, earlier_squares] = *held(&declared);
   const int warp = warp_id(), lane = lane_id();
-  char *const codebook = shared, *const rings = codebook + p.layout.codebook_bytes;
+  char *const codebook = held(shared), *const rings = codebook + p.layout.codebook_bytes;
   const RowSums sums{
       reinterpret_cast<float(*)[WARPS]>(rings + WARPS * p.weight_stages * p.layout.bytes)};
 
@@ -131,6 +162,8 @@ template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p)
 
   Elements<T, Codes> next(p, column);
   const Output<T> output = share.output<T>();
+  if (sizeof(T) == 2 && p.norm_add.residual)
+    next.normalize_and_add(p, column, team == 0, earlier_squares);
   float squares = 0.f;
 #pragma unroll 1
   for (int step = member; step < steps; step += WARPS) {
@@ -143,7 +176,7 @@ template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p)
           x[i] *= next.norm[i] + p.norm.offset;
     }
     if (step + WARPS < steps) next = {p, column += WARPS * VECTOR_STEP};
-    const Step operand(x);
+    const Step operand(x, exchanges[warp]);
 
 #pragma unroll 1
     for (int unit = team; unit < share.units; unit += teams) {
@@ -163,7 +196,8 @@ template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p)
   }
   __syncthreads();
   share.write(output, [&](int row) {
-    return p.norm.data ? sums.total(row) * norm_factor(p, squares_of_warp) : sums.total(row);
+    return p.norm.data ? sums.total(row) * norm_factor(p.norm, p.columns, squares_of_warp)
+                       : sums.total(row);
   });
 }
 

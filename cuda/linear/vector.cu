@@ -35,7 +35,7 @@ DEVICE void normalize_token(const LinearParams &p, Pack<T, CHUNK> *staged, int c
     squares = lanes_sum(squares);
     if (lane_id() == 0) squares_of_warp[threadIdx.x / WARP] = squares;
     __syncthreads();
-    const float scale = norm_factor(p, squares_of_warp);
+    const float scale = norm_factor(p.norm, p.columns, squares_of_warp);
     for (int i = threadIdx.x; i < chunks; i += VECTOR_THREADS) {
       const auto x = staged[i], weight = staged[chunks + i];
       staged[i] = x.of([&](int j) { return x[j] * scale * (weight[j] + p.norm.offset); });

@@ -1,6 +1,6 @@
 //! A BERT encoder over packed sequences: there is no batch dimension, no padding and no mask.
 
-use candle_core::{Module, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_fused::{
     Activation, AttentionOptions, Embedding, LayerNorm, Linear, PackedSequences, Weight,
 };
@@ -47,10 +47,15 @@ impl Bert {
         for layer in &self.layers {
             hidden = layer.forward(&hidden, sequences)?;
         }
-        let hidden = hidden.to_dtype(candle_core::DType::F32)?;
-        let sums = sequences.rows().map(|rows| hidden.narrow(0, rows.start, rows.len())?.sum(0));
-        let sums = Tensor::stack(&sums.collect::<Result<Vec<_>>>()?, 0)?;
-        sums.broadcast_div(&sums.sqr()?.sum_keepdim(1)?.sqrt()?)
+        // With a scale of zero, attention gives each token the mean of its sequence.
+        let (all, evenly) = (hidden.unsqueeze(1)?, AttentionOptions::new(0.));
+        let unused = all.narrow(2, 0, 1)?;
+        let means =
+            ops::sdpa_packed(&unused, &unused, &all, sequences, &evenly, None)?.squeeze(1)?;
+        let firsts =
+            Tensor::from_iter(sequences.rows().map(|rows| rows.start as u32), ids.device())?;
+        let means = Weight::dense(means)?.embed(&firsts, DType::F32)?;
+        ops::rms_norm_no_weight(&means, 0.)? / (means.dim(1)? as f64).sqrt()
     }
 
     pub fn load(config: &Config, vb: VarBuilder) -> Result<Self> {
@@ -87,7 +92,8 @@ impl Layer {
         let qkv = self.qkv.forward(hidden)?.reshape((hidden.dim(0)?, 3 * self.heads, ()))?;
         let [q, k, v] = [0, 1, 2].map(|part| qkv.narrow(1, part * self.heads, self.heads));
         let options = AttentionOptions::new((qkv.dim(2)? as f32).powf(-0.5));
-        let attended = ops::sdpa_packed(&q?, &k?, &v?, sequences, &options)?.flatten_from(1)?;
+        let attended =
+            ops::sdpa_packed(&q?, &k?, &v?, sequences, &options, None)?.flatten_from(1)?;
         let hidden = self.output.1.forward(&self.output.0.forward_residual(&attended, hidden)?)?;
         self.down.1.forward(&self.down.0.forward_residual(&self.up.forward(&hidden)?, &hidden)?)
     }

@@ -81,6 +81,9 @@ pub struct Args {
     /// [default: f32 on the CPU; bf16 on a GPU that has it, else f16, or f32 for Gemma]
     #[arg(long)]
     pub dtype: Option<Precision>,
+    /// Of the KV cache. fp8 holds twice the tokens of 16 bits [default: that of --dtype]
+    #[arg(long, value_name = "DTYPE")]
+    pub kv_dtype: Option<CachePrecision>,
     /// Use the CPU even if there is a GPU
     #[arg(long, conflicts_with = "gpu")]
     pub cpu: bool,
@@ -185,6 +188,25 @@ pub enum Precision {
     F32,
     F16,
     Bf16,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum CachePrecision {
+    F32,
+    F16,
+    Bf16,
+    Fp8,
+}
+
+impl From<CachePrecision> for DType {
+    fn from(precision: CachePrecision) -> Self {
+        match precision {
+            CachePrecision::F32 => Self::F32,
+            CachePrecision::F16 => Self::F16,
+            CachePrecision::Bf16 => Self::BF16,
+            CachePrecision::Fp8 => Self::F8E4M3,
+        }
+    }
 }
 
 impl From<Precision> for DType {

@@ -44,6 +44,7 @@ fn start(args: &Args, pretrained: Pretrained, lens: Vec<usize>, device: Device) 
     let dtype = hardware::dtype(args, &device, pretrained.overflows_f16())?;
     hardware::check_fit(pretrained.weight_bytes(dtype), hardware::free_memory(&device)?)?;
     let mut config = EngineConfig::new()
+        .cache_dtype(args.kv_dtype.map(Into::into))
         .block_size(args.block_size)
         .num_blocks(args.num_blocks)
         .max_batch_tokens(args.max_batch_tokens)

@@ -26,6 +26,9 @@ kernels! {
     ACTIVATION: ActivationParams = "activation", "activation";
     RMS_NORM: NormParams = "norm", "rms_norm";
     ADD_RMS_NORM: NormParams = "norm", "add_rms_norm";
+    RMS_NORM_ADD: NormParams = "norm", "rms_norm_add";
+    LAYER_NORM: NormParams = "norm", "layer_norm";
+    ADD_LAYER_NORM: NormParams = "norm", "add_layer_norm";
     QKV: QkvParams = "qkv", "qkv";
     ROPE: RopeParams = "rope", "rope";
     SOFTMAX: SoftmaxParams = "softmax", "softmax";

@@ -81,6 +81,14 @@ shared_structs! {
         high_bits: u32,
     }
 
+    /// `norm(x) + residual`, which then takes the place of x.
+    NormAdd {
+        norm: NormWeight,
+        residual: Ptr,
+        /// Where it is written too, if anywhere.
+        out: Ptr,
+    }
+
     LinearParams {
         /// The second, if there is one, is the `up` to the first's gate.
         weights: [Ptr; 2],
@@ -119,6 +127,8 @@ shared_structs! {
         /// Both are `[tokens, rows]`.
         bias: Rows,
         residual: Rows,
+        /// For `packed_vector.cu`, with up to a step of columns for each warp.
+        norm_add: NormAdd,
     }
 
     BatchParams {

@@ -14,6 +14,8 @@ shared_constants! {
     DTYPE_F32 = 0;
     DTYPE_F16 = 1;
     DTYPE_BF16 = 2;
+    /// For caches alone.
+    DTYPE_E4M3 = 3;
 
     /// The widest access. A "pack" is this many bytes of an aligned row, or one element of another.
     PACK_BYTES = 16;
@@ -22,6 +24,8 @@ shared_constants! {
 
     /// Packs that a thread of a row reduction holds in registers.
     NORM_PACKS = 4;
+    /// Without a residual, its instructions take longer than its bytes, unless fewer threads share a row.
+    LAYER_NORM_PACKS = 8;
     SOFTMAX_PACKS = 8;
     ROW_MAX_THREADS = 1024;
     /// The largest cluster that every GPU with clusters can launch.
@@ -38,6 +42,7 @@ shared_constants! {
     ACTIVATION_GELU_ERF = 2;
     /// No activation, and the second input is added.
     ACTIVATION_SUM = 3;
+    ACTIVATION_SOFT_CAP = 4;
     /// Packs of output for each thread of the activation kernel.
     ACTIVATION_PACKS = 2;
     /// The most heads that a thread of the QKV kernel rotates with one read of the table.
@@ -52,6 +57,8 @@ shared_constants! {
     LATENT_TEAM_WARPS = 3;
     /// A group's queries, and the new key and value, in whole runs of eight rows.
     QKV_DECODE_TILE_ROWS = 24;
+    /// Up to this head size, Hopper's prefill fetches an item's queries while the last one's are in use.
+    TWO_QUERY_TILES_DIM = 64;
     MERGE_THREADS = 256;
     MERGE_COLUMNS = 128;
     WIDE_MERGE_COLUMNS = 512;
@@ -102,7 +109,7 @@ shared_structs! {
     RowTiling {
         rows: u64,
         packs: u64,
-        /// One `float2` for each slice of each row, between the two phases.
+        /// Up to four words for each slice of each row, between the two phases.
         statistics: Ptr,
         threads_per_row_log2: u32,
         slices: u32,
@@ -121,9 +128,14 @@ shared_structs! {
         tiling: RowTiling,
         x: Rows,
         residual: Rows,
+        /// Its `data` may be absent.
         weight: NormWeight,
+        bias: Ptr,
+        bias_stride: u64,
         out: Ptr,
         sum_out: Ptr,
+        /// For the LayerNorm kernels.
+        removes_mean: u32,
     }
 
     SoftmaxParams {
@@ -139,6 +151,7 @@ shared_structs! {
         packs: u64,
         packs_per_row: Divisor,
         activation: u32,
+        soft_cap: f32,
     }
 
     RopeParams {
@@ -167,6 +180,8 @@ shared_structs! {
         /// Whether the destination is the cache, at the token's slot.
         cached: u32,
         destination_dtype: u32,
+        /// What an FP8 cache gets is multiplied by this.
+        inverse_scale: f32,
     }
 
     QkvParams {
@@ -188,6 +203,13 @@ shared_structs! {
         interleaved: u32,
     }
 
+    /// A number for each query head.
+    PerHead {
+        data: Ptr,
+        stride: u64,
+        dtype: u32,
+    }
+
     /// Dense and paged attention alike. Without `block_tables`, sequence `s` is block `s`.
     AttentionParams {
         query: Heads,
@@ -196,6 +218,8 @@ shared_structs! {
         out: Heads,
         /// `dim_stride` steps from key to key.
         mask: Heads,
+        sinks: PerHead,
+        alibi_slopes: PerHead,
         block_tables: Indices,
         table_row_stride: u64,
         /// If absent, every context is `capacity` long.
@@ -206,7 +230,8 @@ shared_structs! {
         partial_values: Ptr,
         /// The (maximum, sum) pair of each row of `partial_values`.
         partial_softmax: Ptr,
-        /// A zeroed counter from which persistent blocks draw their next item.
+        /// A zeroed counter from which persistent blocks draw their next item. Without one, they
+        /// take turns.
         next_item: Ptr,
         /// A zeroed counter for each slot and KV head, if the last part to end merges its context.
         arrivals: Ptr,
@@ -231,10 +256,14 @@ shared_structs! {
         dtype: u32,
         mask_dtype: u32,
         causal: u32,
+        /// Whether all keys are one block, in which a sequence's lie where its queries do.
+        packed: u32,
         /// Zero for none, as is `soft_cap`.
         window: i32,
         scale: f32,
         soft_cap: f32,
+        /// That of an FP8 cache's values. The keys' is part of `scale`.
+        value_scale: f32,
         schedule: u32,
         /// The most queries that a sequence on the short schedule has.
         short_len: i32,

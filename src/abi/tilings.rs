@@ -1,6 +1,6 @@
 //! The shapes in which the attention kernels are compiled.
 
-use super::params::{LATENT_TEAM_WARPS, QKV_DECODE_TILE_ROWS};
+use super::params::{LATENT_TEAM_WARPS, QKV_DECODE_TILE_ROWS, TWO_QUERY_TILES_DIM};
 
 /// One compiled shape of an attention kernel. Narrower heads run in it, padded with zeros.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +16,14 @@ pub struct Tiling {
     pub stages: u32,
     /// Dynamic shared memory.
     pub shared_bytes: u32,
+}
+
+impl Tiling {
+    /// The widest V that it takes. Past 256 columns the result outgrows the registers, so each block
+    /// makes a slice of it.
+    pub const fn widest_values(&self) -> u32 {
+        if self.key_dim == 512 { 512 } else { self.value_dim }
+    }
 }
 
 /// Bytes of a half-precision tile, which shared memory holds in panels of 64 columns.
@@ -43,8 +51,7 @@ const fn latent(teams: u32, stages: u32) -> Tiling {
     Tiling { key_dim: 576, value_dim: 512, rows, keys, threads: 32 * warps, stages, shared_bytes }
 }
 
-const fn prefill(key_dim: u32, value_dim: u32, rows: u32) -> Tiling {
-    let keys = 64;
+const fn prefill(key_dim: u32, value_dim: u32, rows: u32, keys: u32) -> Tiling {
     let shared_bytes = tile_bytes(rows + keys, key_dim) + tile_bytes(keys, value_dim);
     Tiling { key_dim, value_dim, rows, keys, threads: 128, stages: 1, shared_bytes }
 }
@@ -55,7 +62,9 @@ const HOPPER_CONTROL_BYTES: u32 = 2048;
 const fn hopper(key_dim: u32, value_dim: u32, consumers: u32, keys: u32, stages: u32) -> Tiling {
     let (rows, threads) = (64 * consumers, 128 * (consumers + 1));
     let stage = tile_bytes(keys, key_dim) + tile_bytes(keys, value_dim);
-    let shared_bytes = tile_bytes(rows, key_dim) + stages * stage + HOPPER_CONTROL_BYTES;
+    let query_stages = if key_dim <= TWO_QUERY_TILES_DIM { 2 } else { 1 };
+    let shared_bytes =
+        query_stages * tile_bytes(rows, key_dim) + stages * stage + HOPPER_CONTROL_BYTES;
     Tiling { key_dim, value_dim, rows, keys, threads, stages, shared_bytes }
 }
 
@@ -66,7 +75,7 @@ const fn hopper_latent(rows: u32, keys: u32, stages: u32) -> Tiling {
 }
 
 // Each list is ordered by width, and the first tiling that fits the heads and the GPU is taken. Up
-// to 256 columns there is always one within the 99 KiB of shared memory that sm_86 gives a block.
+// to 512 columns there is always one within the 99 KiB of shared memory that sm_86 gives a block.
 pub const DECODE: &[Tiling] = &[
     decode(64, 64, 8, 5),
     decode(64, 64, 4, 6),
@@ -76,6 +85,8 @@ pub const DECODE: &[Tiling] = &[
     decode(128, 128, 4, 2),
     decode(192, 128, 4, 2),
     decode(256, 256, 2, 2),
+    decode(512, 256, 4, 2),
+    decode(512, 256, 3, 1),
 ];
 /// On Hopper, each fits a multiprocessor beside a block of the linear kernel before it.
 pub const QKV_DECODE: &[Tiling] = &[
@@ -83,18 +94,25 @@ pub const QKV_DECODE: &[Tiling] = &[
     qkv_decode(96, 4, 3),
     qkv_decode(128, 4, 3),
     qkv_decode(128, 4, 2),
+    qkv_decode(256, 3, 2),
     qkv_decode(256, 2, 2),
 ];
 pub const LATENT: &[Tiling] = &[latent(2, 3), latent(1, 5)];
 pub const PREFILL: &[Tiling] = &[
-    prefill(64, 64, 128),
-    prefill(96, 96, 128),
-    prefill(128, 128, 128),
-    prefill(192, 128, 128),
-    prefill(256, 256, 64),
+    prefill(64, 64, 128, 64),
+    prefill(96, 96, 128, 64),
+    prefill(128, 128, 128, 64),
+    prefill(192, 128, 128, 64),
+    prefill(256, 256, 64, 64),
+    prefill(512, 256, 64, 16),
 ];
-pub const HOPPER_PREFILL: &[Tiling] =
-    &[hopper(64, 64, 3, 128, 3), hopper(128, 128, 2, 128, 3), hopper(192, 128, 2, 128, 2)];
+pub const HOPPER_PREFILL: &[Tiling] = &[
+    hopper(64, 64, 3, 128, 3),
+    hopper(128, 128, 2, 128, 3),
+    hopper(192, 128, 2, 128, 2),
+    hopper(256, 256, 2, 64, 2),
+    hopper(512, 256, 2, 32, 2),
+];
 pub const HOPPER_LATENT: &[Tiling] = &[hopper_latent(64, 64, 2)];
 /// Here `key_dim` is how many columns are staged at a time: the kernel takes any head size.
 pub const GENERAL: &[Tiling] = &[Tiling {

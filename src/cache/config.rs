@@ -73,10 +73,11 @@ impl CacheConfig {
 
     /// The memory that one block takes, over all layers.
     pub fn block_bytes(&self, dtype: DType) -> Result<usize, CacheError> {
-        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-            return Err(
-                self.invalid(&format!("dtype is {}, expected f32, f16 or bf16", dtype.as_str()))
-            );
+        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3) {
+            return Err(self.invalid(&format!(
+                "dtype is {}, expected f32, f16 or bf16, or f8e4m3",
+                dtype.as_str()
+            )));
         }
         let (sizes, token_factors) = match self.layout {
             TokenLayout::Heads { kv_heads, head_dim } => {

@@ -70,11 +70,12 @@ pub struct CacheLayout {
     pub(super) places: Option<Arc<[Place]>>,
     /// Of each group. The first has the widest.
     pub(super) windows: Arc<[Option<usize>]>,
+    pub(super) fp8_scales: Option<Vec<[f32; 2]>>,
 }
 
 impl From<CacheConfig> for CacheLayout {
     fn from(planes: CacheConfig) -> Self {
-        Self { planes, places: None, windows: [None].into() }
+        Self { planes, places: None, windows: [None].into(), fp8_scales: None }
     }
 }
 
@@ -118,6 +119,7 @@ impl CacheLayout {
             planes: CacheConfig::gqa(planes, 1, width),
             places: Some(places.into()),
             windows: windows.into(),
+            fp8_scales: None,
         })
     }
 
@@ -137,6 +139,13 @@ impl CacheLayout {
     #[must_use]
     pub fn memory_budget(self, bytes: usize) -> Self {
         Self { planes: self.planes.memory_budget(bytes), ..self }
+    }
+
+    /// What each layer's keys and values are divided by, if the cache is FP8. By default they are not,
+    /// and so saturate at 448. A latent layer takes the first for all of its columns.
+    #[must_use]
+    pub fn fp8_scales(self, of_layers: Vec<[f32; 2]>) -> Self {
+        Self { fp8_scales: Some(of_layers), ..self }
     }
 
     /// The memory that one block takes.

@@ -15,7 +15,7 @@ pub use config::CacheConfig;
 pub use error::CacheError;
 pub use layout::{CacheLayer, CacheLayout};
 pub use sequences::SeqId;
-pub use step::Step;
+pub use step::{BiasedStep, Step};
 
 use crate::spec::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
@@ -79,7 +79,7 @@ pub struct CacheUsage {
 type Result<T> = std::result::Result<T, CacheError>;
 
 impl PagedKvCache {
-    /// Allocates the whole pool. `dtype` is f32, f16 or bf16, and need not be the activations'.
+    /// Allocates the whole pool. `dtype` is f32, f16, bf16 or `F8E4M3`, and need not be the activations'.
     pub fn new(config: CacheConfig, dtype: DType, device: &Device) -> Result<Self> {
         Self::with_layout(&config.into(), dtype, device)
     }

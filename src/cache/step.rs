@@ -3,7 +3,7 @@ use crate::ops::attention;
 use crate::paged::{self, PagedBatch};
 use crate::spec::attention::{AttentionCall, AttentionOptions};
 use crate::spec::qkv::{QkvCall, Rotation, Store};
-use crate::spec::{Check, norm::RmsNorm, rope_table::RopeTable};
+use crate::spec::{Check, norm::RmsNorm, rope_table::RopeTable, score_bias::ScoreBias};
 use candle_core::{Result, Tensor};
 use tracing::trace_span;
 
@@ -106,11 +106,7 @@ impl<'a> Step<'a> {
         v: &Tensor,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        let _span = trace_span!("attend").entered();
-        let layer = self.head_layer(layer)?;
-        let store = self.store(layer);
-        let qkv = QkvCall::store(k, v, store)?;
-        attention::store_and_run(&qkv, store, self.attention(layer, q, options)?)
+        BiasedStep { step: self, bias: None }.attend(layer, q, k, v, options)
     }
 
     /// [`attend`](Self::attend) from a packed projection, with QK-norm and RoPE in the same launch
@@ -123,12 +119,12 @@ impl<'a> Step<'a> {
         rope: &RopeTable,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        let _span = trace_span!("attend_qkv").entered();
-        let layer = self.head_layer(layer)?;
-        let (store, rotation) =
-            (self.store(layer), Rotation { table: rope, positions: self.positions() });
-        let qkv = QkvCall::packed(qkv, norms, rotation, store)?;
-        attention::store_and_run(&qkv, store, self.attention(layer, &qkv.parts[0].source, options)?)
+        BiasedStep { step: self, bias: None }.attend_qkv(layer, qkv, norms, rope, options)
+    }
+
+    /// For a layer that attends with sinks or ALiBi.
+    pub fn with_bias<'b>(&'b self, bias: &'b ScoreBias) -> BiasedStep<'b> {
+        BiasedStep { step: self, bias: Some(bias) }
     }
 
     /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares
@@ -139,8 +135,7 @@ impl<'a> Step<'a> {
         q: &Tensor,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        let _span = trace_span!("attend_stored").entered();
-        attention::run(&self.attention(self.head_layer(layer)?, q, options)?)
+        BiasedStep { step: self, bias: None }.attend_stored(layer, q, options)
     }
 
     /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
@@ -150,12 +145,13 @@ impl<'a> Step<'a> {
         let slots = &self.metadata.groups[layer.group].slots;
         CHECK.shape("latent", latent, &[slots.elem_count(), layer.values.dims()[3]])?;
         CHECK.shape("rope_key", rope_key, &[slots.elem_count(), rope_keys.dims()[3]])?;
-        paged::reshape_and_cache(
+        paged::reshape_and_cache_scaled(
             &latent.unsqueeze(1)?,
             &rope_key.unsqueeze(1)?,
             &layer.values,
             rope_keys,
             slots,
+            layer.scales,
         )
     }
 
@@ -171,7 +167,7 @@ impl<'a> Step<'a> {
         options: &AttentionOptions,
     ) -> Result<Tensor> {
         let _span = trace_span!("attend_latent").entered();
-        attention::run(&self.attention(self.latent_layer(layer)?.0, q, options)?)
+        attention::run(&self.attention(self.latent_layer(layer)?.0, q, options, None)?)
     }
 
     /// Makes the step's tokens part of their sequences.
@@ -183,15 +179,17 @@ impl<'a> Step<'a> {
         Store {
             caches: [&layer.keys, &layer.values],
             slots: &self.metadata.groups[layer.group].slots,
+            scales: layer.scales,
         }
     }
 
-    fn attention(
-        &self,
+    fn attention<'b>(
+        &'b self,
         layer: &Layer,
         q: &Tensor,
         options: &AttentionOptions,
-    ) -> Result<AttentionCall<'_>> {
+        bias: Option<&'b ScoreBias>,
+    ) -> Result<AttentionCall<'b>> {
         let Metadata { groups, context_lens, query_starts, positions, .. } = &self.metadata;
         if q.dims().first() != Some(&positions.elem_count()) {
             return Err(CHECK.bad_shape(
@@ -205,6 +203,8 @@ impl<'a> Step<'a> {
             known_query_lens: Some(&self.growth.counts),
             ..PagedBatch::new(&groups[layer.group].block_tables, context_lens)
                 .workspace(&self.cache.workspace)
+                .cache_scales(layer.scales)
+                .bias(bias)
         };
         let kept = self.cache.sequences.windows[layer.group];
         if let Some((wanted, kept)) =
@@ -244,6 +244,61 @@ impl<'a> Step<'a> {
             layer,
             rope_keys.ok_or_else(|| CHECK.error("latents need a cache from CacheConfig::mla"))?,
         ))
+    }
+}
+
+/// A [`Step`]'s ways to attend, [with sinks or ALiBi](Step::with_bias).
+#[derive(Clone, Copy, Debug)]
+pub struct BiasedStep<'a> {
+    step: &'a Step<'a>,
+    bias: Option<&'a ScoreBias>,
+}
+
+impl BiasedStep<'_> {
+    /// See [`Step::attend`].
+    pub fn attend(
+        self,
+        layer: usize,
+        q: &Tensor,
+        k: &Tensor,
+        v: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let _span = trace_span!("attend").entered();
+        let (Self { step, bias }, layer) = (self, self.step.head_layer(layer)?);
+        let store = step.store(layer);
+        let qkv = QkvCall::store(k, v, store)?;
+        attention::store_and_run(&qkv, store, step.attention(layer, q, options, bias)?)
+    }
+
+    /// See [`Step::attend_qkv`].
+    pub fn attend_qkv(
+        self,
+        layer: usize,
+        qkv: &Tensor,
+        norms: Option<(&RmsNorm, &RmsNorm)>,
+        rope: &RopeTable,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let _span = trace_span!("attend_qkv").entered();
+        let (Self { step, bias }, layer) = (self, self.step.head_layer(layer)?);
+        let (store, rotation) =
+            (step.store(layer), Rotation { table: rope, positions: step.positions() });
+        let qkv = QkvCall::packed(qkv, norms, rotation, store)?;
+        let call = step.attention(layer, &qkv.parts[0].source, options, bias)?;
+        attention::store_and_run(&qkv, store, call)
+    }
+
+    /// See [`Step::attend_stored`].
+    pub fn attend_stored(
+        self,
+        layer: usize,
+        q: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let _span = trace_span!("attend_stored").entered();
+        let Self { step, bias } = self;
+        attention::run(&step.attention(step.head_layer(layer)?, q, options, bias)?)
     }
 }
 

@@ -3,6 +3,7 @@
 use super::CacheError;
 use super::config::{CacheConfig, TokenLayout};
 use super::layout::{CacheLayout, Place};
+use crate::spec::{Check, qkv::check_scales};
 use candle_core::{DType, Device, Result, Tensor};
 
 /// One layer's blocks, each view `[blocks, block_size, heads, dim]`.
@@ -14,6 +15,7 @@ pub struct Layer {
     /// The other columns, in a latent cache alone.
     pub rope_keys: Option<Tensor>,
     pub group: usize,
+    pub scales: [f32; 2],
 }
 
 #[derive(Debug)]
@@ -28,7 +30,7 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(
-        CacheLayout { planes: config, places, .. }: &CacheLayout,
+        CacheLayout { planes: config, places, fp8_scales, .. }: &CacheLayout,
         dtype: DType,
         device: &Device,
     ) -> std::result::Result<Self, CacheError> {
@@ -50,12 +52,15 @@ impl Storage {
         let plane =
             |_| Layer::new(config, blocks, dtype, device).map_err(|cause| too_large(&cause));
         let planes = (0..config.layers).map(plane).collect::<std::result::Result<Vec<_>, _>>()?;
-        let layers = match places {
+        let mut layers: Vec<_> = match places {
             Some(places) => {
                 places.iter().map(|place| planes[place.plane].part(place)).collect::<Result<_>>()?
             }
             None => planes.clone(),
         };
+        if let Some(scales) = fp8_scales.as_ref().filter(|_| dtype == DType::F8E4M3) {
+            set_scales(&mut layers, scales)?;
+        }
         Ok(Self { planes, layers, blocks, block_bytes, device: device.clone() })
     }
 
@@ -63,6 +68,11 @@ impl Storage {
         for layer in &self.planes {
             let separate_values = layer.rope_keys.is_none().then_some(&layer.values);
             for cache in [&layer.keys].into_iter().chain(separate_values) {
+                #[cfg(feature = "cuda")]
+                if cache.device().is_cuda() {
+                    cache.inplace_op1(&crate::cuda::copy::CopyBlock { from, to })?;
+                    continue;
+                }
                 // candle won't copy within one storage.
                 let block = cache.narrow(0, from as usize, 1)?.force_contiguous()?;
                 cache.slice_set(&block, 0, to as usize)?;
@@ -70,6 +80,16 @@ impl Storage {
         }
         Ok(())
     }
+}
+
+fn set_scales(layers: &mut [Layer], scales: &[[f32; 2]]) -> Result<()> {
+    let (check, expected) = (Check("CacheLayout"), format_args!("{}, one a layer", layers.len()));
+    check.that(scales.len() == layers.len(), "the number of FP8 scales", scales.len(), expected)?;
+    for (layer, &[keys, values]) in layers.iter_mut().zip(scales) {
+        layer.scales = [keys, if layer.rope_keys.is_some() { keys } else { values }];
+        check_scales(check, layer.scales, DType::F8E4M3)?;
+    }
+    Ok(())
 }
 
 impl Layer {
@@ -83,7 +103,13 @@ impl Layer {
                 layer.kv_heads,
             )
         };
-        Ok(Self { keys: heads(&self.keys)?, values: heads(&self.values)?, rope_keys: None, group })
+        Ok(Self {
+            keys: heads(&self.keys)?,
+            values: heads(&self.values)?,
+            rope_keys: None,
+            group,
+            scales: [1.; 2],
+        })
     }
 
     fn new(config: &CacheConfig, blocks: usize, dtype: DType, device: &Device) -> Result<Self> {
@@ -94,7 +120,13 @@ impl Layer {
                     dtype,
                     device,
                 )?;
-                Ok(Self { keys: both.get(0)?, values: both.get(1)?, rope_keys: None, group: 0 })
+                Ok(Self {
+                    keys: both.get(0)?,
+                    values: both.get(1)?,
+                    rope_keys: None,
+                    group: 0,
+                    scales: [1.; 2],
+                })
             }
             TokenLayout::Latent { latent_dim, rope_dim } => {
                 let keys = Tensor::zeros(
@@ -103,7 +135,13 @@ impl Layer {
                     device,
                 )?;
                 let rope_keys = Some(keys.narrow(3, latent_dim, rope_dim)?);
-                Ok(Self { values: keys.narrow(3, 0, latent_dim)?, rope_keys, keys, group: 0 })
+                Ok(Self {
+                    values: keys.narrow(3, 0, latent_dim)?,
+                    rope_keys,
+                    keys,
+                    group: 0,
+                    scales: [1.; 2],
+                })
             }
         }
     }

@@ -40,6 +40,9 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CpuStorage>) -> Result<
         #[inline(always)]
         |row, out, scratch| {
             activate(call.activation, gate.row(row, scratch), out);
+            if let Some(cap) = call.soft_cap {
+                out.iter_mut().for_each(|x| *x = cap * (*x / cap).tanh());
+            }
             if let Some(up) = up {
                 let pairs = out.iter_mut().zip(up.row(row, scratch));
                 match call.activation {

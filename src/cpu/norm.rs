@@ -2,85 +2,74 @@ use super::math::{self, dot, exp, finite_max, reciprocal_or_zero, round_to, sum,
 use super::output::Output;
 use super::rows::{Rows, matrix_shape};
 use crate::inputs::Inputs;
-use crate::spec::layer_norm::LayerNormCall;
-use crate::spec::norm::{NormCall, RmsNorm, SoftmaxCall};
+use crate::spec::norm::{self as spec, Added, NormCall, SoftmaxCall};
 use candle_core::{CpuStorage, Result, Tensor};
 
-/// An [`RmsNorm`] ready to apply.
+/// A norm that is ready to apply.
 pub struct Norm {
     weight: Vec<f32>,
+    bias: Option<Vec<f32>>,
     eps: f32,
+    removes_mean: bool,
 }
 
 impl Norm {
-    pub fn new(inputs: &Inputs<CpuStorage>, norm: &RmsNorm) -> Result<Self> {
-        let mut weight = vec![0.; norm.weight().elem_count()];
-        let (rows, offset) = (Rows::new(inputs, norm.weight())?, norm.weight_offset());
-        vectorized(
-            #[inline(always)]
-            || {
-                rows.copy(&[], &mut weight);
-                weight.iter_mut().for_each(|weight| *weight += offset);
-            },
-        );
-        Ok(Self { weight, eps: norm.eps() as f32 })
+    pub fn new(inputs: &Inputs<CpuStorage>, norm: spec::Norm, width: usize) -> Result<Self> {
+        let read = |tensor: Option<&Tensor>, offset: f32| {
+            let (rows, mut row) = (Rows::optional(inputs, tensor)?, vec![0.; width]);
+            vectorized(
+                #[inline(always)]
+                || {
+                    if let Some(rows) = rows {
+                        rows.copy(&[], &mut row);
+                    }
+                    row.iter_mut().for_each(|element| *element += offset);
+                },
+            );
+            Result::Ok(row)
+        };
+        let bias = norm.bias.map(|bias| read(Some(bias), 0.)).transpose()?;
+        let (eps, removes_mean) = (norm.eps as f32, norm.removes_mean);
+        Ok(Self { weight: read(norm.weight, norm.offset)?, bias, eps, removes_mean })
     }
 
     #[inline(always)]
     pub fn apply(&self, x: &[f32], out: &mut [f32]) {
-        let scale = 1. / (dot(x, x) / x.len() as f32 + self.eps).sqrt();
+        let (width, mut mean) = (x.len() as f32, 0.);
+        // The variance is that of the centred row, so a large mean cancels nothing.
+        let squares = if self.removes_mean {
+            mean = sum(x) / width;
+            out.iter_mut().zip(x).for_each(|(out, x)| *out = x - mean);
+            dot(out, out)
+        } else {
+            dot(x, x)
+        };
+        let scale = 1. / (squares / width + self.eps).sqrt();
         for ((out, x), weight) in out.iter_mut().zip(x).zip(&self.weight) {
-            *out = x * scale * weight;
+            *out = (x - mean) * scale * weight;
+        }
+        if let Some(bias) = &self.bias {
+            out.iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
         }
     }
 }
 
-pub fn rms_norm(call: &NormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-    let norm = Norm::new(inputs, call.norm)?;
-    normalized(
-        inputs,
-        (call.x, call.residual),
-        #[inline(always)]
-        |x, out| norm.apply(x, out),
-    )
-}
-
-pub fn layer_norm(call: &LayerNormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-    let (width, eps) = (matrix_shape(call.x)[1], call.norm.eps() as f32);
-    let (mut weight, mut bias) = (vec![0.; width], vec![0.; width]);
-    Rows::new(inputs, call.norm.weight())?.copy(&[], &mut weight);
-    Rows::optional(inputs, call.norm.bias())?.inspect(|rows| rows.copy(&[], &mut bias));
-    normalized(
-        inputs,
-        (call.x, call.residual),
-        #[inline(always)]
-        |x, out| {
-            // The variance is that of the centred row, so a large mean cancels nothing.
-            let mean = if call.norm.remove_mean() { sum(x) / width as f32 } else { 0. };
-            out.iter_mut().zip(x).for_each(|(out, x)| *out = x - mean);
-            let scale = 1. / (dot(out, out) / width as f32 + eps).sqrt();
-            for ((out, weight), bias) in out.iter_mut().zip(&weight).zip(&bias) {
-                *out = *out * scale * weight + bias;
-            }
-        },
-    )
-}
-
-/// Calls `norm(row, out)` on each row. With a residual, that is the rounded sum, which is kept too.
-fn normalized(
-    inputs: &Inputs<CpuStorage>,
-    (x, residual): (&Tensor, Option<&Tensor>),
-    norm: impl Fn(&[f32], &mut [f32]) + Sync,
-) -> Result<CpuStorage> {
-    let (dtype, shape @ [_, width], x) = (x.dtype(), matrix_shape(x), Rows::new(inputs, x)?);
-    let Some(residual) = Rows::optional(inputs, residual)? else {
+pub fn normalize(call: &NormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+    let (dtype, shape @ [_, width]) = (call.x.dtype(), matrix_shape(&call.x));
+    let (x, norm) = (Rows::new(inputs, &call.x)?, Norm::new(inputs, call.norm, width)?);
+    let Some(residual) = Rows::optional(inputs, call.residual(Added::Before))? else {
+        let residual = Rows::optional(inputs, call.residual(Added::After))?;
         return Ok(Output::of_rows(
             dtype,
             shape,
             width,
             #[inline(always)]
             |row, out, scratch| {
-                norm(x.row(row, scratch), out);
+                norm.apply(x.row(row, scratch), out);
+                if let Some(residual) = residual {
+                    round_to(dtype, out);
+                    out.iter_mut().zip(residual.row(row, scratch)).for_each(|(out, x)| *out += x);
+                }
             },
         ));
     };
@@ -94,7 +83,7 @@ fn normalized(
             let terms = x.row(row, a).iter().zip(residual.row(row, b));
             sum.iter_mut().zip(terms).for_each(|(sum, (a, b))| *sum = a + b);
             round_to(dtype, sum);
-            norm(sum, normed);
+            norm.apply(sum, normed);
         },
     ))
 }

@@ -183,7 +183,7 @@ fn narrow_row(out: &mut [bf16], wide: &[f32]) {
     out.iter_mut().zip(wide).for_each(|(out, x)| *out = narrow_bf16(*x));
 }
 
-/// Writes `row` into a cache from `offset` on, keeping finite values finite in f16.
+/// Writes `row` into a cache from `offset` on, keeping finite values finite in f16 and FP8.
 pub fn write_row(cache: &mut CpuStorage, offset: usize, step: usize, row: &[f32]) {
     fn scatter<T>(data: &mut [T], step: usize, row: &[f32], narrow: impl Fn(f32) -> T) {
         data.iter_mut().step_by(step.max(1)).zip(row).for_each(|(out, &x)| *out = narrow(x));
@@ -194,6 +194,9 @@ pub fn write_row(cache: &mut CpuStorage, offset: usize, step: usize, row: &[f32]
         CpuStorage::F32(data) => scatter(&mut data[offset..], step, row, |x| x),
         CpuStorage::F16(data) => scatter(&mut data[offset..], step, row, saturate),
         CpuStorage::BF16(data) => scatter(&mut data[offset..], step, row, narrow_bf16),
+        CpuStorage::F8E4M3(data) => {
+            scatter(&mut data[offset..], step, row, float8::F8E4M3::from_f32)
+        }
         _ => unreachable!("other dtypes take the reference"),
     }
 }

@@ -1,4 +1,4 @@
-use super::math::{round_to, vectorized};
+use super::math::{round_to, scale, vectorized};
 use super::output::{Output, write_row};
 use super::rows::{Rows, offset_of, read_indices};
 use super::{norm::Norm, rope::rotate};
@@ -25,7 +25,10 @@ impl<'a> Transform<'a> {
         let table = call.rotation.filter(|_| part.rotated).map(|rotation| rotation.table);
         Ok(Self {
             source: Rows::new(inputs, &part.source)?,
-            norm: part.norm.map(|norm| Norm::new(inputs, norm)).transpose()?,
+            norm: part
+                .norm
+                .map(|norm| Norm::new(inputs, norm.into(), part.dims()[2]))
+                .transpose()?,
             rope: table.zip(Rows::optional(inputs, table.map(|table| &table.angles))?),
             positions,
         })
@@ -83,6 +86,7 @@ pub fn qkv(
             continue;
         };
         let layout = caches.layouts[which];
+        let inverse_scale = call.store.map_or(1., |store| store.scales[which].recip());
         let (block_size, step) = (layout.dims()[1], layout.stride()[3]);
         let (mut row, mut scratch) = (vec![0.; dim], vec![0.; 2 * dim]);
         for (token, slot) in slots.iter().enumerate() {
@@ -93,6 +97,7 @@ pub fn qkv(
                     || {
                         transform.apply(token, head, &mut row, &mut scratch);
                         round_to(dtype, &mut row);
+                        scale(&mut row, inverse_scale);
                     },
                 );
                 let offset = offset_of(layout, &[slot / block_size, slot % block_size, head]);

@@ -3,13 +3,19 @@
 use super::math::widen_bf16;
 use crate::inputs::Inputs;
 use candle_core::{CpuStorage, Layout, Result, Tensor, bail};
+use float8::F8E4M3;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
+use std::sync::LazyLock;
+
+static FP8_VALUES: LazyLock<[f32; 256]> =
+    LazyLock::new(|| std::array::from_fn(|code| F8E4M3::from_bits(code as u8).to_f32()));
 
 #[derive(Clone, Copy)]
 enum Floats<'a> {
     F32(&'a [f32]),
     F16(&'a [f16]),
     BF16(&'a [bf16]),
+    Fp8(&'a [F8E4M3]),
 }
 
 /// A floating-point tensor, read along its last dimension.
@@ -27,6 +33,7 @@ impl<'a> Rows<'a> {
             CpuStorage::F32(data) => Floats::F32(data),
             CpuStorage::F16(data) => Floats::F16(data),
             CpuStorage::BF16(data) => Floats::BF16(data),
+            CpuStorage::F8E4M3(data) => Floats::Fp8(data),
             _ => bail!("there is no CPU kernel for {:?}", tensor.dtype()),
         };
         Ok(Self {
@@ -112,6 +119,10 @@ impl<'a> Rows<'a> {
             }
             Floats::F16(data) => gather(&data[offset..], self.step, out, f16::to_f32),
             Floats::BF16(data) => gather(&data[offset..], self.step, out, widen_bf16),
+            Floats::Fp8(data) => {
+                let values = &*FP8_VALUES;
+                gather(&data[offset..], self.step, out, |x| values[usize::from(x.to_bits())])
+            }
         }
     }
 }

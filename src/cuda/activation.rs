@@ -1,7 +1,7 @@
 use super::launch::{Grid, Output, Queue};
 use super::views::{Packing, activation_code, width};
 use crate::abi::kernels;
-use crate::abi::{ACTIVATION_PACKS, ActivationParams, Divisor, MAP_THREADS};
+use crate::abi::{ACTIVATION_PACKS, ACTIVATION_SOFT_CAP, ActivationParams, Divisor, MAP_THREADS};
 use crate::inputs::Inputs;
 use crate::spec::activation::ActivationCall;
 use candle_core::{CudaStorage, Result};
@@ -20,7 +20,8 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
         out: launcher.output(&mut result)?,
         packs: packs as u64,
         packs_per_row: Divisor::new(width(gate) / packing.size()),
-        activation: activation_code(call.activation),
+        activation: call.soft_cap.map_or(activation_code(call.activation), |_| ACTIVATION_SOFT_CAP),
+        soft_cap: call.soft_cap.unwrap_or(0.),
     };
     let grid = Grid::new(packs.div_ceil((MAP_THREADS * ACTIVATION_PACKS) as usize), MAP_THREADS);
     launcher.run(kernels::ACTIVATION, &packing.suffix(), grid, &params)?;

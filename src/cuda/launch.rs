@@ -179,6 +179,7 @@ macro_rules! with_slice {
             CudaStorageSlice::F64($slice) => $body,
             CudaStorageSlice::F16($slice) => $body,
             CudaStorageSlice::BF16($slice) => $body,
+            CudaStorageSlice::F8E4M3($slice) => $body,
             CudaStorageSlice::U8($slice) => $body,
             CudaStorageSlice::U32($slice) => $body,
             CudaStorageSlice::I32($slice) => $body,

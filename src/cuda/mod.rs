@@ -2,6 +2,7 @@
 
 pub mod activation;
 pub mod attention;
+pub mod copy;
 mod cublas_lt;
 pub mod graph;
 mod launch;

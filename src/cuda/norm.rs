@@ -1,11 +1,11 @@
-//! The row reductions: RMSNorm and softmax.
+//! The row reductions: the norms and softmax.
 
 use super::launch::{Grid, Launcher, Output, Queue};
 use super::views::{Packing, width};
 use crate::abi::kernels::{self, Kernels};
-use crate::abi::{self, NormParams, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
+use crate::abi::{self, NormParams, NormWeight, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
 use crate::inputs::Inputs;
-use crate::spec::norm::{NormCall, SoftmaxCall};
+use crate::spec::norm::{Added, NormCall, SoftmaxCall};
 use candle_core::{CudaStorage, Result, Tensor};
 
 const BLOCK_THREADS: usize = 256;
@@ -52,7 +52,7 @@ impl Plan {
         let cluster = if clustered { slices as u32 } else { 1 };
         let grid =
             Grid::new(rows.div_ceil(block / threads) * slices, block as u32).in_clusters(cluster);
-        let scratch = (slices > 1 && !clustered).then(|| queue.scratch(2 * rows * slices));
+        let scratch = (slices > 1 && !clustered).then(|| queue.scratch(4 * rows * slices));
         Ok((Self { tiling, grid, packing }, scratch.transpose()?))
     }
 
@@ -75,20 +75,40 @@ impl Plan {
     }
 }
 
-pub fn rms_norm(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
-    let (queue, dtype, len) = (Queue::new(inputs, call.x)?, call.x.dtype(), call.x.elem_count());
+pub fn normalize(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
+    let NormCall { x, residual, norm, .. } = call;
+    let (queue, dtype, len) = (Queue::new(inputs, x)?, x.dtype(), x.elem_count());
     let mut packing = Packing::new(dtype);
-    packing.tensors([call.x, call.norm.weight()].into_iter().chain(call.residual));
-    let (plan, mut scratch) = Plan::new(&queue, call.x, packing, abi::NORM_PACKS)?;
-    let mut result = queue.allocate(dtype, len * (1 + usize::from(call.residual.is_some())))?;
+    packing.tensors(call.tensors());
+    let is_layer_norm = norm.removes_mean || norm.bias.is_some();
+    let packs =
+        if is_layer_norm && residual.is_none() { abi::LAYER_NORM_PACKS } else { abi::NORM_PACKS };
+    let (plan, mut scratch) = Plan::new(&queue, x, packing, packs)?;
+    let results = 1 + usize::from(call.residual(Added::Before).is_some());
+    let mut result = queue.allocate(dtype, results * len)?;
 
     let mut launcher = queue.launcher(inputs);
-    let (x, residual) = (launcher.rows(call.x)?, launcher.optional_rows(call.residual)?);
-    let (weight, out) = (launcher.norm_weight(Some(call.norm))?, launcher.output(&mut result)?);
-    let sum_out = out + (len * dtype.size_in_bytes()) as u64;
-    let params = |tiling| NormParams { tiling, x, residual, weight, out, sum_out };
-    let kernels = if call.residual.is_some() { kernels::ADD_RMS_NORM } else { kernels::RMS_NORM };
-    plan.run(launcher, scratch.as_mut(), kernels, params)?;
+    let (weight, bias) = (launcher.optional_rows(norm.weight)?, launcher.optional_rows(norm.bias)?);
+    let (offset, eps, out) = (norm.offset, norm.eps as f32, launcher.output(&mut result)?);
+    let params = NormParams {
+        tiling: plan.tiling,
+        x: launcher.rows(x)?,
+        residual: launcher.optional_rows(residual.as_ref().map(|(_, residual)| residual))?,
+        weight: NormWeight { data: weight.data, stride: weight.column_stride, offset, eps },
+        bias: bias.data,
+        bias_stride: bias.column_stride,
+        out,
+        sum_out: out + (len * dtype.size_in_bytes()) as u64,
+        removes_mean: norm.removes_mean.into(),
+    };
+    let kernels = match (residual, is_layer_norm) {
+        (None, false) => kernels::RMS_NORM,
+        (None, true) => kernels::LAYER_NORM,
+        (Some((Added::Before, _)), false) => kernels::ADD_RMS_NORM,
+        (Some((Added::Before, _)), true) => kernels::ADD_LAYER_NORM,
+        (Some((Added::After, _)), _) => kernels::RMS_NORM_ADD,
+    };
+    plan.run(launcher, scratch.as_mut(), kernels, |tiling| NormParams { tiling, ..params })?;
     Ok(result)
 }
 

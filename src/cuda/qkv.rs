@@ -38,6 +38,10 @@ pub fn describe_source(launcher: &mut Launcher, call: &QkvCall, part: &Part) -> 
         dim: dim as u32,
         rotary_start: columns.start as u32,
         rotary_dim: columns.len() as u32,
+        inverse_scale: part
+            .cache
+            .zip(call.store)
+            .map_or(1., |(which, to)| to.scales[which].recip()),
         ..QkvPart::default()
     })
 }

@@ -16,9 +16,9 @@ pub fn in_parts<T: WithDType>(
     fill: impl Fn(usize, &mut [T], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<Tensor> {
     let (queue, stream, len) = (Queue::on(device)?, device.cuda_stream(), shape[0] * shape[1]);
-    let mut storage = queue.storage(T::DTYPE, len, false)?;
-    // The memory is ours only in the order of this stream, and others will write it.
-    stream.synchronize().w()?;
+    // Many weights are only on their way into a stack. In the pool they would leave gaps, which the
+    // cache is too large to fill.
+    let mut storage = queue.storage(T::DTYPE, len, true)?;
     let mut launcher = queue.launcher(&Inputs(&[]));
     let (address, parts, next) =
         (launcher.write(&mut storage)?, len.div_ceil(part_len), AtomicUsize::new(0));

@@ -1,7 +1,7 @@
 //! Describing tensors to kernels, and telling whether they allow 16-byte accesses.
 
 use super::launch::Launcher;
-use crate::abi::{self, Divisor, Heads, Indices, NormWeight, PACK_BYTES, Ptr, Rows};
+use crate::abi::{self, Divisor, Heads, Indices, NormWeight, PACK_BYTES, PerHead, Ptr, Rows};
 use crate::spec::{activation::Activation, norm::RmsNorm};
 use candle_core::{DType, Layout, Result, Tensor, bail};
 
@@ -9,6 +9,7 @@ pub fn dtype_code(dtype: DType) -> u32 {
     match dtype {
         DType::F16 => abi::DTYPE_F16,
         DType::BF16 => abi::DTYPE_BF16,
+        DType::F8E4M3 => abi::DTYPE_E4M3,
         _ => abi::DTYPE_F32,
     }
 }
@@ -58,8 +59,9 @@ impl Packing {
         let mut strides = byte_strides(layout, dtype);
         let dense = strides.next_back() == Some(dtype.size_in_bytes() as u64);
         let start = super::launch::start_of(layout, dtype);
-        self.wide &=
-            dense && strides.chain([start]).all(|bytes| bytes % u64::from(PACK_BYTES) == 0);
+        // In a cache of a narrower dtype, a pack has fewer bytes.
+        let access = (self.size() * dtype.size_in_bytes()).min(PACK_BYTES as usize) as u64;
+        self.wide &= dense && strides.chain([start]).all(|bytes| bytes % access == 0);
     }
 
     pub fn tensors<'a>(&mut self, tensors: impl IntoIterator<Item = &'a Tensor>) {
@@ -127,6 +129,11 @@ impl Launcher<'_> {
             stride,
             wide: u32::from(tensor.dtype() == DType::I64),
         })
+    }
+
+    pub fn per_head(&mut self, tensor: Option<&Tensor>) -> Result<PerHead> {
+        let Rows { data, column_stride: stride, .. } = self.optional_rows(tensor)?;
+        Ok(PerHead { data, stride, dtype: tensor.map_or(0, |tensor| dtype_code(tensor.dtype())) })
     }
 
     pub fn norm_weight(&mut self, norm: Option<&RmsNorm>) -> Result<NormWeight> {

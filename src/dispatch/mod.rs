@@ -34,6 +34,12 @@ pub fn needs_reference(tensors: &[&Tensor]) -> bool {
     })
 }
 
+/// The same for a call with caches, which alone may be FP8.
+pub fn needs_reference_with_caches(others: &[&Tensor], caches: [&Tensor; 2]) -> bool {
+    let is_fp8 = |cache: &&Tensor| cache.dtype() == DType::F8E4M3 && !cache.track_op();
+    needs_reference(others) || !caches.iter().all(is_fp8) && needs_reference(&caches)
+}
+
 /// Runs `kernel` into a tensor of `shape`, or `reference` if it [must](needs_reference).
 pub fn run(
     kernel: &impl Kernel,

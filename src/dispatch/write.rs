@@ -185,7 +185,7 @@ mod tests {
     fn a_gpu_cache_in_a_cpu_build_asks_for_the_feature() -> Result<()> {
         let cache = Tensor::zeros((1, 1, 1, 1), DType::F32, &Device::Cpu)?;
         let (x, slots) = (cache.get(0)?, Tensor::new(&[0u32], &Device::Cpu)?);
-        let kernel = &QkvCall::store(&x, &x, Store { caches: [&cache; 2], slots: &slots })?;
+        let kernel = &QkvCall::store(&x, &x, Store::new([&cache; 2], &slots))?;
         let op = Write {
             kernel,
             operands: &[],

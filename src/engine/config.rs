@@ -3,7 +3,7 @@
 use super::{Model, ModelInfo, text_stream::Spelling};
 use crate::DecodeGraphs;
 use crate::cache::{CacheLayout, PagedKvCache};
-use candle_core::{Device, Result, bail};
+use candle_core::{DType, Device, Result, bail};
 
 /// The most that a cache on the CPU takes by default.
 const HOST_CACHE_BYTES: usize = 2 << 30;
@@ -19,6 +19,7 @@ const MAX_GRAPH_CONTEXT: usize = 1 << 17;
 pub struct EngineConfig {
     num_blocks: Option<usize>,
     block_size: Option<usize>,
+    pub(super) cache_dtype: Option<DType>,
     lengths: Vec<usize>,
     max_batch_tokens: Option<usize>,
     pub(super) max_sequences: usize,
@@ -32,6 +33,7 @@ impl Default for EngineConfig {
         Self {
             num_blocks,
             block_size,
+            cache_dtype: None,
             lengths,
             max_batch_tokens,
             max_sequences: 256,
@@ -68,6 +70,13 @@ impl EngineConfig {
     #[must_use]
     pub fn block_size(self, tokens: usize) -> Self {
         Self { block_size: Some(tokens), ..self }
+    }
+
+    /// Stores keys and values in another dtype than the model's. `F8E4M3` holds twice the tokens of
+    /// a 16-bit one.
+    #[must_use]
+    pub fn cache_dtype(self, dtype: impl Into<Option<DType>>) -> Self {
+        Self { cache_dtype: dtype.into(), ..self }
     }
 
     /// Sizes the cache for sequences of these lengths, for work that is known in advance. They run

@@ -144,7 +144,8 @@ struct Shared {
 impl Engine {
     /// Allocates the cache, and starts the thread.
     pub fn new(model: impl Model, config: EngineConfig) -> candle_core::Result<Self> {
-        let info = model.info();
+        let mut info = model.info();
+        info.dtype = config.cache_dtype.unwrap_or(info.dtype);
         let cache = config.cache(&model, &info)?;
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;

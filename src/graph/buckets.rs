@@ -47,7 +47,7 @@ impl Buckets {
         max_batch: usize,
         max_context: usize,
     ) -> Self {
-        let (device, cache_id, arena) = (device.clone(), cache.sequences.id, Arena::for_steps());
+        let (device, cache_id, arena) = (device.clone(), cache.sequences.id, Arena::default());
         Self { device, cache_id, max_batch, max_context, arena, by_rows: HashMap::new() }
     }
 
@@ -82,8 +82,8 @@ impl Buckets {
         let shape = MetadataShape { tokens: rows, seqs: rows, pages, groups: windows.len() };
 
         // Sizes beyond the usual get room for a doubling.
-        let largest = padded(self.max_batch.min(USUAL_MAX_BATCH).max(rows)).next_power_of_two();
-        self.arena.headroom = largest.div_ceil(rows);
+        let largest = self.max_batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();
+        self.arena.begin_step(rows, largest);
         let buffer = self.arena.input(device, shape.words())?;
         let inputs = Inputs { metadata: shape.views(&buffer)?, buffer };
         let step = cache.begin_padding(Upload { rows, write: &|words| inputs.write(words) })?;

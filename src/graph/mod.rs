@@ -49,7 +49,7 @@ impl<'a> Graph<'a> {
         match (device, Box::new(work)) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(device), mut work) => {
-                let mut arena = Arena::for_one_graph();
+                let mut arena = Arena::default();
                 Ok(Self {
                     captured: Some((
                         Captured::new(device, &mut arena, &mut work)?,

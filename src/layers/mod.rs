@@ -2,10 +2,11 @@
 
 mod drop_in;
 mod product;
+mod slabs;
 
 pub use drop_in::{Embedding, embedding, linear, linear_no_bias};
 
-use crate::spec::linear::Matrix;
+use crate::spec::linear::{Matrix, NormAdd};
 use crate::spec::{Check, activation, norm::RmsNorm};
 use crate::weight::{self, Weight};
 use candle_core::{Module, Result, Tensor};
@@ -86,13 +87,30 @@ impl Linear {
         self.run(xs, Some(residual))
     }
 
+    /// Returns `(forward(sum), sum)` for the sum of [`rms_norm_add`](crate::ops::rms_norm_add), which
+    /// ends the block before in Gemma. For one token on a quantised weight, that takes no launch of
+    /// its own.
+    pub fn forward_norm_add(
+        &self,
+        xs: &Tensor,
+        residual: &Tensor,
+        norm: &RmsNorm,
+    ) -> Result<(Tensor, Tensor)> {
+        let _span = trace_span!("linear").entered();
+        self.layer()?.forward_norm_add(xs, NormAdd { norm, residual })
+    }
+
     fn run(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let _span = trace_span!("linear").entered();
+        Layer { residual, ..self.layer()? }.forward(xs)
+    }
+
+    fn layer(&self) -> Result<Layer<'_>> {
         let (norm, bias) = (self.norm.as_ref(), self.bias.as_ref());
         let weight = self.weight.as_ref().map_err(|fault| Check("linear").error(fault))?;
         let plain = Layer::plain(Check("linear"), &weight.0);
         let activation = self.activation.map_or(plain.activation, Activation::function);
-        Layer { norm, bias, activation, residual, ..plain }.forward(xs)
+        Ok(Layer { norm, bias, activation, ..plain })
     }
 }
 
@@ -163,11 +181,19 @@ impl GatedLinear {
     pub fn with_norm(self, norm: RmsNorm) -> Self {
         Self { norm: Some(norm), ..self }
     }
-}
 
-impl Module for GatedLinear {
-    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+    /// See [`Linear::forward_norm_add`].
+    pub fn forward_norm_add(
+        &self,
+        xs: &Tensor,
+        residual: &Tensor,
+        norm: &RmsNorm,
+    ) -> Result<(Tensor, Tensor)> {
         let _span = trace_span!("gated_linear").entered();
+        self.layer().forward_norm_add(xs, NormAdd { norm, residual })
+    }
+
+    fn layer(&self) -> Layer<'_> {
         Layer {
             up: Some(&self.up.0),
             stacked: self.stacked.as_ref(),
@@ -175,6 +201,12 @@ impl Module for GatedLinear {
             activation: self.activation.function(),
             ..Layer::plain(Check("gated_linear"), &self.gate.0)
         }
-        .forward(xs)
+    }
+}
+
+impl Module for GatedLinear {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let _span = trace_span!("gated_linear").entered();
+        self.layer().forward(xs)
     }
 }

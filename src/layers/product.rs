@@ -1,21 +1,18 @@
 //! Runs a layer on fused kernels where they apply, and otherwise as matrix products between ops.
 
-use crate::abi::encoding::TILE_ROWS;
+use super::slabs::{add, multiply_in_slabs};
 use crate::inputs::Few;
-use crate::ops::{activation, kernel};
+use crate::ops::{self, activation, kernel};
 use crate::spec::activation::Activation;
-use crate::spec::linear::{Matrix, Part, ProductCall, Rounding, Selection};
+use crate::spec::linear::{Matrix, NormAdd, Part, ProductCall, Rounding};
 use crate::spec::{Check, norm::RmsNorm};
-use crate::weight::unpack::{gather_columns, unpack};
+use crate::weight::unpack::gather_columns;
 use crate::{cpu, dispatch};
-use candle_core::{D, DType, Device, Module, Result, Tensor};
-use std::ops::Range;
+#[cfg(feature = "cuda")]
+use candle_core::Device;
+use candle_core::{D, DType, Module, Result, Tensor};
 
 kernel!(ProductCall<'_>, linear::product, |call| ProductCall::tensors(call));
-
-/// The most weights that are unpacked at once. On the CPU they should stay in its cache.
-const GPU_SLAB: usize = 128 << 20;
-const CPU_SLAB: usize = 1 << 20;
 
 pub struct Layer<'a> {
     pub check: Check,
@@ -99,13 +96,52 @@ impl<'a> Layer<'a> {
         reshaped(&add(y, residual.as_ref())?, &dims)
     }
 
-    /// The layer as one call, with what the kernels leave out done beforehand, if kernels apply.
-    fn fused(
+    /// The layer's result for `step` of `xs`, and that.
+    pub fn forward_norm_add(&self, xs: &Tensor, step: NormAdd<'a>) -> Result<(Tensor, Tensor)> {
+        #[cfg(feature = "cuda")]
+        if let Some(both) = self.with_norm_add_in_kernel(xs, step)? {
+            return Ok(both);
+        }
+        let sum = ops::rms_norm_add(xs, step.residual, step.norm)?;
+        Ok((self.forward(&sum)?, sum))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn with_norm_add_in_kernel(
+        &self,
+        xs: &Tensor,
+        step: NormAdd<'a>,
+    ) -> Result<Option<(Tensor, Tensor)>> {
+        use crate::spec::norm::{Added, NormCall};
+        let columns = self.weight[0].columns;
+        let (Device::Cuda(device), true) = (xs.device(), xs.elem_count() == columns) else {
+            return Ok(None);
+        };
+        NormCall::new("rms_norm_add", xs, Some((Added::After, step.residual)), step.norm)?;
+        let (dims, bias) = (self.check(xs)?, self.bias.map(|bias| bias.unsqueeze(0)).transpose()?);
+        let Some(call) = self.raw_call(&reshaped(xs, &[1, columns])?, &bias, &None) else {
+            return Ok(None);
+        };
+        let (rows, call) = (call.shape()[1], ProductCall { norm_add: Some(step), ..call });
+        if dispatch::needs_reference(&call.tensors())
+            || !crate::cuda::linear::takes_norm_add(&call, device)?
+        {
+            return Ok(None);
+        }
+        let both = dispatch::run_kernel(&call, xs, rows + columns)?;
+        Ok(Some((
+            both.narrow(0, 0, rows)?.reshape(dims)?,
+            both.narrow(0, rows, columns)?.reshape(xs.shape())?,
+        )))
+    }
+
+    /// `None` if a gate and its `up` are of different kinds.
+    fn raw_call(
         &self,
         x: &Tensor,
         bias: &Option<Tensor>,
         residual: &Option<Tensor>,
-    ) -> Result<Option<ProductCall<'a>>> {
+    ) -> Option<ProductCall<'a>> {
         let part = |(i, matrix): (usize, &'a Matrix)| {
             let up = match self.up {
                 Some(up) => {
@@ -115,14 +151,30 @@ impl<'a> Layer<'a> {
             };
             Some(Part { matrix, up, x: x.clone() })
         };
-        let Some(parts) = self.weight.iter().enumerate().map(part).collect::<Option<Few<_>>>()
-        else {
-            return Ok(None);
-        };
+        let parts = self.weight.iter().enumerate().map(part).collect::<Option<Few<_>>>()?;
         let (bias, residual, dtype) = (bias.clone(), residual.clone(), x.dtype());
         let Self { check, norm, activation, .. } = *self;
-        let mut call =
-            ProductCall { check, parts, raw: true, norm, activation, bias, residual, dtype };
+        Some(ProductCall {
+            check,
+            parts,
+            raw: true,
+            norm,
+            activation,
+            bias,
+            residual,
+            dtype,
+            norm_add: None,
+        })
+    }
+
+    /// The layer as one call, with what the kernels leave out done beforehand, if kernels apply.
+    fn fused(
+        &self,
+        x: &Tensor,
+        bias: &Option<Tensor>,
+        residual: &Option<Tensor>,
+    ) -> Result<Option<ProductCall<'a>>> {
+        let Some(mut call) = self.raw_call(x, bias, residual) else { return Ok(None) };
         let takes_raw = match x.device() {
             _ if dispatch::needs_reference(&call.tensors()) => None,
             #[cfg(feature = "cuda")]
@@ -141,7 +193,7 @@ impl<'a> Layer<'a> {
         if let Device::Cuda(device) = x.device() {
             for part in &mut call.parts {
                 match crate::cuda::linear::input_to_make(part, device)? {
-                    Some(wanted) if wanted != dtype => {
+                    Some(wanted) if wanted != call.dtype => {
                         part.x = activation::copy(&part.x)?.to_dtype(wanted)?
                     }
                     Some(_) => part.x = activation::copy(&part.x)?,
@@ -175,10 +227,6 @@ impl<'a> Layer<'a> {
     }
 }
 
-fn add(y: Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-    addend.map_or(Ok(y.clone()), |addend| activation::gated(Activation::Sum, &y, addend))
-}
-
 /// `x` in the order of the matrix's columns.
 fn sorted(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
     matrix.order.as_ref().map_or(Ok(x.clone()), |order| gather_columns(x, &order.sort))
@@ -191,57 +239,4 @@ fn check_weight(check: Check, matrix: &Matrix, x: &Tensor) -> Result<()> {
         true => check.device("the weight", &matrix.data, x),
         false => check.alike("the weight", &matrix.data, x),
     }
-}
-
-fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-    // candle's CPU product has no bf16, and accumulates f16 in f16 on some processors.
-    let (dtype, slab) = match (x.device(), x.dtype()) {
-        (Device::Cpu, DType::F64) => (DType::F64, CPU_SLAB),
-        (Device::Cpu, _) => (DType::F32, CPU_SLAB),
-        (_, dtype) => (dtype, GPU_SLAB),
-    };
-    let whole = matrix.packed.is_none() && matrix.data.dtype() == dtype;
-    let step = if whole {
-        matrix.rows
-    } else {
-        (slab / matrix.columns).next_multiple_of(TILE_ROWS).max(TILE_ROWS)
-    };
-    // cuBLAS is many times slower for a result whose rows aren't 16-byte aligned.
-    let aligned =
-        if x.device().is_cuda() && matrix.rows > 1024 { matrix.rows / 8 * 8 } else { matrix.rows };
-    let slabs = (0..aligned).step_by(step).map(|first| first..aligned.min(first + step));
-    let slabs: Vec<_> =
-        slabs.chain((aligned < matrix.rows).then_some(aligned..matrix.rows)).collect();
-    let wide = contiguous(x.to_dtype(dtype)?)?;
-    let part = |rows: &Range<usize>, addend| {
-        dense_product(&wide, &unpack(matrix, Selection::Range(rows.clone()), dtype)?, addend)
-    };
-    match &slabs[..] {
-        [all] if dtype == x.dtype() => part(all, addend),
-        _ => {
-            let parts = slabs.iter().map(|rows| part(rows, None)).collect::<Result<Vec<_>>>()?;
-            add(Tensor::cat(&parts, 1)?.to_dtype(x.dtype())?, addend)
-        }
-    }
-}
-
-fn contiguous(x: Tensor) -> Result<Tensor> {
-    if x.is_contiguous() { Ok(x) } else { activation::copy(&x)?.contiguous() }
-}
-
-/// `x rowsᵀ + addend`, for a contiguous `x`.
-fn dense_product(x: &Tensor, rows: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-    #[cfg(feature = "cuda")]
-    if x.device().is_cuda() && !dispatch::needs_reference(&[x, rows, addend.unwrap_or(x)]) {
-        use crate::cuda::linear::dense::{is_readable, multiply};
-        let rows = if is_readable(rows) { rows.clone() } else { contiguous(rows.clone())? };
-        return match addend.is_none_or(is_readable) {
-            true => multiply(x, &rows, addend),
-            false => add(multiply(x, &rows, None)?, addend),
-        };
-    }
-    let transposed = rows.t()?;
-    let transposed =
-        if transposed.is_contiguous() { transposed } else { contiguous(rows.clone())?.t()? };
-    add(x.matmul(&transposed)?, addend)
 }

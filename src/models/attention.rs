@@ -1,10 +1,10 @@
 //! A layer's attention, from its norm to its residual.
 
-use super::blocks::Residual;
+use super::blocks::{Hidden, Residual};
 use super::rope::Rotation;
 use super::tensors::{Bias, NormConfig, Tensors};
 use crate::{AttentionOptions, Linear, RmsNorm, Step, ops};
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 #[derive(Clone, Debug)]
 pub struct AttentionConfig {
@@ -54,7 +54,10 @@ impl AttentionConfig {
 pub struct Attention {
     qkv: Linear,
     qk_norms: Option<(RmsNorm, RmsNorm)>,
-    value_norm: Option<RmsNorm>,
+    /// That of the values' norm, if they have one.
+    value_eps: Option<f32>,
+    /// What the checkpoint asks an FP8 cache to divide keys and values by.
+    pub cache_scales: [f32; 2],
     output: Linear,
     residual: Residual,
     options: AttentionOptions,
@@ -62,20 +65,17 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn add_to(&self, hidden: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
-        let qkv = self.qkv.forward(hidden)?.reshape((hidden.dim(0)?, (), self.config.head_dim))?;
-        self.residual.add(
-            &self.output,
-            &self.attend(&qkv, step, rotation)?.flatten_from(1)?,
-            hidden,
-        )
+    pub fn add_to(&self, hidden: Hidden, step: &Step, rotation: &Rotation) -> Result<Hidden<'_>> {
+        let (qkv, state) = hidden.through(&self.qkv, Linear::forward_norm_add)?;
+        let qkv = qkv.reshape((state.dim(0)?, (), self.config.head_dim))?;
+        self.residual.add(&self.output, &self.attend(&qkv, step, rotation)?.flatten_from(1)?, state)
     }
 
     fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
         let AttentionConfig { heads, kv_heads, cache_layer, stores, .. } = self.config;
         let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
         let (table, rows) = match rotation {
-            Rotation::ByPosition(table) if stores && self.value_norm.is_none() => {
+            Rotation::ByPosition(table) if stores && self.value_eps.is_none() => {
                 return step.attend_qkv(cache_layer, qkv, norms, table, &self.options);
             }
             Rotation::ByPosition(table) => (*table, step.positions()),
@@ -91,7 +91,8 @@ impl Attention {
             return step.attend_stored(cache_layer, &q, &self.options);
         }
         let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
-        step.attend(cache_layer, &q, &k, &v.apply(&self.value_norm.as_ref())?, &self.options)
+        let v = self.value_eps.map_or(Ok(v.clone()), |eps| ops::rms_norm_no_weight(&v, eps))?;
+        step.attend(cache_layer, &q, &k, &v, &self.options)
     }
 
     pub fn load(
@@ -128,11 +129,23 @@ impl Attention {
                 if stores { from.norm(&name("k_norm"), head_dim, head_norm)? } else { q.clone() };
             qk_norms = Some((q, k));
         }
-        let ones =
-            (values != Values::Plain).then(|| Tensor::ones(head_dim, from.dtype, from.device));
-        let value_norm = ones.transpose()?.map(|ones| RmsNorm::new(ones, head_norm.eps));
+        let value_eps = (values != Values::Plain).then_some(head_norm.eps as f32);
+        let mut cache_scale = |of: &str| {
+            let names = [format!("{of}_scale"), format!("{of}_proj.{of}_scale"), "kv_scale".into()];
+            from.cache_scale(names.map(|module| name(&module)))
+        };
+        let cache_scales = [cache_scale("k")?, cache_scale("v")?];
         let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
         let options = AttentionOptions::new(scale).sliding_window(config.window);
-        Ok(Self { qkv, qk_norms, value_norm, output, residual, options, config: config.clone() })
+        Ok(Self {
+            qkv,
+            qk_norms,
+            value_eps,
+            cache_scales,
+            output,
+            residual,
+            options,
+            config: config.clone(),
+        })
     }
 }

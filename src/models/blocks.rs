@@ -2,10 +2,10 @@
 
 use super::decoder::{Config, Scales};
 use super::tensors::{Bias, Tensors};
-use crate::{Activation, Embedding, GatedLinear, Linear, RmsNorm, Step};
+use crate::{Activation, Embedding, GatedLinear, Linear, RmsNorm, Step, ops};
 use candle_core::{Module, Result, Tensor};
 
-pub fn scaled(x: Tensor, scale: f64) -> Result<Tensor> {
+fn scaled(x: Tensor, scale: f64) -> Result<Tensor> {
     if scale == 1. { Ok(x) } else { x * scale }
 }
 
@@ -17,12 +17,48 @@ pub enum Residual {
 }
 
 impl Residual {
-    /// Adds `layer(x)` to `hidden`.
-    pub fn add(&self, layer: &Linear, x: &Tensor, hidden: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::Scaled(1.) => layer.forward_residual(x, hidden),
-            Self::Scaled(scale) => (layer.forward(x)? * *scale)? + hidden,
-            Self::Normed(norm) => norm.forward(&layer.forward(x)?)? + hidden,
+    /// Adds `layer(x)` to `state`.
+    pub fn add(&self, layer: &Linear, x: &Tensor, state: Tensor) -> Result<Hidden<'_>> {
+        Ok(match self {
+            Self::Scaled(1.) => layer.forward_residual(x, &state)?.into(),
+            Self::Scaled(scale) => ((layer.forward(x)? * *scale)? + state)?.into(),
+            Self::Normed(norm) => Hidden { pending: Some((layer.forward(x)?, norm)), state },
+        })
+    }
+}
+
+/// The hidden state. A block's output that is still to be normalised and added is left to the next
+/// product.
+pub struct Hidden<'a> {
+    state: Tensor,
+    pending: Option<(Tensor, &'a RmsNorm)>,
+}
+
+impl From<Tensor> for Hidden<'_> {
+    fn from(state: Tensor) -> Self {
+        Self { state, pending: None }
+    }
+}
+
+type ForwardNormAdd<L> = fn(&L, &Tensor, &Tensor, &RmsNorm) -> Result<(Tensor, Tensor)>;
+
+impl Hidden<'_> {
+    pub fn settled(self) -> Result<Tensor> {
+        match self.pending {
+            Some((output, norm)) => ops::rms_norm_add(&output, &self.state, norm),
+            None => Ok(self.state),
+        }
+    }
+
+    /// The layer's result for the settled state, and that state.
+    pub fn through<L: Module>(
+        self,
+        layer: &L,
+        fused: ForwardNormAdd<L>,
+    ) -> Result<(Tensor, Tensor)> {
+        match self.pending {
+            Some((output, norm)) => fused(layer, &output, &self.state, norm),
+            None => Ok((layer.forward(&self.state)?, self.state)),
         }
     }
 }
@@ -84,12 +120,15 @@ enum GateUp {
 }
 
 impl FeedForward {
-    pub fn add_to(&self, hidden: &Tensor) -> Result<Tensor> {
-        let gated = match &self.gate_up {
-            GateUp::Fused(layer) => layer.forward(hidden)?,
-            GateUp::Apart(layers) => (layers[0].forward(hidden)? * layers[1].forward(hidden)?)?,
+    pub fn add_to(&self, hidden: Hidden) -> Result<Hidden<'_>> {
+        let (gated, state) = match &self.gate_up {
+            GateUp::Fused(layer) => hidden.through(&**layer, GatedLinear::forward_norm_add)?,
+            GateUp::Apart(layers) => {
+                let state = hidden.settled()?;
+                ((layers[0].forward(&state)? * layers[1].forward(&state)?)?, state)
+            }
         };
-        self.residual.add(&self.down, &gated, hidden)
+        self.residual.add(&self.down, &gated, state)
     }
 
     pub fn load(

@@ -142,6 +142,8 @@ impl Blueprint for Config {
         let layers = self.attention_of_layers().map(layer).collect::<Result<Vec<_>>>()?;
         let cache =
             CacheConfig::gqa(layers.len(), self.attention.kv_heads, self.attention.head_dim);
+        let scales = layers.iter().map(|(attention, _)| attention.cache_scales);
+        let cache = CacheLayout::from(cache).fp8_scales(scales.collect());
         Ok(Box::new(Llama { ends, layers, rope, cache }))
     }
 }
@@ -151,19 +153,19 @@ struct Llama {
     ends: Ends,
     layers: Vec<(Attention, FeedForward)>,
     rope: Rope,
-    cache: CacheConfig,
+    cache: CacheLayout,
 }
 
 impl Network for Llama {
     fn cache(&self) -> CacheLayout {
-        self.cache.into()
+        self.cache.clone()
     }
 
     fn forward(&self, step: &Step) -> Result<Tensor> {
-        let (rotation, mut hidden) = (self.rope.for_step(step)?, self.ends.embed(step)?);
+        let (rotation, mut hidden) = (self.rope.for_step(step)?, self.ends.embed(step)?.into());
         for (attention, feed_forward) in &self.layers {
-            hidden = feed_forward.add_to(&attention.add_to(&hidden, step, &rotation)?)?;
+            hidden = feed_forward.add_to(attention.add_to(hidden, step, &rotation)?)?;
         }
-        self.ends.logits(step, &hidden)
+        self.ends.logits(step, &hidden.settled()?)
     }
 }

@@ -2,7 +2,7 @@
 //! global layers, each with their own RoPE and their own group in the cache.
 
 use super::attention::{Attention, AttentionConfig};
-use super::blocks::{Ends, FeedForward, FeedForwardConfig, Residual, scaled};
+use super::blocks::{Ends, FeedForward, FeedForwardConfig, Hidden, Residual};
 use super::decoder::{Config, check_layer};
 use super::rope::{Rope, RopeSettings};
 use super::tensors::{Bias, Naming, Tensors};
@@ -99,7 +99,7 @@ impl Blueprint for GemmaConfig {
 
         let ends = Ends::load(common, from)?;
         let layers = (0..self.layers.len()).map(|index| Layer::load(self, index, from));
-        let layers = layers.collect::<Result<_>>()?;
+        let layers = layers.collect::<Result<Vec<_>>>()?;
         let mut layer_inputs = None;
         if self.layer_input > 0 {
             let all = self.layers.len() * self.layer_input;
@@ -118,7 +118,10 @@ impl Blueprint for GemmaConfig {
         }
         let stored = self.layers.iter().filter(|(attention, _)| attention.stores);
         let stored = stored.map(|(a, _)| CacheLayer::gqa(a.kv_heads, a.head_dim).window(a.window));
-        let cache = CacheLayout::new(&stored.collect::<Vec<_>>())?;
+        let storing =
+            layers.iter().zip(&self.layers).filter(|(_, (attention, _))| attention.stores);
+        let scales = storing.map(|(layer, _)| layer.attention.cache_scales).collect();
+        let cache = CacheLayout::new(&stored.collect::<Vec<_>>())?.fp8_scales(scales);
         Ok(Box::new(Gemma { ends, layer_inputs, layers, ropes, soft_cap: self.soft_cap, cache }))
     }
 }
@@ -140,21 +143,23 @@ impl Network for Gemma {
     }
 
     fn forward(&self, step: &Step) -> Result<Tensor> {
-        let mut hidden = self.ends.embed(step)?;
+        let embedded = self.ends.embed(step)?;
         let own_inputs =
-            self.layer_inputs.as_ref().map(|inputs| inputs.of(step, &hidden)).transpose()?;
+            self.layer_inputs.as_ref().map(|inputs| inputs.of(step, &embedded)).transpose()?;
+        let mut hidden = Hidden::from(embedded);
         for (index, layer) in self.layers.iter().enumerate() {
             let rotation = self.ropes[usize::from(layer.is_local)].for_step(step)?;
-            hidden =
-                layer.feed_forward.add_to(&layer.attention.add_to(&hidden, step, &rotation)?)?;
+            hidden = layer.feed_forward.add_to(layer.attention.add_to(hidden, step, &rotation)?)?;
             if let Some((mixer, inputs)) = layer.mixer.as_ref().zip(own_inputs.as_ref()) {
-                hidden = mixer.add_to(&hidden, &inputs.get_on_dim(1, index)?)?;
+                hidden = mixer.add_to(hidden, &inputs.get_on_dim(1, index)?)?;
             }
-            hidden = scaled(hidden, layer.scale)?;
+            if layer.scale != 1. {
+                hidden = (hidden.settled()? * layer.scale)?.into();
+            }
         }
-        let logits = self.ends.logits(step, &hidden)?;
+        let logits = self.ends.logits(step, &hidden.settled()?)?;
         match self.soft_cap {
-            Some(cap) => (logits / cap)?.tanh()? * cap,
+            Some(cap) => ops::soft_cap(&logits, cap as f32),
             None => Ok(logits),
         }
     }
@@ -189,13 +194,14 @@ struct Mixer {
 }
 
 impl Mixer {
-    fn add_to(&self, hidden: &Tensor, input: &Tensor) -> Result<Tensor> {
+    fn add_to(&self, hidden: Hidden, input: &Tensor) -> Result<Hidden<'_>> {
         let gated = match self.activation {
             Activation::Silu => ops::silu_mul,
             Activation::GeluTanh => ops::gelu_mul,
             Activation::GeluErf => ops::gelu_erf_mul,
         };
-        self.residual.add(&self.projection, &gated(&self.gate.forward(hidden)?, input)?, hidden)
+        let (gate, state) = hidden.through(&self.gate, Linear::forward_norm_add)?;
+        self.residual.add(&self.projection, &gated(&gate, input)?, state)
     }
 }
 

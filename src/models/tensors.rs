@@ -28,7 +28,7 @@ const GGUF_NAMES: [(&str, &str); 17] = [
 ];
 
 /// The ends of names that no layer loads: RoPE's frequencies, which come with the settings, and
-/// the scales of an FP8 cache.
+/// the scales of FP8 attention that aren't one number for a layer's keys or values.
 #[rustfmt::skip]
 const NOT_PARAMETERS: [&str; 9] = [
     "rotary_emb.inv_freq", "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight",
@@ -160,6 +160,17 @@ impl<'a> Tensors<'a> {
             self.checkpoint.dense(&name, &[1], DType::F64, &Device::Cpu)?.get(0)?.to_scalar()
         };
         stored.map(read).transpose()
+    }
+
+    /// The first of these that is stored as one number, or else 1. It only moves an FP8 cache's range.
+    pub fn cache_scale(&mut self, names: [String; 3]) -> Result<f32> {
+        let stored = names.into_iter().find_map(|name| self.unused.take(&self.renamed(&name)));
+        let read = |name: String| {
+            let mut as_shape =
+                |shape| self.checkpoint.dense(&name, shape, DType::F32, &Device::Cpu);
+            as_shape(&[]).or_else(|_| as_shape(&[1])).ok()
+        };
+        stored.and_then(read).map_or(Ok(1.), |scale| scale.flatten_all()?.get(0)?.to_scalar())
     }
 
     pub fn bias(&mut self, module: &str, len: usize, bias: Bias) -> Result<Option<Tensor>> {

@@ -48,6 +48,19 @@ pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
     alone(Activation::GeluErf, &*addressable(xs)?)
 }
 
+/// `cap * tanh(xs / cap)`, as Gemma bounds its logits.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let xs = Tensor::new(&[0f32, 1e4], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::soft_cap(&xs, 30.)?.to_vec1::<f32>()?, [0., 30.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn soft_cap(xs: &Tensor, cap: f32) -> Result<Tensor> {
+    let _span = trace_span!("soft_cap").entered();
+    run(&ActivationCall::soft_cap(&*addressable(xs)?, cap)?)
+}
+
 /// `silu(gate) * up`, where those are the first and second halves of the last dimension.
 ///
 /// ```

@@ -1,16 +1,23 @@
 use super::kernel;
 use crate::spec::attention::{AttentionCall, AttentionOptions};
-use crate::spec::packed::{self, PackedSequences};
 use crate::spec::qkv::{QkvCall, Store};
-use crate::{dispatch, reference};
+use crate::spec::{Check, packed::PackedSequences, score_bias::ScoreBias};
+use crate::{dispatch, inputs::Few, reference};
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 use tracing::trace_span;
 
 kernel!(AttentionCall<'_>, attention::attention, |call| AttentionCall::tensors(call));
 
+fn needs_reference(call: &AttentionCall) -> bool {
+    let others: Few<_> = call.tensors_but_caches().collect();
+    dispatch::needs_reference_with_caches(&others, [&call.keys, &call.values])
+}
+
 pub(crate) fn run(call: &AttentionCall) -> Result<Tensor> {
-    dispatch::run(call, &call.query, call.result_shape(), || reference::attention::evaluate(call))
+    match needs_reference(call) {
+        true => reference::attention::evaluate(call),
+        false => dispatch::run_kernel(call, &call.query, call.result_shape()),
+    }
 }
 
 /// A step of a `PagedKvCache`: runs `qkv`, and then attends from its queries if it has any, or else
@@ -21,7 +28,7 @@ pub(crate) fn store_and_run(
     mut call: AttentionCall,
 ) -> Result<Tensor> {
     #[cfg(feature = "cuda")]
-    if !dispatch::needs_reference(&call.tensors())
+    if !needs_reference(&call)
         && let Some(joined) = crate::cuda::attention::QkvDecode::new(qkv, &call)?
     {
         let result = dispatch::run_on_caches(&joined, store.caches, call.result_shape())?;
@@ -37,7 +44,8 @@ pub(crate) fn store_and_run(
 ///
 /// - `q` is `[batch, heads, seq, dim]`, `k` is `[batch, kv_heads, kv_seq, dim]` and `v` is
 ///   `[batch, kv_heads, kv_seq, value_dim]`, where `kv_heads` divides `heads`. Any view will do.
-/// - `mask` is added to the scores, and broadcasts to `[batch, heads, seq, kv_seq]`.
+/// - `mask` is added to the scores, and broadcasts to `[batch, heads, seq, kv_seq]`. One for padding,
+///   `[batch, 1, 1, kv_seq]`, costs the least.
 /// - With `do_causal`, the queries are the last `seq` of the `kv_seq` tokens.
 /// - Unless `softcapping` is 1.0, a scaled score `s` becomes `softcapping * tanh(s / softcapping)`
 ///   before the mask is added.
@@ -65,17 +73,32 @@ pub fn sdpa(
     run(&AttentionCall::dense([q, k, v], mask, do_causal, scale, softcapping)?)
 }
 
+/// [`sdpa`] with a sliding window, sinks or ALiBi. See [`ScoreBias`] for an example.
+pub fn sdpa_with(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    options: &AttentionOptions,
+    bias: Option<&ScoreBias>,
+) -> Result<Tensor> {
+    let _span = trace_span!("sdpa").entered();
+    let options = AttentionOptions { causal: do_causal, ..*options };
+    run(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options, bias)?)
+}
+
 /// An encoder's attention: each token sees its whole sequence, or a window on both sides.
 ///
 /// `q` is `[tokens, heads, dim]`, and `k` and `v` are `[tokens, kv_heads, ..]`, with the sequences
-/// one after another. On CUDA each sequence takes a launch, and a window takes tensor math.
+/// one after another.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
 /// use candle_fused::{AttentionOptions, PackedSequences, ops::sdpa_packed};
 /// let sequences = PackedSequences::new(&[2, 3], &Device::Cpu)?;
 /// let v = Tensor::arange(0f32, 5., &Device::Cpu)?.reshape((5, 1, 1))?;
-/// let y = sdpa_packed(&v.zeros_like()?, &v, &v, &sequences, &AttentionOptions::new(1.).sliding_window(2))?;
+/// let y = sdpa_packed(&v.zeros_like()?, &v, &v, &sequences, &AttentionOptions::new(1.).sliding_window(2), None)?;
 /// assert_eq!(y.flatten_all()?.to_vec1::<f32>()?, [0.5, 0.5, 2.5, 3., 3.5]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -85,16 +108,8 @@ pub fn sdpa_packed(
     v: &Tensor,
     sequences: &PackedSequences,
     options: &AttentionOptions,
+    bias: Option<&ScoreBias>,
 ) -> Result<Tensor> {
     let _span = trace_span!("sdpa_packed").entered();
-    let rows = sequences.checked_rows([q, k, v])?;
-    // The CUDA kernels' window looks only behind.
-    let has_kernel = q.device().is_cpu() || options.window.is_none();
-    let attend = if has_kernel { run } else { reference::attention::evaluate };
-    let one = |rows| attend(&packed::call([q, k, v], rows, options)?);
-    let results: Result<Vec<_>> = match q.device().is_cpu() {
-        true => rows.par_iter().map(one).collect(),
-        false => rows.iter().map(one).collect(),
-    };
-    packed::joined(&results?)
+    run(&AttentionCall::packed([q, k, v], sequences, options, bias)?)
 }

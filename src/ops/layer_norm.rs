@@ -1,33 +1,8 @@
-use super::addressable;
-use crate::dispatch::{self, Kernel};
-use crate::inputs::{Few, Inputs};
-use crate::spec::layer_norm::{LayerNorm, LayerNormCall};
-use crate::{cpu, reference};
-use candle_core::{CpuStorage, Module, Result, Tensor};
+use super::norm::run;
+use crate::spec::{layer_norm::LayerNorm, norm::Added};
+use candle_core::{Module, Result, Tensor};
 use candle_nn::{LayerNormConfig, VarBuilder};
 use tracing::trace_span;
-
-impl Kernel for LayerNormCall<'_> {
-    fn name(&self) -> &'static str {
-        self.check.0
-    }
-
-    fn tensors(&self) -> Few<&Tensor> {
-        [self.x, self.norm.weight()]
-            .into_iter()
-            .chain(self.norm.bias())
-            .chain(self.residual)
-            .collect()
-    }
-
-    fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-        cpu::norm::layer_norm(self, inputs)
-    }
-}
-
-fn has_kernel(call: &LayerNormCall) -> bool {
-    call.x.device().is_cpu() && !dispatch::needs_reference(&call.tensors())
-}
 
 /// `(xs - mean) / sqrt(variance + eps) * alpha + beta`, along the last dimension.
 ///
@@ -45,11 +20,7 @@ pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Resul
 impl Module for LayerNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let _span = trace_span!("layer_norm").entered();
-        let xs = addressable(xs)?;
-        match LayerNormCall::new(&xs, None, self)? {
-            call if has_kernel(&call) => dispatch::run_kernel(&call, &xs, xs.shape()),
-            _ => reference::norm::standardize(&xs, self),
-        }
+        Ok(run("layer_norm", xs, None, self)?.0)
     }
 }
 
@@ -60,13 +31,7 @@ pub fn add_layer_norm(
     norm: &LayerNorm,
 ) -> Result<(Tensor, Tensor)> {
     let _span = trace_span!("add_layer_norm").entered();
-    let (xs, residual) = (addressable(xs)?, addressable(residual)?);
-    let call = LayerNormCall::new(&xs, Some(&residual), norm)?;
-    if !has_kernel(&call) {
-        return reference::add_layer_norm(&xs, &residual, norm);
-    }
-    let both = dispatch::run_kernel(&call, &xs, [&[2], xs.dims()].concat())?;
-    Ok((both.get(0)?, both.get(1)?))
+    run("add_layer_norm", xs, Some((Added::Before, residual)), norm)
 }
 
 /// Loads a [`LayerNorm`], as `candle_nn::layer_norm` does.

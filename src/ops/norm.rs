@@ -1,15 +1,35 @@
 use super::{addressable, kernel};
 use crate::dispatch::{self, Kernel};
 use crate::reference;
-use crate::spec::norm::{NormCall, RmsNorm, SoftmaxCall};
+use crate::spec::norm::{Added, Norm, NormCall, RmsNorm, SoftmaxCall};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use tracing::trace_span;
 
-kernel!(NormCall<'_>, norm::rms_norm, |call| [call.x, call.norm.weight()]
-    .into_iter()
-    .chain(call.residual));
+kernel!(NormCall<'_>, norm::normalize, |call| NormCall::tensors(call));
 kernel!(SoftmaxCall<'_>, norm::softmax, |call| [call.x]);
+
+/// With a residual before it, also returns the sum. The two are then views of one buffer.
+pub(super) fn run<'a>(
+    op: &'static str,
+    xs: &Tensor,
+    residual: Option<(Added, &Tensor)>,
+    norm: impl Into<Norm<'a>>,
+) -> Result<(Tensor, Tensor)> {
+    let mut call = NormCall::new(op, xs, residual, norm)?;
+    for tensor in [&mut call.x].into_iter().chain(call.residual.as_mut().map(|(_, tensor)| tensor))
+    {
+        *tensor = addressable(tensor)?.into_owned();
+    }
+    if dispatch::needs_reference(&Kernel::tensors(&call)) {
+        return reference::norm::evaluate(&call);
+    }
+    if call.residual(Added::Before).is_none() {
+        return Ok((dispatch::run_kernel(&call, xs, xs.shape())?, call.x));
+    }
+    let both = dispatch::run_kernel(&call, xs, [&[2], xs.dims()].concat())?;
+    Ok((both.get(0)?, both.get(1)?))
+}
 
 /// `xs / sqrt(mean(xs²) + eps) * alpha` over the last dimension.
 ///
@@ -24,12 +44,16 @@ pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
     RmsNorm::new(alpha.clone(), eps.into()).forward(xs)
 }
 
+/// `xs / sqrt(mean(xs²) + eps)`, as Gemma 4 has it for values.
+pub fn rms_norm_no_weight(xs: &Tensor, eps: f32) -> Result<Tensor> {
+    let _span = trace_span!("rms_norm_no_weight").entered();
+    Ok(run("rms_norm_no_weight", xs, None, Norm::without_weight(eps))?.0)
+}
+
 impl Module for RmsNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let _span = trace_span!("rms_norm").entered();
-        let xs = addressable(xs)?;
-        let call = NormCall::new(&xs, None, self)?;
-        dispatch::run(&call, &xs, xs.shape(), || reference::norm::normalize(&xs, self))
+        Ok(run("rms_norm", xs, None, self)?.0)
     }
 }
 
@@ -68,13 +92,21 @@ pub fn load_rms_norm(size: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
 /// ```
 pub fn add_rms_norm(xs: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<(Tensor, Tensor)> {
     let _span = trace_span!("add_rms_norm").entered();
-    let (xs, residual) = (addressable(xs)?, addressable(residual)?);
-    let call = NormCall::new(&xs, Some(&residual), norm)?;
-    if dispatch::needs_reference(&call.tensors()) {
-        return reference::add_rms_norm(&xs, &residual, norm);
-    }
-    let both = dispatch::run_kernel(&call, &xs, [&[2], xs.dims()].concat())?;
-    Ok((both.get(0)?, both.get(1)?))
+    run("add_rms_norm", xs, Some((Added::Before, residual)), norm)
+}
+
+/// `norm(xs) + residual`, as Gemma has it after each block. It rounds as two separate ops would.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{RmsNorm, ops::rms_norm_add};
+/// let xs = Tensor::new(&[4f32, -4.], &Device::Cpu)?;
+/// assert_eq!(rms_norm_add(&xs, &xs, &RmsNorm::new(xs.ones_like()?, 0.))?.to_vec1::<f32>()?, [5., -5.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn rms_norm_add(xs: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<Tensor> {
+    let _span = trace_span!("rms_norm_add").entered();
+    Ok(run("rms_norm_add", xs, Some((Added::After, residual)), norm)?.0)
 }
 
 /// Softmax over the last dimension. A row that is all `-inf` gives zeros.

@@ -74,7 +74,7 @@ pub(crate) fn run_storing(call: &QkvCall, store: Store) -> Result<Option<Tensor>
     if first.source.elem_count() == 0 {
         return Ok(first.cache.is_none().then(|| first.source.clone()));
     }
-    if dispatch::needs_reference(&[call.tensors(), store.caches.to_vec()].concat()) {
+    if dispatch::needs_reference_with_caches(&call.tensors(), store.caches) {
         return Ok(reference::qkv::evaluate(call)?.pop());
     }
     dispatch::run_on_caches(call, store.caches, first.source.shape())

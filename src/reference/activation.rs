@@ -8,7 +8,10 @@ pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
             Activation::Silu => gate.silu()?,
             Activation::GeluTanh => gate.gelu()?,
             Activation::GeluErf => gate.gelu_erf()?,
-            Activation::Sum => gate,
+            Activation::Sum => match call.soft_cap.map(f64::from) {
+                Some(cap) => ((gate / cap)?.tanh()? * cap)?,
+                None => gate,
+            },
         };
         match &call.up {
             Some(up) if matches!(call.activation, Activation::Sum) => activated + widened(up)?,
@@ -31,6 +34,11 @@ pub fn gelu(xs: &Tensor) -> Result<Tensor> {
 /// Defines [`ops::gelu_erf`](crate::ops::gelu_erf).
 pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
     evaluate(&ActivationCall::alone(Activation::GeluErf, xs)?)
+}
+
+/// Defines [`ops::soft_cap`](crate::ops::soft_cap).
+pub fn soft_cap(xs: &Tensor, cap: f32) -> Result<Tensor> {
+    evaluate(&ActivationCall::soft_cap(xs, cap)?)
 }
 
 /// Defines [`ops::swiglu`](crate::ops::swiglu).

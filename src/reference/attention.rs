@@ -1,6 +1,6 @@
 use super::{norm::softmax_last_dim, read_indices, widened};
 use crate::spec::attention::{AttentionCall, AttentionOptions, PagedBatch, Sequence};
-use crate::spec::packed::{self, PackedSequences};
+use crate::spec::{Check, packed::PackedSequences, score_bias::ScoreBias};
 use candle_core::{Result, Tensor};
 
 /// One sequence's `[tokens, heads, value_dim]` result.
@@ -23,7 +23,7 @@ fn attend(call: &AttentionCall, sequence: &Sequence) -> Result<Tensor> {
     let gather = |cache: &Tensor| {
         let pages =
             sequence.blocks.iter().map(|&block| cache.get(block)).collect::<Result<Vec<_>>>()?;
-        let skipped = keys.start - sequence.first_page * sizes.block_size;
+        let skipped = sequence.first_slot + keys.start - sequence.first_page * sizes.block_size;
         let rows = Tensor::cat(&pages, 0)?.narrow(0, skipped, keys.len())?;
         widened(&rows)?.to_dtype(query.dtype())?.transpose(0, 1)?.contiguous()
     };
@@ -37,20 +37,38 @@ fn attend(call: &AttentionCall, sequence: &Sequence) -> Result<Tensor> {
     }
     if let Some(mask) = &call.mask {
         let mask = widened(&mask.get(sequence.outer)?.transpose(0, 1)?)?;
+        let mask = mask.narrow(2, keys.start, keys.len())?;
         scores = (&scores + mask.to_dtype(scores.dtype())?)?;
+    }
+    let of_heads =
+        |numbers: &Tensor| widened(numbers)?.to_dtype(query.dtype())?.reshape(((), 1, 1));
+    if let Some(slopes) = call.alibi_slopes() {
+        let distances = (0..tokens).flat_map(|token| {
+            keys.clone()
+                .map(move |key| (key + tokens).abs_diff(sequence.context_len + token) as f32)
+        });
+        let distances = Tensor::from_iter(distances, scores.device())?.to_dtype(scores.dtype())?;
+        scores = (scores - of_heads(slopes)?.broadcast_mul(&distances.reshape((tokens, ()))?)?)?;
     }
     let hidden = (0..tokens).flat_map(|token| {
         let visible = visible(token);
         keys.clone().map(move |key| if visible.contains(&key) { 0. } else { f32::NEG_INFINITY })
     });
     let hidden = Tensor::from_iter(hidden, scores.device())?.reshape((tokens, keys.len()))?;
-    let weights = softmax_last_dim(&scores.broadcast_add(&hidden.to_dtype(scores.dtype())?)?)?;
+    scores = scores.broadcast_add(&hidden.to_dtype(scores.dtype())?)?;
+    if let Some(sinks) = call.sinks() {
+        let sinks = of_heads(sinks)?.broadcast_as((sizes.heads, tokens, 1))?;
+        scores = Tensor::cat(&[scores, sinks], 2)?;
+    }
+    let weights = softmax_last_dim(&scores)?.narrow(2, 0, keys.len())?.contiguous()?;
 
     // Tensor cores take the weights in the activations' dtype, as any product in that dtype would.
     let weights = widened(&weights.to_dtype(call.query.dtype())?)?;
     let mixed =
         weights.reshape((sizes.kv_heads, (), keys.len()))?.matmul(&gather(&call.values)?)?;
-    mixed.reshape((sizes.heads, tokens, sizes.value_dim))?.transpose(0, 1)
+    (mixed * f64::from(call.value_scale))?
+        .reshape((sizes.heads, tokens, sizes.value_dim))?
+        .transpose(0, 1)
 }
 
 pub(crate) fn evaluate(call: &AttentionCall) -> Result<Tensor> {
@@ -61,9 +79,9 @@ pub(crate) fn evaluate(call: &AttentionCall) -> Result<Tensor> {
     let sequences = call.sequences(read_indices)?;
     let results =
         sequences.iter().map(|sequence| attend(call, sequence)).collect::<Result<Vec<_>>>()?;
-    let joined = match call.batch {
-        Some(_) => Tensor::cat(&results, 0)?,
-        None => Tensor::stack(&results, 0)?.transpose(1, 2)?,
+    let joined = match call.is_dense() {
+        false => Tensor::cat(&results, 0)?,
+        true => Tensor::stack(&results, 0)?.transpose(1, 2)?,
     };
     joined.contiguous()?.to_dtype(dtype)
 }
@@ -81,6 +99,20 @@ pub fn sdpa(
     evaluate(&AttentionCall::dense([q, k, v], mask, do_causal, scale, softcapping)?)
 }
 
+/// Defines [`ops::sdpa_with`](crate::ops::sdpa_with).
+pub fn sdpa_with(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    options: &AttentionOptions,
+    bias: Option<&ScoreBias>,
+) -> Result<Tensor> {
+    let options = AttentionOptions { causal: do_causal, ..*options };
+    evaluate(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options, bias)?)
+}
+
 /// Defines [`ops::sdpa_packed`](crate::ops::sdpa_packed).
 pub fn sdpa_packed(
     q: &Tensor,
@@ -88,11 +120,9 @@ pub fn sdpa_packed(
     v: &Tensor,
     sequences: &PackedSequences,
     options: &AttentionOptions,
+    bias: Option<&ScoreBias>,
 ) -> Result<Tensor> {
-    let one = |rows| evaluate(&packed::call([q, k, v], &rows, options)?);
-    packed::joined(
-        &sequences.checked_rows([q, k, v])?.into_iter().map(one).collect::<Result<Vec<_>>>()?,
-    )
+    evaluate(&AttentionCall::packed([q, k, v], sequences, options, bias)?)
 }
 
 /// Defines [`paged::paged_attention`](crate::paged::paged_attention).

@@ -10,10 +10,15 @@ pub(crate) mod norm;
 pub(crate) mod qkv;
 pub(crate) mod rope;
 
-pub use activation::{gelu, gelu_erf, gelu_erf_mul, gelu_mul, silu, silu_mul, swiglu};
-pub use attention::{paged_attention, paged_attention_with, sdpa, sdpa_packed};
-pub use norm::{add_layer_norm, add_rms_norm, layer_norm, rms_norm, softmax_last_dim};
-pub use qkv::{qk_norm, qk_norm_rope, qk_rope, reshape_and_cache, rope_and_cache};
+pub use activation::{gelu, gelu_erf, gelu_erf_mul, gelu_mul, silu, silu_mul, soft_cap, swiglu};
+pub use attention::{paged_attention, paged_attention_with, sdpa, sdpa_packed, sdpa_with};
+pub use norm::{
+    add_layer_norm, add_rms_norm, layer_norm, rms_norm, rms_norm_add, rms_norm_no_weight,
+    softmax_last_dim,
+};
+pub use qkv::{
+    qk_norm, qk_norm_rope, qk_rope, reshape_and_cache, reshape_and_cache_scaled, rope_and_cache,
+};
 pub use rope::{rope, rope_i, rope_thd};
 
 use candle_core::{DType, Device, Result, Tensor};

@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor};
 fn transform(call: &QkvCall, part: &Part) -> Result<Tensor> {
     computed_wide(&part.source, |mut x| {
         if let Some(norm) = part.norm {
-            x = normalize(&x, norm)?;
+            x = normalize(&x, norm.into())?;
         }
         let Some(rotation) = call.rotation.filter(|_| part.rotated) else { return Ok(x) };
         let Rotation { table, positions } = rotation;
@@ -29,7 +29,11 @@ fn transform(call: &QkvCall, part: &Part) -> Result<Tensor> {
 }
 
 /// Converts to the cache's dtype, keeping finite values finite in f16.
-fn for_cache(x: &Tensor, dtype: DType) -> Result<Tensor> {
+fn for_cache(x: &Tensor, dtype: DType, scale: f32) -> Result<Tensor> {
+    if dtype == DType::F8E4M3 {
+        // This conversion saturates.
+        return (x.to_dtype(DType::F32)? * f64::from(scale.recip()))?.to_dtype(dtype);
+    }
     if dtype != DType::F16 || x.dtype() == DType::F16 {
         return x.to_dtype(dtype);
     }
@@ -57,7 +61,7 @@ pub(crate) fn evaluate(call: &QkvCall) -> Result<Vec<Tensor>> {
         let cache = store.caches[which].flatten_to(1)?;
         for (token, slot) in slots.iter().enumerate() {
             let Some(slot) = *slot else { continue };
-            let row = for_cache(&heads.narrow(0, token, 1)?, cache.dtype())?;
+            let row = for_cache(&heads.narrow(0, token, 1)?, cache.dtype(), store.scales[which])?;
             cache.slice_set(&row.force_contiguous()?, 0, slot)?;
         }
     }
@@ -102,7 +106,19 @@ pub fn reshape_and_cache(
     value_cache: &Tensor,
     slot_mapping: &Tensor,
 ) -> Result<()> {
-    let store = Store { caches: [key_cache, value_cache], slots: slot_mapping };
+    reshape_and_cache_scaled(key, value, key_cache, value_cache, slot_mapping, [1.; 2])
+}
+
+/// Defines [`paged::reshape_and_cache_scaled`](crate::paged::reshape_and_cache_scaled).
+pub fn reshape_and_cache_scaled(
+    key: &Tensor,
+    value: &Tensor,
+    key_cache: &Tensor,
+    value_cache: &Tensor,
+    slot_mapping: &Tensor,
+    scales: [f32; 2],
+) -> Result<()> {
+    let store = Store { scales, ..Store::new([key_cache, value_cache], slot_mapping) };
     evaluate(&QkvCall::store(key, value, store)?).map(drop)
 }
 
@@ -116,7 +132,7 @@ pub fn rope_and_cache(
     value_cache: &Tensor,
     slot_mapping: &Tensor,
 ) -> Result<Tensor> {
-    let store = Store { caches: [key_cache, value_cache], slots: slot_mapping };
+    let store = Store::new([key_cache, value_cache], slot_mapping);
     let call = QkvCall::packed(qkv, norms, Rotation { table: rope, positions }, store)?;
     Ok(evaluate(&call)?.remove(0))
 }

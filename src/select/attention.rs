@@ -43,10 +43,12 @@ impl Attention {
             |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
         // A Hopper tile is 64 rows, and would be mostly idle on what fits one of `latent`'s.
         let one_tile = short_rows.is_some_and(|rows| rows <= abi::LATENT[0].rows as usize);
+        // For wide heads, the latent kernels do better: they read V within K.
+        let apart = !self.latent || key_dim <= 256;
         let families = [
-            (long, Hopper, Family::HopperPrefill, abi::HOPPER_PREFILL),
-            (long, Mma, Family::Prefill, abi::PREFILL),
-            (!long, Mma, Family::Decode, abi::DECODE),
+            (apart && long, Hopper, Family::HopperPrefill, abi::HOPPER_PREFILL),
+            (apart && long, Mma, Family::Prefill, abi::PREFILL),
+            (apart && !long, Mma, Family::Decode, abi::DECODE),
             (self.latent && !one_tile, Hopper, Family::HopperLatent, abi::HOPPER_LATENT),
             (self.latent, Mma, Family::Latent, abi::LATENT),
         ];
@@ -82,7 +84,7 @@ impl Attention {
     ) -> Option<Variant> {
         let index = tilings.iter().position(|tiling| {
             self.sizes.key_dim <= tiling.key_dim as usize
-                && self.sizes.value_dim <= tiling.value_dim as usize
+                && self.sizes.value_dim <= tiling.widest_values() as usize
                 && tiling.shared_bytes as usize <= card.max_shared_bytes
                 && suits(tiling)
         })?;
@@ -109,12 +111,13 @@ mod tests {
 
     #[test]
     fn every_card_gets_a_tuned_kernel_that_fits_it() {
-        let heads = (8..=256).step_by(8).map(|dim| [dim; 2]).chain([[192, 128]]);
+        let heads = (8..=512).step_by(8).map(|dim| [dim; 2]).chain([[192, 128]]);
         let all = heads.flat_map(|dims| calls(dims, false)).chain(calls([576, 512], true));
         for (call, card) in all.flat_map(|call| cards().map(|card| (call, card))) {
             let context = format!("{call:?} on {card:?}");
             let fits = |variant: Variant| {
-                let Tiling { key_dim, value_dim, shared_bytes, .. } = variant.tiling;
+                let (Tiling { key_dim, shared_bytes, .. }, value_dim) =
+                    (variant.tiling, variant.tiling.widest_values());
                 call.sizes.key_dim <= key_dim as usize
                     && call.sizes.value_dim <= value_dim as usize
                     && shared_bytes as usize <= card.max_shared_bytes
@@ -129,7 +132,7 @@ mod tests {
             let fused = call.qkv_decode(&card);
             assert_eq!(
                 fused.map(fits),
-                (card.arch > 75 && !call.latent).then_some(true),
+                (card.arch > 75 && call.sizes.key_dim <= 256).then_some(true),
                 "{context}"
             );
         }
@@ -139,7 +142,7 @@ mod tests {
     fn wide_heads_and_a_low_tier_take_the_general_kernel() {
         let capped =
             calls([64; 2], false).map(|call| Attention { tier: KernelTier::General, ..call });
-        for call in calls([320; 2], false).chain(capped) {
+        for call in calls([520; 2], false).chain(capped) {
             for card in cards() {
                 assert_eq!(
                     [None, Some(1)].map(|rows| call.choose(rows, &card).0),

@@ -17,6 +17,8 @@ pub struct ActivationCall {
     pub activation: Activation,
     pub gate: Tensor,
     pub up: Option<Tensor>,
+    /// In place of any activation.
+    pub soft_cap: Option<f32>,
 }
 
 impl ActivationCall {
@@ -28,7 +30,7 @@ impl ActivationCall {
             Activation::Sum => "linear",
         });
         check.float("x", x)?;
-        Ok(Self { check, activation, gate: x.clone(), up: None })
+        Ok(Self { check, activation, gate: x.clone(), up: None, soft_cap: None })
     }
 
     pub fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Self> {
@@ -40,7 +42,20 @@ impl ActivationCall {
         });
         check.float("gate", gate)?;
         check.operand("up", up, gate.dims(), gate)?;
-        Ok(Self { check, activation, gate: gate.clone(), up: Some(up.clone()) })
+        Ok(Self { check, activation, gate: gate.clone(), up: Some(up.clone()), soft_cap: None })
+    }
+
+    pub fn soft_cap(x: &Tensor, cap: f32) -> Result<Self> {
+        let check = Check("soft_cap");
+        check.float("x", x)?;
+        check.that(cap.is_normal() && cap > 0., "the cap", cap, "a positive number")?;
+        Ok(Self {
+            check,
+            activation: Activation::Sum,
+            gate: x.clone(),
+            up: None,
+            soft_cap: Some(cap),
+        })
     }
 
     pub fn swiglu(x: &Tensor) -> Result<Self> {
@@ -51,6 +66,12 @@ impl ActivationCall {
             return Err(check.bad_shape("x", x, "an even last dimension"));
         }
         let half = |start| x.narrow(D::Minus1, start, width / 2);
-        Ok(Self { check, activation: Activation::Silu, gate: half(0)?, up: Some(half(width / 2)?) })
+        Ok(Self {
+            check,
+            activation: Activation::Silu,
+            gate: half(0)?,
+            up: Some(half(width / 2)?),
+            soft_cap: None,
+        })
     }
 }

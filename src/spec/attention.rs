@@ -1,123 +1,11 @@
 //! Dense and paged attention, as one kind of call.
 
-use super::{Check, qkv::CACHE, workspace::Workspace};
+pub use super::attention_options::{AttentionOptions, KernelTier, PagedBatch};
+
+use super::qkv::{CACHE, check_scales};
+use super::{Check, packed::PackedSequences, score_bias::ScoreBias};
 use candle_core::{Result, Tensor};
 use std::ops::Range;
-
-/// The families of CUDA attention kernels, slowest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum KernelTier {
-    /// f32 arithmetic, for any dtype, head size and strides.
-    General,
-    /// Tensor cores through `mma.sync`, from sm_80 on.
-    Mma,
-    /// Tensor cores through `wgmma`, on sm_90.
-    Hopper,
-}
-
-/// How attention turns products into weights. Paged attention is always causal, with a sequence's
-/// queries at the end of its context.
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionOptions {
-    pub(crate) scale: f32,
-    pub(crate) causal: bool,
-    pub(crate) window: Option<usize>,
-    pub(crate) soft_cap: Option<f32>,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub(crate) max_tier: Option<KernelTier>,
-}
-
-impl AttentionOptions {
-    /// Multiplies each product of a query and a key by `scale`, usually `1 / sqrt(head_dim)`.
-    pub fn new(scale: f32) -> Self {
-        Self { scale, causal: true, window: None, soft_cap: None, max_tier: None }
-    }
-
-    /// Lets a query see only the last `keys` keys, its own included. In
-    /// [`sdpa_packed`](crate::ops::sdpa_packed) it sees as far ahead as it does behind.
-    #[must_use]
-    pub fn sliding_window(self, keys: impl Into<Option<usize>>) -> Self {
-        Self { window: keys.into(), ..self }
-    }
-
-    /// Replaces each scaled score `s` by `cap * tanh(s / cap)`.
-    #[must_use]
-    pub fn soft_cap(self, cap: impl Into<Option<f32>>) -> Self {
-        Self { soft_cap: cap.into(), ..self }
-    }
-
-    /// Rules out the kernels above `tier`, to compare them or to rule one out as a fault's cause.
-    #[must_use]
-    pub fn max_tier(self, tier: KernelTier) -> Self {
-        Self { max_tier: Some(tier), ..self }
-    }
-
-    /// The keys that query `token` of `query_len` may see.
-    pub(crate) fn visible(
-        &self,
-        context_len: usize,
-        query_len: usize,
-        token: usize,
-    ) -> Range<usize> {
-        let after_own = (context_len + token + 1).saturating_sub(query_len);
-        let reach = self.window.unwrap_or(usize::MAX);
-        let end = if self.causal {
-            after_own
-        } else {
-            context_len.min(after_own.saturating_add(reach - 1))
-        };
-        after_own.saturating_sub(reach)..end
-    }
-
-    fn check(&self, check: Check) -> Result<()> {
-        check.that(self.scale.is_finite(), "scale", self.scale, "a finite number")?;
-        check.that(self.window != Some(0), "the sliding window", 0, "at least 1")?;
-        let cap = self.soft_cap.unwrap_or(1.);
-        check.that(cap > 0. && cap.is_finite(), "the soft cap", cap, "a positive number")
-    }
-}
-
-/// The tables that say which queries and cached keys belong to each sequence of a batch.
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-pub struct PagedBatch<'a> {
-    pub(crate) block_tables: &'a Tensor,
-    pub(crate) context_lens: &'a Tensor,
-    pub(crate) query_starts: Option<&'a Tensor>,
-    /// What `query_starts` says, where the host knows it. It saves launches that would be idle.
-    pub(crate) known_query_lens: Option<&'a [usize]>,
-    pub(crate) workspace: Option<&'a Workspace>,
-}
-
-impl<'a> PagedBatch<'a> {
-    /// A batch with one query for each sequence.
-    ///
-    /// `block_tables` is `[seqs, max_blocks]`, and entries that no query can see are never read.
-    /// `context_lens` is `[seqs]`, and counts the queries' own tokens.
-    pub fn new(block_tables: &'a Tensor, context_lens: &'a Tensor) -> Self {
-        Self {
-            block_tables,
-            context_lens,
-            query_starts: None,
-            known_query_lens: None,
-            workspace: None,
-        }
-    }
-
-    /// Gives sequence `s` the queries `starts[s]..starts[s + 1]`. `starts` is `[seqs + 1]`, and
-    /// rises from 0 to the number of queries.
-    #[must_use]
-    pub fn query_starts(self, starts: &'a Tensor) -> Self {
-        Self { query_starts: Some(starts), ..self }
-    }
-
-    /// Takes scratch memory from `workspace`.
-    #[must_use]
-    pub fn workspace(self, workspace: &'a Workspace) -> Self {
-        Self { workspace: Some(workspace), ..self }
-    }
-}
 
 /// Every tensor is a `[outer, tokens, heads, dim]` view. `outer` counts sequences, except that it
 /// counts blocks in a paged cache and is 1 for queries that have `query_starts`.
@@ -128,9 +16,14 @@ pub struct AttentionCall<'a> {
     pub values: Tensor,
     /// Additive, with keys in place of `dim`.
     pub mask: Option<Tensor>,
-    /// Without one, the result is laid out `[seqs, heads, tokens, dim]`.
+    /// Without this or `packed`, the result is laid out `[seqs, heads, tokens, dim]`.
     pub batch: Option<PagedBatch<'a>>,
+    /// With this, all keys are one block, in which a sequence's lie where its queries do.
+    pub packed: Option<&'a PackedSequences>,
+    pub bias: Option<&'a ScoreBias>,
+    /// Its scale includes that of an FP8 cache's keys.
     pub options: AttentionOptions,
+    pub value_scale: f32,
     pub sizes: AttentionSizes,
 }
 
@@ -164,6 +57,8 @@ pub struct Sequence {
     /// The blocks from the one that holds the first visible key on.
     pub blocks: Vec<usize>,
     pub first_page: usize,
+    /// Where its first key is in its block. Only packed sequences have more than 0.
+    pub first_slot: usize,
 }
 
 impl<'a> AttentionCall<'a> {
@@ -207,8 +102,22 @@ impl<'a> AttentionCall<'a> {
             block_size,
             capacity,
         };
-        let (keys, values, batch) = (keys.clone(), values.clone(), Some(*batch));
-        Self { check, query, keys, values, mask: None, batch, options: *options, sizes }.checked()
+        check_scales(check, batch.cache_scales, keys.dtype())?;
+        let [key_scale, value_scale] = batch.cache_scales;
+        Self {
+            check,
+            query,
+            keys: keys.clone(),
+            values: values.clone(),
+            mask: None,
+            batch: Some(*batch),
+            packed: None,
+            bias: batch.bias,
+            options: AttentionOptions { scale: options.scale * key_scale, ..*options },
+            value_scale,
+            sizes,
+        }
+        .checked()
     }
 
     pub fn dense(
@@ -218,13 +127,29 @@ impl<'a> AttentionCall<'a> {
         scale: f32,
         soft_cap: f32,
     ) -> Result<Self> {
-        let options = AttentionOptions { causal, ..AttentionOptions::new(scale) };
-        Self::dense_with(
-            Check("sdpa"),
-            qkv,
-            mask,
-            options.soft_cap((soft_cap != 1.).then_some(soft_cap)),
-        )
+        let options = AttentionOptions::new(scale).soft_cap((soft_cap != 1.).then_some(soft_cap));
+        Self::dense_with(Check("sdpa"), qkv, mask, AttentionOptions { causal, ..options }, None)
+    }
+
+    /// The tensors are `[tokens, heads, dim]`.
+    pub fn packed(
+        qkv: [&Tensor; 3],
+        sequences: &'a PackedSequences,
+        options: &AttentionOptions,
+        bias: Option<&'a ScoreBias>,
+    ) -> Result<Self> {
+        let (check, tokens) = (Check("sdpa_packed"), sequences.positions().elem_count());
+        for (name, tensor) in ["q", "k", "v"].into_iter().zip(qkv) {
+            let [_, heads, dim] = check.dims(name, tensor, "[tokens, heads, dim]")?;
+            check.shape(name, tensor, &[tokens, heads, dim])?;
+        }
+        check.device("the sequences", &sequences.starts, qkv[0])?;
+        let [q, k, v] = qkv.map(|tensor| tensor.transpose(0, 1)?.unsqueeze(0));
+        let options = AttentionOptions { causal: false, ..*options };
+        let whole = Self::dense_with(check, [&q?, &k?, &v?], None, options, bias)?;
+        let (seqs, capacity) = (sequences.lens.len(), sequences.longest);
+        let sizes = AttentionSizes { seqs, capacity, ..whole.sizes };
+        Self { packed: Some(sequences), sizes, ..whole }.checked()
     }
 
     pub fn dense_with(
@@ -232,6 +157,7 @@ impl<'a> AttentionCall<'a> {
         [q, k, v]: [&Tensor; 3],
         mask: Option<&Tensor>,
         options: AttentionOptions,
+        bias: Option<&'a ScoreBias>,
     ) -> Result<Self> {
         let meaning = "[batch, heads, seq, dim]";
         let [seqs, heads, tokens, key_dim] = check.dims("q", q, meaning)?;
@@ -259,7 +185,10 @@ impl<'a> AttentionCall<'a> {
             values: v.transpose(1, 2)?,
             mask: mask.transpose()?,
             batch: None,
+            packed: None,
+            bias,
             options,
+            value_scale: 1.,
             sizes: AttentionSizes {
                 seqs,
                 tokens,
@@ -292,6 +221,7 @@ impl<'a> AttentionCall<'a> {
             check.countable("a dimension", &[count])?;
         }
         self.options.check(check)?;
+        self.bias.map_or(Ok(()), |bias| bias.check(check, heads, &self.query))?;
         Ok(self)
     }
 
@@ -301,17 +231,33 @@ impl<'a> AttentionCall<'a> {
     }
 
     pub fn tensors_but_caches(&self) -> impl Iterator<Item = &Tensor> {
-        let tables = self.batch.iter().flat_map(|batch| {
-            [batch.block_tables, batch.context_lens].into_iter().chain(batch.query_starts)
-        });
-        [&self.query].into_iter().chain(&self.mask).chain(tables)
+        let tables = self.batch.iter().flat_map(|batch| [batch.block_tables, batch.context_lens]);
+        let optional = [self.mask.as_ref(), self.query_starts(), self.sinks(), self.alibi_slopes()];
+        [&self.query].into_iter().chain(tables).chain(optional.into_iter().flatten())
+    }
+
+    pub fn query_starts(&self) -> Option<&'a Tensor> {
+        self.batch.and_then(|batch| batch.query_starts).or(self.packed.map(|all| &all.starts))
+    }
+
+    pub fn sinks(&self) -> Option<&'a Tensor> {
+        self.bias?.sinks.as_ref()
+    }
+
+    pub fn alibi_slopes(&self) -> Option<&'a Tensor> {
+        self.bias?.alibi_slopes.as_ref()
+    }
+
+    /// Whether all sequences have as many queries and as many keys, in tensors of rank 4.
+    pub fn is_dense(&self) -> bool {
+        self.batch.is_none() && self.packed.is_none()
     }
 
     pub fn result_shape(&self) -> Vec<usize> {
         let AttentionSizes { seqs, tokens, heads, value_dim, .. } = self.sizes;
-        match self.batch {
-            Some(_) => vec![self.query.dims()[0] * tokens, heads, value_dim],
-            None => vec![seqs, heads, tokens, value_dim],
+        match self.is_dense() {
+            false => vec![self.query.dims()[0] * tokens, heads, value_dim],
+            true => vec![seqs, heads, tokens, value_dim],
         }
     }
 
@@ -319,9 +265,9 @@ impl<'a> AttentionCall<'a> {
     pub fn result_strides(&self) -> [usize; 3] {
         let AttentionSizes { tokens, heads, value_dim, .. } = self.sizes;
         let outer = tokens * heads * value_dim;
-        match self.batch {
-            Some(_) => [outer, heads * value_dim, value_dim],
-            None => [outer, value_dim, tokens * value_dim],
+        match self.is_dense() {
+            false => [outer, heads * value_dim, value_dim],
+            true => [outer, value_dim, tokens * value_dim],
         }
     }
 
@@ -330,14 +276,17 @@ impl<'a> AttentionCall<'a> {
         let (check, AttentionSizes { seqs, tokens, blocks, block_size, capacity, .. }) =
             (self.check, self.sizes);
         let Some(batch) = self.batch else {
-            let dense = |outer| Sequence {
-                outer,
-                tokens: 0..tokens,
-                context_len: capacity,
-                blocks: vec![outer],
-                first_page: 0,
+            let whole = |outer, tokens: Range<usize>, context_len| {
+                let (blocks, first_slot) = (vec![outer], tokens.start);
+                Sequence { outer, tokens, context_len, blocks, first_page: 0, first_slot }
             };
-            return Ok((0..seqs).map(dense).collect());
+            return Ok(match self.packed {
+                Some(packed) => {
+                    let rows = packed.rows().filter(|rows| !rows.is_empty());
+                    rows.map(|rows| whole(0, rows.clone(), rows.len())).collect()
+                }
+                None => (0..seqs).map(|outer| whole(outer, 0..tokens, capacity)).collect(),
+            });
         };
         let (tables, lens) = (read(batch.block_tables)?, read(batch.context_lens)?);
         let starts = batch.query_starts.map(read).transpose()?;
@@ -365,7 +314,14 @@ impl<'a> AttentionCall<'a> {
             let blocks = (first_page..context_len.div_ceil(block_size))
                 .map(|page| check.index("block_tables", [seq, page], row[page], blocks))
                 .collect::<Result<_>>()?;
-            sequences.push(Sequence { outer, tokens, context_len, blocks, first_page });
+            sequences.push(Sequence {
+                outer,
+                tokens,
+                context_len,
+                blocks,
+                first_page,
+                first_slot: 0,
+            });
         }
         Ok(sequences)
     }

@@ -1,12 +1,9 @@
 //! LayerNorm.
 
-use super::Check;
-use candle_core::{Result, Tensor};
+use candle_core::Tensor;
 
 /// Normalises each row to mean 0 and variance 1, then scales and shifts it. It has the constructors
 /// of `candle_nn::LayerNorm`.
-///
-/// On CUDA this has no kernel of its own, and runs as tensor math in f32.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Tensor,
@@ -26,7 +23,7 @@ impl LayerNorm {
         Self { weight, bias: None, eps, remove_mean: true }
     }
 
-    /// With no shift, and with the mean left in. [`RmsNorm`](crate::RmsNorm) does the same, faster.
+    /// With no shift, and with the mean left in. [`RmsNorm`](crate::RmsNorm) does the same.
     pub fn rms_norm(weight: Tensor, eps: f64) -> Self {
         Self { remove_mean: false, ..Self::new_no_bias(weight, eps) }
     }
@@ -60,31 +57,5 @@ impl From<candle_nn::LayerNorm> for LayerNorm {
             eps: norm.eps(),
             remove_mean: norm.remove_mean(),
         }
-    }
-}
-
-/// With a residual, the result is the normalised sum and then the sum.
-pub struct LayerNormCall<'a> {
-    pub check: Check,
-    pub x: &'a Tensor,
-    pub residual: Option<&'a Tensor>,
-    pub norm: &'a LayerNorm,
-}
-
-impl<'a> LayerNormCall<'a> {
-    pub fn new(x: &'a Tensor, residual: Option<&'a Tensor>, norm: &'a LayerNorm) -> Result<Self> {
-        let check = Check(if residual.is_some() { "add_layer_norm" } else { "layer_norm" });
-        check.float("x", x)?;
-        let row = [check.width("x", x)?];
-        for (name, tensor, shape) in [
-            ("weight", Some(&norm.weight), &row[..]),
-            ("bias", norm.bias(), &row),
-            ("residual", residual, x.dims()),
-        ] {
-            let Some(tensor) = tensor else { continue };
-            check.operand(name, tensor, shape, x)?;
-        }
-        check.that(norm.eps >= 0., "eps", norm.eps, "zero or more")?;
-        Ok(Self { check, x, residual, norm })
     }
 }

@@ -99,6 +99,15 @@ pub struct ProductCall<'a> {
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
     pub dtype: DType,
+    /// What comes first of all, on CUDA alone. Its result follows the product's.
+    pub norm_add: Option<NormAdd<'a>>,
+}
+
+/// `norm(x) + residual`.
+#[derive(Clone, Copy)]
+pub struct NormAdd<'a> {
+    pub norm: &'a RmsNorm,
+    pub residual: &'a Tensor,
 }
 
 impl ProductCall<'_> {
@@ -109,6 +118,7 @@ impl ProductCall<'_> {
     pub fn tensors(&self) -> Few<&Tensor> {
         let mut tensors: Few<_> = self.bias.iter().chain(&self.residual).collect();
         tensors.extend(self.norm.map(RmsNorm::weight));
+        tensors.extend(self.norm_add.iter().flat_map(|step| [step.norm.weight(), step.residual]));
         for part in &self.parts {
             tensors.extend(part.matrices().map(|matrix| &matrix.data).chain([&part.x]));
             tensors.extend(part.matrix.order.as_ref().filter(|_| self.raw).map(|o| &o.sort));

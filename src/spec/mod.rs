@@ -4,6 +4,7 @@
 
 pub mod activation;
 pub mod attention;
+mod attention_options;
 mod check;
 pub mod layer_norm;
 pub mod linear;
@@ -13,6 +14,7 @@ pub mod qkv;
 pub mod rope;
 pub mod rope_table;
 pub mod sample;
+pub mod score_bias;
 pub mod steering;
 pub mod workspace;
 

@@ -1,6 +1,6 @@
-//! RMSNorm and softmax.
+//! The norms and softmax.
 
-use super::Check;
+use super::{Check, layer_norm::LayerNorm};
 use candle_core::{Result, Tensor};
 
 /// An RMSNorm layer: `x / sqrt(mean(x²) + eps) * weight` over the last dimension.
@@ -43,6 +43,7 @@ impl RmsNorm {
         self.eps
     }
 
+    #[cfg(feature = "cuda")]
     pub(crate) fn weight_offset(&self) -> f32 {
         self.weight_offset
     }
@@ -53,23 +54,79 @@ impl RmsNorm {
     }
 }
 
-/// With a residual, the result is `[2, ..]`: the normalised sum, then the sum.
+/// `(x - mean) / sqrt(variance + eps) * (weight + offset) + bias`, of any kind.
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    pub weight: Option<&'a Tensor>,
+    pub offset: f32,
+    pub bias: Option<&'a Tensor>,
+    pub eps: f64,
+    pub removes_mean: bool,
+}
+
+impl Norm<'_> {
+    pub fn without_weight(eps: f32) -> Self {
+        Self { weight: None, offset: 1., bias: None, eps: eps.into(), removes_mean: false }
+    }
+}
+
+impl<'a> From<&'a RmsNorm> for Norm<'a> {
+    fn from(RmsNorm { weight, eps, weight_offset }: &'a RmsNorm) -> Self {
+        Self { weight: Some(weight), offset: *weight_offset, eps: *eps, ..Self::without_weight(0.) }
+    }
+}
+
+impl<'a> From<&'a LayerNorm> for Norm<'a> {
+    fn from(norm: &'a LayerNorm) -> Self {
+        let (weight, bias, removes_mean) = (Some(norm.weight()), norm.bias(), norm.remove_mean());
+        Self { weight, offset: 0., bias, eps: norm.eps(), removes_mean }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Added {
+    /// The result is then `[2, ..]`: the normalised sum, and the sum.
+    Before,
+    /// To the rounded result of an RMSNorm.
+    After,
+}
+
 pub struct NormCall<'a> {
     pub check: Check,
-    pub x: &'a Tensor,
-    pub residual: Option<&'a Tensor>,
-    pub norm: &'a RmsNorm,
+    pub x: Tensor,
+    pub residual: Option<(Added, Tensor)>,
+    pub norm: Norm<'a>,
 }
 
 impl<'a> NormCall<'a> {
-    pub fn new(x: &'a Tensor, residual: Option<&'a Tensor>, norm: &'a RmsNorm) -> Result<Self> {
-        let check = Check(if residual.is_some() { "add_rms_norm" } else { "rms_norm" });
+    pub fn new(
+        op: &'static str,
+        x: &Tensor,
+        residual: Option<(Added, &Tensor)>,
+        norm: impl Into<Norm<'a>>,
+    ) -> Result<Self> {
+        let (check, norm) = (Check(op), norm.into());
         check.float("x", x)?;
-        norm.check(check, "weight", x)?;
-        if let Some(residual) = residual {
-            check.operand("residual", residual, x.dims(), x)?;
+        let row = [check.width("x", x)?];
+        for (name, tensor, shape) in [
+            ("weight", norm.weight, &row[..]),
+            ("bias", norm.bias, &row),
+            ("residual", residual.map(|(_, residual)| residual), x.dims()),
+        ] {
+            tensor.map_or(Ok(()), |tensor| check.operand(name, tensor, shape, x))?;
         }
-        Ok(Self { check, x, residual, norm })
+        check.that(norm.eps >= 0., "eps", norm.eps, "zero or more")?;
+        let residual = residual.map(|(added, residual)| (added, residual.clone()));
+        Ok(Self { check, x: x.clone(), residual, norm })
+    }
+
+    pub fn residual(&self, added: Added) -> Option<&Tensor> {
+        self.residual.as_ref().filter(|residual| residual.0 == added).map(|residual| &residual.1)
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let residual = self.residual.as_ref().map(|residual| &residual.1);
+        [Some(&self.x), self.norm.weight, self.norm.bias, residual].into_iter().flatten()
     }
 }
 

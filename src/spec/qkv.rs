@@ -1,7 +1,7 @@
 //! What happens to heads between their projection and attention: norm, RoPE and the cache write.
 
 use super::{Check, norm::RmsNorm, rope_table::RopeTable};
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 /// Q, K or V, as `[tokens, heads, dim]`.
 pub struct Part<'a> {
@@ -31,9 +31,22 @@ pub struct Rotation<'a> {
 pub struct Store<'a> {
     pub caches: [&'a Tensor; 2],
     pub slots: &'a Tensor,
+    /// What keys and values are divided by on their way into an FP8 cache.
+    pub scales: [f32; 2],
 }
 
-impl Store<'_> {
+pub fn check_scales(check: Check, scales: [f32; 2], dtype: DType) -> Result<()> {
+    let sound = scales.iter().all(|scale| (1e-12..=1e12).contains(scale));
+    check.that(sound, "the cache's scale", scales, "1e-12 to 1e12")?;
+    let expected = "1, as the cache is not FP8";
+    check.that(dtype == DType::F8E4M3 || scales == [1.; 2], "the cache's scale", scales, expected)
+}
+
+impl<'a> Store<'a> {
+    pub fn new(caches: [&'a Tensor; 2], slots: &'a Tensor) -> Self {
+        Self { caches, slots, scales: [1.; 2] }
+    }
+
     pub fn block_size(&self) -> usize {
         self.caches[0].dims()[1]
     }
@@ -166,6 +179,7 @@ impl<'a> QkvCall<'a> {
         }
         if let Some(store) = self.store {
             check.indices("slot_mapping", store.slots, &[tokens], first)?;
+            check_scales(check, store.scales, store.caches[0].dtype())?;
             if self.tensors().into_iter().chain(store.caches).any(Tensor::track_op) {
                 return Err(
                     check.error("gradients cannot flow through the cache; detach() the inputs")

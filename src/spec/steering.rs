@@ -169,6 +169,7 @@ impl Steering {
         }
     }
 
+    #[cfg(feature = "cuda")]
     pub(crate) fn is_idle(&self) -> bool {
         !self.changes_logits() && self.min_p == 0. && self.top_logprobs == 0
     }

@@ -1,10 +1,11 @@
 //! Steps in which every sequence has one new token. On CUDA those are a kernel of their own.
 
+use crate::support::paged_case::{FP8_SCALES, score_bias};
 use crate::support::*;
 use anyhow::Context;
 use candle_fused::{
-    AttentionOptions, CacheConfig, PagedKvCache, RmsNorm, RopeConfig, RopeTable, SeqId, Step,
-    reference,
+    AttentionOptions, CacheConfig, CacheLayout, PagedKvCache, RmsNorm, RopeConfig, RopeTable,
+    SeqId, Step, reference,
 };
 use proptest::{prelude::*, sample::select};
 
@@ -23,6 +24,8 @@ struct Case {
     norm_offset: Option<bool>,
     window: Option<usize>,
     soft_cap: Option<f32>,
+    biased: bool,
+    fp8: bool,
     block_size: usize,
     dtype: DType,
     view: View,
@@ -38,6 +41,8 @@ impl Case {
             norm_offset: Some(false),
             window: None,
             soft_cap: None,
+            biased: false,
+            fp8: false,
             block_size: 16,
             dtype: DType::BF16,
             view: View::Fresh,
@@ -87,7 +92,13 @@ impl Case {
         let device = inputs[0].device();
         let blocks = self.lens.iter().map(|len| (len + STEPS).div_ceil(self.block_size)).sum();
         let config = CacheConfig::gqa(1, self.heads.1, self.dim).block_size(self.block_size);
-        let mut cache = PagedKvCache::new(config.num_blocks(blocks), self.dtype, device)?;
+        let layout = CacheLayout::from(config).num_blocks(blocks).fp8_scales(vec![FP8_SCALES]);
+        let mut cache = PagedKvCache::with_layout(
+            &layout,
+            if self.fp8 { DType::F8E4M3 } else { self.dtype },
+            device,
+        )?;
+        let bias = score_bias(self.heads.0, [self.biased; 2], device)?;
         let fill = |cache: &mut PagedKvCache, seq: SeqId, [k, v]: [Tensor; 2]| {
             let step = cache.begin_step(&[(seq, k.dim(0)?)])?;
             step.attend(0, &k, &k, &v, &self.options().sliding_window(1))?;
@@ -107,10 +118,14 @@ impl Case {
         }
         let (norms, table) = (self.norms(inputs), self.table(device)?);
         let attend = |step: &Step, qkv| match (&table, self.split(qkv)?) {
-            (Some(table), _) => {
-                step.attend_qkv(0, qkv, norms.as_ref().map(|[q, k]| (q, k)), table, &self.options())
-            }
-            (None, [q, k, v]) => step.attend(0, &q, &k, &v, &self.options()),
+            (Some(table), _) => step.with_bias(&bias).attend_qkv(
+                0,
+                qkv,
+                norms.as_ref().map(|[q, k]| (q, k)),
+                table,
+                &self.options(),
+            ),
+            (None, [q, k, v]) => step.with_bias(&bias).attend(0, &q, &k, &v, &self.options()),
         };
         let run = |qkv| {
             let step = cache.begin_step(&batch)?;
@@ -120,6 +135,16 @@ impl Case {
             Ok(result)
         };
         inputs[2..2 + STEPS].iter().map(run).collect()
+    }
+
+    /// What the cache gives back of keys (0) or values (1), as one block.
+    fn stored(&self, heads: &Tensor, which: usize) -> candle_core::Result<Tensor> {
+        if !self.fp8 {
+            return heads.unsqueeze(0);
+        }
+        let (wide, scale) = (heads.to_dtype(self.dtype)?.to_dtype(DType::F32)?, FP8_SCALES[which]);
+        let codes = (wide * f64::from(scale.recip()))?.to_dtype(DType::F8E4M3)?;
+        (codes.to_dtype(DType::F32)?.to_dtype(DType::F64)? * f64::from(scale))?.unsqueeze(0)
     }
 
     fn plain(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -144,8 +169,9 @@ impl Case {
                 }
                 let (table, len) =
                     (Tensor::new(&[[0u32]], CPU)?, Tensor::new(&[context[0].dim(0)? as u32], CPU)?);
-                let (keys, values) = (context[0].unsqueeze(0)?, context[1].unsqueeze(0)?);
-                let batch = candle_fused::paged::PagedBatch::new(&table, &len);
+                let (keys, values) = (self.stored(&context[0], 0)?, self.stored(&context[1], 1)?);
+                let bias = score_bias(self.heads.0, [self.biased; 2], CPU)?;
+                let batch = candle_fused::paged::PagedBatch::new(&table, &len).bias(&bias);
                 reference::paged_attention_with(
                     &q.narrow(0, seq, 1)?,
                     &keys,
@@ -190,6 +216,34 @@ on_each_device! {
         Case { window: Some(500), soft_cap: Some(3.), ..Case::new(&[1300, 498], (6, 3), 64) }.check(device)?;
     }
 
+    fn fp8_caches_sinks_and_alibi(device) {
+        for (i, dim) in [16, 40, 64, 96, 128, 256, 512].into_iter().enumerate() {
+            let case = Case { dtype: [DType::BF16, DType::F16][i % 2], ..Case::new(&[0, 15, 16, 1100], (6, 2), dim) };
+            Case { fp8: true, ..case.clone() }.check(device)?;
+            Case { fp8: true, biased: true, rope: None, lens: vec![900], ..case.clone() }.check(device)?;
+            Case { biased: true, ..case }.check(device)?;
+        }
+    }
+
+    fn an_fp8_cache_holds_twice_the_tokens_and_forks(device) {
+        let config = CacheConfig::gqa(1, 1, 64).memory_budget(1 << 16);
+        let [half, mut cache] = [DType::F16, DType::F8E4M3].map(|dtype| PagedKvCache::new(config, dtype, device).unwrap());
+        assert_eq!(cache.usage().total_blocks, 2 * half.usage().total_blocks);
+        let mean_with = |cache: &mut PagedKvCache, seq, value| {
+            let (step, v) = (cache.begin_step(&[(seq, 1)])?, filled(value, &[1, 1, 64], DType::F16, device)?);
+            let y = step.attend(0, &v.zeros_like()?, &v, &v, &AttentionOptions::new(1.))?;
+            step.commit();
+            anyhow::Ok(values(&y)?[0])
+        };
+        let seq = cache.add_sequence();
+        assert_eq!(mean_with(&mut cache, seq, 1e4)?, 448.);
+        let branch = cache.fork(seq)?;
+        assert_eq!([mean_with(&mut cache, branch, 2.1)?, mean_with(&mut cache, seq, -448.)?], [225., 0.]);
+        for (scales, cause) in [(vec![], "FP8 scales is 0"), (vec![[1., f32::NAN]], "NaN")] {
+            assert_error(PagedKvCache::with_layout(&CacheLayout::from(config).fp8_scales(scales), DType::F8E4M3, device), &[cause]);
+        }
+    }
+
     fn drawn_steps(device) {
         let shapes = (prop::collection::vec(prop_oneof![0..40usize, 0..500usize], 1..4), select(&[1usize, 2, 3, 7, 14, 15, 16, 17][..]), 1..3usize, select(&[16usize, 40, 64, 80, 96, 128, 160, 256][..]));
         let rotation = (0..5usize, any::<bool>(), prop::option::of(any::<bool>()));
@@ -199,7 +253,7 @@ on_each_device! {
             let (whole, part) = (RopeConfig::new(dim, 1e4), RopeConfig::new(16, 1e4));
             let rope = [None, Some(whole.clone()), Some(whole), Some(part.clone()), Some(part.trailing())][span].clone();
             let rope = rope.map(|rope| if interleaved { rope.interleaved() } else { rope });
-            Case { lens, heads: (group * kv_heads, kv_heads), dim, rope, norm_offset, window, soft_cap, block_size, dtype, view }.check(device)
+            Case { lens, heads: (group * kv_heads, kv_heads), dim, rope, norm_offset, window, soft_cap, biased: false, fp8: false, block_size, dtype, view }.check(device)
         })?;
     }
 

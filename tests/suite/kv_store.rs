@@ -194,3 +194,22 @@ on_each_device! {
         assert_eq!(first_column(&caches[1])?[0], 1.);
     }
 }
+
+on_each_device! {
+    fn fp8_rounds_to_nearest_even_and_saturates(device) {
+        use candle_fused::paged::reshape_and_cache_scaled;
+        for (view, dtype) in VIEWS.into_iter().zip(DTYPES.into_iter().cycle()) {
+            let case = Case { view, dtypes: (dtype, DType::F8E4M3), ..PLAIN };
+            case.check_store(device)?;
+            Case { dims: (7, 40), ..case }.check_store(device)?;
+            case.check_packed(device, true)?;
+        }
+        let x = [34f32, 38., 900., -1e9, f32::INFINITY, 0.001953125, 0.006, f32::NAN];
+        let x = Tensor::new(&[[x]], device)?;
+        let pool = Tensor::zeros((2, 1, 1, 1, 8), DType::F8E4M3, device)?;
+        reshape_and_cache_scaled(&x, &x, &pool.get(0)?, &pool.get(1)?, &Tensor::new(&[0u32], device)?, [2., 0.5])?;
+        let stored = values(&pool)?;
+        assert_eq!(stored[..7], [16., 20., 448., -448., 448., 0., 0.00390625]);
+        assert!(stored[8..10] == [64., 80.] && stored[7].is_nan());
+    }
+}

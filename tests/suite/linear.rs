@@ -266,3 +266,27 @@ on_each_device! {
         assert_error(Weight::dense(of(&[4], DType::F32)), &["[rows, columns]"]);
     }
 }
+
+on_each_device! {
+    fn a_norm_and_a_residual_may_come_first(device) {
+        use candle_fused::{GatedLinear, Linear, Quantization, RmsNorm, Weight, lowbit::Format, ops, reference};
+        // Fewer steps than warps, as many, and more; and rows whose end is not aligned.
+        for (i, (rows, columns, tokens)) in [(48, 256, 1), (4000, 1280, 1), (32, 3840, 1), (32, 4096, 1), (32, 4352, 1), (20, 512, 1), (32, 512, 3)].into_iter().enumerate() {
+            let (mut random, dtype) = (Random::new(i as u64), [DType::BF16, DType::F16][i % 2]);
+            let mut make = |shape: &[usize], deviation| anyhow::Ok(random.tensor(shape, deviation, dtype)?.to_device(device)?);
+            let (x, residual, dense) = (make(&[1, tokens, columns], 9.)?, make(&[1, tokens, columns], 1.)?, make(&[rows, columns], 0.03)?);
+            let [first, own] = [make(&[columns], 1.)?, make(&[columns], 1.)?].map(|weight| RmsNorm::new(weight, 1e-6).with_unit_offset());
+            let (q4, q1) = (Quantization::Q4K.apply(&dense, device)?, Format::Q1_0.quantize(&dense)?);
+            let stack = Linear::new(Weight::stack(&[q4.clone(), q1])?).with_bias(make(&[2 * rows], 1.)?);
+            let gated = GatedLinear::new(q4.clone(), q4)?.with_norm(own);
+            let results = [stack.forward_norm_add(&x, &residual, &first)?, gated.forward_norm_add(&x, &residual, &first)?];
+            let wide = RmsNorm::new(exact(first.weight())?, 1e-6).with_unit_offset();
+            let exact = reference::rms_norm_add(&exact(&x)?, &exact(&residual)?, &wide)?;
+            for ((y, sum), layer) in results.iter().zip([&stack as &dyn Module, &gated]) {
+                ensure_close(sum, &ops::rms_norm_add(&x, &residual, &first)?, &exact)?;
+                assert_eq!((y.dims(), bits(y)?), (layer.forward(sum)?.dims(), bits(&layer.forward(sum)?)?), "{rows} x {columns}");
+            }
+            assert_error(stack.forward_norm_add(&x, &dense, &first), &["residual has shape"]);
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! Paged attention. On CUDA each case runs on every family of kernels.
 
-use crate::support::paged_case::{PagedCase, tiers};
+use crate::support::paged_case::{PagedCase, score_bias, tiers};
 use crate::support::*;
 use candle_fused::paged::{PagedBatch, paged_attention, paged_attention_with};
 use candle_fused::{AttentionOptions, KernelTier, Workspace};
@@ -47,6 +47,32 @@ on_each_device! {
         }
     }
 
+    fn an_fp8_cache(device) {
+        let fp8 = |case| PagedCase { cache_dtype: Some(DType::F8E4M3), ..case };
+        for (i, dim) in [8, 32, 64, 96, 128, 192, 256, 512].into_iter().enumerate() {
+            let (dtype, heads) = ([DType::BF16, DType::F16][i % 2], (4, 2));
+            fp8(PagedCase { dims: (dim, dim), dtype, heads, ..PagedCase::new(&[(1, 1500), (70, 280), (3, 17)]) }).check(device)?;
+        }
+        fp8(PagedCase { dims: (192, 128), window: Some(100), soft_cap: Some(3.), sinks: true, ..PagedCase::new(MIXED) }).check(device)?;
+        fp8(PagedCase { heads: (32, 8), ..PagedCase::new(&[(1, 500); 20]) }).check(device)?;
+        fp8(PagedCase { heads: (32, 8), ..PagedCase::new(&[(600, 640)]) }).check(device)?;
+        fp8(PagedCase { dtype: DType::F32, ..PagedCase::new(MIXED) }).check(device)?;
+        VIEWS.into_iter().try_for_each(|view| fp8(PagedCase { view, dims: (64, 64), ..PagedCase::new(MIXED) }).check(device))?;
+        for (heads, dtype) in [(16, DType::BF16), (128, DType::F16)] {
+            fp8(PagedCase { dtype, ..PagedCase::latent(&[(1, 700), (1, 0), (1, 65)], heads) }).check(device)?;
+            fp8(PagedCase { dtype, ..PagedCase::latent(&[(12, 200)], heads) }).check(device)?;
+        }
+    }
+
+    fn sinks_and_alibi(device) {
+        for (sinks, alibi) in [(true, false), (false, true), (true, true)] {
+            let cases = [PagedCase::new(MIXED), PagedCase::new(&[(1, 3000), (1, 0), (2, 900)]), PagedCase::latent(&[(1, 700)], 16), PagedCase::latent(&[(1, 700)], 40)];
+            cases.into_iter().try_for_each(|case| PagedCase { sinks, alibi, ..case }.check(device))?;
+            PagedCase { sinks, alibi, window: Some(50), soft_cap: Some(4.), dims: (64, 64), dtype: DType::F16, ..PagedCase::new(MIXED) }.check(device)?;
+            PagedCase { sinks, alibi, dims: (512, 512), heads: (2, 1), ..PagedCase::new(&[(1, 900), (40, 90)]) }.check(device)?;
+        }
+    }
+
     fn every_view(device) {
         for view in VIEWS {
             PagedCase { view, dims: (64, 64), ..PagedCase::new(MIXED) }.check(device)?;
@@ -61,8 +87,8 @@ on_each_device! {
     }
 
     fn head_sizes_around_every_kernel(device) {
-        let square = [1, 7, 32, 64, 72, 80, 96, 104, 128, 136, 192, 256, 264].map(|dim| (dim, dim));
-        for (i, dims) in square.into_iter().chain([(192, 128), (144, 64), (200, 128), (64, 256), (576, 512)]).enumerate() {
+        let square = [1, 7, 32, 64, 72, 80, 96, 104, 128, 136, 192, 256, 264, 392, 512, 520].map(|dim| (dim, dim));
+        for (i, dims) in square.into_iter().chain([(192, 128), (144, 64), (200, 128), (64, 256), (512, 64), (576, 512)]).enumerate() {
             for soft_cap in [None, Some(3.)] {
                 let dtype = [DType::F16, DType::BF16][(i + usize::from(soft_cap.is_some())) % 2];
                 PagedCase { dims, dtype, soft_cap, heads: (4, 2), ..PagedCase::new(&[(1, 150), (70, 280)]) }.check(device)?;
@@ -189,7 +215,8 @@ on_each_device! {
 
     fn an_index_out_of_range_spoils_its_own_sequence(device) {
         let cases = [1, 40].map(|n| PagedCase::new(&[(n, 50), (n, 400), (n, 60)]));
-        for case in cases.into_iter().chain([16, 20].map(|heads| PagedCase::latent(&[(1, 50), (1, 400), (1, 60)], heads))) {
+        let fp8 = cases.clone().map(|case| PagedCase { cache_dtype: Some(DType::F8E4M3), ..case });
+        for case in cases.into_iter().chain(fp8).chain([16, 20].map(|heads| PagedCase::latent(&[(1, 50), (1, 400), (1, 60)], heads))) {
             let good = PagedCase { index_dtype: DType::I64, ..case.clone() }.inputs()?;
             let width = good[3].dim(1)?;
             for (input, at, bad) in [(3, width + 1, 9999), (3, width, -1), (4, 1, 9999), (4, 1, -5), (4, 1, 1 << 32)] {
@@ -265,6 +292,12 @@ on_each_device! {
         assert_error(PagedCase { window: Some(0), ..case.clone() }.run(&x, None), &["sliding window is 0"]);
         assert_error(PagedCase { soft_cap: Some(-1.), ..case.clone() }.run(&x, None), &["soft cap is -1"]);
         assert_error(paged_attention(&x[0], &x[1], &x[2], &x[3], &x[4], f32::NAN), &["scale is NaN"]);
+        let attend = |batch: PagedBatch| paged_attention_with(&x[0], &x[1], &x[2], &batch, &AttentionOptions::new(1.));
+        let batch = PagedBatch::new(&x[3], &x[4]);
+        assert_error(attend(batch.cache_scales([0., 1.])), &["the cache's scale is [0.0, 1.0]"]);
+        assert_error(attend(batch.cache_scales([2., 1.])), &["not FP8"]);
+        assert_error(attend(batch.bias(&score_bias(3, [true, false], device)?)), &["sinks has shape [3], expected [8]"]);
+        assert_error(attend(batch.bias(&score_bias(3, [false, true], device)?)), &["ALiBi slopes has shape [3]"]);
         let none = |tensor: &Tensor| tensor.narrow(0, 0, 0);
         assert_eq!(paged_attention(&none(&x[0])?, &x[1], &x[2], &none(&x[3])?, &none(&x[4])?, 1.)?.dims(), [0, 8, 128]);
     }

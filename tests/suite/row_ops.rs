@@ -52,7 +52,7 @@ fn gemma(weight: &Tensor) -> RmsNorm {
     RmsNorm::new(weight.clone(), 1e-6).with_unit_offset()
 }
 
-const OPS: [Op; 16] = [
+const OPS: [Op; 20] = [
     op!(ops::rms_norm, |d| vec![d.into(), weight(d)], |f, x| [f(&x[0], &x[1], 1e-5)?]),
     op!(ops::add_rms_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| {
         <[Tensor; 2]>::from(f(&x[0], &x[1], &RmsNorm::new(x[2].clone(), 1e-5))?)
@@ -80,8 +80,21 @@ const OPS: [Op; 16] = [
     op!(ops::add_layer_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| {
         <[Tensor; 2]>::from(f(&x[0], &x[1], &LayerNorm::new_no_bias(x[2].clone(), 1e-5))?)
     }),
+    op!(ops::add_layer_norm, |d| vec![d.into(), d.into(), weight(d), weight(d)], |f, x| {
+        let tensors = [("weight".into(), x[2].clone()), ("bias".into(), x[3].clone())];
+        let vb = candle_nn::VarBuilder::from_tensors(tensors.into(), x[0].dtype(), x[0].device());
+        let config = candle_nn::LayerNormConfig { remove_mean: false, ..Default::default() };
+        [f(&x[0], &x[1], &candle_fused::layer_norm(x[2].elem_count(), config, vb)?)?.0]
+    }),
+    op!(ops::rms_norm_add, |d| vec![d.into(), d.into(), weight(d)], |f, x| [f(
+        &x[0],
+        &x[1],
+        &gemma(&x[2])
+    )?]),
+    op!(ops::rms_norm_no_weight, |d| vec![d.into()], |f, x| [f(&x[0], 1e-6)?]),
+    op!(ops::soft_cap, |d| vec![d.into()], |f, x| [f(&x[0], 3.)?]),
 ];
-const REDUCTIONS: [Op; 3] = [OPS[0], OPS[1], OPS[3]];
+const REDUCTIONS: [Op; 4] = [OPS[0], OPS[1], OPS[3], OPS[14]];
 
 impl Op {
     fn inputs(&self, dims: &[usize], dtype: DType) -> Result<Vec<Tensor>> {

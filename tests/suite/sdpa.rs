@@ -1,6 +1,6 @@
 //! Dense attention. It shares its kernels with paged attention, whose tests cover their tilings.
 
-use crate::support::*;
+use crate::support::{paged_case::score_bias, *};
 use anyhow::Context;
 use candle_fused::{ops, reference};
 use proptest::{prelude::*, sample::select};
@@ -108,7 +108,7 @@ on_each_device! {
     }
 
     fn keys_and_values_of_different_sizes(device) {
-        for (dims, queries) in [(128, 128), (192, 128), (576, 512), (256, 256)].into_iter().flat_map(|d| [(d, 1), (d, 140)]) {
+        for (dims, queries) in [(128, 128), (192, 128), (576, 512), (256, 256), (512, 512)].into_iter().flat_map(|d| [(d, 1), (d, 140)]) {
             for (causal, mask) in [(true, None), (false, None), (false, Some([false, false, true, true]))] {
                 Case { dims, lens: (queries, 300), heads: (2, 2), causal, mask, ..PLAIN }.check(device)?;
             }
@@ -134,6 +134,31 @@ on_each_device! {
             let heads = (group * kv_heads, kv_heads);
             Case { batch, heads, lens, dims: (dim, dim), causal, soft_cap, mask, dtype, view }.check(device)
         })?;
+    }
+
+    fn padding_masks(device) {
+        for (i, (dim, queries)) in [64, 128, 256, 512].into_iter().flat_map(|dim| [(dim, 1), (dim, 200)]).enumerate() {
+            let case = Case { batch: 4, heads: (2, 1), lens: (queries, 400), dims: (dim, dim), causal: false, ..PLAIN };
+            let hidden = [f32::NEG_INFINITY, f32::MIN, -1e4][i % 3];
+            let rows = [0..400, 0..128, 0..301, 270..400].map(|kept| (0..400).map(move |key| if kept.contains(&key) { 0. } else { hidden }));
+            let mask = Tensor::from_iter(rows.into_iter().flatten(), CPU)?.reshape((4, 1, 1, 400))?;
+            case.check_on(&[case.inputs()?, vec![mask]].concat(), device)?;
+            Case { mask: Some([true, false, false, true]), soft_cap: 4., causal: true, ..case }.check(device)?;
+        }
+    }
+
+    fn windows_sinks_and_alibi_on_both_sides(device) {
+        for (causal, lens, window) in [(false, (300, 300), Some(70)), (false, (2, 900), Some(400)), (false, (90, 40), Some(9)), (false, (70, 150), None), (true, (70, 400), Some(70))] {
+            let case = Case { lens, mask: Some([false, false, true, true]), ..PLAIN };
+            let options = candle_fused::AttentionOptions::new(0.1).sliding_window(window);
+            for operands in [3, 4] {
+                let [fused, plain] = [ops::sdpa_with, reference::sdpa_with].map(|sdpa| move |x: &[Tensor]| {
+                    let bias = score_bias(4, [true; 2], x[0].device())?;
+                    Ok(vec![sdpa(&x[0], &x[1], &x[2], x.get(3), causal, &options, Some(&bias))?])
+                });
+                compare(device, View::Fresh, &case.inputs()?[..operands], fused, plain).with_context(|| format!("{lens:?}"))?;
+            }
+        }
     }
 
     fn nothing_to_attend_from_or_to(device) {
@@ -194,14 +219,30 @@ fn the_reference_is_the_textbook_formula() -> Result<()> {
     )
 }
 
+#[test]
+fn sinks_and_alibi_are_the_textbook_formulas() -> Result<()> {
+    let (zeros, v) = (
+        Tensor::zeros((1, 1, 3, 1), DType::F64, CPU)?,
+        Tensor::new(&[[[[7f64], [14.], [28.]]]], CPU)?,
+    );
+    let bias = candle_fused::ScoreBias::new()
+        .sinks(Tensor::new(&[0f64], CPU)?)
+        .alibi(Tensor::new(&[2f64.ln()], CPU)?);
+    let options = candle_fused::AttentionOptions::new(1.);
+    let got = reference::sdpa_with(&zeros, &zeros, &v, None, false, &options, Some(&bias))?;
+    // Each step away halves a key's weight, and the sink weighs 1.
+    let want = Tensor::new(&[[[[21f64 / 2.75], [31.5 / 3.], [36.75 / 2.75]]]], CPU)?;
+    ensure_close(&got, &want, &want)
+}
+
 on_each_device! {
     fn packed_sequences_are_one_masked_sequence(device) {
         use candle_fused::{AttentionOptions, PackedSequences};
-        let lens = [3, 0, 1, 70, 17, 130];
+        let lens = [3, 0, 1, 70, 17, 130, 0, 411];
         let owners = Vec::from_iter(lens.iter().enumerate().flat_map(|(seq, &len)| vec![seq; len]));
-        for (window, dtype, view) in [(None, DType::BF16, View::Fresh), (Some(1), DType::F16, View::Misaligned), (Some(20), DType::F32, View::Transposed)] {
+        for (window, dtype, view) in [(None, DType::BF16, View::Fresh), (Some(40), DType::F16, View::Padded), (Some(1), DType::F16, View::Misaligned), (Some(20), DType::F32, View::Transposed)] {
             let (mut random, tokens) = (Random::new(1), owners.len());
-            let inputs = [(4, 32), (2, 32), (2, 24)].map(|(heads, dim)| random.tensor(&[tokens, heads, dim], 1.5, dtype).unwrap());
+            let inputs = [(4, 64), (2, 64), (2, 56)].map(|(heads, dim)| random.tensor(&[tokens, heads, dim], 1.5, dtype).unwrap());
             let sees = |a: usize, b: usize| owners[a] == owners[b] && a.abs_diff(b) < window.unwrap_or(tokens);
             let masked = |x: &[Tensor]| {
                 let mask = (0..tokens * tokens).map(|at| if sees(at / tokens, at % tokens) { 0. } else { f32::NEG_INFINITY });
@@ -211,11 +252,11 @@ on_each_device! {
             };
             let (sequences, options) = (PackedSequences::new(&lens, device)?, AttentionOptions::new(0.2).sliding_window(window));
             for packed in [ops::sdpa_packed, reference::sdpa_packed] {
-                compare(device, view, &inputs, |x| Ok(vec![packed(&x[0], &x[1], &x[2], &sequences, &options)?]), masked)?;
+                compare(device, view, &inputs, |x| Ok(vec![packed(&x[0], &x[1], &x[2], &sequences, &options, None)?]), masked).with_context(|| format!("{window:?}"))?;
             }
         }
         let (x, options) = (filled(1., &[3, 2, 8], DType::F32, device)?, AttentionOptions::new(1.));
-        let attend = |x: &Tensor, lens: &[usize]| ops::sdpa_packed(x, x, x, &PackedSequences::new(lens, device)?, &options);
+        let attend = |x: &Tensor, lens: &[usize]| ops::sdpa_packed(x, x, x, &PackedSequences::new(lens, device)?, &options, None);
         assert_eq!(attend(&x.narrow(0, 0, 0)?, &[0])?.dims(), [0, 2, 8]);
         assert_error(attend(&x, &[2, 2]), &["sdpa_packed", "[3, 2, 8]", "[4, 2, 8]"]);
         assert_error(attend(&x, &[2, usize::MAX]), &["the number of tokens"]);

@@ -85,7 +85,7 @@ pub fn run(simd: Simd, attention: &Attention, task: &Task) -> Vec<f32> {
     let mut out = vec![0.; rows * value_dim];
     for (row, out) in out.chunks_exact_mut(value_dim).enumerate() {
         let (panel, lane) = (&panels[row / ROWS], row % ROWS);
-        let scale = reciprocal_or_zero(panel.sum[lane]);
+        let scale = attention.value_scale * reciprocal_or_zero(panel.sum[lane]);
         out.iter_mut().zip(&panel.out).for_each(|(out, column)| *out = column[lane] * scale);
     }
     out
@@ -107,7 +107,9 @@ impl Panel {
     fn new(attention: &Attention, task: &Task, rows: Range<usize>) -> Self {
         let (mut queries, mut buffer) =
             (vec![[0.; ROWS]; attention.sizes.key_dim], vec![0.; attention.sizes.key_dim]);
+        let (mut max, mut sum) = ([f32::MIN; ROWS], [0.; ROWS]);
         for (lane, row) in rows.clone().enumerate() {
+            (max[lane], sum[lane]) = attention.empty_softmax(task, row);
             let query = attention.query.at(&attention.index(task, row), &mut buffer);
             queries.iter_mut().zip(query).for_each(|(column, &x)| column[lane] = x);
         }
@@ -116,8 +118,8 @@ impl Panel {
             visible: rows.map(|row| attention.visible(task, row)).collect(),
             queries,
             out: vec![[0.; ROWS]; attention.sizes.value_dim.next_multiple_of(STRIP)],
-            max: [f32::MIN; ROWS],
-            sum: [0.; ROWS],
+            max,
+            sum,
         }
     }
 
@@ -145,7 +147,7 @@ impl Panel {
         attention.adjust(scores.as_flattened_mut());
     }
 
-    /// Applies the mask, and rules out the keys that a row doesn't see.
+    /// Applies the mask and ALiBi, and rules out the keys that a row doesn't see.
     #[inline(always)]
     fn restrict(
         &self,
@@ -156,10 +158,9 @@ impl Panel {
     ) {
         let (scores, mut buffer) = (&mut scores[..keys.len()], [0.; TILE_KEYS]);
         for (lane, visible) in self.visible.iter().enumerate() {
-            if let Some(mask) = attention.mask {
-                let [outer, token, head] = attention.index(task, self.first_row + lane);
-                let mask = mask.at(&[outer, token, head, keys.start], &mut buffer[..keys.len()]);
-                scores.iter_mut().zip(mask).for_each(|(scores, mask)| scores[lane] += mask);
+            let (row, buffer) = (self.first_row + lane, &mut buffer[..keys.len()]);
+            if let Some(addends) = attention.addends(task, row, keys.start, buffer) {
+                scores.iter_mut().zip(addends).for_each(|(scores, addend)| scores[lane] += addend);
             }
             let [start, end] = [visible.start, visible.end]
                 .map(|key| key.clamp(keys.start, keys.end) - keys.start);

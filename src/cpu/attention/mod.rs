@@ -33,6 +33,10 @@ struct Attention<'a> {
     keys: Rows<'a>,
     values: Rows<'a>,
     mask: Option<Rows<'a>>,
+    /// For each head.
+    sinks: Option<Vec<f32>>,
+    alibi_slopes: Option<Vec<f32>>,
+    value_scale: f32,
 }
 
 /// A task's rows go through the heads first.
@@ -55,7 +59,7 @@ impl Attention<'_> {
     #[inline(always)]
     fn key_index(&self, Task { sequence, kv_head, .. }: &Task, key: usize) -> [usize; 3] {
         let (page, offset) = (key / self.sizes.block_size, key % self.sizes.block_size);
-        [sequence.blocks[page - sequence.first_page], offset, *kv_head]
+        [sequence.blocks[page - sequence.first_page], sequence.first_slot + offset, *kv_head]
     }
 
     fn visible(&self, Task { sequence, tokens, .. }: &Task, row: usize) -> Range<usize> {
@@ -68,6 +72,40 @@ impl Attention<'_> {
         let (start, end) =
             (self.visible(task, 0).start, self.visible(task, self.rows(task) - 1).end);
         (start..end).step_by(TILE_KEYS).map(move |first| first..end.min(first + TILE_KEYS))
+    }
+
+    /// A row's maximum and sum before its first key.
+    fn empty_softmax(&self, task: &Task, row: usize) -> (f32, f32) {
+        match self.sinks.as_ref().map(|sinks| sinks[self.index(task, row)[2]]) {
+            None | Some(f32::NEG_INFINITY) => (f32::MIN, 0.),
+            Some(sink) => (sink, if sink.is_finite() { 1. } else { f32::NAN }),
+        }
+    }
+
+    /// What the mask and ALiBi add to a row's scores, if anything, from `first_key` on.
+    #[inline(always)]
+    fn addends<'b>(
+        &self,
+        task: &Task,
+        row: usize,
+        first_key: usize,
+        buffer: &'b mut [f32],
+    ) -> Option<&'b [f32]> {
+        if self.mask.is_none() && self.alibi_slopes.is_none() {
+            return None;
+        }
+        let (Sequence { tokens, context_len, .. }, [outer, token, head]) =
+            (task.sequence, self.index(task, row));
+        match self.mask {
+            Some(mask) => mask.copy(&[outer, token, head, first_key], buffer),
+            None => buffer.fill(0.),
+        }
+        if let Some(slopes) = &self.alibi_slopes {
+            for (key, addend) in (first_key..).zip(buffer.iter_mut()) {
+                *addend -= slopes[head] * (key + tokens.end).abs_diff(context_len + token) as f32;
+            }
+        }
+        Some(buffer)
     }
 
     /// Turns products into scores.
@@ -83,7 +121,14 @@ impl Attention<'_> {
 pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
     let sizes = call.sizes;
     let sequences = call.sequences(|tensor| read_indices(inputs, tensor))?;
+    let of_heads = |numbers| {
+        let mut all = vec![0.; sizes.heads];
+        Rows::new(inputs, numbers).map(|numbers| numbers.copy(&[], &mut all)).map(|()| all)
+    };
     let attention = Attention {
+        sinks: call.sinks().map(of_heads).transpose()?,
+        alibi_slopes: call.alibi_slopes().map(of_heads).transpose()?,
+        value_scale: call.value_scale,
         sizes,
         options: call.options,
         query: Rows::new(inputs, &call.query)?,

@@ -19,9 +19,10 @@ pub fn run(attention: &Attention, task: &Task) -> Vec<f32> {
         attention.query.copy(&attention.index(task, row), query);
     }
     let mut out = vec![0.; rows * value_dim];
-    let mut running = vec![Running { max: f32::MIN, sum: 0. }; rows];
+    let empty = (0..rows).map(|row| attention.empty_softmax(task, row));
+    let mut running: Vec<_> = empty.map(|(max, sum)| Running { max, sum }).collect();
     let (mut keys, mut values) = (vec![0.; TILE_KEYS * key_dim], vec![0.; TILE_KEYS * value_dim]);
-    let (mut scores, mut mask_buffer) = ([0.; TILE_KEYS], [0.; TILE_KEYS]);
+    let (mut scores, mut buffer) = ([0.; TILE_KEYS], [0.; TILE_KEYS]);
 
     for tile in attention.tiles(task) {
         for (i, key) in tile.clone().enumerate() {
@@ -42,18 +43,17 @@ pub fn run(attention: &Attention, task: &Task) -> Vec<f32> {
                 *score = dot(&queries[row * key_dim..][..key_dim], key);
             }
             attention.adjust(scores);
-            if let Some(mask) = attention.mask {
-                let [outer, token, head] = attention.index(task, row);
-                let mask =
-                    mask.at(&[outer, token, head, seen.start], &mut mask_buffer[..seen.len()]);
-                scores.iter_mut().zip(mask).for_each(|(score, mask)| *score += mask);
+            if let Some(addends) =
+                attention.addends(task, row, seen.start, &mut buffer[..seen.len()])
+            {
+                scores.iter_mut().zip(addends).for_each(|(score, addend)| *score += addend);
             }
             let out = &mut out[row * value_dim..][..value_dim];
             running.absorb(scores, &values[skipped * value_dim..], out);
         }
     }
     for (out, running) in out.chunks_exact_mut(value_dim).zip(running) {
-        math::scale(out, reciprocal_or_zero(running.sum));
+        math::scale(out, attention.value_scale * reciprocal_or_zero(running.sum));
     }
     out
 }

@@ -24,7 +24,7 @@ struct ScratchLayout {
 impl ScratchLayout {
     fn new<K>(call: &AttentionCall, plan: &Plan<K>) -> Option<Self> {
         let slots = plan.short.as_ref().map_or(0, |pass| pass.split_slots);
-        let draws_items = plan.long.as_ref().is_some_and(|pass| pass.items > pass.grid.blocks);
+        let draws_items = plan.long.as_ref().is_some_and(|pass| pass.draws);
         let rows = slots * plan.short_len * call.sizes.heads;
         let partial_values = 4;
         let partial_softmax = (partial_values + rows * call.sizes.value_dim).next_multiple_of(2);
@@ -56,8 +56,7 @@ fn describe(
     let (sizes, dtype) = (call.sizes, call.query.dtype());
     let bytes = |elements: usize| (elements * dtype.size_in_bytes()) as u64;
     let [outer_stride, token_stride, head_stride] = call.result_strides().map(bytes);
-    let (tables, starts) =
-        (call.batch.map(|b| b.block_tables), call.batch.and_then(|b| b.query_starts));
+    let (tables, starts) = (call.batch.map(|b| b.block_tables), call.query_starts());
     let outer_stride = if starts.is_some() { 0 } else { outer_stride };
     Ok(AttentionParams {
         query: launcher.heads(&call.query)?,
@@ -65,6 +64,8 @@ fn describe(
         values,
         out: Heads { data: out, outer_stride, token_stride, head_stride, dim_stride: bytes(1) },
         mask: call.mask.as_ref().map_or(Ok(Heads::default()), |mask| launcher.heads(mask))?,
+        sinks: launcher.per_head(call.sinks())?,
+        alibi_slopes: launcher.per_head(call.alibi_slopes())?,
         block_tables: launcher.indices(tables)?,
         table_row_stride: tables.map_or(0, |t| (t.stride()[0] * t.dtype().size_in_bytes()) as u64),
         context_lens: launcher.indices(call.batch.map(|batch| batch.context_lens))?,
@@ -83,6 +84,8 @@ fn describe(
         dtype: dtype_code(dtype),
         mask_dtype: call.mask.as_ref().map_or(0, |mask| dtype_code(mask.dtype())),
         causal: call.options.causal.into(),
+        packed: call.packed.is_some().into(),
+        value_scale: call.value_scale,
         window: call.options.window.filter(|&window| window < sizes.capacity).unwrap_or(0) as i32,
         scale: call.options.scale,
         soft_cap: call.options.soft_cap.unwrap_or(0.),
@@ -102,7 +105,7 @@ fn pass_params<K>(pass: &Pass<K>, common: AttentionParams) -> Result<AttentionPa
         min_split_keys: Divisor::new(pass.min_split_keys),
         section_heads: Divisor::new(pass.section_heads),
         items: items as u32,
-        next_item: if pass.items > pass.grid.blocks { common.next_item } else { 0 },
+        next_item: if pass.draws { common.next_item } else { 0 },
         ..common
     })
 }

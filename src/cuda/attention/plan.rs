@@ -7,7 +7,7 @@ use crate::cuda::modules::{Gpu, Kernel};
 use crate::cuda::views::Packing;
 use crate::select::attention::{Attention, Family, Variant};
 use crate::spec::attention::{AttentionCall, AttentionSizes, KernelTier};
-use candle_core::{DType, Result};
+use candle_core::{DType, Result, Tensor};
 
 /// Rows for each KV head up to which a sequence's context is split, not its queries tiled.
 const SHORT_ROWS: usize = 64;
@@ -49,6 +49,8 @@ pub struct Pass<K> {
     pub min_split_keys: usize,
     pub section_heads: usize,
     pub items: usize,
+    /// Whether blocks take further items from a counter, which must be zeroed first.
+    pub draws: bool,
 }
 
 pub struct Plan<K> {
@@ -93,7 +95,7 @@ impl Plan<Kernel<QkvDecodeParams>> {
         let Some(variant) = planner.attention().qkv_decode(gpu).filter(|_| one_query) else {
             return Ok(None);
         };
-        let suffix = planner.tuned_suffix(variant);
+        let suffix = planner.tuned_suffix(Family::Decode, variant);
         let chosen = planner.load(kernels::QKV_DECODE, &suffix, variant.tiling, |kernel| kernel)?;
         let alone = call.sizes.seqs == 1;
         let max_blocks = ARRIVAL_COUNTERS.min(if alone { gpu.multiprocessors } else { usize::MAX });
@@ -107,14 +109,19 @@ impl Plan<Kernel<QkvDecodeParams>> {
 
 fn best_tier(call: &AttentionCall) -> KernelTier {
     let dtype = call.query.dtype();
-    let mut packing = Packing::new(dtype);
-    packing.tensors([&call.query, &call.keys, &call.values]);
-    let tuned = packing.wide
+    let is_wide = |tensor: &Tensor| {
+        let mut packing = Packing::new(tensor.dtype());
+        packing.tensors([tensor]);
+        packing.wide
+    };
+    let of_keys_alone =
+        |mask: &Tensor| [1, 2].iter().all(|&at| mask.dims()[at] == 1 || mask.stride()[at] == 0);
+    let tuned = [&call.query, &call.keys, &call.values].into_iter().all(is_wide)
         && dtype != DType::F32
-        && dtype == call.keys.dtype()
+        && [dtype, DType::F8E4M3].contains(&call.keys.dtype())
         && call.options.scale >= 1e-20;
     let tier = match tuned {
-        true if call.mask.is_none() => KernelTier::Hopper,
+        true if call.mask.iter().all(of_keys_alone) => KernelTier::Hopper,
         true => KernelTier::Mma,
         false => KernelTier::General,
     };
@@ -127,6 +134,10 @@ impl Planner<'_> {
         let AttentionSizes { seqs, tokens, .. } = self.sizes;
         // A few tokens of a latent model are many rows, but their kernel takes any number.
         let limit = (SHORT_ROWS / self.sizes.group()).max(if self.latent { 8 } else { 1 });
+        // Their contexts are no longer than their queries, and so not worth splitting.
+        if self.call.packed.is_some() {
+            return (0, true);
+        }
         let batch = self.call.batch.filter(|batch| batch.query_starts.is_some());
         match batch.map(|batch| batch.known_query_lens) {
             None if tokens <= limit => (tokens, false),
@@ -152,12 +163,16 @@ impl Planner<'_> {
         let (family, variant @ Variant { tiling, .. }) =
             self.attention().choose(short_rows, self.gpu);
         let suffix = match family {
+            Family::General if self.call.keys.dtype() == DType::F8E4M3 => "e4m3".into(),
             Family::General => self.call.keys.dtype().as_str().into(),
-            _ => self.tuned_suffix(variant),
+            _ => self.tuned_suffix(family, variant),
         };
         let plain = |kernels| self.load(kernels, &suffix, tiling, Launch::Plain);
         let hopper = |kernels| {
-            let launch = |kernel| Launch::Hopper { kernel, warp_keys: tiling.keys / 4 };
+            // The copy engine can't widen codes.
+            let warp_keys =
+                if self.call.keys.dtype() == DType::F8E4M3 { 0 } else { tiling.keys / 4 };
+            let launch = |kernel| Launch::Hopper { kernel, warp_keys };
             self.load(kernels, &suffix, tiling, launch)
         };
         match family {
@@ -172,9 +187,15 @@ impl Planner<'_> {
         }
     }
 
-    fn tuned_suffix(&self, Variant { index, .. }: Variant) -> String {
-        let adjusted = self.call.mask.is_some() || self.call.options.soft_cap.is_some();
-        let scores = if adjusted { "adjusted" } else { "plain" };
+    fn tuned_suffix(&self, family: Family, Variant { index, .. }: Variant) -> String {
+        let added = self.call.mask.is_some() || self.call.alibi_slopes().is_some();
+        let adjusted = added || self.call.options.soft_cap.is_some();
+        let scores = match self.call.keys.dtype() {
+            DType::F8E4M3 if family == Family::Decode && !adjusted => "plain_fp8",
+            DType::F8E4M3 => "fp8",
+            _ if adjusted => "adjusted",
+            _ => "plain",
+        };
         format!("{}_{index}_{scores}", self.call.query.dtype().as_str())
     }
 
@@ -195,6 +216,7 @@ impl Planner<'_> {
         let value_slices = self.sizes.value_dim.div_ceil(value_dim as usize);
         let items = self.sizes.kv_heads.saturating_mul(row_tiles).saturating_mul(value_slices);
         let blocks = if chosen.persistent { items.min(chosen.resident_blocks) } else { items };
+        let items_are_alike = self.call.is_dense() && !self.call.options.causal;
         Pass {
             kernel: chosen.kernel,
             grid: Grid::new(blocks, threads).shared(shared_bytes),
@@ -205,6 +227,7 @@ impl Planner<'_> {
             min_split_keys: keys as usize,
             section_heads: 1,
             items,
+            draws: items > blocks && !items_are_alike,
         }
     }
 
@@ -246,9 +269,9 @@ impl Planner<'_> {
         let AttentionSizes { seqs, tokens, kv_heads, key_dim, value_dim, capacity, .. } =
             self.sizes;
         let (rows, tile_rows) = (tokens * self.sizes.group(), chosen.tiling.rows as usize);
-        let row_tiles = match self.call.batch {
-            Some(_) => rows / tile_rows + seqs,
-            None => rows.div_ceil(tile_rows) * seqs,
+        let row_tiles = match self.call.is_dense() {
+            false => rows / tile_rows + seqs,
+            true => rows.div_ceil(tile_rows) * seqs,
         };
         let head_bytes =
             capacity.saturating_mul((key_dim + value_dim) * self.call.keys.dtype().size_in_bytes());

@@ -7,7 +7,7 @@ use crate::cuda::tensor_map;
 const MIN_BOX_ROWS: u32 = 16;
 const BOX_COLUMNS: u32 = 64;
 
-/// `warp_keys`, a power of two, is how many rows of a tile each warp fetches. Where there can be no
+/// `warp_keys`, a power of two or zero, is how many rows of a tile each warp fetches. Where there can be no
 /// maps, the kernels copy row by row.
 pub fn with_maps(attention: AttentionParams, warp_keys: u32) -> HopperParams {
     // A box must lie within one page.

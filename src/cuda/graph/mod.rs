@@ -16,6 +16,9 @@ use std::cell::RefCell;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
+/// With this much free, no capture is short of memory.
+const AMPLE_BYTES: usize = 2 << 30;
+
 struct Recording {
     device: DeviceId,
     arena: Arena,
@@ -138,7 +141,11 @@ impl Captured {
         }
         // candle's strided ops upload their dimensions. This lets them reuse the first run's upload.
         let _uploads = device.enable_cuda_graph_htod_cache();
-        body()?;
+        arena.expect(&body()?);
+        // A graph's memory is not the pool's, and the pool may be keeping all that there is.
+        if device.cuda_stream().context().mem_get_info().w()?.0 < AMPLE_BYTES {
+            super::memory::free_bytes(device)?;
+        }
         Self::again(device, arena, body)
     }
 
@@ -161,7 +168,7 @@ impl Captured {
             let foreign = recording.operands.others_in(&graph)?;
             // Until it has run, what it allocates can't be freed.
             CudaGraph::launch(&graph).w()?;
-            *arena = recording.arena.rewound();
+            *arena = recording.arena.end_capture();
             Ok(Self { graph, output, _operands: recording.operands, foreign })
         };
         finish(output as Result<Tensor>, capture.end()).map_err(|failure: Error| {

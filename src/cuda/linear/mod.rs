@@ -12,7 +12,7 @@ use super::views::{Packing, activation_code, dtype_code};
 use super::{graph, tensor_map};
 use crate::abi::encoding::{Encoding, RECORD_COLUMNS};
 use crate::abi::kernels::{self, Kernels};
-use crate::abi::linear::{BatchParams, LinearParams};
+use crate::abi::linear::{BatchParams, LinearParams, NormAdd, VECTOR_STEP, VECTOR_THREADS};
 use crate::abi::{MAP_THREADS, Rows};
 use crate::inputs::{Few, Inputs};
 use crate::select::Card;
@@ -78,6 +78,20 @@ pub fn support(call: &ProductCall, device: &CudaDevice) -> Result<Option<bool>> 
     Ok((raw || kernels(false).all(|kernel| kernel.is_some())).then_some(raw))
 }
 
+/// Whether the kernels for a raw call can also do its `norm_add`.
+pub fn takes_norm_add(call: &ProductCall, device: &CudaDevice) -> Result<bool> {
+    let (Some(step), part) = (call.norm_add, &call.parts[0]) else { return Ok(false) };
+    let (operands, widest) =
+        ([&part.x, step.residual, step.norm.weight()], VECTOR_STEP * VECTOR_THREADS / 32);
+    let in_order = |part: &Part| part.matrix.packed.is_some() && part.matrix.order.is_none();
+    Ok(call.dtype != DType::F32
+        && call.parts.iter().all(in_order)
+        && part.matrix.columns <= widest as usize
+        && call.shape()[1].is_multiple_of(8)
+        && aligned(call.dtype, operands)
+        && support(call, device)? == Some(true))
+}
+
 /// The dtype in which the kernel needs a fresh copy of the part's `x`, if it can't read that itself.
 pub fn input_to_make(part: &Part, device: &CudaDevice) -> Result<Option<DType>> {
     let (x, card) = (&part.x, Queue::on(device)?.gpu.card);
@@ -104,7 +118,8 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
     let joined = plans.iter().filter(|plan| needs_join(plan, &card));
     let words = joined.map(|plan| plan.blocks * plan.sums_len()).max();
     let mut partial_sums = words.map(|words| queue.scratch(words)).transpose()?;
-    let mut result = queue.allocate(call.dtype, tokens * rows)?;
+    let sum_len = call.norm_add.map_or(0, |step| step.residual.elem_count());
+    let mut result = queue.allocate(call.dtype, tokens * rows + sum_len)?;
 
     let mut launcher = queue.launcher(inputs);
     let size = call.dtype.size_in_bytes() as u64;
@@ -120,12 +135,18 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
         residual: launcher.optional_rows(call.residual.as_ref())?,
         ..LinearParams::default()
     };
+    if let Some(step) = call.norm_add {
+        let (norm, residual) =
+            (launcher.norm_weight(Some(step.norm))?, launcher.read(step.residual)?);
+        common.norm_add = NormAdd { norm, residual, out: common.out + common.out_stride };
+    }
     for (part, plan) in call.parts.iter().zip(&plans) {
         let order = part.matrix.order.as_ref().filter(|_| call.raw);
         common.column_order = order.map_or(Ok(0), |order| launcher.read(&order.sort))?;
         launch(&mut launcher, part, plan, common)?;
         let rows = part.matrix.rows as u64;
         common.out += rows * size;
+        common.norm_add.out = 0;
         for Rows { data, column_stride, .. } in [&mut common.bias, &mut common.residual] {
             *data += rows * *column_stride;
         }

@@ -94,14 +94,19 @@ pub fn filled(value: f64, dims: &[usize], dtype: DType, device: &Device) -> Resu
 /// Floats become f64, and indices stay as they are.
 pub fn exact(tensor: &Tensor) -> Result<Tensor> {
     let tensor = tensor.to_device(CPU)?;
-    Ok(if tensor.dtype().is_float() { tensor.to_dtype(DType::F64)? } else { tensor })
+    Ok(match tensor.dtype() {
+        // candle's cast from this straight to f64 never returns.
+        DType::F8E4M3 => tensor.to_dtype(DType::F32)?.to_dtype(DType::F64)?,
+        dtype if dtype.is_float() => tensor.to_dtype(DType::F64)?,
+        _ => tensor,
+    })
 }
 
 pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
     if tensor.elem_count() == 0 {
         return Ok(Vec::new());
     }
-    Ok(tensor.to_device(CPU)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
+    Ok(exact(tensor)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
 }
 
 pub fn bits(tensor: &Tensor) -> Result<Vec<u64>> {

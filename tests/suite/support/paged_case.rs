@@ -4,8 +4,28 @@ use super::views::BAD_INDEX;
 use super::*;
 use anyhow::Context;
 use candle_fused::paged::{self, PagedBatch};
-use candle_fused::{AttentionOptions, KernelTier, reference};
+use candle_fused::{AttentionOptions, KernelTier, ScoreBias, reference};
 use rand::seq::SliceRandom;
+
+pub const FP8_SCALES: [f32; 2] = [0.7, 3.];
+
+/// Sinks from far below the scores to far above them, and slopes of ALiBi's usual range.
+pub fn score_bias(
+    heads: usize,
+    [sinks, alibi]: [bool; 2],
+    device: &Device,
+) -> candle_core::Result<ScoreBias> {
+    let mut bias = ScoreBias::new();
+    if sinks {
+        let sinks = (0..heads).map(|head| [5f32, f32::NEG_INFINITY, 2., 12., -3.][head % 5]);
+        bias = bias.sinks(Tensor::from_iter(sinks.map(half::bf16::from_f32), device)?);
+    }
+    if alibi {
+        let slopes = (1..=heads).map(|head| (-8. * head as f32 / heads as f32).exp2());
+        bias = bias.alibi(Tensor::from_iter(slopes, device)?);
+    }
+    Ok(bias)
+}
 
 #[derive(Clone, Debug)]
 pub struct PagedCase {
@@ -18,6 +38,8 @@ pub struct PagedCase {
     pub block_size: usize,
     pub window: Option<usize>,
     pub soft_cap: Option<f32>,
+    pub sinks: bool,
+    pub alibi: bool,
     pub dtype: DType,
     pub cache_dtype: Option<DType>,
     pub index_dtype: DType,
@@ -36,6 +58,8 @@ impl PagedCase {
             block_size: 16,
             window: None,
             soft_cap: None,
+            sinks: false,
+            alibi: false,
             dtype: DType::BF16,
             cache_dtype: None,
             index_dtype: DType::U32,
@@ -109,7 +133,18 @@ impl PagedCase {
     pub fn run(&self, inputs: &[Tensor], tier: Option<KernelTier>) -> candle_core::Result<Tensor> {
         let [query, keys, values, tables, lens, starts] = inputs else { panic!("six inputs") };
         let values = if self.latent { keys.narrow(3, 0, self.dims.1)? } else { values.clone() };
-        let mut batch = PagedBatch::new(tables, lens);
+        let bias = score_bias(self.heads.0, [self.sinks, self.alibi], query.device())?;
+        let mut batch = PagedBatch::new(tables, lens).bias(&bias);
+        // The f64 run has no FP8 cache to scale, and so scales what it has in its place.
+        let (mut keys, mut values) = (keys.clone(), values);
+        match (self.cache_dtype, keys.dtype()) {
+            (_, DType::F8E4M3) => batch = batch.cache_scales(FP8_SCALES),
+            (Some(DType::F8E4M3), _) => {
+                (keys, values) =
+                    ((keys * f64::from(FP8_SCALES[0]))?, (values * f64::from(FP8_SCALES[1]))?)
+            }
+            _ => {}
+        }
         if self.lens.iter().any(|&(queries, _)| queries != 1) {
             batch = batch.query_starts(starts);
         }
@@ -117,9 +152,9 @@ impl PagedCase {
         let options = options.sliding_window(self.window).soft_cap(self.soft_cap);
         match tier {
             Some(tier) => {
-                paged::paged_attention_with(query, keys, &values, &batch, &options.max_tier(tier))
+                paged::paged_attention_with(query, &keys, &values, &batch, &options.max_tier(tier))
             }
-            None => reference::paged_attention_with(query, keys, &values, &batch, &options),
+            None => reference::paged_attention_with(query, &keys, &values, &batch, &options),
         }
     }
 

@@ -1,0 +1,32 @@
+"""Measures a model's perplexity on some texts with each dtype of cache, through `llama_paged`."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+from models import output
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_paged", help="the example's program")
+    parser.add_argument("model")
+    parser.add_argument("texts", nargs="+", type=Path, help="in UTF-8")
+    parser.add_argument("--tokens", type=int, default=1024, help="from the start of each text")
+    parser.add_argument("--kv-dtype", action="append", help="[default: bf16 and fp8]")
+    args = parser.parse_args()
+    program = [args.llama_paged, "--model", args.model, "--raw", "--prompts", "-"]
+
+    texts = json.dumps([{"prompt": path.read_text(encoding="utf-8")} for path in args.texts])
+    rows = map(json.loads, output(*program, "--tokenize", given=texts))
+    starts = [row["prompt_tokens"][: args.tokens] for row in rows]
+    prompts = json.dumps([{"prompt_tokens": ids, "prompt_logprobs": True} for ids in starts])
+    for dtype in args.kv_dtype or ["bf16", "fp8"]:
+        lines = output(*program, "--kv-dtype", dtype, "--max-tokens", 1, "--json", given=prompts)
+        scores = [score for line in lines for score in json.loads(line)["prompt_logprobs"]]
+        print(f"{dtype}: {math.exp(-sum(scores) / len(scores)):.4f} over {len(scores)} tokens")
+
+
+if __name__ == "__main__":
+    main()
