@@ -1,7 +1,7 @@
-"""Times PyTorch, cuDNN, FlashInfer and Humming on the `speed` benchmark's shapes, under its names.
+"""Times PyTorch, cuDNN, FlashInfer, FLA and Humming on the `speed` benchmark's cases.
 
 All data is random bf16. A figure is the median of 7 replays of a CUDA graph of 20 calls, and
-inputs that would fit the L2 cache rotate over several copies. FlashInfer and Humming compile
+inputs that would fit the L2 cache rotate over several copies. The last three compile
 their kernels on first use; groups can do that side by side, but time them one at a time.
 """
 
@@ -183,6 +183,22 @@ INT4: Settings = {"dtype": "uint4", "has_zero_point": True}
 FP8: Settings = {"dtype": "float8e4m3", "group_size": 128}
 
 
+def delta_rule() -> Iterator[Case]:
+    """FLA is given queries and keys of length 1, which ours scale by themselves."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+
+    for seqs, length in [(1, 1), (64, 1), (1, 4096), (4, 4096)]:
+        rule = chunk_gated_delta_rule if length > 1 else fused_recurrent_gated_delta_rule
+        size, calls = seqs * ((4 << 20) + length * 24576), []
+        for _ in copies(size):
+            q, k = (F.normalize(rand(seqs, length, 16, 128), dim=-1) for _ in range(2))
+            decay, beta = torch.rand(2, seqs, length, 32, device="cuda")
+            state = {"initial_state": rand(seqs, 32, 128, 128).float(), "output_final_state": True}
+            v = rand(seqs, length, 32, 128)
+            calls.append(partial(rule, q, k, v, g=-0.1 * decay, beta=beta, **state))
+        yield Case(f"recurrent rule {seqs}x{length}", "FLA", calls, size)
+
+
 def humming(
     labels: Sequence[str], bits: float, weights: Settings, inputs: Settings | None = None
 ) -> Iterator[Case]:
@@ -211,6 +227,7 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "prefill": partial(prefill, 128),
     "prefill_64": partial(prefill, 64),
     "mla": mla,
+    "delta_rule": delta_rule,
     "int4_32": partial(humming, ["Q4_K", "Q4_0"], 4.625, INT4 | {"group_size": 32}),
     "int4_128": partial(humming, ["AWQ"], 4.16, INT4 | {"group_size": 128}),
     "int8": partial(humming, ["Q8_0"], 8.5, {"dtype": "uint8", "group_size": 32}),

@@ -1,4 +1,4 @@
-// SiLU and GELU, alone or as the gate of a product, and the soft cap.
+// SiLU, GELU and the sigmoid, alone or as the gate of a product, and the soft cap.
 //
 // Contract: out = activation(gate), times up if there is one; or with ACTIVATION_SUM, gate plus
 // up. Inputs have any strides, and the output is contiguous.
@@ -42,6 +42,8 @@ template <class T, int N> DEVICE void activation(const ActivationParams &p) {
     finish([](float x, float y) { return x + y; });
   else if (p.activation == ACTIVATION_SOFT_CAP)
     finish([&](float x, float) { return p.soft_cap * tanhf(x * (1.f / p.soft_cap)); });
+  else if (p.activation == ACTIVATION_SIGMOID)
+    finish([](float x, float y) { return sigmoid(x) * y; });
   else if (p.activation == ACTIVATION_GELU_ERF)
     finish([](float x, float y) { return gelu_erf(x) * y; });
   else

@@ -7,6 +7,7 @@
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
+//! | [`recurrent`] | The gated delta rule and its convolution, for hybrid models |
 //! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, activation, residual or gate |
 //! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
 //! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
@@ -37,6 +38,7 @@ pub mod lowbit;
 pub mod models;
 pub mod ops;
 pub mod paged;
+pub mod recurrent;
 pub mod reference;
 pub mod rotary_emb;
 pub mod safetensors;
@@ -72,7 +74,7 @@ pub use spec::workspace::Workspace;
 pub use weight::{Quantization, Weight};
 
 #[cfg(all(doctest, feature = "models"))]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/recurrent.md"))]
 struct Manual;
 
 #[cfg(all(doctest, feature = "stock-candle"))]

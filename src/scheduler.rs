@@ -5,7 +5,8 @@
 //!
 //! Requests are served in the order in which they came, so nothing starves. Each step has a budget of
 //! tokens, and a prompt that exceeds what is left of it is prefilled in chunks. When blocks run out,
-//! the youngest request is preempted, and computed again once there is room.
+//! the youngest request is preempted, and computed again once there is room. With recurrent states,
+//! at most half as many requests run as there are slots, and chunks end where a state is worth saving.
 //!
 //! ```
 //! # use candle_core::{DType, Device};
@@ -24,7 +25,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-use crate::cache::{CacheError, PagedKvCache, SeqId};
+use crate::cache::{CacheError, MIN_STATES, PagedKvCache, SeqId};
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
 
@@ -145,6 +146,10 @@ impl Running {
     }
 }
 
+fn most_sequences(cache: &PagedKvCache) -> usize {
+    cache.sequences.states.as_ref().map_or(usize::MAX, |slots| slots.total() / MIN_STATES)
+}
+
 /// See the [module's documentation](self).
 #[derive(Debug)]
 pub struct Scheduler {
@@ -219,7 +224,8 @@ impl Scheduler {
     /// Chooses the next step, which is sure to fit. It is empty only if the scheduler is idle.
     ///
     /// Progress is read from the cache, so a step that failed or never ran is simply planned again.
-    /// This fails with [`CacheError::OutOfBlocks`] if other users of the cache leave no room at all.
+    /// This fails with [`CacheError::OutOfBlocks`] or [`CacheError::OutOfStates`] if other users of the
+    /// cache leave no room at all.
     pub fn plan(&mut self, cache: &mut PagedKvCache) -> Result<Plan> {
         let (mut plan, mut promised, preemptions) = (Plan::default(), 0, self.stats.preemptions);
         if std::mem::take(&mut self.removed) > 0 {
@@ -247,8 +253,10 @@ impl Scheduler {
             if tokens == 0 {
                 break;
             }
+            let tokens = cache.sequences.chunk(sequence, pending, tokens);
             let needed = cache.sequences.blocks_needed(sequence, tokens);
-            if promised + needed > cache.usage().free_blocks {
+            let has_slot = cache.sequences.check_states(index + 1).is_ok();
+            if promised + needed > cache.usage().free_blocks || !has_slot {
                 self.preempt_youngest(cache)?;
                 continue;
             }
@@ -264,6 +272,7 @@ impl Scheduler {
         }
         match self.waiting.first_key_value().filter(|_| plan.entries.is_empty()) {
             Some((_, request)) => {
+                cache.sequences.check_states(MIN_STATES)?;
                 let needed = cache.layout.blocks_for(request.tokens.len(), self.max_batch_tokens);
                 Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
             }
@@ -273,9 +282,12 @@ impl Scheduler {
 
     /// Starts the oldest waiting request, if there is room for all the tokens that it has.
     fn admit(&mut self, cache: &mut PagedKvCache, promised: usize) -> Result<bool> {
-        let Some(oldest) =
-            self.waiting.first_entry().filter(|_| self.running.len() < self.max_sequences)
-        else {
+        // Those that run take a slot each in this step, and the new one will need two.
+        let has_slots = cache.sequences.check_states(self.running.len() + MIN_STATES).is_ok();
+        let has_room = has_slots
+            && self.running.len() < self.max_sequences
+            && self.running.len() < most_sequences(cache);
+        let Some(oldest) = self.waiting.first_entry().filter(|_| has_room) else {
             return Ok(false);
         };
         let (id, request, free) = (*oldest.key(), oldest.get(), cache.usage().free_blocks);

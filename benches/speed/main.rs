@@ -9,6 +9,7 @@ mod encoder;
 mod linear;
 mod models;
 mod quantized;
+mod recurrent;
 mod row_ops;
 mod scheduling;
 #[cfg(feature = "stock-candle")]
@@ -49,6 +50,7 @@ fn main() -> anyhow::Result<()> {
     }
     row_ops::run(&bench)?;
     attention::run(&bench)?;
+    recurrent::run(&bench)?;
     linear::run(&bench)?;
     quantized::run(&bench)?;
     scheduling::run(&bench)?;

@@ -23,6 +23,12 @@ DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
                : "memory");
 }
 
+// Of an 8 x 8 matrix of halves, in which a lane holds one pair.
+DEVICE uint32_t transposed_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 template <class T> DEVICE void mma(float (&c)[4], const Fragment &a, uint32_t b0, uint32_t b1) {
 #define MMA(TYPE)                                                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                               \

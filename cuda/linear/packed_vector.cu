@@ -1,7 +1,8 @@
 // A packed linear layer for one token, with its norm and its order of columns (sm_80).
 //
 // Contract: as vector.cu, for packed weights. Weights are not rounded, and x is rounded as the
-// `Step` says. In f32 there is no norm and no order. With a `NormAdd` there is no order.
+// `Step` says. In f32 there is no norm and no order. The kernels that end in `norm_add` do a
+// `NormAdd` first, and take no order.
 // Tiling: a unit is a tile of 16 rows; gated, the gate's and up's alternate. A warp takes a step of
 // 256 columns through all of the block's units, and then its next step. If there are fewer steps
 // than warps, teams of warps take turns at units.
@@ -119,12 +120,13 @@ template <class Step> struct Scratch {
   float squares_of_warp[WARPS], earlier_squares[WARPS];
 };
 
-template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p) {
+template <class T, class Codes, bool NORM_ADD = false>
+DEVICE void packed_vector(const LinearParams &p) {
   using Step = StepFor<Codes>;
   // The copy engine is a fifth slower for a ring that doesn't start on a line.
   extern __shared__ __align__(128) char shared[];
   __shared__ Scratch<Step> declared;
-  auto &[exchanges, squares_of_warp, earlier_squares] = *held(&declared);
+  Scratch<Step> &scratch = *held(&declared);
   const int warp = warp_id(), lane = lane_id();
   char *const codebook = held(shared), *const rings = codebook + p.layout.codebook_bytes;
   const RowSums sums{
@@ -162,8 +164,7 @@ template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p)
 
   Elements<T, Codes> next(p, column);
   const Output<T> output = share.output<T>();
-  if (sizeof(T) == 2 && p.norm_add.residual)
-    next.normalize_and_add(p, column, team == 0, earlier_squares);
+  if constexpr (NORM_ADD) next.normalize_and_add(p, column, team == 0, scratch.earlier_squares);
   float squares = 0.f;
 #pragma unroll 1
   for (int step = member; step < steps; step += WARPS) {
@@ -176,7 +177,7 @@ template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p)
           x[i] *= next.norm[i] + p.norm.offset;
     }
     if (step + WARPS < steps) next = {p, column += WARPS * VECTOR_STEP};
-    const Step operand(x, exchanges[warp]);
+    const Step operand(x, scratch.exchanges[warp]);
 
 #pragma unroll 1
     for (int unit = team; unit < share.units; unit += teams) {
@@ -192,18 +193,20 @@ template <class T, class Codes> DEVICE void packed_vector(const LinearParams &p)
   }
   if (p.norm.data) {
     squares = lanes_sum(squares);
-    if (lane == 0) squares_of_warp[warp] = team == 0 ? squares : 0.f;
+    if (lane == 0) scratch.squares_of_warp[warp] = team == 0 ? squares : 0.f;
   }
   __syncthreads();
   share.write(output, [&](int row) {
-    return p.norm.data ? sums.total(row) * norm_factor(p.norm, p.columns, squares_of_warp)
+    return p.norm.data ? sums.total(row) * norm_factor(p.norm, p.columns, scratch.squares_of_warp)
                        : sums.total(row);
   });
 }
 
+// As a branch, the `NormAdd` would make the others spill. The models that have one overflow f16.
 #define KERNELS(CODES)                                                                             \
   ONE_TOKEN_KERNEL(vector_f16_##CODES, packed_vector<f16, CODES>)                                  \
-  ONE_TOKEN_KERNEL(vector_bf16_##CODES, packed_vector<bf16, CODES>)
+  ONE_TOKEN_KERNEL(vector_bf16_##CODES, packed_vector<bf16, CODES>)                                \
+  ONE_TOKEN_KERNEL(vector_bf16_##CODES##_norm_add, packed_vector<bf16, CODES, true>)
 EACH_CODES(KERNELS)
 
 // For candle's quantised tensors, whose models run in f32.

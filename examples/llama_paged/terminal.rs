@@ -84,4 +84,8 @@ pub fn report(engine: &Engine, first_token: Option<Duration>) {
         "cache:       peak {} of {} blocks ({mib:.1} MiB), {} tokens of prefix hits, {} preemptions",
         usage.peak_blocks, usage.total_blocks, scheduler.prefix_hit_tokens, scheduler.preemptions
     ));
+    if usage.total_states > 0 {
+        let mib = (usage.total_states * usage.state_bytes) as f64 / f64::from(1 << 20);
+        note(format_args!("states:      {} slots ({mib:.1} MiB)", usage.total_states));
+    }
 }

@@ -98,9 +98,12 @@ template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
 };
 ";
 
+const C_SEQUEL: &str = "// Generated from src/abi/.\n#pragma once\n#include \"abi.cuh\"\n";
+
 /// Each generated header's name and text. They are apart so that a change rebuilds fewer kernels.
-pub fn c_headers() -> [(&'static str, String); 2] {
-    [("abi.cuh", c_common()), ("abi_linear.cuh", c_linear())]
+pub fn c_headers() -> [(&'static str, String); 3] {
+    let recurrent = [C_SEQUEL.into(), recurrent::c_constants(), recurrent::c_structs()].concat();
+    [("abi.cuh", c_common()), ("abi_linear.cuh", c_linear()), ("abi_recurrent.cuh", recurrent)]
 }
 
 fn c_linear() -> String {
@@ -110,7 +113,7 @@ fn c_linear() -> String {
     let words: String = words.map(|word| format!("{word:#x},")).collect();
     let numbers = encoding::Number::ALL.map(|number| format!("{number:?} = {},", number as u32));
     [
-        "// Generated from src/abi/.\n#pragma once\n#include \"abi.cuh\"\n".into(),
+        C_SEQUEL.into(),
         linear::c_constants(),
         linear::c_structs(),
         format!("enum class Number {{ {} }};\n", numbers.concat()),

@@ -2,6 +2,7 @@
 
 use super::linear::{BatchParams, Fp8Params, GatherParams, LinearParams, UnpackParams};
 use super::params::*;
+use super::recurrent::{ConvParams, DeltaParams};
 use std::marker::PhantomData;
 
 /// The kernels of one module whose names begin with `stem`. Each takes one argument, a `P`.
@@ -43,6 +44,11 @@ kernels! {
     QKV_DECODE: QkvDecodeParams = "qkv_decode", "qkv_decode";
     HOPPER_LATENT: HopperParams = "hopper_latent", "hopper_latent";
     HOPPER_PREFILL: HopperParams = "hopper_prefill", "hopper_prefill";
+
+    CONV: ConvParams = "conv", "conv";
+    DELTA_RECURRENT: DeltaParams = "delta_recurrent", "delta_recurrent";
+    DELTA_SOLVE: DeltaParams = "delta_chunks", "delta_solve";
+    DELTA_CARRY: DeltaParams = "delta_chunks", "delta_carry";
 
     VECTOR: LinearParams = "vector", "vector";
     PRODUCT: LinearParams = "product", "product";

@@ -11,6 +11,7 @@ pub mod encoding;
 pub mod kernels;
 pub mod linear;
 mod params;
+pub mod recurrent;
 mod tilings;
 
 pub use params::*;

@@ -43,6 +43,7 @@ shared_constants! {
     /// No activation, and the second input is added.
     ACTIVATION_SUM = 3;
     ACTIVATION_SOFT_CAP = 4;
+    ACTIVATION_SIGMOID = 5;
     /// Packs of output for each thread of the activation kernel.
     ACTIVATION_PACKS = 2;
     /// The most heads that a thread of the QKV kernel rotates with one read of the table.

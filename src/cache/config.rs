@@ -10,7 +10,7 @@ pub struct CacheConfig {
     pub(super) layers: usize,
     pub(super) layout: TokenLayout,
     pub(super) block_size: usize,
-    size: Option<Size>,
+    pub(super) size: Option<Size>,
 }
 
 /// What a layer stores for one token.
@@ -21,7 +21,7 @@ pub(super) enum TokenLayout {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Size {
+pub(super) enum Size {
     Blocks(usize),
     Bytes(usize),
 }

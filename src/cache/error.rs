@@ -27,6 +27,25 @@ pub enum CacheError {
         /// The fewest tokens, other than none, that it can keep.
         shortest: usize,
     },
+    /// Too few slots for recurrent states are free. A step takes one for each of its sequences.
+    #[error("the cache is out of slots for recurrent states: {needed} needed, {free} free")]
+    #[non_exhaustive]
+    OutOfStates {
+        /// Slots that the whole step takes.
+        needed: usize,
+        /// Slots that there are to take.
+        free: usize,
+    },
+    /// A recurrent state can't be wound back, and none is saved at this length. Cut the sequence to
+    /// `nearest`, and compute the rest again.
+    #[error("cannot truncate to {len} tokens: the nearest saved recurrent state is at {nearest}")]
+    #[non_exhaustive]
+    NoSavedState {
+        /// What was asked for.
+        len: usize,
+        /// The most tokens under that which it can keep. This may be 0.
+        nearest: usize,
+    },
     /// An argument makes no sense; the text says which.
     #[error("{0}")]
     Invalid(String),

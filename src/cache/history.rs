@@ -1,6 +1,7 @@
 //! What a sequence that takes part in prefix reuse knows of its contents.
 
 use super::pool::{Content, Parent, Pool, PrefixId};
+use super::states::{Saves, find_saved};
 use super::table::{Table, Tables, first_visible_page};
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -14,12 +15,13 @@ pub struct History {
     prefixes: Vec<PrefixId>,
     /// The tokens after those. In line, so that most decode steps follow no pointer.
     open: SmallVec<[u32; 16]>,
+    pub saves: Saves,
 }
 
 impl History {
     pub fn new(salt: &[u8], block_size: usize) -> Self {
-        let (full, prefixes, open) = Default::default();
-        Self { salt: salt.into(), block_size, full, prefixes, open }
+        let (full, prefixes, open, saves) = Default::default();
+        Self { salt: salt.into(), block_size, full, prefixes, open, saves }
     }
 
     pub fn len(&self) -> usize {
@@ -38,8 +40,14 @@ impl History {
     /// Starts with as much of `prompt` as the pool has on offer, and returns the tables that hold it.
     ///
     /// The first group's blocks name the prefixes, so all of those must be on offer. Of a later
-    /// group, only those in its window need be.
-    pub fn reuse(&mut self, prompt: &[u32], windows: &[Option<usize>], pool: &Pool) -> Tables {
+    /// group, only those in its window need be. With `states`, one must be saved at the end.
+    pub fn reuse(
+        &mut self,
+        prompt: &[u32],
+        windows: &[Option<usize>],
+        pool: &Pool,
+        states: Option<&Pool>,
+    ) -> Tables {
         let found = prompt.chunks_exact(self.block_size).map_while(|tokens| {
             let (block, prefix) = pool.find(&self.next_content(tokens))?;
             self.prefixes.push(prefix);
@@ -54,12 +62,13 @@ impl History {
 
         let first =
             |pages, window| first_visible_page(pages * self.block_size, window, self.block_size);
-        let mut pages = self.prefixes.len();
+        let resumable = |pages| states.map_or(pages, |slots| self.saved_state(pages, slots).0);
+        let (shared, mut pages) = (self.full.len(), resumable(self.prefixes.len()));
         // A prefix that ends after a gap has the gap in its window too, if a longer one does.
         while let Some(gap) = offered.iter().zip(windows).find_map(|(blocks, &window)| {
             (first(pages, window)..pages).find(|&page| blocks[page].is_none())
         }) {
-            pages = gap;
+            pages = resumable(gap);
         }
         let table = |(blocks, &window): (&Vec<Option<u32>>, _)| {
             let first = first(pages, window);
@@ -68,7 +77,23 @@ impl History {
         };
         let tables = offered.iter().zip(windows).map(table).collect();
         self.truncate(pages * self.block_size);
+        self.saves = Saves::new(self.len(), shared);
         tables
+    }
+
+    /// The most of its first `pages` that end with a saved state, and that state's slot.
+    pub fn saved_state(&self, pages: usize, slots: &Pool) -> (usize, Option<u32>) {
+        let mut prefixes = self.prefixes.iter().enumerate().take(pages).rev();
+        let saved =
+            prefixes.find_map(|(page, &prefix)| Some((page + 1, find_saved(slots, prefix)?)));
+        saved.map_or((0, None), |(pages, slot)| (pages, Some(slot)))
+    }
+
+    /// Offers the state after the `count` tokens just recorded, if they end a block.
+    pub fn save_state(&mut self, slot: u32, count: usize, slots: &mut Pool) {
+        if let Some(&prefix) = self.prefixes.last().filter(|_| self.open.is_empty()) {
+            self.saves.save(slot, prefix, [self.full.len(), count], slots);
+        }
     }
 
     /// Adds tokens, and offers those of the sequence's blocks that they fill.
@@ -89,6 +114,7 @@ impl History {
     }
 
     pub fn truncate(&mut self, len: usize) {
+        self.saves.truncate(len);
         match len.checked_sub(self.full.len()) {
             Some(open) => self.open.truncate(open),
             None => {

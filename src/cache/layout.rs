@@ -5,13 +5,15 @@
 //! and a sequence has a block table for each group. So any block serves any group, and the pool
 //! needs no split between windowed layers and the others.
 
-use super::{CacheConfig, CacheError};
+use super::{CacheConfig, CacheError, config::Size};
 use crate::spec::INDEX_LIMIT;
 use candle_core::DType;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 const MAX_LAYERS: usize = 4096;
+/// One sequence reads a state and writes the next.
+pub(crate) const MIN_STATES: usize = 2;
 
 /// What one layer of a [`CacheLayout`] keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +50,7 @@ pub(super) struct Place {
     pub first_head: usize,
 }
 
-/// A [`CacheConfig`] whose layers may differ in their heads and their windows.
+/// A [`CacheConfig`] whose layers may differ in their heads and their windows, or be recurrent.
 ///
 /// A block holds some tokens of some layers, so a sequence takes several for each page. Size the
 /// pool with [`memory_budget`](Self::memory_budget), or from [`blocks_for`](Self::blocks_for).
@@ -71,11 +73,14 @@ pub struct CacheLayout {
     /// Of each group. The first has the widest.
     pub(super) windows: Arc<[Option<usize>]>,
     pub(super) fp8_scales: Option<Vec<[f32; 2]>>,
+    pub(super) state_shapes: Arc<[Vec<usize>]>,
+    num_states: Option<usize>,
 }
 
 impl From<CacheConfig> for CacheLayout {
     fn from(planes: CacheConfig) -> Self {
-        Self { planes, places: None, windows: [None].into(), fp8_scales: None }
+        let (places, fp8_scales, state_shapes, num_states) = Default::default();
+        Self { planes, places, windows: [None].into(), fp8_scales, state_shapes, num_states }
     }
 }
 
@@ -116,10 +121,9 @@ impl CacheLayout {
             (*group, *plane) = (first_groups[&kind(layer)] + *plane / planes, *plane % planes);
         }
         Ok(Self {
-            planes: CacheConfig::gqa(planes, 1, width),
             places: Some(places.into()),
             windows: windows.into(),
-            fp8_scales: None,
+            ..CacheConfig::gqa(planes, 1, width).into()
         })
     }
 
@@ -146,6 +150,61 @@ impl CacheLayout {
     #[must_use]
     pub fn fp8_scales(self, of_layers: Vec<[f32; 2]>) -> Self {
         Self { fp8_scales: Some(of_layers), ..self }
+    }
+
+    /// Gives each sequence a recurrent state too: an f32 tensor of each of these shapes. See
+    /// [`Step::states`](crate::Step::states).
+    #[must_use]
+    pub fn states(self, shapes: Vec<Vec<usize>>) -> Self {
+        Self { state_shapes: shapes.into(), ..self }
+    }
+
+    /// Sets the slots for [states](Self::states), at least two. A sequence takes two during a step,
+    /// and one between steps. By default they get half of the memory. They count against a
+    /// [`memory_budget`](Self::memory_budget).
+    #[must_use]
+    pub fn num_states(self, slots: usize) -> Self {
+        Self { num_states: Some(slots), ..self }
+    }
+
+    /// The memory that one slot of [states](Self::states) takes.
+    pub fn state_bytes(&self) -> Result<usize, CacheError> {
+        let add = |total: usize, (index, shape): (usize, &Vec<usize>)| {
+            let bytes =
+                shape.iter().try_fold(size_of::<f32>(), |bytes, &size| bytes.checked_mul(size));
+            bytes.filter(|&bytes| bytes > 0).and_then(|bytes| total.checked_add(bytes)).ok_or_else(
+                || {
+                    let problem =
+                        format!("state {index} has shape {shape:?}, which is empty or too large");
+                    CacheError::Invalid(format!("CacheLayout: {problem}"))
+                },
+            )
+        };
+        self.state_shapes.iter().enumerate().try_fold(0, add)
+    }
+
+    /// The planes with their share of the memory, and the number of slots for states.
+    pub(super) fn divide(&self, dtype: DType) -> Result<(CacheConfig, usize), CacheError> {
+        let (bytes, Some(size)) = (self.state_bytes()?, self.planes.size) else {
+            return Ok((self.planes, 0));
+        };
+        let share = match size {
+            Size::Blocks(blocks) => blocks.saturating_mul(self.block_bytes(dtype)?),
+            Size::Bytes(budget) => budget / 2,
+        };
+        let Some(fitting) = share.checked_div(bytes) else { return Ok((self.planes, 0)) };
+        let slots = self.num_states.unwrap_or(fitting.clamp(MIN_STATES, INDEX_LIMIT - 1));
+        let invalid = |problem| {
+            CacheError::Invalid(format!("CacheLayout: {slots} states of {bytes} bytes {problem}"))
+        };
+        let taken = slots.checked_mul(bytes).filter(|_| (MIN_STATES..INDEX_LIMIT).contains(&slots));
+        match (taken.ok_or_else(|| invalid("are fewer than 2, or too many"))?, size) {
+            (taken, Size::Bytes(budget)) if taken >= budget => {
+                Err(invalid("leave none of the budget for blocks"))
+            }
+            (taken, Size::Bytes(budget)) => Ok((self.planes.memory_budget(budget - taken), slots)),
+            (_, Size::Blocks(_)) => Ok((self.planes, slots)),
+        }
     }
 
     /// The memory that one block takes.

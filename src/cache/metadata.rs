@@ -18,6 +18,8 @@ pub struct Metadata {
     /// Absent when every sequence has one token.
     pub query_starts: Option<Tensor>,
     pub groups: SmallVec<[GroupMetadata; 1]>,
+    /// The slots that recurrent states are read from, and written to.
+    pub state_slots: Option<[Tensor; 2]>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +34,7 @@ pub struct MetadataShape {
     pub seqs: usize,
     pub pages: usize,
     pub groups: usize,
+    pub has_states: bool,
 }
 
 impl MetadataShape {
@@ -46,24 +49,26 @@ impl MetadataShape {
                 .max()
                 .unwrap_or(0),
             groups: all.windows.len(),
+            has_states: all.states.is_some(),
         }
     }
 
-    fn section_lens(self) -> [usize; 7] {
-        let Self { tokens, seqs, pages, groups } = self;
-        [tokens, tokens, groups * tokens, seqs, seqs, seqs + 1, pages * groups * seqs]
+    fn section_lens(self) -> [usize; 8] {
+        let Self { tokens, seqs, pages, groups, has_states } = self;
+        let states = if has_states { 2 * seqs } else { 0 };
+        [tokens, tokens, groups * tokens, seqs, seqs, seqs + 1, states, pages * groups * seqs]
     }
 
     pub fn words(self) -> usize {
         self.section_lens().iter().sum()
     }
 
-    /// Padding has token 0 at position 0, no slot and an empty context.
+    /// Padding has token 0 at position 0, no slot, no state and an empty context.
     pub fn fill(self, growth: &Growth, all: &Sequences) -> Vec<u32> {
         let mut words = vec![0; self.words()];
         let mut rest = &mut words[..];
         let sections = self.section_lens().map(|len| rest.split_off_mut(..len).unwrap_or_default());
-        let [token_ids, positions, slots, last_tokens, context_lens, query_starts, tables] =
+        let [token_ids, positions, slots, last_tokens, context_lens, query_starts, states, tables] =
             sections;
         if let Some(ids) = &growth.token_ids {
             token_ids[..ids.len()].copy_from_slice(ids);
@@ -71,6 +76,10 @@ impl MetadataShape {
         slots.fill(u32::MAX);
         let (mut token, block_size) = (0, all.block_size);
         let rows: Vec<_> = growth.sequences(all).collect();
+        states.fill(u32::MAX);
+        for (row, (&next, (sequence, _))) in growth.states.iter().zip(&rows).enumerate() {
+            (states[row], states[self.seqs + row]) = (sequence.state.unwrap_or(u32::MAX), next);
+        }
         // A cache line of the tables at a time. One row alone would touch a line for each of its pages.
         for (rows, first) in rows.chunks(LINE_WORDS).zip((0..).step_by(LINE_WORDS)) {
             (0..self.groups).for_each(|group| self.transpose(rows, group, first, tables));
@@ -117,8 +126,11 @@ impl MetadataShape {
             end += len;
             buffer.narrow(0, end - len, len)
         });
-        let [token_ids, positions, slots, last_tokens, context_lens, query_starts, tables] =
+        let [token_ids, positions, slots, last_tokens, context_lens, query_starts, states, tables] =
             sections;
+        let halves = |both: Tensor| {
+            Result::Ok([both.narrow(0, 0, self.seqs)?, both.narrow(0, self.seqs, self.seqs)?])
+        };
         let (slots, tables) =
             (slots?, tables?.reshape((self.pages, self.groups * self.seqs))?.t()?);
         let of_group = |group| {
@@ -135,6 +147,7 @@ impl MetadataShape {
             context_lens: context_lens?,
             query_starts: (self.tokens != self.seqs).then_some(query_starts?),
             groups: (0..self.groups).map(of_group).collect::<Result<_>>()?,
+            state_slots: self.has_states.then(|| halves(states?)).transpose()?,
         })
     }
 }

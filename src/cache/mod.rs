@@ -7,12 +7,14 @@ mod layout;
 pub(crate) mod metadata;
 mod pool;
 pub(crate) mod sequences;
+mod states;
 mod step;
 mod storage;
 mod table;
 
 pub use config::CacheConfig;
 pub use error::CacheError;
+pub(crate) use layout::MIN_STATES;
 pub use layout::{CacheLayer, CacheLayout};
 pub use sequences::SeqId;
 pub use step::{BiasedStep, Step};
@@ -74,6 +76,12 @@ pub struct CacheUsage {
     pub block_bytes: usize,
     /// Sequences that have been added and not freed.
     pub sequences: usize,
+    /// Slots for [recurrent states](CacheLayout::states).
+    pub total_states: usize,
+    /// Those that some sequence holds.
+    pub used_states: usize,
+    /// The size of one.
+    pub state_bytes: usize,
 }
 
 type Result<T> = std::result::Result<T, CacheError>;
@@ -84,11 +92,14 @@ impl PagedKvCache {
         Self::with_layout(&config.into(), dtype, device)
     }
 
-    /// [`new`](Self::new), for layers that differ or have sliding windows.
+    /// [`new`](Self::new), for layers that differ, have sliding windows or are recurrent.
     pub fn with_layout(layout: &CacheLayout, dtype: DType, device: &Device) -> Result<Self> {
         let storage = Storage::new(layout, dtype, device)?;
-        let sequences =
-            Sequences::new(storage.blocks, layout.planes.block_size, layout.windows.clone());
+        let sequences = Sequences::new(
+            [storage.blocks, storage.slots],
+            layout.planes.block_size,
+            layout.windows.clone(),
+        );
         let workspace = Workspace::new();
         workspace.enter(device)?;
         workspace.leave();
@@ -171,7 +182,8 @@ impl PagedKvCache {
     }
 
     /// Keeps only the first `len` tokens, which must be no more than there are. With a sliding
-    /// window, this may fail with [`CacheError::OutsideWindow`].
+    /// window, this may fail with [`CacheError::OutsideWindow`], and with recurrent states, with
+    /// [`CacheError::NoSavedState`].
     pub fn truncate(&mut self, seq: SeqId, len: usize) -> Result<()> {
         self.sequences.truncate(seq, len)
     }
@@ -207,6 +219,13 @@ impl PagedKvCache {
             peak_blocks: pool.peak(),
             block_bytes: self.storage.block_bytes,
             sequences: self.sequences.count(),
+            total_states: self.storage.slots,
+            used_states: self
+                .sequences
+                .states
+                .as_ref()
+                .map_or(0, |slots| slots.total() - slots.free()),
+            state_bytes: self.storage.state_bytes,
         }
     }
 }

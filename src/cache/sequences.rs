@@ -28,6 +28,8 @@ pub struct Sequence {
     pub tables: Tables,
     /// Committed tokens.
     pub len: usize,
+    /// The slot of its recurrent state, once it has tokens.
+    pub state: Option<u32>,
     /// The token ids that prefix reuse matches on. Recording stops at the first step without ids.
     history: Option<History>,
     /// Set while its last blocks are known to be unshared and not on offer. That spares a decode step
@@ -74,6 +76,8 @@ pub struct Growth {
     pub copies: Vec<BlockCopy>,
     /// New tokens of each member.
     pub counts: Vec<usize>,
+    /// The slot for each member's next recurrent state, in a cache that has them.
+    pub states: Vec<u32>,
     pub token_ids: Option<Vec<u32>>,
 }
 
@@ -115,6 +119,8 @@ struct Entry {
 #[derive(Debug)]
 pub struct Sequences {
     pub pool: Pool,
+    /// The slots for recurrent states.
+    pub states: Option<Pool>,
     pub block_size: usize,
     /// Of each group.
     pub windows: Arc<[Option<usize>]>,
@@ -127,10 +133,15 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    pub fn new(blocks: usize, block_size: usize, windows: Arc<[Option<usize>]>) -> Self {
+    pub fn new(
+        [blocks, slots]: [usize; 2],
+        block_size: usize,
+        windows: Arc<[Option<usize>]>,
+    ) -> Self {
         let id = RandomState::new().hash_one(());
         Self {
             pool: Pool::new(blocks),
+            states: (slots > 0).then(|| Pool::new(slots)),
             block_size,
             windows,
             entries: Vec::new(),
@@ -149,9 +160,10 @@ impl Sequences {
         entry.map(|entry| &entry.sequence).ok_or(CacheError::StaleSequence(seq))
     }
 
-    /// Adds a sequence, and holds its blocks.
+    /// Adds a sequence, and holds its blocks and its state.
     fn insert(&mut self, sequence: Sequence) -> SeqId {
         sequence.tables.iter().flat_map(Table::held).for_each(|&block| self.pool.hold(block));
+        self.states.iter_mut().zip(sequence.state).for_each(|(slots, slot)| slots.hold(slot));
         self.last_serial = self.last_serial.wrapping_add(1);
         let entry = Entry { serial: Some(self.last_serial), sequence };
         let index = self.vacant.pop().unwrap_or(self.entries.len());
@@ -169,13 +181,12 @@ impl Sequences {
 
     pub fn add_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
         let mut history = History::new(salt, self.block_size);
-        let tables =
-            history.reuse(&prompt[..prompt.len().saturating_sub(1)], &self.windows, &self.pool);
-        let len = history.len();
-        (
-            self.insert(Sequence { tables, len, history: Some(history), owns_last_blocks: false }),
-            len,
-        )
+        let (prompt, slots) = (&prompt[..prompt.len().saturating_sub(1)], self.states.as_ref());
+        let tables = history.reuse(prompt, &self.windows, &self.pool, slots);
+        let (len, state) =
+            (history.len(), slots.and_then(|slots| history.saved_state(usize::MAX, slots).1));
+        let history = Some(history);
+        (self.insert(Sequence { tables, len, state, history, owns_last_blocks: false }), len)
     }
 
     pub fn fork(&mut self, seq: SeqId) -> Result<SeqId> {
@@ -195,8 +206,20 @@ impl Sequences {
         let slid = sequence.tables.iter().zip(&*self.windows).filter(|(table, _)| table.first > 0);
         let needs =
             slid.filter_map(|(table, window)| Some(table.first * self.block_size + (*window)? - 1));
-        if let Some(shortest) = needs.max().filter(|&shortest| (1..shortest).contains(&len)) {
+        let shortest = needs.max().unwrap_or(0);
+        if (1..shortest).contains(&len) {
             return Err(CacheError::OutsideWindow { len, shortest });
+        }
+        if let Some(slots) = self.states.as_mut().filter(|_| len < held) {
+            let saved =
+                sequence.history.as_ref().map(|h| h.saved_state(len / self.block_size, slots));
+            let (pages, state) = saved.unwrap_or_default();
+            let nearest = Some(pages * self.block_size).filter(|&at| at >= shortest).unwrap_or(0);
+            if nearest != len {
+                return Err(CacheError::NoSavedState { len, nearest });
+            }
+            state.inspect(|&slot| slots.hold(slot));
+            std::mem::replace(&mut sequence.state, state).inspect(|&slot| slots.release(slot));
         }
         (sequence.len, sequence.owns_last_blocks) = (len, false);
         if let Some(history) = &mut sequence.history {
@@ -231,6 +254,21 @@ impl Sequences {
         new_pages.saturating_mul(sequence.tables.len()).saturating_add(copies)
     }
 
+    /// How many of its `pending` tokens a sequence should step, if it may step `most`.
+    pub fn chunk(&self, sequence: &Sequence, pending: usize, most: usize) -> usize {
+        let history = sequence.history.as_ref().filter(|_| pending > 1 && self.states.is_some());
+        let lens = [0, most, pending].map(|count| sequence.len + count);
+        history.map_or(most, |history| history.saves.step_end(lens, self.block_size) - sequence.len)
+    }
+
+    /// That a step of this many sequences finds a slot for each one's next state.
+    pub fn check_states(&self, needed: usize) -> Result<()> {
+        match self.states.as_ref().map(Pool::free).filter(|&free| needed > free) {
+            Some(free) => Err(CacheError::OutOfStates { needed, free }),
+            None => Ok(()),
+        }
+    }
+
     fn check_step(&self, batch: &[(SeqId, Input)]) -> Result<()> {
         let invalid = |problem| Err(CacheError::Invalid(format!("begin_step: {problem}")));
         let mut needed = 0usize;
@@ -248,7 +286,7 @@ impl Sequences {
             None if needed > self.pool.free() => {
                 Err(CacheError::OutOfBlocks { needed, free: self.pool.free() })
             }
-            None => Ok(()),
+            None => self.check_states(batch.len()),
         }
     }
 
@@ -277,6 +315,7 @@ impl Sequences {
             }
             growth.members.push(seq);
             growth.counts.push(input.len());
+            growth.states.extend(self.states.as_mut().and_then(Pool::take));
             if let Input::Tokens(tokens) = input {
                 growth.token_ids.get_or_insert_default().extend(tokens);
             }
@@ -285,12 +324,19 @@ impl Sequences {
     }
 
     pub fn commit(&mut self, growth: Growth) {
-        let mut first = 0;
+        let (mut first, mut next_states) = (0, growth.states.iter().copied());
         for (member, count) in growth.members.iter().zip(&growth.counts) {
             let sequence = &mut self.entries[member.index].sequence;
+            let mut state = next_states.next().zip(self.states.as_mut());
+            if let Some((slot, slots)) = &mut state {
+                sequence.state.replace(*slot).inspect(|&spent| slots.release(spent));
+            }
             let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
             if let Some((history, ids)) = history.zip(growth.token_ids.as_ref()) {
                 history.record(&ids[first..first + count], &sequence.tables, &mut self.pool);
+                if let Some((slot, slots)) = state {
+                    history.save_state(slot, *count, slots);
+                }
             }
             sequence.len += count;
             sequence.owns_last_blocks = !sequence.len.is_multiple_of(self.block_size);
@@ -306,6 +352,9 @@ impl Sequences {
     }
 
     pub fn roll_back(&mut self, growth: Growth) {
+        if let Some(slots) = &mut self.states {
+            growth.states.iter().rev().for_each(|&slot| slots.release(slot));
+        }
         growth.members.iter().rev().for_each(|member| self.release_spare_blocks(member.index));
         for BlockCopy { original, copy, index, group } in growth.copies.into_iter().rev() {
             let sequence = &mut self.entries[index].sequence;

@@ -3,6 +3,7 @@ use crate::ops::attention;
 use crate::paged::{self, PagedBatch};
 use crate::spec::attention::{AttentionCall, AttentionOptions};
 use crate::spec::qkv::{QkvCall, Rotation, Store};
+use crate::spec::recurrent::RecurrentBatch;
 use crate::spec::{Check, norm::RmsNorm, rope_table::RopeTable, score_bias::ScoreBias};
 use candle_core::{Result, Tensor};
 use tracing::trace_span;
@@ -168,6 +169,27 @@ impl<'a> Step<'a> {
     ) -> Result<Tensor> {
         let _span = trace_span!("attend_latent").entered();
         attention::run(&self.attention(self.latent_layer(layer)?.0, q, options, None)?)
+    }
+
+    /// The `[slots, ..]` tensor for one of [the layout's shapes](crate::CacheLayout::states). Advance
+    /// every one with [`recurrent_batch`](Self::recurrent_batch) before the commit.
+    pub fn states(&self, index: usize) -> Result<&Tensor> {
+        self.cache.workspace.enter(self.cache.device())?;
+        let all = &self.cache.storage.states;
+        all.get(index).ok_or_else(|| {
+            CHECK.mismatch("the state's index", index, format_args!("less than {}", all.len()))
+        })
+    }
+
+    /// The step's sequences, for the [recurrent ops](crate::recurrent). Each writes another slot than
+    /// it reads, so running an op twice does no harm.
+    pub fn recurrent_batch(&self) -> Result<RecurrentBatch<'_>> {
+        let Some([read_slots, write_slots]) = &self.metadata.state_slots else {
+            return Err(CHECK.error("recurrent layers need a cache from CacheLayout::states"));
+        };
+        let (starts, step_lens) =
+            (self.metadata.query_starts.as_ref(), Some(&self.growth.counts[..]));
+        Ok(RecurrentBatch { read_slots, write_slots, starts, step_lens })
     }
 
     /// Makes the step's tokens part of their sequences.

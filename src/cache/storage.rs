@@ -23,6 +23,10 @@ pub struct Storage {
     /// The whole tensors, of which the layers are views.
     planes: Vec<Layer>,
     pub layers: Vec<Layer>,
+    /// One for each of the layout's shapes, with a slot in its first dimension.
+    pub states: Vec<Tensor>,
+    pub slots: usize,
+    pub state_bytes: usize,
     pub blocks: usize,
     pub block_bytes: usize,
     pub device: Device,
@@ -30,15 +34,17 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(
-        CacheLayout { planes: config, places, fp8_scales, .. }: &CacheLayout,
+        layout @ CacheLayout { places, fp8_scales, state_shapes, .. }: &CacheLayout,
         dtype: DType,
         device: &Device,
     ) -> std::result::Result<Self, CacheError> {
+        let ((config, slots), state_bytes) = (layout.divide(dtype)?, layout.state_bytes()?);
         let (blocks, block_bytes) = config.resolve(dtype)?;
-        let bytes = blocks * block_bytes;
+        let bytes = (blocks * block_bytes).saturating_add(slots * state_bytes);
+        let and_states = if slots > 0 { format!(" and {slots} states") } else { String::new() };
         let too_large = |cause: &dyn std::fmt::Display| {
             CacheError::Invalid(format!(
-                "cannot allocate a KV cache of {blocks} blocks, {} MiB. Use fewer blocks or \
+                "cannot allocate a KV cache of {blocks} blocks{and_states}, {} MiB. Use fewer blocks or \
                  smaller ones, or free some memory ({cause})",
                 bytes >> 20
             ))
@@ -50,7 +56,7 @@ impl Storage {
             std::hint::black_box(&probe);
         }
         let plane =
-            |_| Layer::new(config, blocks, dtype, device).map_err(|cause| too_large(&cause));
+            |_| Layer::new(&config, blocks, dtype, device).map_err(|cause| too_large(&cause));
         let planes = (0..config.layers).map(plane).collect::<std::result::Result<Vec<_>, _>>()?;
         let mut layers: Vec<_> = match places {
             Some(places) => {
@@ -61,7 +67,21 @@ impl Storage {
         if let Some(scales) = fp8_scales.as_ref().filter(|_| dtype == DType::F8E4M3) {
             set_scales(&mut layers, scales)?;
         }
-        Ok(Self { planes, layers, blocks, block_bytes, device: device.clone() })
+        let in_slots = |shape: &Vec<usize>| {
+            Tensor::zeros([&[slots], &shape[..]].concat(), DType::F32, device)
+                .map_err(|cause| too_large(&cause))
+        };
+        let states = state_shapes.iter().map(in_slots).collect::<std::result::Result<_, _>>()?;
+        Ok(Self {
+            planes,
+            layers,
+            states,
+            slots,
+            state_bytes,
+            blocks,
+            block_bytes,
+            device: device.clone(),
+        })
     }
 
     pub fn copy_block(&self, from: u32, to: u32) -> Result<()> {

@@ -21,6 +21,11 @@ pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
                 *out = x * sigmoid(SQRT_2 * FRAC_2_SQRT_PI * x * (1. + 0.044715 * x * x));
             }
         }
+        Activation::Sigmoid => {
+            for (out, &x) in pairs {
+                *out = sigmoid(x);
+            }
+        }
         Activation::Sum => pairs.for_each(|(out, &x)| *out = x),
         Activation::GeluErf => {
             for (out, &x) in pairs {

@@ -7,6 +7,7 @@ mod math;
 pub mod norm;
 mod output;
 pub mod qkv;
+pub mod recurrent;
 pub mod rope;
 mod rows;
 pub mod sample;

@@ -90,6 +90,12 @@ impl<'a> Rows<'a> {
         self.convert(offset_of(self.layout, index), out);
     }
 
+    /// A column of a matrix.
+    pub fn copy_column(&self, column: usize, out: &mut [f32]) {
+        let down = Self { step: self.layout.stride()[0], ..*self };
+        down.convert(offset_of(self.layout, &[0, column]), out);
+    }
+
     #[inline(always)]
     fn read<'b>(&self, offset: usize, buffer: &'b mut [f32]) -> &'b [f32]
     where

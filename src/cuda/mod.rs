@@ -11,6 +11,7 @@ pub mod memory;
 mod modules;
 pub mod norm;
 pub mod qkv;
+pub mod recurrent;
 pub mod rope;
 pub mod sample;
 pub mod stream_order;

@@ -19,6 +19,7 @@ pub fn activation_code(activation: Activation) -> u32 {
         Activation::Silu => abi::ACTIVATION_SILU,
         Activation::GeluTanh => abi::ACTIVATION_GELU_TANH,
         Activation::GeluErf => abi::ACTIVATION_GELU_ERF,
+        Activation::Sigmoid => abi::ACTIVATION_SIGMOID,
         Activation::Sum => abi::ACTIVATION_SUM,
     }
 }

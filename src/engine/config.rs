@@ -2,11 +2,13 @@
 
 use super::{Model, ModelInfo, text_stream::Spelling};
 use crate::DecodeGraphs;
-use crate::cache::{CacheLayout, PagedKvCache};
+use crate::cache::{CacheLayout, MIN_STATES, PagedKvCache};
 use candle_core::{DType, Device, Result, bail};
 
 /// The most that a cache on the CPU takes by default.
 const HOST_CACHE_BYTES: usize = 2 << 30;
+/// Recurrent states that are kept for each sequence: one in its prompt, and one in its answer.
+const SAVED_STATES: usize = 2;
 /// Larger steps run eagerly.
 const MAX_GRAPH_BATCH: usize = 256;
 const MAX_GRAPH_CONTEXT: usize = 1 << 17;
@@ -14,7 +16,8 @@ const MAX_GRAPH_CONTEXT: usize = 1 << 17;
 /// How an [`Engine`](super::Engine) batches, and how large its cache is.
 ///
 /// By default the cache takes what a GPU has free beside the largest step, which is measured, or 2 GiB
-/// on the CPU. It never takes more than its sequences could fill.
+/// on the CPU. It never takes more than its sequences could fill. Recurrent states get half of that,
+/// and more if the blocks have no use for it.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
     num_blocks: Option<usize>,
@@ -125,32 +128,43 @@ impl EngineConfig {
             bail!("the model has a vocabulary of {} and a context of {}", info.vocab, info.context);
         }
         let layout = self.block_size.into_iter().fold(info.cache.clone(), CacheLayout::block_size);
-        let allocate = |blocks| {
-            PagedKvCache::with_layout(&layout.clone().num_blocks(blocks), info.dtype, &info.device)
-        };
-        if let Some(blocks) = self.num_blocks {
-            return Ok(allocate(blocks)?);
-        }
-        let block_bytes = layout.block_bytes(info.dtype)?;
+        let (block_bytes, state_bytes) = (layout.block_bytes(info.dtype)?, layout.state_bytes()?);
         let blocks_for =
             |len: usize| layout.blocks_for(len.min(info.context), self.batch_tokens(&info.device));
         let mut needs: Vec<_> = self.lengths.iter().copied().map(blocks_for).collect();
         needs.sort_unstable_by(|a, b| b.cmp(a));
-        let wanted = match needs.is_empty() {
-            true => blocks_for(info.context).saturating_mul(self.max_sequences),
-            false => needs.iter().take(self.max_sequences).fold(0, |sum, n| n.saturating_add(sum)),
+        needs.truncate(self.max_sequences);
+        let (sequences, filled) = match needs.len() {
+            0 => (self.max_sequences, blocks_for(info.context).saturating_mul(self.max_sequences)),
+            known => (known, needs.iter().copied().fold(0, usize::saturating_add)),
         };
-        #[cfg(feature = "cuda")]
-        if info.device.is_cuda() {
-            let rehearsal =
-                super::rehearsal::Rehearsal { model, info, config: self, layout: &layout };
-            return Ok(allocate(rehearsal.affordable_blocks(wanted)?)?);
-        }
-        let budget = HOST_CACHE_BYTES / block_bytes;
+        let blocks = self.num_blocks.unwrap_or(filled);
+        let states = sequences.saturating_mul(MIN_STATES + SAVED_STATES);
+
+        let room = match &info.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) if self.num_blocks.is_none() || state_bytes > 0 => {
+                let rehearsal =
+                    super::rehearsal::Rehearsal { model, info, config: self, layout: &layout };
+                rehearsal.affordable_bytes(blocks, states)?
+            }
+            _ => HOST_CACHE_BYTES,
+        };
+        // States get half, and what the blocks don't want of the other half.
+        let share = (room / 2).max(room.saturating_sub(blocks.saturating_mul(block_bytes)));
+        let states = share.checked_div(state_bytes).map_or(0, |fit| fit.clamp(MIN_STATES, states));
+        let budget = room.saturating_sub(states.saturating_mul(state_bytes)) / block_bytes;
+        let allocate = |blocks| {
+            let sized = layout.clone().num_blocks(blocks).num_states(states);
+            PagedKvCache::with_layout(&sized, info.dtype, &info.device)
+        };
         Ok(match needs.first() {
+            _ if self.num_blocks.is_some() => allocate(blocks),
             // If there is no such memory, that sequence alone is refused.
-            Some(&longest) if longest > budget => allocate(longest).or_else(|_| allocate(budget)),
-            _ => allocate(wanted.min(budget)),
+            Some(&longest) if longest > budget && !info.device.is_cuda() => {
+                allocate(longest).or_else(|_| allocate(budget))
+            }
+            _ => allocate(blocks.min(budget)),
         }?)
     }
 }

@@ -1,7 +1,7 @@
 //! Finds how much of a GPU's memory is left for the cache, by running the largest steps on a small one.
 
 use super::{EngineConfig, Model, ModelInfo};
-use crate::cache::{CacheLayout, PagedKvCache};
+use crate::cache::{CacheLayout, MIN_STATES, PagedKvCache};
 use crate::cuda::memory::{free_bytes, peak_bytes};
 use crate::scheduler::MAX_SCORED_TOKENS;
 use candle_core::{Result, bail};
@@ -17,16 +17,21 @@ pub struct Rehearsal<'a> {
 }
 
 impl Rehearsal<'_> {
-    /// As many as are `wanted`, or as fit beside the steps.
-    pub fn affordable_blocks(&self, wanted: usize) -> Result<usize> {
-        let device = self.info.device.as_cuda_device()?;
-        let (block_bytes, free) = (self.layout.block_bytes(self.info.dtype)?, free_bytes(device)?);
+    /// As many as these blocks and states take, or as are left beside the steps.
+    pub fn affordable_bytes(&self, blocks: usize, states: usize) -> Result<usize> {
+        let (block_bytes, state_bytes) =
+            (self.layout.block_bytes(self.info.dtype)?, self.layout.state_bytes()?);
+        let bytes_of = |blocks: usize, states: usize| {
+            blocks.saturating_mul(block_bytes).saturating_add(states.saturating_mul(state_bytes))
+        };
+        let (wanted, free) =
+            (bytes_of(blocks, states), free_bytes(self.info.device.as_cuda_device()?)?);
         // Then no measurement could make the cache much smaller, and the first token comes sooner.
-        if wanted <= free / 4 / block_bytes {
+        if wanted <= free / 4 {
             return Ok(wanted);
         }
-        match self.room(wanted) {
-            Ok(bytes) if bytes >= block_bytes => Ok(wanted.min(bytes / block_bytes)),
+        match self.room(blocks, (free / 4).checked_div(state_bytes).unwrap_or(usize::MAX)) {
+            Ok(bytes) if bytes >= bytes_of(1, MIN_STATES) => Ok(wanted.min(bytes)),
             outcome => bail!(
                 "a step of up to {} tokens cannot run in the {} MiB that the weights leave free. Use \
                  fewer tokens in a step, or a smaller model ({})",
@@ -38,18 +43,20 @@ impl Rehearsal<'_> {
         }
     }
 
-    /// The bytes that are left for a cache of up to `wanted` blocks.
-    fn room(&self, wanted: usize) -> Result<usize> {
+    /// The bytes that are left for a cache of up to `wanted` blocks. The rehearsal's own has at most
+    /// `states`.
+    fn room(&self, wanted: usize, states: usize) -> Result<usize> {
         let Self { model, info, config, layout } = *self;
         let (device, held) =
             (info.device.as_cuda_device()?, wanted.saturating_mul(layout.tokens_in_block()));
         let tokens = config.batch_tokens(&info.device).clamp(1, held);
         // Equal prompts, short enough to be rotated as usual.
         let longest = info.rescaling.map_or(info.context, |r| r.past.min(info.context));
-        let prompt = vec![0; tokens.div_ceil(config.max_sequences).min(longest)];
-        let seqs = tokens.div_ceil(prompt.len()).min(config.max_sequences);
+        let most = config.max_sequences.min(states).max(1);
+        let prompt = vec![0; tokens.div_ceil(most).min(longest)];
+        let seqs = tokens.div_ceil(prompt.len()).min(most);
         let blocks = seqs * layout.blocks_for(prompt.len(), tokens);
-        let layout = layout.clone().num_blocks(blocks);
+        let layout = layout.clone().num_blocks(blocks).num_states(seqs.max(MIN_STATES));
         let mut cache = PagedKvCache::with_layout(&layout, info.dtype, &info.device)?;
 
         let batch: Vec<_> = (0..seqs).map(|_| (cache.add_sequence(), &prompt[..])).collect();
@@ -60,7 +67,9 @@ impl Rehearsal<'_> {
         })?;
         let mut graphs = config.graphs_for(model, info);
         graphs.capture_all(&mut cache)?;
-        let free = free_bytes(device)? + blocks * cache.usage().block_bytes;
+        let own = cache.usage();
+        let free =
+            free_bytes(device)? + blocks * own.block_bytes + own.total_states * own.state_bytes;
         Ok(free.saturating_sub(step_bytes + MARGIN_BYTES))
     }
 }

@@ -79,7 +79,8 @@ impl Buckets {
         // A sequence can be longer than the pool only if it gives blocks back.
         let longest = if windows.contains(&None) { cache.usage().total_blocks } else { usize::MAX };
         let pages = self.max_context.div_ceil(cache.block_size()).min(longest);
-        let shape = MetadataShape { tokens: rows, seqs: rows, pages, groups: windows.len() };
+        let (groups, has_states) = (windows.len(), cache.sequences.states.is_some());
+        let shape = MetadataShape { tokens: rows, seqs: rows, pages, groups, has_states };
 
         // Sizes beyond the usual get room for a doubling.
         let largest = self.max_batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();

@@ -1,5 +1,6 @@
 //! Linear layers, fused with what stands before and after them.
 
+pub(crate) mod delta_net;
 mod drop_in;
 mod product;
 mod slabs;
@@ -88,7 +89,7 @@ impl Linear {
     }
 
     /// Returns `(forward(sum), sum)` for the sum of [`rms_norm_add`](crate::ops::rms_norm_add), which
-    /// ends the block before in Gemma. For one token on a quantised weight, that takes no launch of
+    /// ends the block before in Gemma. For one token in bf16 on a quantised weight, that takes no launch of
     /// its own.
     pub fn forward_norm_add(
         &self,

@@ -4,7 +4,7 @@ use super::blocks::{Hidden, Residual};
 use super::rope::Rotation;
 use super::tensors::{Bias, NormConfig, Tensors};
 use crate::{AttentionOptions, Linear, RmsNorm, Step, ops};
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 #[derive(Clone, Debug)]
 pub struct AttentionConfig {
@@ -15,6 +15,8 @@ pub struct AttentionConfig {
     pub scale: Option<f64>,
     pub window: Option<usize>,
     pub qk_norm: bool,
+    /// Whether each query head is followed by as many rows whose sigmoid gates its result.
+    pub gated: bool,
     pub values: Values,
     pub qkv_bias: Bias,
     pub output_bias: Bias,
@@ -41,6 +43,7 @@ impl AttentionConfig {
             scale: None,
             window: None,
             qk_norm: false,
+            gated: false,
             values: Values::Plain,
             qkv_bias: bias,
             output_bias: bias,
@@ -68,7 +71,15 @@ impl Attention {
     pub fn add_to(&self, hidden: Hidden, step: &Step, rotation: &Rotation) -> Result<Hidden<'_>> {
         let (qkv, state) = hidden.through(&self.qkv, Linear::forward_norm_add)?;
         let qkv = qkv.reshape((state.dim(0)?, (), self.config.head_dim))?;
-        self.residual.add(&self.output, &self.attend(&qkv, step, rotation)?.flatten_from(1)?, state)
+        let AttentionConfig { heads, gated, .. } = self.config;
+        let attended = if gated {
+            let first_gate = qkv.dim(1)? - heads;
+            let ungated = self.attend(&qkv.narrow(1, 0, first_gate)?, step, rotation)?;
+            ops::sigmoid_mul(&qkv.narrow(1, first_gate, heads)?, &ungated)?
+        } else {
+            self.attend(&qkv, step, rotation)?
+        };
+        self.residual.add(&self.output, &attended.flatten_from(1)?, state)
     }
 
     fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
@@ -119,7 +130,11 @@ impl Attention {
         } else if values == Values::NormedKeys {
             projections.truncate(2);
         }
-        let qkv = from.linear(&projections, hidden, config.qkv_bias)?.with_norm(norm);
+        let qkv = match config.gated {
+            true => with_gates_last(config, &projections, hidden, from)?,
+            false => from.linear(&projections, hidden, config.qkv_bias)?,
+        };
+        let qkv = qkv.with_norm(norm);
         let output = from.linear(&[(name("o_proj"), hidden)], q_width, config.output_bias)?;
 
         let mut qk_norms = None;
@@ -148,4 +163,31 @@ impl Attention {
             config: config.clone(),
         })
     }
+}
+
+/// Q, K and V, and then the gates, which are stored among the queries.
+fn with_gates_last(
+    config: &AttentionConfig,
+    projections: &[(String, usize)],
+    hidden: usize,
+    from: &mut Tensors,
+) -> Result<Linear> {
+    let [(both, width), others @ ..] = projections else { bail!("internal error: no queries") };
+    let [queries, gates] = from.matrix(both, [2 * width, hidden])?.dealt(config.head_dim)?;
+    let bias = from.bias(both, 2 * width, config.qkv_bias)?;
+    let bias_of = |which| {
+        let dealt = |bias: &Tensor| {
+            bias.reshape(((), 2, config.head_dim))?.get_on_dim(1, which)?.flatten_all()
+        };
+        bias.as_ref().map(dealt).transpose()
+    };
+    let mut parts = vec![(queries, bias_of(0)?)];
+    for (module, rows) in others {
+        parts.push((
+            from.matrix(module, [*rows, hidden])?,
+            from.bias(module, *rows, config.qkv_bias)?,
+        ));
+    }
+    parts.push((gates, bias_of(1)?));
+    from.stacked(parts)
 }

@@ -142,7 +142,7 @@ impl FeedForward {
         let [gate, up, both, down] =
             ["gate", "up", "gate_up", "down"].map(|name| format!("{prefix}.{name}_proj"));
         let (weights, biases) = match joined {
-            true => (from.matrix(&both, [2 * width, hidden])?.halves()?, [None, None]),
+            true => (from.matrix(&both, [2 * width, hidden])?.dealt(width)?, [None, None]),
             false => (
                 [from.matrix(&gate, [width, hidden])?, from.matrix(&up, [width, hidden])?],
                 [from.bias(&gate, width, bias)?, from.bias(&up, width, bias)?],

@@ -152,6 +152,8 @@ impl ConfigJson {
             tied_head: common.tie_word_embeddings,
             head_bias: Bias::No,
             scales: Scales::NONE,
+            delta_net: None,
+            spell: |_| {},
         })
     }
 }

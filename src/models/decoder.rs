@@ -1,10 +1,11 @@
-//! The dense, pre-norm decoder that Llama and its relatives share.
+//! The pre-norm decoder that Llama and its relatives share.
 //!
 //! There is no batch dimension and no mask. A step's tokens, from however many sequences, are the
 //! rows of one matrix, and the step knows whose they are.
 
 use super::attention::{Attention, AttentionConfig};
 use super::blocks::{Ends, FeedForward, FeedForwardConfig, Residual};
+use super::delta_net::{DeltaNet, DeltaNetConfig};
 use super::rope::{Rope, RopeSettings};
 use super::tensors::{Bias, NormConfig, Tensors};
 use super::{Blueprint, Network};
@@ -30,6 +31,9 @@ pub struct Config {
     pub tied_head: bool,
     pub head_bias: Bias,
     pub scales: Scales,
+    pub delta_net: Option<DeltaNetConfig>,
+    /// Tells the tensors a family's own names, and what it leaves out.
+    pub spell: fn(&mut Tensors),
 }
 
 /// What the embeddings, each block's output and the logits are multiplied by.
@@ -51,7 +55,7 @@ pub fn without_windows(layers: usize) -> Result<Vec<Option<usize>>> {
     Ok(vec![None; layers])
 }
 
-fn check_sizes<const N: usize>(sizes: [(usize, &str); N]) -> Result<()> {
+pub fn check_sizes<const N: usize>(sizes: [(usize, &str); N]) -> Result<()> {
     match sizes.iter().find(|(size, _)| !(1..INDEX_LIMIT).contains(size)) {
         Some((size, name)) => bail!("the model's {name} is {size}"),
         None => Ok(()),
@@ -119,14 +123,17 @@ impl Blueprint for Config {
 
     fn check(&self) -> Result<()> {
         self.check_ends()?;
+        self.delta_net.iter().try_for_each(DeltaNetConfig::check)?;
         self.attention_of_layers()
             .try_for_each(|attention| check_layer(&attention, &self.feed_forward, &self.rope))
     }
 
     fn load(&self, context: usize, from: &mut Tensors) -> Result<Box<dyn Network>> {
+        (self.spell)(from);
         let (rope, ends) = (Rope::new(&self.rope, context, from.device)?, Ends::load(self, from)?);
-        let layer = |attention: AttentionConfig| {
-            let name = |module: &str| format!("model.layers.{}.{module}", attention.cache_layer);
+        let (mut layers, mut scales, mut states) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, attention) in self.attention_of_layers().enumerate() {
+            let name = |module: &str| format!("model.layers.{index}.{module}");
             let mut around = |norm| {
                 Result::Ok((
                     from.norm(&name(norm), self.hidden, self.norm)?,
@@ -134,24 +141,44 @@ impl Blueprint for Config {
                 ))
             };
             let (first, second) = (around("input_layernorm")?, around("post_attention_layernorm")?);
-            Ok((
-                Attention::load(&attention, &name("self_attn"), first, self.norm, from)?,
-                FeedForward::load(&self.feed_forward, &name("mlp"), second, from)?,
-            ))
-        };
-        let layers = self.attention_of_layers().map(layer).collect::<Result<Vec<_>>>()?;
+            let mixer = match self.delta_net.as_ref().filter(|config| config.in_layer[index]) {
+                Some(config) => {
+                    let layer =
+                        DeltaNet::load(config, &name("linear_attn"), first, states.len(), from)?;
+                    states.extend(layer.core.state_shapes());
+                    Mixer::DeltaNet(layer)
+                }
+                None => {
+                    let config = AttentionConfig { cache_layer: scales.len(), ..attention };
+                    let layer =
+                        Attention::load(&config, &name("self_attn"), first, self.norm, from)?;
+                    scales.push(layer.cache_scales);
+                    Mixer::Attention(layer)
+                }
+            };
+            layers
+                .push((mixer, FeedForward::load(&self.feed_forward, &name("mlp"), second, from)?));
+        }
+        // Blocks name the prefixes, so there is a layer of them even if none attends.
+        scales.resize(scales.len().max(1), [1.; 2]);
         let cache =
-            CacheConfig::gqa(layers.len(), self.attention.kv_heads, self.attention.head_dim);
-        let scales = layers.iter().map(|(attention, _)| attention.cache_scales);
-        let cache = CacheLayout::from(cache).fp8_scales(scales.collect());
+            CacheConfig::gqa(scales.len(), self.attention.kv_heads, self.attention.head_dim);
+        let cache = CacheLayout::from(cache).fp8_scales(scales).states(states);
         Ok(Box::new(Llama { ends, layers, rope, cache }))
     }
+}
+
+/// What carries earlier tokens into a layer.
+#[derive(Debug)]
+enum Mixer {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
 }
 
 #[derive(Debug)]
 struct Llama {
     ends: Ends,
-    layers: Vec<(Attention, FeedForward)>,
+    layers: Vec<(Mixer, FeedForward)>,
     rope: Rope,
     cache: CacheLayout,
 }
@@ -163,8 +190,11 @@ impl Network for Llama {
 
     fn forward(&self, step: &Step) -> Result<Tensor> {
         let (rotation, mut hidden) = (self.rope.for_step(step)?, self.ends.embed(step)?.into());
-        for (attention, feed_forward) in &self.layers {
-            hidden = feed_forward.add_to(attention.add_to(hidden, step, &rotation)?)?;
+        for (mixer, feed_forward) in &self.layers {
+            hidden = feed_forward.add_to(match mixer {
+                Mixer::Attention(layer) => layer.add_to(hidden, step, &rotation)?,
+                Mixer::DeltaNet(layer) => layer.add_to(hidden, step)?,
+            })?;
         }
         self.ends.logits(step, &hidden.settled()?)
     }

@@ -23,9 +23,6 @@ const GGUF_NAMES: [(&str, &str); 10] = [
     ("post_per_layer_input_norm", "post_norm"),
     ("layer_scalar", "layer_output_scale.weight"),
 ];
-/// The parts of a multimodal checkpoint that text doesn't pass through.
-const OTHER_SENSES: [&str; 5] =
-    ["vision_tower.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio."];
 
 #[derive(Debug)]
 pub struct GemmaConfig {
@@ -80,19 +77,9 @@ impl Blueprint for GemmaConfig {
 
     fn load(&self, context: usize, from: &mut Tensors) -> Result<Box<dyn Network>> {
         let (common, hidden) = (&self.common, self.common.hidden);
-        from.skip(|name| {
-            OTHER_SENSES.iter().any(|part| name.trim_start_matches("model.").starts_with(part))
-        });
         match from.naming {
             Naming::Gguf => from.rename_first(&GGUF_NAMES),
-            Naming::Transformers if from.has("language_model.model.norm") => from.rename_first(&[
-                ("model.", "language_model.model."),
-                ("lm_head", "language_model.lm_head"),
-            ]),
-            Naming::Transformers if from.has("model.language_model.norm") => {
-                from.rename_first(&[("model.", "model.language_model.")])
-            }
-            Naming::Transformers => {}
+            Naming::Transformers => from.enter_text_model(),
         }
         let rope = |settings| Rope::new(settings, context, from.device);
         let ropes = [rope(&common.rope)?, rope(&self.local_rope)?];

@@ -8,6 +8,7 @@ use crate::checkpoint::keys::{Keys, count, real};
 use crate::checkpoint::{Checkpoint, GgufParts};
 use crate::{Activation, RopeConfig, Yarn, gguf::Value};
 use candle_core::{DType, Device, Result, bail};
+use std::ops::Range;
 
 /// Which columns RoPE pairs. Converting a Llama reorders the rows of Q and K.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +43,15 @@ impl<'a> GgufConfig<'a> {
 
     pub fn has(&self, tensor: &str) -> bool {
         self.file.shape(tensor).is_some()
+    }
+
+    /// The last layers, which only draft further tokens.
+    pub fn drafting_layers(&self) -> Result<Range<usize>> {
+        let (all, drafting) = (
+            self.keys().need("block_count", count)?,
+            self.keys().get("nextn_predict_layers", count)?,
+        );
+        Ok(all.saturating_sub(drafting.unwrap_or(0))..all)
     }
 
     pub fn of_layer(&self, key: &str, layer: usize) -> Result<Option<usize>> {
@@ -93,10 +103,12 @@ impl<'a> GgufConfig<'a> {
                 joined: false,
                 bias: Bias::IfStored,
             },
-            windows: without_windows(keys.need("block_count", count)?)?,
+            windows: without_windows(self.drafting_layers()?.start)?,
             tied_head: true,
             head_bias: Bias::IfStored,
             scales: Scales::NONE,
+            delta_net: None,
+            spell: |_| {},
             rope: self.rope(pairs, head_dim, context)?,
         })
     }

@@ -1,5 +1,5 @@
 //! Ready-made model families, from a `transformers` folder or a GGUF file: Llama, Mistral, Qwen2,
-//! Qwen3, Phi-3, Granite, Gemma 3 and Gemma 4.
+//! Qwen3, Qwen3.5, Phi-3, Granite, Gemma 3 and Gemma 4.
 //!
 //! A folder means what `transformers` takes it to mean, and a GGUF file what llama.cpp does. A
 //! setting or a tensor that would change the result is used, or refused by name.
@@ -8,6 +8,7 @@ mod attention;
 mod blocks;
 mod config_json;
 mod decoder;
+mod delta_net;
 mod gemma;
 mod gemma3;
 mod gemma4;
@@ -18,6 +19,7 @@ mod mistral;
 mod phi3;
 mod pretrained;
 mod qwen;
+mod qwen3_5;
 mod rope;
 mod rope_json;
 mod tensors;
@@ -77,6 +79,8 @@ fn from_json(json: serde_json::Value) -> Result<Box<dyn Blueprint>> {
         "mistral" | "ministral" => Box::new(mistral::from_json(json)?),
         "qwen2" => Box::new(qwen::qwen2_from_json(json)?),
         "qwen3" => Box::new(qwen::qwen3_from_json(json)?),
+        "qwen3_5_text" => Box::new(qwen3_5::from_json(json)?),
+        "qwen3_5" => Box::new(qwen3_5::from_json(qwen3_5::text_config(json)?)?),
         "phi3" => Box::new(phi3::from_json(json)?),
         "granite" => Box::new(granite::from_json(json)?),
         "gemma3_text" => gemma3::from_json(json)?,
@@ -93,6 +97,7 @@ fn from_gguf(mut file: GgufConfig) -> Result<Box<dyn Blueprint>> {
         "llama" => Box::new(llama::from_gguf(&mut file)?),
         "qwen2" => Box::new(qwen::qwen2_from_gguf(&mut file)?),
         "qwen3" => Box::new(qwen::qwen3_from_gguf(&mut file)?),
+        "qwen35" => Box::new(qwen3_5::from_gguf(&mut file)?),
         "phi3" => Box::new(phi3::from_gguf(&mut file)?),
         "granite" => Box::new(granite::from_gguf(&mut file)?),
         "gemma3" => gemma3::from_gguf(&mut file)?,
@@ -104,6 +109,6 @@ fn from_gguf(mut file: GgufConfig) -> Result<Box<dyn Blueprint>> {
 
 fn unsupported<T>(name: &str) -> Result<T> {
     bail!(
-        "the architecture {name} is not supported, only Llama, Mistral, Qwen2, Qwen3, Phi-3, Granite, Gemma 3 and Gemma 4"
+        "the architecture {name} is not supported, only Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Phi-3, Granite, Gemma 3 and Gemma 4"
     )
 }

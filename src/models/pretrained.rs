@@ -207,11 +207,12 @@ impl Pretrained {
     /// CPU, and bf16 on a GPU that has it.
     pub fn load(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
         self.end_tokens.extend(self.tokenizer.iter().flat_map(Tokenizer::end_tokens));
-        let (checkpoint, naming): (&mut dyn Checkpoint, _) = match &mut self.weights {
-            Weights::Gguf(file) => (file, Naming::Gguf),
-            Weights::Named(tensors) => (&mut **tensors, Naming::Transformers),
+        let (drafting, checkpoint, naming): (_, &mut dyn Checkpoint, _) = match &mut self.weights {
+            Weights::Gguf(file) => (GgufConfig::new(file)?.drafting_layers()?, file, Naming::Gguf),
+            Weights::Named(tensors) => (0..0, &mut **tensors, Naming::Transformers),
         };
         let mut tensors = Tensors::new(checkpoint, naming, self.quantization, dtype, device);
+        tensors.skip_layers(drafting);
         let network = self.config.load(self.context, &mut tensors)?;
         tensors.check_all_used()?;
         let mut info =

@@ -14,6 +14,7 @@ const MAX_DIM: usize = 1 << 16;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Partial {
     No,
+    Yes,
     /// As Phi-3 does, whose `su` and `yarn` are older names of LongRoPE.
     Phi3,
 }
@@ -70,7 +71,7 @@ impl RopeJson {
         };
         let share = own.partial_rotary_factor.or(self.partial_rotary_factor);
         let dim = match share.filter(|_| kind != "proportional") {
-            Some(share) if partial == Partial::Phi3 => (head_dim as f64 * share) as usize,
+            Some(share) if partial != Partial::No => (head_dim as f64 * share) as usize,
             // `transformers` fails on these, and pays it no heed in plain RoPE.
             Some(share) if share != 1. && kind != "default" => {
                 bail!("this family has no \"partial_rotary_factor\" with the RoPE type {kind}")

@@ -4,7 +4,7 @@
 use crate::checkpoint::Checkpoint;
 use crate::{Linear, Quantization, RmsNorm, Weight};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
 /// A module's name in `transformers`, and in GGUF.
 const GGUF_NAMES: [(&str, &str); 17] = [
@@ -33,6 +33,15 @@ const GGUF_NAMES: [(&str, &str); 17] = [
 const NOT_PARAMETERS: [&str; 9] = [
     "rotary_emb.inv_freq", "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight",
     ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
+];
+
+const OTHER_SENSES: [&str; 6] = [
+    "vision_tower.",
+    "visual.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,6 +107,12 @@ impl<'a> Tensors<'a> {
         self.unused.retain(|name| !is_skipped(name));
     }
 
+    pub fn skip_layers(&mut self, layers: Range<usize>) {
+        let prefix = self.renamed("model.layers.");
+        let layer_of = |name: &str| name.strip_prefix(&prefix)?.split_once('.')?.0.parse().ok();
+        self.skip(|name| layer_of(name).is_some_and(|layer| layers.contains(&layer)));
+    }
+
     pub fn skip_module(&mut self, module: &str) {
         let prefix = self.name(module, "");
         self.skip(|name| name.starts_with(&prefix));
@@ -153,6 +168,35 @@ impl<'a> Tensors<'a> {
         Ok(if config.unit_offset { norm.with_unit_offset() } else { norm })
     }
 
+    /// Any other tensor, by its whole name.
+    pub fn dense(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let name = self.renamed(name);
+        self.unused.remove(&name);
+        self.checkpoint.dense(&name, shape, dtype, device)
+    }
+
+    /// Finds the text model of a multimodal checkpoint, and leaves out the parts that only images
+    /// and sound pass through.
+    pub fn enter_text_model(&mut self) {
+        self.skip(|name| {
+            OTHER_SENSES.iter().any(|part| name.trim_start_matches("model.").starts_with(part))
+        });
+        if self.has("language_model.model.norm") {
+            self.rename_first(&[
+                ("model.", "language_model.model."),
+                ("lm_head", "language_model.lm_head"),
+            ]);
+        } else if self.has("model.language_model.norm") {
+            self.rename_first(&[("model.", "model.language_model.")]);
+        }
+    }
+
     /// A tensor of one number, if it is stored.
     pub fn scalar(&mut self, name: &str) -> Result<Option<f64>> {
         let stored = self.unused.take(&self.renamed(name));
@@ -205,12 +249,18 @@ impl<'a> Tensors<'a> {
         columns: usize,
         bias: Bias,
     ) -> Result<Linear> {
-        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
         for (module, rows) in projections {
-            weights.push(self.matrix(module, [*rows, columns])?);
-            biases.push((self.bias(module, *rows, bias)?, *rows));
+            parts.push((self.matrix(module, [*rows, columns])?, self.bias(module, *rows, bias)?));
         }
-        let layer = Linear::new(Weight::stack(&weights)?);
+        self.stacked(parts)
+    }
+
+    pub fn stacked(&self, parts: Vec<(Weight, Option<Tensor>)>) -> Result<Linear> {
+        let biases: Vec<_> =
+            parts.iter().map(|(weight, bias)| (bias.clone(), weight.shape()[0])).collect();
+        let layer =
+            Linear::new(Weight::stack(&Vec::from_iter(parts.into_iter().map(|part| part.0)))?);
         if biases.iter().all(|(bias, _)| bias.is_none()) {
             return Ok(layer);
         }

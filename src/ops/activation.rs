@@ -92,6 +92,20 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     gated(Activation::Silu, gate, up)
 }
 
+/// `sigmoid(gate) * up`, as Qwen3.5 gates attention's output.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let gate = Tensor::new(&[0f32, 32.], &Device::Cpu)?;
+/// let up = Tensor::new(&[5f32, 2.], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::sigmoid_mul(&gate, &up)?.to_vec1::<f32>()?, [2.5, 2.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn sigmoid_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("sigmoid_mul").entered();
+    gated(Activation::Sigmoid, gate, up)
+}
+
 /// `gelu(gate) * up`, with the tanh approximation that `Tensor::gelu` and Gemma use.
 ///
 /// ```

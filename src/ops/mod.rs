@@ -9,8 +9,11 @@ pub(crate) mod attention;
 pub(crate) mod layer_norm;
 pub(crate) mod norm;
 pub(crate) mod qkv;
+pub(crate) mod recurrent;
 
-pub use activation::{gelu, gelu_erf, gelu_erf_mul, gelu_mul, silu, silu_mul, soft_cap, swiglu};
+pub use activation::{
+    gelu, gelu_erf, gelu_erf_mul, gelu_mul, sigmoid_mul, silu, silu_mul, soft_cap, swiglu,
+};
 pub use attention::{sdpa, sdpa_packed, sdpa_with};
 pub use layer_norm::{add_layer_norm, layer_norm};
 pub use norm::{add_rms_norm, rms_norm, rms_norm_add, rms_norm_no_weight, softmax_last_dim};

@@ -1,6 +1,7 @@
 use super::{computed_wide, widened};
 use crate::spec::activation::{Activation, ActivationCall};
 use candle_core::{Result, Tensor};
+use candle_nn::ops::sigmoid;
 
 pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
     computed_wide(&call.gate, |gate| {
@@ -8,6 +9,7 @@ pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
             Activation::Silu => gate.silu()?,
             Activation::GeluTanh => gate.gelu()?,
             Activation::GeluErf => gate.gelu_erf()?,
+            Activation::Sigmoid => sigmoid(&gate)?,
             Activation::Sum => match call.soft_cap.map(f64::from) {
                 Some(cap) => ((gate / cap)?.tanh()? * cap)?,
                 None => gate,
@@ -49,6 +51,11 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
 /// Defines [`ops::silu_mul`](crate::ops::silu_mul).
 pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     evaluate(&ActivationCall::gated(Activation::Silu, gate, up)?)
+}
+
+/// Defines [`ops::sigmoid_mul`](crate::ops::sigmoid_mul).
+pub fn sigmoid_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::gated(Activation::Sigmoid, gate, up)?)
 }
 
 /// Defines [`ops::gelu_mul`](crate::ops::gelu_mul).

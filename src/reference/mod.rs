@@ -8,9 +8,12 @@ pub(crate) mod activation;
 pub(crate) mod attention;
 pub(crate) mod norm;
 pub(crate) mod qkv;
+pub(crate) mod recurrent;
 pub(crate) mod rope;
 
-pub use activation::{gelu, gelu_erf, gelu_erf_mul, gelu_mul, silu, silu_mul, soft_cap, swiglu};
+pub use activation::{
+    gelu, gelu_erf, gelu_erf_mul, gelu_mul, sigmoid_mul, silu, silu_mul, soft_cap, swiglu,
+};
 pub use attention::{paged_attention, paged_attention_with, sdpa, sdpa_packed, sdpa_with};
 pub use norm::{
     add_layer_norm, add_rms_norm, layer_norm, rms_norm, rms_norm_add, rms_norm_no_weight,
@@ -19,6 +22,7 @@ pub use norm::{
 pub use qkv::{
     qk_norm, qk_norm_rope, qk_rope, reshape_and_cache, reshape_and_cache_scaled, rope_and_cache,
 };
+pub use recurrent::{causal_conv_silu, gated_delta_rule};
 pub use rope::{rope, rope_i, rope_thd};
 
 use candle_core::{DType, Device, Result, Tensor};

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod linear;
 mod packed_batch;
+pub mod recurrent;
 
 /// What the choice depends on, of a GPU and of the build.
 #[derive(Clone, Copy, Debug)]

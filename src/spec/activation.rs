@@ -8,6 +8,8 @@ pub enum Activation {
     Silu,
     GeluTanh,
     GeluErf,
+    /// No product applies this one.
+    Sigmoid,
     /// No activation, and `up` is added.
     Sum,
 }
@@ -27,6 +29,7 @@ impl ActivationCall {
             Activation::Silu => "silu",
             Activation::GeluTanh => "gelu",
             Activation::GeluErf => "gelu_erf",
+            Activation::Sigmoid => "sigmoid",
             Activation::Sum => "linear",
         });
         check.float("x", x)?;
@@ -38,6 +41,7 @@ impl ActivationCall {
             Activation::Silu => "silu_mul",
             Activation::GeluTanh => "gelu_mul",
             Activation::GeluErf => "gelu_erf_mul",
+            Activation::Sigmoid => "sigmoid_mul",
             Activation::Sum => "linear",
         });
         check.float("gate", gate)?;

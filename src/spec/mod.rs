@@ -11,6 +11,7 @@ pub mod linear;
 pub mod norm;
 pub mod packed;
 pub mod qkv;
+pub mod recurrent;
 pub mod rope;
 pub mod rope_table;
 pub mod sample;

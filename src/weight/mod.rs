@@ -101,30 +101,34 @@ impl Weight {
         runs.map(join).collect::<Result<_>>().map(Self)
     }
 
-    /// The upper and lower half of one matrix.
+    /// Deals runs of `run` rows to two weights in turn.
     #[cfg(feature = "models")]
-    pub(crate) fn halves(&self) -> Result<[Self; 2]> {
+    pub(crate) fn dealt(&self, run: usize) -> Result<[Self; 2]> {
         use crate::spec::linear;
-        let [matrix] = &self.0[..] else { return Err(CHECK.error("a stack has no halves")) };
-        let (rows, unit) = (matrix.rows / 2, if matrix.packed.is_some() { TILE_ROWS } else { 1 });
-        let expected = format_args!("a multiple of {} for gate and up in one matrix", 2 * unit);
-        CHECK.that(
-            matrix.rows.is_multiple_of(2 * unit),
-            "the number of rows",
-            matrix.rows,
-            expected,
-        )?;
+        let [matrix] = &self.0[..] else { return Err(CHECK.error("a stack cannot be split")) };
+        let unit = if matrix.packed.is_some() { TILE_ROWS } else { 1 };
+        let expected = format_args!("a multiple of {unit}, as two projections are in one matrix");
+        let divides = run.is_multiple_of(unit) && matrix.rows.is_multiple_of(2 * run);
+        CHECK.that(divides, "a run of rows", run, expected)?;
         // Blocks of FP8 scales count from the first row.
-        let whole_blocks = rows.is_multiple_of(crate::abi::linear::FP8_BLOCK as usize);
+        let whole_blocks = run.is_multiple_of(crate::abi::linear::FP8_BLOCK as usize);
         let rounding = match matrix.rounding {
             linear::Rounding::Fp8 { in_blocks: true } if !whole_blocks => linear::Rounding::Never,
             other => other,
         };
-        let half = |first| {
-            let data = matrix.data.narrow(0, first / unit, rows / unit)?.force_contiguous()?;
-            Result::Ok(Self::from_matrix(Matrix { rounding, ..matrix.with_rows(data, rows) }))
+        let hand = |which: usize| {
+            let firsts = (which * run..matrix.rows).step_by(2 * run);
+            let runs = firsts.map(|first| matrix.data.narrow(0, first / unit, run / unit));
+            let data = match &runs.collect::<Result<Vec<_>>>()?[..] {
+                [only] => only.force_contiguous()?,
+                several => Tensor::cat(several, 0)?,
+            };
+            Result::Ok(Self::from_matrix(Matrix {
+                rounding,
+                ..matrix.with_rows(data, matrix.rows / 2)
+            }))
         };
-        Ok([half(0)?, half(rows)?])
+        Ok([hand(0)?, hand(1)?])
     }
 
     /// `[rows, columns]`: outputs, then inputs.

@@ -60,6 +60,14 @@ GEMMA_4 = {
     "use_double_wide_mlp": True,
     "final_logit_softcapping": 10.0,
 }
+QWEN_3_5 = {
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
 
 
 def llama_cpp_models():
@@ -84,13 +92,18 @@ def make_folder(folder, family, settings, without=()):
     torch.manual_seed(0)
     auto = transformers.AutoModelForCausalLM
     model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
+    adds_one = family == "gemma3_text" or family.startswith("qwen3_5")
     # Wide weights and uneven norms, so that attention is peaked and every term matters.
     for name, values in model.state_dict().items():
         if "gemma" in family and name == "model.norm.weight":
             # With even weights, a tied model repeats its last token.
             values.normal_(-1 if family == "gemma3_text" else 0, 1)
         elif "norm" in name or "scalar" in name:
-            values.uniform_(0.6, 1.4).sub_(int(family == "gemma3_text"))
+            values.uniform_(0.6, 1.4).sub_(int(adds_one and "linear_attn" not in name))
+        elif name.endswith("A_log"):
+            values.uniform_(-4, 0)
+        elif "conv1d" in name:
+            values.normal_(0, 0.6)
         else:
             values.normal_(0, 0.16)
     model.bfloat16().save_pretrained(folder)
@@ -129,12 +142,16 @@ def check(model, rows, *flags):
         assert max(errors) < TOLERANCE
 
 
-def convert(folder, path):
-    """With llama.cpp's converter, and no vocabulary."""
+def convert(folder, path, merged=False):
+    """With llama.cpp's converter, and no vocabulary. Older ones `merged` no projections."""
     import conversion
 
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
-    converter = conversion.get_model_class(name)(folder, gguf.LlamaFileType.MOSTLY_BF16, path)
+    model_class = conversion.get_model_class(name)
+    model_class.no_mtp = True
+    converter = model_class(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True)
+    if not merged:
+        converter._SHARED_INPUT_MERGES = ()
     converter.set_vocab = converter._set_vocab_none
     # Gemma's converter counts the tokens in this file.
     tokenizer = folder / "tokenizer.json"
@@ -143,8 +160,8 @@ def convert(folder, path):
     tokenizer.unlink()
 
 
-def edit_keys(source, path, changes):
-    """Copies a GGUF file with some keys changed. `None` removes one."""
+def edit_keys(source, path, changes, added=()):
+    """Copies a GGUF file with some keys changed, and tensors `added`. `None` removes a key."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
@@ -155,6 +172,8 @@ def edit_keys(source, path, changes):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name in added:
+        writer.add_tensor(name, torch.zeros(32).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -167,6 +186,7 @@ if __name__ == "__main__":
     for name, family, settings, cached in [
         ("tiny-gemma3", "gemma3_text", GEMMA_3, False),
         ("tiny-gemma4", "gemma4_text", GEMMA_4, False),
+        ("tiny-qwen3.5", "qwen3_5_text", QWEN_3_5, False),
         ("tiny-phi3-longrope", "phi3", LONG_ROPE, False),
         ("tiny-granite-dynamic", "granite", GRANITE | dynamic | {"mlp_bias": True}, True),
     ]:

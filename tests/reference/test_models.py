@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from support import (
@@ -10,6 +11,7 @@ from support import (
     GEMMA_4,
     GRANITE,
     LONG_ROPE,
+    QWEN_3_5,
     check,
     convert,
     edit_keys,
@@ -43,6 +45,18 @@ CONVERTIBLE = {
         },
     ),
     "longrope": ("phi3", LONG_ROPE),
+    "qwen3_5": ("qwen3_5_text", QWEN_3_5),
+    "qwen3_5 with other layers": (
+        "qwen3_5_text",
+        QWEN_3_5
+        | {
+            "layer_types": ["full_attention"] * 2 + ["linear_attention"] * 2,
+            "linear_conv_kernel_dim": 3,
+            "linear_num_value_heads": 2,
+            "attention_bias": True,
+            "tie_word_embeddings": True,
+        },
+    ),
 }
 FOLDERS = CONVERTIBLE | {
     "gemma3's older keys": (
@@ -60,6 +74,12 @@ FOLDERS = CONVERTIBLE | {
         "gemma4_text",
         GEMMA_4 | {"layer_types": None, "num_hidden_layers": 8},
     ),
+    "qwen3_5 with yarn and unequal heads": (
+        "qwen3_5_text",
+        QWEN_3_5
+        | {"full_attention_interval": 2, "linear_value_head_dim": 24, "rope_parameters": YARN},
+    ),
+    "qwen3_5 without attention": ("qwen3_5_text", QWEN_3_5 | {"num_hidden_layers": 2}),
     "gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
     "llama has no window": ("llama", {"sliding_window": 9}),
     "llama rotates whole heads": ("llama", {"partial_rotary_factor": 0.5}),
@@ -112,7 +132,7 @@ def test_gguf(name, tmp_path):
     check(tmp_path / "m.gguf", rows)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5"])
 def test_multimodal_folder(name, tmp_path):
     load = make_folder(tmp_path, *CONVERTIBLE[name])
     text = load()
@@ -122,13 +142,33 @@ def test_multimodal_folder(name, tmp_path):
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
     }
+    if name == "qwen3_5":
+        tower = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
     config = transformers.AutoConfig.for_model(
         name, text_config=text.config.to_dict(), vision_config=tower
     )
     whole = transformers.AutoModelForImageTextToText.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
     whole.save_pretrained(tmp_path / "whole")
     check(tmp_path / "whole", generate(load))
+
+
+def test_qwen3_5s_other_spellings(tmp_path):
+    rows = generate(make_folder(tmp_path, *CONVERTIBLE["qwen3_5"]))
+    convert(tmp_path, tmp_path / "merged.gguf", merged=True)
+    check(tmp_path / "merged.gguf", rows, "--max-batch-tokens", "9", "--num-blocks", "6")
+
+    # With a layer for multi-token prediction, which is skipped.
+    keys = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": None}
+    changes = {f"qwen35.{key}": value for key, value in keys.items()}
+    added = ["blk.4.attn_norm.weight", "blk.4.nextn.enorm.weight"]
+    edit_keys(tmp_path / "merged.gguf", tmp_path / "mtp.gguf", changes, added)
+    check(tmp_path / "mtp.gguf", rows)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    tensors["mtp.norm.weight"] = torch.zeros(32)
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    check(tmp_path, rows)
 
 
 def test_split_gguf(tmp_path):

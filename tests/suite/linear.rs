@@ -271,8 +271,8 @@ on_each_device! {
     fn a_norm_and_a_residual_may_come_first(device) {
         use candle_fused::{GatedLinear, Linear, Quantization, RmsNorm, Weight, lowbit::Format, ops, reference};
         // Fewer steps than warps, as many, and more; and rows whose end is not aligned.
-        for (i, (rows, columns, tokens)) in [(48, 256, 1), (4000, 1280, 1), (32, 3840, 1), (32, 4096, 1), (32, 4352, 1), (20, 512, 1), (32, 512, 3)].into_iter().enumerate() {
-            let (mut random, dtype) = (Random::new(i as u64), [DType::BF16, DType::F16][i % 2]);
+        for (i, (rows, columns, tokens)) in [(48, 256, 1), (4000, 1280, 1), (32, 3840, 1), (32, 4096, 1), (32, 4352, 1), (20, 512, 1), (32, 512, 3), (48, 256, 1)].into_iter().enumerate() {
+            let (mut random, dtype) = (Random::new(i as u64), if i < 7 { DType::BF16 } else { DType::F16 });
             let mut make = |shape: &[usize], deviation| anyhow::Ok(random.tensor(shape, deviation, dtype)?.to_device(device)?);
             let (x, residual, dense) = (make(&[1, tokens, columns], 9.)?, make(&[1, tokens, columns], 1.)?, make(&[rows, columns], 0.03)?);
             let [first, own] = [make(&[columns], 1.)?, make(&[columns], 1.)?].map(|weight| RmsNorm::new(weight, 1e-6).with_unit_offset());

@@ -6,6 +6,7 @@ mod support;
 
 mod cache;
 mod cache_groups;
+mod cache_states;
 mod decode_step;
 mod drop_in;
 #[cfg(feature = "models")]
@@ -23,6 +24,7 @@ mod lowbit;
 mod paged_attention;
 mod qk;
 mod quantized;
+mod recurrent;
 mod rope_table;
 mod row_ops;
 mod safetensors;

@@ -52,7 +52,7 @@ fn gemma(weight: &Tensor) -> RmsNorm {
     RmsNorm::new(weight.clone(), 1e-6).with_unit_offset()
 }
 
-const OPS: [Op; 20] = [
+const OPS: [Op; 21] = [
     op!(ops::rms_norm, |d| vec![d.into(), weight(d)], |f, x| [f(&x[0], &x[1], 1e-5)?]),
     op!(ops::add_rms_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| {
         <[Tensor; 2]>::from(f(&x[0], &x[1], &RmsNorm::new(x[2].clone(), 1e-5))?)
@@ -69,6 +69,7 @@ const OPS: [Op; 20] = [
     op!(ops::silu_mul, |d| vec![d.into(); 2], |f, x| [f(&x[0], &x[1])?]),
     op!(ops::gelu_mul, |d| vec![d.into(); 2], |f, x| [f(&x[0], &x[1])?]),
     op!(ops::gelu_erf_mul, |d| vec![d.into(); 2], |f, x| [f(&x[0], &x[1])?]),
+    op!(ops::sigmoid_mul, |d| vec![d.into(); 2], |f, x| [f(&x[0], &x[1])?]),
     op!(rotary_emb::rope, rope_shapes::<2>, |f, x| [f(&x[0], &x[1], &x[2])?]),
     op!(rotary_emb::rope_i, rope_shapes::<2>, |f, x| [f(&x[0], &x[1], &x[2])?]),
     op!(rotary_emb::rope_thd, rope_shapes::<1>, |f, x| [f(&x[0], &x[1], &x[2])?]),

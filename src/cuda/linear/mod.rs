@@ -84,7 +84,7 @@ pub fn takes_norm_add(call: &ProductCall, device: &CudaDevice) -> Result<bool> {
     let (operands, widest) =
         ([&part.x, step.residual, step.norm.weight()], VECTOR_STEP * VECTOR_THREADS / 32);
     let in_order = |part: &Part| part.matrix.packed.is_some() && part.matrix.order.is_none();
-    Ok(call.dtype != DType::F32
+    Ok(call.dtype == DType::BF16
         && call.parts.iter().all(in_order)
         && part.matrix.columns <= widest as usize
         && call.shape()[1].is_multiple_of(8)
@@ -192,6 +192,9 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
     let typed = || format!("{dtype}_{codes}");
     let (kernels, suffix) = match (plan.kernel, matrix.packed) {
         (Kernel::Vector, None) => (kernels::VECTOR, typed()),
+        (Kernel::Vector, _) if params.norm_add.residual != 0 => {
+            (kernels::PACKED_VECTOR, typed() + "_norm_add")
+        }
         (Kernel::Vector, _) => (kernels::PACKED_VECTOR, typed()),
         (Kernel::Product, _) => (kernels::PRODUCT, typed()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes),

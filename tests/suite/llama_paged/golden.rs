@@ -3,7 +3,7 @@
 use super::*;
 use anyhow::Context;
 
-const FOLDERS: [&str; 7] = [
+const FOLDERS: [&str; 8] = [
     "tiny-gemma3",
     "tiny-gemma4",
     "tiny-llama3",
@@ -11,6 +11,7 @@ const FOLDERS: [&str; 7] = [
     "tiny-phi3-longrope",
     "tiny-qwen2",
     "tiny-qwen3-yarn",
+    "tiny-qwen3.5",
 ];
 const GGUFS: [&str; 6] =
     ["llama-q4_0", "llama-tq2_0", "qwen3-pq2_0", "qwen3-q1_0", "qwen3-q2_0-g128", "qwen3-q2_0-g64"];
@@ -144,15 +145,17 @@ on_each_device! {
         assert_error(again, &["--quantize", "q_proj is quantised already"]);
     }
 
-    fn gemma_in_chunks_and_with_preemption(device) {
+    fn windows_and_states_in_chunks_and_with_preemption(device) {
         let run = |model: &str, blocks| {
             let flags = ["--block-size", "4", "--max-batch-tokens", "9", "--num-blocks", blocks];
             check(&mut on(device, model, "f32", &flags), &format!("{model}/expected.jsonl"), EXACT)
         };
         // Its longest sequence would take 120 blocks if the windows kept theirs.
         run("tests/data/tiny-gemma3", "60")?;
-        let report = run("tests/data/tiny-gemma4", "29")?;
-        assert!(report.contains("preemptions") && !report.contains(" 0 preemptions"), "{report}");
+        for (model, blocks) in [("tests/data/tiny-gemma4", "29"), ("tests/data/tiny-qwen3.5", "22")] {
+            let report = run(model, blocks)?;
+            assert!(report.contains("preemptions") && !report.contains(" 0 preemptions"), "{report}");
+        }
     }
 
     fn scheduling_changes_no_answer(device) {

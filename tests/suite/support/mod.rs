@@ -1,6 +1,7 @@
 //! Seeded inputs, awkward views, and the comparison with f64.
 
 pub mod checkpoints;
+pub mod delta_case;
 pub mod gguf_file;
 pub mod layer_case;
 pub mod paged_case;

@@ -1,0 +1,95 @@
+// The sequences of a recurrent op: their tokens, their slots and their gates. Every index is
+// bounded.
+#pragma once
+#include "abi_recurrent.cuh"
+#include "common/index.cuh"
+
+// One sequence's tokens. It has none if its starts make no sense.
+struct Span {
+  int first, count;
+
+  DEVICE Span(const Members &members, int seq) : first(seq), count(1) {
+    if (!members.starts.data) return;
+    const RawIndex start = load_index(members.starts, seq),
+                   end = load_index(members.starts, seq + 1);
+    const bool sound = end.below(members.tokens + 1) && start.below(end.low);
+    first = sound ? start.low : 0, count = sound ? end.low - start.low : 0;
+  }
+};
+
+// Up to LEN tokens of one sequence, from a multiple of LEN on. Sequence s has the runs from number
+// starts[s] / LEN + s on, which needs no running sum. Some runs are empty.
+template <int LEN> struct Run {
+  int seq, offset, count;
+  Span span;
+
+  DEVICE Run(const Members &members, int number)
+      : seq(members.starts.data ? search(members, number) : number), span(members, seq) {
+    const int own = members.starts.data ? number - span.first / LEN - seq : 0;
+    offset = own * LEN;
+    count = own < 0 || own > span.count / LEN ? 0 : min(span.count - offset, LEN);
+  }
+
+private:
+  static DEVICE int search(const Members &members, uint32_t number) {
+    int low = 0, high = members.seqs;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (load_index(members.starts, middle).low / LEN + middle <= number ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+// One head of the state in a sequence's slot.
+struct Slot {
+  const States &states;
+  // Zero if there is no such slot.
+  Address start;
+  // What is read then: zero for a new sequence, and NaN for a slot out of range.
+  float filler;
+
+  DEVICE Slot(const States &states, const Indices &slots, int seq, int head = 0) : states(states) {
+    const RawIndex slot = load_index(slots, seq);
+    const Address at = states.data + slot.low * states.slot_stride + head * states.head_stride;
+    start = slot.below(states.slots) ? at : 0;
+    filler = int(slots.wide ? slot.high : slot.low) < 0 ? 0.f : NAN;
+  }
+
+  DEVICE Address address(int row, int column) const {
+    return start + row * states.row_stride + column * states.column_stride;
+  }
+  DEVICE float read(int row, int column) const {
+    return start ? global<float>(address(row, column)) : filler;
+  }
+  DEVICE void write(int row, int column, float value) const {
+    if (start) global<float>(address(row, column)) = value;
+  }
+};
+
+DEVICE float element(const Numbers &matrix, int row, int column) {
+  return load_as_f32(matrix.data + row * matrix.row_stride + column * matrix.column_stride,
+                     matrix.dtype);
+}
+
+DEVICE int key_head_of(const DeltaParams &p, int head) {
+  return p.tiled ? head % p.key_heads : head / (int(p.heads.value) / p.key_heads);
+}
+
+struct Gates {
+  float log_decay, beta;
+
+  DEVICE Gates(const DeltaParams &p, int token, int head)
+      : log_decay(element(p.log_decay, token, head)), beta(element(p.beta, token, head)) {
+    if (!p.a_log.data) return;
+    const auto own = [&](const PerHead &of) {
+      return load_as_f32(of.data + head * of.stride, of.dtype);
+    };
+    const float x = log_decay + own(p.dt_bias);
+    log_decay = -expf(own(p.a_log)) * (fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))));
+    beta = sigmoid(beta);
+  }
+};
+
+// What scales a query or a key to length 1.
+DEVICE float unit_scale(float squares) { return rsqrtf(squares + 1e-6f); }

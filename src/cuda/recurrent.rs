@@ -1,0 +1,182 @@
+//! The convolution and the gated delta rule.
+
+use super::launch::{Grid, Launcher, Output, Queue};
+use super::qkv::cache_views;
+use super::views::{self, Packing, dtype_code};
+use crate::abi::recurrent::*;
+use crate::abi::{Divisor, Heads, kernels};
+use crate::dispatch::needs_reference_with_caches;
+use crate::inputs::{CachesMut, Inputs};
+use crate::select::recurrent::{self as select, SHORT_LEN};
+use crate::spec::recurrent::{ConvCall, DeltaCall, RecurrentBatch};
+use candle_core::{CudaStorage, DType, Result, Tensor};
+
+fn members(launcher: &mut Launcher, batch: &RecurrentBatch, tokens: usize) -> Result<Members> {
+    Ok(Members {
+        starts: launcher.indices(batch.starts)?,
+        read_slots: launcher.indices(Some(batch.read_slots))?,
+        write_slots: launcher.indices(Some(batch.write_slots))?,
+        seqs: batch.seqs() as i32,
+        tokens: tokens as i32,
+    })
+}
+
+fn numbers(launcher: &mut Launcher, matrix: &Tensor) -> Result<Numbers> {
+    let Heads { data, head_stride: row_stride, dim_stride: column_stride, .. } =
+        views::heads(launcher.read(matrix)?, matrix.layout(), matrix.dtype());
+    Ok(Numbers { data, row_stride, column_stride, dtype: dtype_code(matrix.dtype()) })
+}
+
+fn convolution(launcher: &mut Launcher, call: &ConvCall, view: Heads) -> Result<Convolution> {
+    let states = States {
+        data: view.data,
+        slot_stride: view.token_stride,
+        head_stride: 0,
+        row_stride: view.head_stride,
+        column_stride: view.dim_stride,
+        slots: call.slots as u32,
+    };
+    Ok(Convolution { weight: numbers(launcher, call.weight)?, states, taps: call.taps as i32 })
+}
+
+/// Enough runs of `len` tokens for any sequences that `starts` may describe.
+fn most_runs(batch: &RecurrentBatch, tokens: usize, len: u32) -> usize {
+    batch.seqs() + batch.starts.map_or(0, |_| tokens / len as usize)
+}
+
+pub fn convolve(
+    call: &ConvCall,
+    inputs: &Inputs<CudaStorage>,
+    states: CachesMut<CudaStorage>,
+) -> Result<Output> {
+    let (queue, [tokens, channels]) = (Queue::new(inputs, &call.x)?, call.shape());
+    let mut packing = Packing::new(call.x.dtype());
+    packing.tensors([&call.x]);
+    packing.wide &= call.taps <= FEW_CONV_TAPS as usize;
+    let tiles = (channels / packing.size()).div_ceil(CONV_THREADS as usize);
+    let mut result = queue.allocate(call.x.dtype(), tokens * channels)?;
+
+    let mut launcher = queue.launcher(inputs);
+    launcher.in_place = true;
+    let [states, _] = cache_views(&mut launcher, states, DType::F32)?;
+    let params = ConvParams {
+        members: members(&mut launcher, &call.batch, tokens)?,
+        conv: convolution(&mut launcher, call, states)?,
+        x: numbers(&mut launcher, &call.x)?,
+        out: launcher.output(&mut result)?,
+        tiles: Divisor::new(tiles),
+        channels: channels as i32,
+    };
+    let grid = Grid::new(most_runs(&call.batch, tokens, CONV_RUN) * tiles, CONV_THREADS);
+    launcher.run(kernels::CONV, &packing.suffix(), grid, &params)?;
+    drop(launcher);
+    Ok(result)
+}
+
+fn state_packing(call: &DeltaCall) -> Packing {
+    let mut packing = Packing::new(DType::F32);
+    packing.tensors([call.states]);
+    packing
+}
+
+/// Blocks of the recurrent kernel that share a state.
+fn recurrent_slices(call: &DeltaCall) -> usize {
+    (call.heads.value_dim / state_packing(call).size()).div_ceil(RECURRENT_PACKS as usize)
+}
+
+/// Whether the recurrent kernel can also do a call's surroundings. Heads that share a key head all
+/// read its convolution's state, so that must not be written in place.
+pub fn takes_whole_layer(call: &DeltaCall) -> bool {
+    let Some(conv) = call.surroundings.as_ref().map(|around| around.conv) else { return false };
+    call.states.device().is_cuda()
+        && call.batch.step_lens.is_some()
+        && call.batch.starts.is_none()
+        && conv.taps <= FEW_CONV_TAPS as usize
+        && recurrent_slices(call) == 1
+        && !needs_reference_with_caches(&call.tensors(), [call.states, conv.states])
+}
+
+pub fn delta_rule(
+    call: &DeltaCall,
+    inputs: &Inputs<CudaStorage>,
+    states: CachesMut<CudaStorage>,
+) -> Result<Output> {
+    let ([q, k, v], batch, tokens) = (call.qkv, &call.batch, call.tokens());
+    let (queue, dtype) = (Queue::new(inputs, q)?, q.dtype());
+    let [heads, key_dim, value_dim] = call.heads.state_shape();
+    let mut packing = Packing::new(dtype);
+    packing.tensors(call.qkv);
+    let half = packing.wide && dtype != DType::F32;
+    let lens = if batch.starts.is_some() { batch.step_lens } else { Some(&[1][..]) };
+    let plan = select::choose(&select::Rule { key_dim, half, lens }, &queue.gpu.card);
+    let scratch = |words| plan.chunks.then(|| queue.scratch(tokens * heads * words)).transpose();
+    let (mut triangles, mut factors) = (scratch(CHUNK_TOKENS as usize)?, scratch(4)?);
+    let mut result = queue.allocate(dtype, v.elem_count())?;
+
+    let mut launcher = queue.launcher(inputs);
+    launcher.in_place = true;
+    let [view, conv_view] = cache_views(&mut launcher, states, DType::F32)?;
+    let mut params = DeltaParams {
+        members: members(&mut launcher, batch, tokens)?,
+        states: States {
+            data: view.data,
+            slot_stride: view.outer_stride,
+            head_stride: view.token_stride,
+            row_stride: view.head_stride,
+            column_stride: view.dim_stride,
+            slots: call.slots as u32,
+        },
+        query: launcher.heads(q)?,
+        keys: launcher.heads(k)?,
+        values: launcher.heads(v)?,
+        log_decay: numbers(&mut launcher, call.log_decay)?,
+        beta: numbers(&mut launcher, call.beta)?,
+        a_log: launcher.per_head(call.gate_weights.map(|weights| &weights.a_log))?,
+        dt_bias: launcher.per_head(call.gate_weights.map(|weights| &weights.dt_bias))?,
+        out: launcher.output(&mut result)?,
+        triangles: triangles.as_mut().map_or(Ok(0), |scratch| launcher.write(scratch))?,
+        factors: factors.as_mut().map_or(Ok(0), |scratch| launcher.write(scratch))?,
+        heads: Divisor::new(heads),
+        key_heads: call.heads.key_heads as i32,
+        key_dim: key_dim as i32,
+        value_dim: value_dim as i32,
+        tiled: call.heads.tiled.into(),
+        short_len: if plan.chunks { SHORT_LEN as i32 } else { i32::MAX },
+        ..DeltaParams::default()
+    };
+    if let Some(around) = &call.surroundings {
+        params.conv = convolution(&mut launcher, around.conv, conv_view)?;
+        params.norm = launcher.norm_weight(Some(around.norm))?;
+        params.gate = launcher.heads(around.gate)?;
+    }
+
+    let in_slices = |slices| {
+        (batch.seqs() * heads * slices, DeltaParams { slices: Divisor::new(slices), ..params })
+    };
+    if plan.recurrent {
+        let rows = if key_dim <= USUAL_KEY_DIM as usize { USUAL_KEY_DIM } else { MAX_KEY_DIM };
+        let form = if state_packing(call).wide { "wide" } else { "scalar" };
+        let (suffix, (blocks, params)) =
+            (format!("{}_{form}_{rows}", dtype.as_str()), in_slices(recurrent_slices(call)));
+        launcher.run(
+            kernels::DELTA_RECURRENT,
+            &suffix,
+            Grid::new(blocks, RECURRENT_THREADS),
+            &params,
+        )?;
+    }
+    if plan.chunks {
+        let grid = Grid::new(most_runs(batch, tokens, CHUNK_TOKENS) * heads, CHUNK_THREADS);
+        launcher.run(
+            kernels::DELTA_SOLVE,
+            dtype.as_str(),
+            grid.shared(SOLVE_SHARED_BYTES),
+            &params,
+        )?;
+        let (blocks, params) = in_slices(value_dim.div_ceil(CHUNK_COLUMNS as usize));
+        let grid = Grid::new(blocks, CHUNK_THREADS).shared(CARRY_SHARED_BYTES);
+        launcher.run(kernels::DELTA_CARRY, dtype.as_str(), grid, &params)?;
+    }
+    drop(launcher);
+    Ok(result)
+}
