@@ -28,6 +28,9 @@ MODELS = {
     "Llama-3.1-8B IQ2_XXS": [ONE, FEW],
     "Llama-3.1-8B IQ1_S": [ONE, FEW],
     "Gemma-3-12B Q4_K_M": [ONE, MANY, PREFILL],
+    "Qwen3.5-9B Q4_K_M": [ONE, MANY, PREFILL],
+    "Qwen3-30B-A3B Q4_K_M": [ONE, MANY, PREFILL],
+    "gpt-oss-20B MXFP4": [ONE, MANY, PREFILL],
     "Bonsai-1.7B Q1_0": [ONE],
     "Bonsai-8B Q1_0": [ONE, MANY, PREFILL],
     "Bonsai-8B Q2_0": [ONE],
@@ -93,7 +96,7 @@ def main() -> None:
     parser.add_argument("--model", action="append", choices=MODELS, help="[default: all]")
     parser.add_argument("--file", action="append", type=Path, default=[], help="a real model")
     parser.add_argument("--job", action="append", help=f"for the files [default: {ONE}]")
-    parser.add_argument("--scratch", default="/dev/shm", help="room for 16 GB")
+    parser.add_argument("--scratch", default="/dev/shm", help="room for 20 GB")
     args = parser.parse_args()
     runs = [time_jobs(args, path, args.job or [ONE]) for path in args.file]
     runs += [time_random(args, name) for name in args.model or ([] if runs else MODELS)]

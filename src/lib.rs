@@ -9,6 +9,7 @@
 //! | [`paged`] | Paged attention for engines that keep their own tables |
 //! | [`recurrent`] | The gated delta rule and its convolution, for hybrid models |
 //! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, activation, residual or gate |
+//! | [`experts`] | A mixture of experts, and its router |
 //! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
 //! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
 //! | [`mod@reference`] | Every op as plain tensor math |
@@ -28,10 +29,12 @@ mod cpu;
 mod cuda;
 mod dispatch;
 pub mod engine;
+pub mod experts;
 mod files;
 pub mod gguf;
 mod graph;
 mod inputs;
+mod latent;
 mod layers;
 pub mod lowbit;
 #[cfg(feature = "models")]
@@ -58,6 +61,7 @@ pub use cache::{
 };
 pub use candle_nn::LayerNormConfig;
 pub use graph::{DecodeGraphs, Graph, keep_freed_memory};
+pub use latent::LatentAttention;
 pub use layers::{Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias};
 pub use ops::layer_norm::{layer_norm_no_bias, load_layer_norm as layer_norm};
 pub use ops::norm::load_rms_norm as rms_norm;

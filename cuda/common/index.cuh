@@ -43,6 +43,14 @@ DEVICE Address head_address(const Heads &heads, uint32_t outer, uint32_t token, 
          head * heads.head_stride;
 }
 
+DEVICE Address element_address(const Numbers &matrix, uint32_t row, uint32_t column) {
+  return matrix.data + row * matrix.row_stride + column * matrix.column_stride;
+}
+
+DEVICE float element(const Numbers &matrix, uint32_t row, uint32_t column) {
+  return load_as_f32(element_address(matrix, row, column), matrix.dtype);
+}
+
 // An index as it lies in memory. The halves stay apart so that loading one doesn't wait for it.
 struct RawIndex {
   uint32_t low, high;

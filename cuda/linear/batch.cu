@@ -1,9 +1,10 @@
-// A dense linear layer for a batch of tokens (sm_90).
+// A dense linear layer for a batch of tokens (sm_80).
 //
-// Contract: as product.cu, for at most TOKENS tokens, launched in clusters of `splits` blocks.
-// Tiling: a cluster has ROWS weight rows, and each warp 16 of them. The taller a tile, the less
-// often x is read, but a matrix has few this tall. So a cluster's blocks share out the columns: see
-// tile_sums.cuh. The weights' ring fills while the kernel ahead still runs.
+// Contract: as product.cu, for at most TOKENS tokens, launched in clusters of `splits` blocks. The
+// kernels that end in `mapped` follow a `RowMap`, and need no clusters. Tiling: a cluster has ROWS
+// weight rows, and each warp 16 of them. The taller a tile, the less often x is read, but a matrix
+// has few this tall. So a cluster's blocks share out the columns: see tile_sums.cuh. The weights'
+// ring fills while the kernel ahead still runs.
 #include "common/mma.cuh"
 #include "linear/tile_sums.cuh"
 
@@ -32,20 +33,28 @@ template <int ROWS> struct RowCopier {
   }
 };
 
-template <class T> DEVICE void batch(const LinearParams &p) {
+template <class T, bool MAPPED> DEVICE void batch(const LinearParams &p) {
   using WeightTile = Tile<ROWS, COLUMNS>;
   using TokenTile = Tile<TOKENS, COLUMNS>;
   constexpr int STAGE_BYTES = WeightTile::BYTES + TokenTile::BYTES;
   extern __shared__ __align__(128) char shared[];
 
-  const TileShare share(p, ROWS, TOKENS);
+  TileShare share(p, ROWS, TOKENS);
+  MappedTile mapped;
+  if constexpr (MAPPED) {
+    share.follow(mapped = MappedTile(p.map));
+    if (share.tokens == 0) return;
+  }
+  const int present = MAPPED ? mapped.tokens : p.tokens;
   const int all_steps = ceil_div(p.columns, COLUMNS), first_step = share.bound(p, all_steps, 0);
   const int steps = share.bound(p, all_steps, 1) - first_step;
 
-  const RowCopier<ROWS> weights(
-      [&](int local) { return weight_address(p, share.first_output, share.outputs, local); });
+  const RowCopier<ROWS> weights([&](int local) {
+    return weight_address(p, share.first_output, share.outputs, local) +
+           mapped.offset(p, local >= share.outputs);
+  });
   const RowCopier<TOKENS> tokens(
-      [&](int token) { return p.x + min(token, p.tokens - 1) * p.x_stride; });
+      [&](int token) { return p.x + (mapped.first_token + min(token, present - 1)) * p.x_stride; });
   const auto weights_at = [&](int stage) { return shared_address(shared) + stage * STAGE_BYTES; };
   const auto token_tile = [&](int stage) {
     return TokenTile{weights_at(stage) + WeightTile::BYTES};
@@ -56,7 +65,7 @@ template <class T> DEVICE void batch(const LinearParams &p) {
   };
   const auto fetch_tokens = [&](int step, int stage) {
     if (step < steps)
-      tokens.copy(token_tile(stage), (first_step + step) * COLUMNS, p.tokens, p.columns);
+      tokens.copy(token_tile(stage), (first_step + step) * COLUMNS, present, p.columns);
     commit_copies();
   };
 
@@ -80,10 +89,12 @@ template <class T> DEVICE void batch(const LinearParams &p) {
   share.finish<T>(p, sums[0], shared);
 }
 
-#define BATCH_KERNEL(T)                                                                            \
+#define BATCH_KERNEL(T, MAPPED, SUFFIX)                                                            \
   extern "C" __global__ void __launch_bounds__(THREADS)                                            \
-      batch_##T##_Dense(const __grid_constant__ LinearParams params) {                             \
-    batch<T>(params);                                                                              \
+      batch_##T##_Dense##SUFFIX(const __grid_constant__ LinearParams params) {                     \
+    batch<T, MAPPED>(params);                                                                      \
   }
-BATCH_KERNEL(f16)
-BATCH_KERNEL(bf16)
+BATCH_KERNEL(f16, false, )
+BATCH_KERNEL(bf16, false, )
+BATCH_KERNEL(f16, true, _mapped)
+BATCH_KERNEL(bf16, true, _mapped)

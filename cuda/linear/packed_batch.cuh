@@ -1,6 +1,7 @@
 // A packed linear layer for any number of tokens (sm_80, and wgmma on Hopper).
 //
-// Contract: as product.cu. Weights are rounded to T on their way into the tensor cores.
+// Contract: as product.cu. Weights are rounded to T on their way into the tensor cores. The kernels
+// that end in `mapped` follow a `RowMap`.
 // Tiling: a block has up to TOKENS tokens, and a warp a tile of 16 weight rows. The taller a block,
 // the less often x is read, but a matrix has few that tall, so teams of warps or whole blocks share
 // out the columns: see tile_sums.cuh. A warp streams its tile through its own ring, which fills
@@ -45,14 +46,20 @@ DEVICE void multiply_steps(float (&sums)[TILES][4], const Fragment (&a)[STEPS], 
   }
 }
 
-template <class T, class Codes, int TOKENS> DEVICE void packed_batch(const BatchParams &params) {
+template <class T, class Codes, int TOKENS, bool MAPPED>
+DEVICE void packed_batch(const BatchParams &params) {
   // Steps of 16 columns that are decoded at a time.
   constexpr int STEPS = TOKENS == 64 ? 4 : 2;
   constexpr bool TEAMS = TOKENS <= MAX_TEAM_TOKENS;
   extern __shared__ __align__(1024) char shared[];
   const LinearParams &p = params.linear;
   TileShare share(p, p.block_rows, TOKENS, TEAMS ? p.teams : 1);
-  if (TOKENS == WIDEST_BATCH && p.tall_blocks) share.shorten(p);
+  MappedTile mapped;
+  if constexpr (MAPPED) {
+    share.follow(mapped = MappedTile(p.map));
+    if (share.tokens == 0) return;
+  }
+  if (!MAPPED && TOKENS == WIDEST_BATCH && p.tall_blocks) share.shorten(p);
   char *const codebook = shared + share.teams * p.token_stages * TokenStage<TOKENS>::BYTES;
 
   const int warp = warp_id(), team_warps = share.rows / TILE_ROWS;
@@ -62,7 +69,8 @@ template <class T, class Codes, int TOKENS> DEVICE void packed_batch(const Batch
   const Team team{own_team, team_warps, warp - own_team * team_warps, first_block * BLOCK_COLUMNS,
                   end_block * BLOCK_COLUMNS};
   const Address tile =
-      weight_address<TILE_ROWS>(p, share.first_output, share.outputs, team.warp * TILE_ROWS);
+      weight_address<TILE_ROWS>(p, share.first_output, share.outputs, team.warp * TILE_ROWS) +
+      mapped.offset(p, team.warp * TILE_ROWS >= share.outputs);
 
   const bool idle = TOKENS == WIDEST_BATCH && warp >= team_warps;
 
@@ -111,9 +119,12 @@ template <class T, class Codes, int TOKENS> DEVICE void packed_batch(const Batch
 constexpr int most_threads(int tokens) {
   return WARP * (tokens == NARROW_BATCH ? MAX_NARROW_WARPS : MAX_BATCH_WARPS);
 }
-#define PACKED_BATCH_KERNEL(T, CODES, TOKENS)                                                      \
+#define BATCH_KERNEL(T, CODES, MAPPED, SUFFIX, TOKENS)                                             \
   extern "C" __global__ void __launch_bounds__(most_threads(TOKENS),                               \
                                                TOKENS <= NARROW_BATCH ? 2 : 1)                     \
-      batch_##T##_##CODES##_##TOKENS(const __grid_constant__ BatchParams params) {                 \
-    packed_batch<T, CODES, TOKENS>(params);                                                        \
+      batch_##T##_##CODES##_##TOKENS##SUFFIX(const __grid_constant__ BatchParams params) {         \
+    packed_batch<T, CODES, TOKENS, MAPPED>(params);                                                \
   }
+#define PACKED_BATCH_KERNELS(T, CODES)                                                             \
+  EACH_BATCH_TOKENS(BATCH_KERNEL, T, CODES, false, )                                               \
+  EACH_MAPPED_TOKENS(BATCH_KERNEL, T, CODES, true, _mapped)

@@ -1,24 +1,33 @@
 // A packed linear layer for a few tokens, in f32 arithmetic on any GPU.
 //
 // Contract: as product.cu, with x in f32 and its rows 8-byte aligned, an even number of columns,
-// and the result in any dtype. Weights are not rounded.
+// and the result in any dtype. Weights are not rounded. It follows a `RowMap`, if there is one.
 // Tiling: a block has a tile of 16 rows and up to GENERAL_TOKENS tokens; gated, half of its warps
 // take up's tile. Warps take turns at blocks of columns, and add up at the end.
 #include "common/reduce.cuh"
 #include "formats/scales.cuh"
-#include "linear/epilogue.cuh"
+#include "linear/row_map.cuh"
 
 constexpr int WARPS = GENERAL_THREADS / WARP;
 
 template <class Codes> DEVICE void packed_general(const LinearParams &p) {
   __shared__ float sums_of_warp[WARPS][GENERAL_TOKENS][TILE_ROWS];
   const int warp = warp_id(), lane = lane_id(), team_warps = WARPS >> is_gated(p);
-  const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
-  const int first_output = blockIdx.x / token_tiles * TILE_ROWS;
-  const int first_token = blockIdx.x % token_tiles * GENERAL_TOKENS;
-  const int tokens = min(GENERAL_TOKENS, p.tokens - first_token);
+  const auto unmapped = [&] {
+    const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
+    MappedTile own;
+    own.row_block = blockIdx.x / token_tiles,
+    own.first_token = blockIdx.x % token_tiles * GENERAL_TOKENS;
+    own.tokens = min(GENERAL_TOKENS, p.tokens - own.first_token);
+    return own;
+  };
+  const MappedTile own = p.map.tiles ? MappedTile(p.map) : unmapped();
+  const int first_output = own.row_block * TILE_ROWS, first_token = own.first_token,
+            tokens = own.tokens;
+  if (tokens == 0) return;
   const Address tile =
-      weight_address<TILE_ROWS>(p, first_output, TILE_ROWS, warp / team_warps * TILE_ROWS);
+      weight_address<TILE_ROWS>(p, first_output, TILE_ROWS, warp / team_warps * TILE_ROWS) +
+      own.offset(p, warp >= team_warps);
   const auto prefetch = [&](uint64_t block) {
     for (uint64_t at = block * p.layout.bytes + lane * LINE_BYTES;
          at < min((block + 1) * p.layout.bytes, p.weight_strides[0]); at += WARP * LINE_BYTES)

@@ -7,7 +7,7 @@
 #pragma once
 #include "common/sync.cuh"
 #include "common/vec.cuh"
-#include "linear/epilogue.cuh"
+#include "linear/row_map.cuh"
 
 struct TileShare {
   int rows, block_tokens, teams, outputs, split, first_output, first_token, tokens;
@@ -20,6 +20,11 @@ struct TileShare {
     split = blockIdx.x - tile * p.splits, first_output = row_tile * outputs;
     first_token = (tile - row_tile * token_tiles) * block_tokens;
     tokens = min(block_tokens, p.tokens - first_token);
+  }
+
+  DEVICE void follow(const MappedTile &tile) {
+    split = 0, first_output = tile.row_block * outputs;
+    first_token = tile.first_token, tokens = tile.tokens;
   }
 
   // The blocks after the first `tall_blocks` have a warpgroup's rows fewer.

@@ -67,11 +67,6 @@ struct Slot {
   }
 };
 
-DEVICE float element(const Numbers &matrix, int row, int column) {
-  return load_as_f32(matrix.data + row * matrix.row_stride + column * matrix.column_stride,
-                     matrix.dtype);
-}
-
 DEVICE int key_head_of(const DeltaParams &p, int head) {
   return p.tiled ? head % p.key_heads : head / (int(p.heads.value) / p.key_heads);
 }

@@ -5,7 +5,7 @@ mod layer;
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::PagedKvCache;
-use layer::{LATENT, LatentAttention, PLAIN, ROPE, VALUE};
+use layer::{LATENT, Layer, PLAIN, ROPE, VALUE};
 
 const HIDDEN: usize = 2048;
 const HEADS: usize = 16;
@@ -27,19 +27,19 @@ fn main() -> Result<()> {
         ("kv_a_layernorm.weight".into(), Tensor::ones(LATENT, DType::F32, &device)?),
     ];
     let vb = candle_nn::VarBuilder::from_tensors(weights.into(), dtype, &device);
-    let layer = LatentAttention::load(HIDDEN, HEADS, TOKENS, vb)?;
-    let mut cache = PagedKvCache::new(LatentAttention::cache().num_blocks(2), dtype, &device)?;
+    let layer = Layer::load(HIDDEN, HEADS, TOKENS, vb)?;
+    let mut cache = PagedKvCache::new(Layer::cache().num_blocks(2), dtype, &device)?;
     let (seq, x) = (
         cache.add_sequence(),
         Tensor::randn(0f32, 1., (TOKENS, HIDDEN), &device)?.to_dtype(dtype)?,
     );
 
     let step = cache.begin_step(&[(seq, PROMPT)])?;
-    println!("prefill: {:?}", layer.prefill(&x.narrow(0, 0, PROMPT)?, &step)?);
+    println!("prefill: {:?}", layer.forward(&x.narrow(0, 0, PROMPT)?, &step)?);
     step.commit();
     for position in PROMPT..TOKENS {
         let step = cache.begin_step(&[(seq, 1)])?;
-        println!("position {position}: {:?}", layer.decode(&x.narrow(0, position, 1)?, &step)?);
+        println!("position {position}: {:?}", layer.forward(&x.narrow(0, position, 1)?, &step)?);
         step.commit();
     }
     let (cached, expanded) = (LATENT + ROPE, HEADS * (PLAIN + ROPE + VALUE));

@@ -11,7 +11,7 @@ fn positive(text: &str) -> anyhow::Result<usize> {
     Ok(number)
 }
 
-/// Runs Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Phi-3, Granite and Gemma models through candle-fused's paged KV cache.
+/// Runs Llama, Mistral, Qwen, Phi-3, Granite, Gemma, gpt-oss and DeepSeek models through candle-fused's paged KV cache.
 #[derive(Parser)]
 #[command(name = "llama_paged", version)]
 pub struct Args {

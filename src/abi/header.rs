@@ -101,14 +101,21 @@ template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
 const C_SEQUEL: &str = "// Generated from src/abi/.\n#pragma once\n#include \"abi.cuh\"\n";
 
 /// Each generated header's name and text. They are apart so that a change rebuilds fewer kernels.
-pub fn c_headers() -> [(&'static str, String); 3] {
-    let recurrent = [C_SEQUEL.into(), recurrent::c_constants(), recurrent::c_structs()].concat();
-    [("abi.cuh", c_common()), ("abi_linear.cuh", c_linear()), ("abi_recurrent.cuh", recurrent)]
+pub fn c_headers() -> [(&'static str, String); 4] {
+    let sequel = |constants: String, structs: String| [C_SEQUEL, &constants, &structs].concat();
+    [
+        ("abi.cuh", c_common()),
+        ("abi_linear.cuh", c_linear()),
+        ("abi_experts.cuh", sequel(experts::c_constants(), experts::c_structs())),
+        ("abi_recurrent.cuh", sequel(recurrent::c_constants(), recurrent::c_structs())),
+    ]
 }
 
 fn c_linear() -> String {
     let codes = encoding::Codes::ALL.map(|codes| format!(" X({codes:?})")).concat();
-    let widths = linear::BATCH_TOKENS.map(|tokens| format!(" X(__VA_ARGS__, {tokens})")).concat();
+    let each = |tokens| format!(" X(__VA_ARGS__, {tokens})");
+    let (widths, mapped) =
+        (linear::BATCH_TOKENS.map(each).concat(), linear::MAPPED_TOKENS.map(each).concat());
     let words = encoding::CODEBOOKS.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
     let words: String = words.map(|word| format!("{word:#x},")).collect();
     let numbers = encoding::Number::ALL.map(|number| format!("{number:?} = {},", number as u32));
@@ -118,6 +125,7 @@ fn c_linear() -> String {
         linear::c_structs(),
         format!("enum class Number {{ {} }};\n", numbers.concat()),
         format!("#define EACH_CODES(X){codes}\n#define EACH_BATCH_TOKENS(X, ...){widths}\n"),
+        format!("#define EACH_MAPPED_TOKENS(X, ...){mapped}\n"),
         format!("static __device__ const __align__(16) uint64_t CODEBOOKS[] = {{{words}}};\n"),
     ]
     .concat()

@@ -1,5 +1,6 @@
 //! Every kernel's name, module and parameter struct.
 
+use super::experts::{CombineParams, ExpertGateParams, GatherRowsParams, RouteParams, SortParams};
 use super::linear::{BatchParams, Fp8Params, GatherParams, LinearParams, UnpackParams};
 use super::params::*;
 use super::recurrent::{ConvParams, DeltaParams};
@@ -50,11 +51,18 @@ kernels! {
     DELTA_SOLVE: DeltaParams = "delta_chunks", "delta_solve";
     DELTA_CARRY: DeltaParams = "delta_chunks", "delta_carry";
 
+    ROUTE: RouteParams = "route", "route";
+    SORT_PAIRS: SortParams = "pairs", "sort_pairs";
+    GATHER_ROWS: GatherRowsParams = "pairs", "gather_rows";
+    EXPERT_GATE: ExpertGateParams = "pairs", "expert_gate";
+    COMBINE: CombineParams = "pairs", "combine";
+
     VECTOR: LinearParams = "vector", "vector";
     PRODUCT: LinearParams = "product", "product";
     BATCH: LinearParams = "batch", "batch";
     PACKED_VECTOR: LinearParams = "packed_vector", "vector";
     PACKED_GENERAL: LinearParams = "packed_general", "packed_general";
+    DENSE_GENERAL: LinearParams = "dense_general", "dense_general";
     PACKED_BATCH_F16: BatchParams = "packed_batch_f16", "batch_f16";
     PACKED_BATCH_BF16: BatchParams = "packed_batch_bf16", "batch_bf16";
     JOIN: LinearParams = "join", "join";

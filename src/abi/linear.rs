@@ -5,6 +5,8 @@ use super::params::{Divisor, Indices, NormWeight, Ptr, Rows, TensorMap};
 
 /// The most tokens in a block of `packed_batch.cuh`, in each shape that it is compiled in.
 pub const BATCH_TOKENS: [usize; 5] = [8, 16, NARROW_BATCH as usize, 64, WIDEST_BATCH as usize];
+/// The same with a [`RowMap`].
+pub const MAPPED_TOKENS: [usize; 3] = [8, NARROW_BATCH as usize, WIDEST_BATCH as usize];
 
 shared_constants! {
     /// See `encoding.rs`.
@@ -89,6 +91,17 @@ shared_structs! {
         out: Ptr,
     }
 
+    /// Gives each tile of tokens a matrix of its own: its expert's. The weights hold those one below
+    /// the other. There is no norm, bias or residual then, and `splits` is 1.
+    RowMap {
+        /// As `Sorted` has them.
+        tiles: Ptr,
+        /// Blocks that share a tile's weight rows.
+        blocks_per_tile: Divisor,
+        /// From one expert to the next, in rows of a dense weight or tiles of a packed one.
+        pitch: u32,
+    }
+
     LinearParams {
         /// The second, if there is one, is the `up` to the first's gate.
         weights: [Ptr; 2],
@@ -129,6 +142,7 @@ shared_structs! {
         residual: Rows,
         /// For `packed_vector.cu`, with up to a step of columns for each warp.
         norm_add: NormAdd,
+        map: RowMap,
     }
 
     BatchParams {

@@ -7,6 +7,7 @@
 #[allow(dead_code, reason = "only build.rs writes the header")]
 pub mod header;
 pub mod encoding;
+pub mod experts;
 #[allow(dead_code, reason = "each architecture has some of them")]
 pub mod kernels;
 pub mod linear;

@@ -99,6 +99,14 @@ shared_structs! {
         dim_stride: u64,
     }
 
+    /// A matrix of any floating-point dtype.
+    Numbers {
+        data: Ptr,
+        row_stride: u64,
+        column_stride: u64,
+        dtype: u32,
+    }
+
     /// A vector of `u32`, `i32` or (when `wide`) `i64`.
     Indices {
         data: Ptr,

@@ -1,7 +1,7 @@
 //! The constants and parameter structs of the convolution and the gated delta rule.
 
 use super::header::CType;
-use super::params::{Divisor, Heads, Indices, NormWeight, PerHead, Ptr};
+use super::params::{Divisor, Heads, Indices, NormWeight, Numbers, PerHead, Ptr};
 
 shared_constants! {
     MAX_CONV_TAPS = 16;
@@ -44,14 +44,6 @@ shared_structs! {
         row_stride: u64,
         column_stride: u64,
         slots: u32,
-    }
-
-    /// A matrix of any floating-point dtype.
-    Numbers {
-        data: Ptr,
-        row_stride: u64,
-        column_stride: u64,
-        dtype: u32,
     }
 
     Convolution {

@@ -1,4 +1,5 @@
-use super::{PagedKvCache, SeqId, metadata::Metadata, sequences::Growth, storage::Layer};
+use super::sequences::{Growth, Sequence};
+use super::{PagedKvCache, SeqId, metadata::Metadata, storage::Layer};
 use crate::ops::attention;
 use crate::paged::{self, PagedBatch};
 use crate::spec::attention::{AttentionCall, AttentionOptions};
@@ -47,6 +48,15 @@ impl<'a> Step<'a> {
             let prompt_len = self.prompt_lens.get(index).copied().unwrap_or(end);
             (sequence.len..end).map(move |position| (position, prompt_len.max(position + 1)))
         })
+    }
+
+    /// Whether all of its tokens are the first of one sequence.
+    pub(crate) fn is_one_beginning(&self) -> bool {
+        let mut sequences = self.growth.sequences(&self.cache.sequences);
+        let whole = |(sequence, count): (&Sequence, _)| {
+            sequence.len == 0 && count == self.positions().elem_count()
+        };
+        sequences.next().is_some_and(whole)
     }
 
     /// The `[tokens]` ids, if the step was begun with them.
@@ -124,8 +134,8 @@ impl<'a> Step<'a> {
     }
 
     /// For a layer that attends with sinks or ALiBi.
-    pub fn with_bias<'b>(&'b self, bias: &'b ScoreBias) -> BiasedStep<'b> {
-        BiasedStep { step: self, bias: Some(bias) }
+    pub fn with_bias<'b>(&'b self, bias: impl Into<Option<&'b ScoreBias>>) -> BiasedStep<'b> {
+        BiasedStep { step: self, bias: bias.into() }
     }
 
     /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares

@@ -100,7 +100,12 @@ impl GgufParts {
 
     fn holder(&mut self, name: &str, shape: &[usize]) -> Result<&mut Gguf> {
         let Some(stored) = self.shape(name) else { bail!("the tensor {name} is missing") };
-        check_shape(name, stored, shape)?;
+        // llama.cpp's tools drop leading dimensions of one.
+        let sizes =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().skip_while(|&size| size == 1));
+        if sizes(stored) != sizes(shape) {
+            check_shape(name, stored, shape)?;
+        }
         Ok(&mut self.parts[self.part_of[name]])
     }
 }
@@ -117,7 +122,17 @@ impl Checkpoint for GgufParts {
         dtype: DType,
         device: &Device,
     ) -> Result<Weight> {
-        self.holder(name, &shape)?.weight(name, dtype, device)
+        self.holder(name, &shape)?.flattened(name, dtype, device)
+    }
+
+    fn matrices(
+        &mut self,
+        name: &str,
+        shape: [usize; 3],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Weight> {
+        self.holder(name, &shape)?.flattened(name, dtype, device)
     }
 
     fn dense(
@@ -127,6 +142,6 @@ impl Checkpoint for GgufParts {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        self.holder(name, shape)?.tensor(name, dtype, device)
+        self.holder(name, shape)?.tensor(name, dtype, device)?.reshape(shape)
     }
 }

@@ -46,3 +46,8 @@ pub fn real(value: &Value) -> Result<f64> {
 pub fn list<'a, T>(item: impl Fn(&'a Value) -> Result<T>) -> impl Fn(&'a Value) -> Result<Vec<T>> {
     move |value| value.to_vec()?.iter().map(&item).collect()
 }
+
+/// A truth value, which some files store as a number.
+pub fn flag(value: &Value) -> Result<bool> {
+    value.to_bool().or(count(value).map(|number| number > 0))
+}

@@ -34,6 +34,18 @@ pub trait Checkpoint {
         device: &Device,
     ) -> Result<Weight>;
 
+    /// Loads a `[count, rows, columns]` tensor as its matrices one below the other, as
+    /// [`Experts`](crate::experts::Experts) takes them. Unless this is overridden, they are dense.
+    fn matrices(
+        &mut self,
+        name: &str,
+        shape: [usize; 3],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Weight> {
+        Weight::dense(self.dense(name, &shape, dtype, device)?.flatten_to(1)?)
+    }
+
     /// Loads any tensor, dense. It must have this shape.
     fn dense(
         &mut self,

@@ -43,7 +43,19 @@ impl Checkpoint for Safetensors {
             }
             _ => name.into(),
         };
-        Vec::from_iter(self.names().map(whole).collect::<BTreeSet<_>>())
+        let names = |name| self.mxfp4_names(name).unwrap_or_else(|| vec![whole(name)]);
+        Vec::from_iter(self.names().flat_map(names).collect::<BTreeSet<_>>())
+    }
+
+    /// gpt-oss's `gate_up_proj` in MXFP4 goes by the names `gate_proj` and `up_proj`.
+    fn matrices(
+        &mut self,
+        name: &str,
+        shape: [usize; 3],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Weight> {
+        self.stack(name, shape, dtype, device)
     }
 
     fn matrix(

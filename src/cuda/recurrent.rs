@@ -2,14 +2,14 @@
 
 use super::launch::{Grid, Launcher, Output, Queue};
 use super::qkv::cache_views;
-use super::views::{self, Packing, dtype_code};
+use super::views::Packing;
 use crate::abi::recurrent::*;
 use crate::abi::{Divisor, Heads, kernels};
 use crate::dispatch::needs_reference_with_caches;
 use crate::inputs::{CachesMut, Inputs};
 use crate::select::recurrent::{self as select, SHORT_LEN};
 use crate::spec::recurrent::{ConvCall, DeltaCall, RecurrentBatch};
-use candle_core::{CudaStorage, DType, Result, Tensor};
+use candle_core::{CudaStorage, DType, Result};
 
 fn members(launcher: &mut Launcher, batch: &RecurrentBatch, tokens: usize) -> Result<Members> {
     Ok(Members {
@@ -21,12 +21,6 @@ fn members(launcher: &mut Launcher, batch: &RecurrentBatch, tokens: usize) -> Re
     })
 }
 
-fn numbers(launcher: &mut Launcher, matrix: &Tensor) -> Result<Numbers> {
-    let Heads { data, head_stride: row_stride, dim_stride: column_stride, .. } =
-        views::heads(launcher.read(matrix)?, matrix.layout(), matrix.dtype());
-    Ok(Numbers { data, row_stride, column_stride, dtype: dtype_code(matrix.dtype()) })
-}
-
 fn convolution(launcher: &mut Launcher, call: &ConvCall, view: Heads) -> Result<Convolution> {
     let states = States {
         data: view.data,
@@ -36,7 +30,7 @@ fn convolution(launcher: &mut Launcher, call: &ConvCall, view: Heads) -> Result<
         column_stride: view.dim_stride,
         slots: call.slots as u32,
     };
-    Ok(Convolution { weight: numbers(launcher, call.weight)?, states, taps: call.taps as i32 })
+    Ok(Convolution { weight: launcher.numbers(call.weight)?, states, taps: call.taps as i32 })
 }
 
 /// Enough runs of `len` tokens for any sequences that `starts` may describe.
@@ -62,7 +56,7 @@ pub fn convolve(
     let params = ConvParams {
         members: members(&mut launcher, &call.batch, tokens)?,
         conv: convolution(&mut launcher, call, states)?,
-        x: numbers(&mut launcher, &call.x)?,
+        x: launcher.numbers(&call.x)?,
         out: launcher.output(&mut result)?,
         tiles: Divisor::new(tiles),
         channels: channels as i32,
@@ -129,8 +123,8 @@ pub fn delta_rule(
         query: launcher.heads(q)?,
         keys: launcher.heads(k)?,
         values: launcher.heads(v)?,
-        log_decay: numbers(&mut launcher, call.log_decay)?,
-        beta: numbers(&mut launcher, call.beta)?,
+        log_decay: launcher.numbers(call.log_decay)?,
+        beta: launcher.numbers(call.beta)?,
         a_log: launcher.per_head(call.gate_weights.map(|weights| &weights.a_log))?,
         dt_bias: launcher.per_head(call.gate_weights.map(|weights| &weights.dt_bias))?,
         out: launcher.output(&mut result)?,

@@ -1,7 +1,9 @@
 //! Describing tensors to kernels, and telling whether they allow 16-byte accesses.
 
 use super::launch::Launcher;
-use crate::abi::{self, Divisor, Heads, Indices, NormWeight, PACK_BYTES, PerHead, Ptr, Rows};
+use crate::abi::{
+    self, Divisor, Heads, Indices, NormWeight, Numbers, PACK_BYTES, PerHead, Ptr, Rows,
+};
 use crate::spec::{activation::Activation, norm::RmsNorm};
 use candle_core::{DType, Layout, Result, Tensor, bail};
 
@@ -119,6 +121,14 @@ impl Launcher<'_> {
 
     pub fn heads(&mut self, tensor: &Tensor) -> Result<Heads> {
         Ok(heads(self.read(tensor)?, tensor.layout(), tensor.dtype()))
+    }
+
+    /// A matrix, or a vector as one row.
+    pub fn numbers<'t>(&mut self, tensor: impl Into<Option<&'t Tensor>>) -> Result<Numbers> {
+        let Some(tensor) = tensor.into() else { return Ok(Numbers::default()) };
+        let Heads { data, head_stride: row_stride, dim_stride: column_stride, .. } =
+            self.heads(tensor)?;
+        Ok(Numbers { data, row_stride, column_stride, dtype: dtype_code(tensor.dtype()) })
     }
 
     /// Along the last dimension.

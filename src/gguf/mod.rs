@@ -117,16 +117,28 @@ impl<R: Read + Seek> Gguf<R> {
     /// Loads a matrix. A quantised one is repacked exactly. A dense one gets `dtype`, except that on
     /// the CPU 16 bits stay 16 bits for f32.
     pub fn weight(&mut self, name: &str, dtype: DType, device: &Device) -> Result<Weight> {
+        match self.shape(name).filter(|shape| shape.len() != 2) {
+            Some(shape) => Err(CHECK.mismatch(&format!("the shape of {name}"), shape, "a matrix")),
+            None => self.flattened(name, dtype, device),
+        }
+    }
+
+    /// The same for any rank, with all but the last dimension as the rows.
+    pub(crate) fn flattened(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Weight> {
         let (tensor_type, shape, bytes) = self.read(name)?;
-        let Ok(matrix) = <[usize; 2]>::try_from(shape) else {
-            return Err(CHECK.mismatch(&format!("the shape of {name}"), shape, "a matrix"));
-        };
+        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let matrix = [outer.iter().product(), columns];
         match tensor_type {
             TensorType::Blocks(format) => {
                 format.load(&bytes, matrix, device).map(Weight::from_matrix)
             }
             TensorType::Dense(stored) => {
-                load::dense_weight(load::dense(&bytes, stored, shape, device)?, dtype)
+                load::dense_weight(load::dense(&bytes, stored, &matrix, device)?, dtype)
             }
         }
     }

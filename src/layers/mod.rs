@@ -1,7 +1,9 @@
 //! Linear layers, fused with what stands before and after them.
 
+mod by_expert;
 pub(crate) mod delta_net;
 mod drop_in;
+pub(crate) mod experts;
 mod product;
 mod slabs;
 

@@ -28,7 +28,7 @@ pub struct Layer<'a> {
 }
 
 /// A matrix stays the view that it is.
-fn reshaped(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+pub fn reshaped(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
     if x.dims() == dims { Ok(x.clone()) } else { x.reshape(dims) }
 }
 
@@ -232,7 +232,7 @@ fn sorted(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
     matrix.order.as_ref().map_or(Ok(x.clone()), |order| gather_columns(x, &order.sort))
 }
 
-fn check_weight(check: Check, matrix: &Matrix, x: &Tensor) -> Result<()> {
+pub fn check_weight(check: Check, matrix: &Matrix, x: &Tensor) -> Result<()> {
     let widened = x.device().is_cpu()
         && matches!((matrix.data.dtype(), x.dtype()), (DType::F16 | DType::BF16, DType::F32));
     match matrix.packed.is_some() || matrix.rounding == Rounding::Half || widened {

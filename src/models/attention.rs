@@ -3,8 +3,8 @@
 use super::blocks::{Hidden, Residual};
 use super::rope::Rotation;
 use super::tensors::{Bias, NormConfig, Tensors};
-use crate::{AttentionOptions, Linear, RmsNorm, Step, ops};
-use candle_core::{Result, Tensor, bail};
+use crate::{AttentionOptions, Linear, RmsNorm, ScoreBias, Step, ops};
+use candle_core::{DType, Result, Tensor, bail};
 
 #[derive(Clone, Debug)]
 pub struct AttentionConfig {
@@ -17,6 +17,7 @@ pub struct AttentionConfig {
     pub qk_norm: bool,
     /// Whether each query head is followed by as many rows whose sigmoid gates its result.
     pub gated: bool,
+    pub sinks: bool,
     pub values: Values,
     pub qkv_bias: Bias,
     pub output_bias: Bias,
@@ -44,6 +45,7 @@ impl AttentionConfig {
             window: None,
             qk_norm: false,
             gated: false,
+            sinks: false,
             values: Values::Plain,
             qkv_bias: bias,
             output_bias: bias,
@@ -64,6 +66,7 @@ pub struct Attention {
     output: Linear,
     residual: Residual,
     options: AttentionOptions,
+    bias: Option<ScoreBias>,
     config: AttentionConfig,
 }
 
@@ -85,9 +88,10 @@ impl Attention {
     fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
         let AttentionConfig { heads, kv_heads, cache_layer, stores, .. } = self.config;
         let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
+        let biased = step.with_bias(&self.bias);
         let (table, rows) = match rotation {
             Rotation::ByPosition(table) if stores && self.value_eps.is_none() => {
-                return step.attend_qkv(cache_layer, qkv, norms, table, &self.options);
+                return biased.attend_qkv(cache_layer, qkv, norms, table, &self.options);
             }
             Rotation::ByPosition(table) => (*table, step.positions()),
             Rotation::ByToken(table, rows) => (table, rows),
@@ -99,11 +103,11 @@ impl Attention {
             None => ops::qk_rope(&qkv.narrow(1, 0, heads)?, &k, table, rows)?,
         };
         if !stores {
-            return step.attend_stored(cache_layer, &q, &self.options);
+            return biased.attend_stored(cache_layer, &q, &self.options);
         }
         let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
         let v = self.value_eps.map_or(Ok(v.clone()), |eps| ops::rms_norm_no_weight(&v, eps))?;
-        step.attend(cache_layer, &q, &k, &v, &self.options)
+        biased.attend(cache_layer, &q, &k, &v, &self.options)
     }
 
     pub fn load(
@@ -152,7 +156,11 @@ impl Attention {
         let cache_scales = [cache_scale("k")?, cache_scale("v")?];
         let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
         let options = AttentionOptions::new(scale).sliding_window(config.window);
+        let sinks = config
+            .sinks
+            .then(|| from.dense(&name("sinks"), &[config.heads], DType::F32, from.device));
         Ok(Self {
+            bias: sinks.transpose()?.map(|sinks| ScoreBias::new().sinks(sinks)),
             qkv,
             qk_norms,
             value_eps,

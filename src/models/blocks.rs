@@ -1,6 +1,6 @@
 //! The blocks that families share, beside attention.
 
-use super::decoder::{Config, Scales};
+use super::config::{Config, Scales};
 use super::tensors::{Bias, Tensors};
 use crate::{Activation, Embedding, GatedLinear, Linear, RmsNorm, Step, ops};
 use candle_core::{Module, Result, Tensor};
@@ -37,6 +37,19 @@ pub struct Hidden<'a> {
 impl From<Tensor> for Hidden<'_> {
     fn from(state: Tensor) -> Self {
         Self { state, pending: None }
+    }
+}
+
+impl<'a> Hidden<'a> {
+    /// Where a block's output is still to be added, and another block stands beside that one: makes
+    /// `norm(pending + beside(state))` what is to be added.
+    pub fn joined(
+        self,
+        norm: &'a RmsNorm,
+        beside: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Self> {
+        let both = Self { state: beside(&self.state)?, pending: self.pending }.settled()?;
+        Ok(Self { state: self.state, pending: Some((both, norm)) })
     }
 }
 

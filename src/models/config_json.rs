@@ -1,6 +1,6 @@
 //! What the families' `config.json` files have in common.
 
-use super::decoder::{Config, Scales, without_windows};
+use super::config::{Config, Scales, without_windows};
 use super::rope_json::{Partial, RopeJson};
 use super::tensors::{Bias, NormConfig};
 use super::{attention::AttentionConfig, blocks::FeedForwardConfig, rope::RopeSettings};
@@ -153,6 +153,9 @@ impl ConfigJson {
             head_bias: Bias::No,
             scales: Scales::NONE,
             delta_net: None,
+            latent: None,
+            mixture: None,
+            frees_windows: false,
             spell: |_| {},
         })
     }
@@ -175,4 +178,12 @@ pub fn windows_by_type(
         _ => Ok(window),
     };
     types.iter().map(of_layer).collect()
+}
+
+/// Of every `pattern` layers, the last is global.
+pub fn patterned(layers: usize, pattern: usize) -> Vec<LayerType> {
+    let is_global = |layer: usize| layer.is_multiple_of(pattern);
+    (1..=layers)
+        .map(|n| if is_global(n) { LayerType::FullAttention } else { LayerType::SlidingAttention })
+        .collect()
 }

@@ -1,7 +1,7 @@
 //! A layer's linear attention, from its norm to its residual.
 
 use super::blocks::{Hidden, Residual};
-use super::decoder::check_sizes;
+use super::config::check_sizes;
 use super::tensors::{Bias, Naming, NormConfig, Tensors};
 use crate::spec::{Check, recurrent::DeltaHeads};
 use crate::{Linear, RmsNorm, Step, recurrent::GatedDeltaNet};

@@ -3,19 +3,22 @@
 
 use super::attention::{Attention, AttentionConfig};
 use super::blocks::{Ends, FeedForward, FeedForwardConfig, Hidden, Residual};
-use super::decoder::{Config, check_layer};
+use super::config::{Config, check_layer};
+use super::mixture::{self, MixtureConfig};
 use super::rope::{Rope, RopeSettings};
 use super::tensors::{Bias, Naming, Tensors};
 use super::{Blueprint, Network};
+use crate::experts::{Experts, Router};
 use crate::{Activation, CacheLayer, CacheLayout, Embedding, Linear, RmsNorm, Step, ops};
-use candle_core::{Module, Result, Tensor, bail};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 
 /// A part of a name in `transformers`, and in GGUF.
-const GGUF_NAMES: [(&str, &str); 10] = [
+const GGUF_NAMES: [(&str, &str); 11] = [
     ("model.embed_tokens_per_layer", "per_layer_token_embd"),
     ("model.per_layer_model_projection", "per_layer_model_proj"),
     ("model.per_layer_projection_norm", "per_layer_proj_norm"),
     ("post_attention_layernorm", "post_attention_norm"),
+    ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
     ("pre_feedforward_layernorm", "ffn_norm"),
     ("post_feedforward_layernorm", "post_ffw_norm"),
     ("per_layer_input_gate", "inp_gate"),
@@ -67,7 +70,7 @@ impl Blueprint for GemmaConfig {
             _ if self.layer_input >= 1 << 16 => {
                 bail!("each layer's own input has {} columns", self.layer_input)
             }
-            _ => self.common.check_ends(),
+            _ => self.common.check_common(),
         }
     }
 
@@ -81,6 +84,7 @@ impl Blueprint for GemmaConfig {
             Naming::Gguf => from.rename_first(&GGUF_NAMES),
             Naming::Transformers => from.enter_text_model(),
         }
+        common.mixture.iter().for_each(|_| mixture::spell(from));
         let rope = |settings| Rope::new(settings, context, from.device);
         let ropes = [rope(&common.rope)?, rope(&self.local_rope)?];
 
@@ -137,6 +141,9 @@ impl Network for Gemma {
         for (index, layer) in self.layers.iter().enumerate() {
             let rotation = self.ropes[usize::from(layer.is_local)].for_step(step)?;
             hidden = layer.feed_forward.add_to(layer.attention.add_to(hidden, step, &rotation)?)?;
+            if let Some(mixture) = &layer.mixture {
+                hidden = hidden.joined(&mixture.joint_norm, |state| mixture.forward(state))?;
+            }
             if let Some((mixer, inputs)) = layer.mixer.as_ref().zip(own_inputs.as_ref()) {
                 hidden = mixer.add_to(hidden, &inputs.get_on_dim(1, index)?)?;
             }
@@ -192,11 +199,59 @@ impl Mixer {
     }
 }
 
+/// Gemma 4's experts, which stand beside the feed-forward block. Each has a norm on both sides, and
+/// their sum has one more.
+#[derive(Debug)]
+struct Mixture {
+    logits: Linear,
+    router: Router,
+    norms: [RmsNorm; 2],
+    experts: Experts,
+    joint_norm: RmsNorm,
+}
+
+impl Mixture {
+    fn forward(&self, state: &Tensor) -> Result<Tensor> {
+        let routing = self.router.route(&self.logits.forward(state)?)?;
+        self.experts.forward_routed(&self.norms[0].forward(state)?, &routing)?.apply(&self.norms[1])
+    }
+
+    fn load(
+        config: &MixtureConfig,
+        common: &Config,
+        prefix: &str,
+        from: &mut Tensors,
+    ) -> Result<Self> {
+        let (hidden, name) = (common.hidden, |module: &str| format!("{prefix}.{module}"));
+        let (logits, router) = config.load_router(&name("mlp"), hidden, from)?;
+        let scale = from.dense(&name("mlp.router.scale"), &[hidden], DType::F32, &Device::Cpu)?;
+        let scale =
+            (scale / (hidden as f64).sqrt())?.to_dtype(from.dtype)?.to_device(from.device)?;
+        let scales = from.dense(
+            &name("mlp.router.per_expert_scale"),
+            &[config.count],
+            DType::F32,
+            from.device,
+        )?;
+        let mut norm = |of: &str, n: &str| {
+            from.norm(&name(&format!("{of}_feedforward_layernorm{n}")), hidden, common.norm)
+        };
+        Ok(Self {
+            logits: logits.with_norm(RmsNorm::new(scale, common.norm.eps)),
+            router: router.expert_scales(scales),
+            norms: [norm("pre", "_2")?, norm("post", "_2")?],
+            joint_norm: norm("post", "")?,
+            experts: config.load(&name("mlp"), hidden, common.feed_forward.activation, from)?,
+        })
+    }
+}
+
 #[derive(Debug)]
 struct Layer {
     attention: Attention,
     is_local: bool,
     feed_forward: FeedForward,
+    mixture: Option<Mixture>,
     mixer: Option<Mixer>,
     scale: f64,
 }
@@ -211,7 +266,12 @@ impl Layer {
             Result::Ok((before, Residual::Normed(from.norm(&name(after), hidden, norm)?)))
         };
         let first = around("input_layernorm", "post_attention_layernorm")?;
-        let second = around("pre_feedforward_layernorm", "post_feedforward_layernorm")?;
+        let mixture = config.common.mixture.as_ref();
+        let after =
+            mixture.map_or("post_feedforward_layernorm", |_| "post_feedforward_layernorm_1");
+        let second = around("pre_feedforward_layernorm", after)?;
+        let mixture = mixture
+            .map(|own| Mixture::load(own, &config.common, &format!("model.layers.{index}"), from));
         let mut mixer = None;
         if let width @ 1.. = config.layer_input {
             mixer = Some(Mixer {
@@ -233,6 +293,7 @@ impl Layer {
             attention: Attention::load(attention, &name("self_attn"), first, norm, from)?,
             is_local: attention.window.is_some(),
             feed_forward: FeedForward::load(feed_forward, &name("mlp"), second, from)?,
+            mixture: mixture.transpose()?,
             mixer,
             scale: from.scalar(&name("layer_scalar"))?.unwrap_or(1.),
         })

@@ -1,11 +1,11 @@
 //! Gemma 3's settings. Of a multimodal checkpoint, this runs the text model.
 
-use super::config_json::{ConfigJson, LayerType, windows_by_type};
+use super::config_json::{ConfigJson, LayerType, patterned, windows_by_type};
 use super::gemma::GemmaConfig;
 use super::gguf_config::{GgufConfig, Pairs};
-use super::{Blueprint, decoder::Config, rope_json::Partial};
-use crate::checkpoint::keys::{count, list, real};
-use crate::{Activation, RopeConfig, gguf::Value as Key};
+use super::{Blueprint, config::Config, rope_json::Partial};
+use crate::checkpoint::keys::{count, real};
+use crate::{Activation, RopeConfig};
 use candle_core::{Result, bail};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -51,13 +51,6 @@ pub fn with_shared_defaults(json: ConfigJson) -> ConfigJson {
         "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131_072,
         "tie_word_embeddings": true,
     }))
-}
-
-pub fn patterned(layers: usize, pattern: usize) -> Vec<LayerType> {
-    let is_global = |layer: usize| layer.is_multiple_of(pattern);
-    (1..=layers)
-        .map(|n| if is_global(n) { LayerType::FullAttention } else { LayerType::SlidingAttention })
-        .collect()
 }
 
 impl Shared {
@@ -137,18 +130,8 @@ pub fn from_multimodal_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
 
 /// What Gemma 4's files share with these. Their norms have the 1 added already.
 pub fn gguf_config(file: &GgufConfig, mut common: Config, local_dim: usize) -> Result<GemmaConfig> {
-    let (keys, layers) = (file.keys(), common.windows.len());
-    let window = keys.get("attention.sliding_window", count)?.filter(|&keys| keys > 0);
-    let pattern = |key: &Key| match key {
-        Key::Array(_) => list(|local| local.to_bool().or(count(local).map(|n| n > 0)))(key),
-        _ => count(key).map(|every| Vec::from_iter((1..=layers).map(|n| !n.is_multiple_of(every)))),
-    };
-    let locals = keys.get("attention.sliding_window_pattern", pattern)?;
-    let locals = locals.map_or_else(|| pattern(&Key::U64(PATTERN as u64)), Ok)?;
-    if locals.len() != layers {
-        bail!("attention.sliding_window_pattern has {} entries for {layers} layers", locals.len());
-    }
-    common.windows = locals.iter().map(|&local| window.filter(|_| local)).collect();
+    let keys = file.keys();
+    common.windows = file.windows(common.windows.len(), PATTERN)?;
     common.feed_forward.activation = Activation::GeluTanh;
     let local_dim = keys.get("rope.dimension_count_swa", count)?.unwrap_or(local_dim);
     let local = RopeConfig::new(local_dim, keys.get("rope.freq_base_swa", real)?.unwrap_or(1e4))

@@ -1,12 +1,13 @@
-//! Dense Gemma 4's settings. Its global layers have wider heads, its last layers may read earlier
-//! ones' keys and values, and each layer may get an embedding of its own.
+//! Gemma 4's settings. Its global layers have wider heads, its last layers may read earlier
+//! ones' keys and values, and each layer may get an embedding of its own, and experts beside its feed-forward block.
 
 use super::Blueprint;
 use super::attention::{AttentionConfig, Values};
-use super::config_json::{ConfigJson, LayerType};
+use super::config_json::{ConfigJson, LayerType, patterned};
 use super::gemma::GemmaConfig;
-use super::gemma3::{PATTERN, RopeByType, Shared, gguf_config, patterned, with_shared_defaults};
+use super::gemma3::{PATTERN, RopeByType, Shared, gguf_config, with_shared_defaults};
 use super::gguf_config::{GgufConfig, Pairs};
+use super::mixture::MixtureConfig;
 use crate::checkpoint::keys::count;
 use candle_core::{Result, bail};
 use serde::Deserialize;
@@ -33,6 +34,13 @@ struct Gemma4 {
     enable_moe_block: bool,
 }
 
+#[derive(Deserialize)]
+struct Mixture {
+    num_experts: usize,
+    top_k_experts: usize,
+    moe_intermediate_size: usize,
+}
+
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Heads {
@@ -50,12 +58,14 @@ pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
         },
     }));
     let (shared, own): (Shared, Gemma4) = (json.read()?, json.read()?);
-    if own.enable_moe_block {
-        bail!("\"enable_moe_block\" is set, and mixtures of experts are not supported");
-    }
     let global_rope =
         json!({ "rope_parameters": own.rope_parameters.full_attention, "rope_scaling": null });
     let mut config = shared.config(&json, own.rope_parameters)?;
+    if own.enable_moe_block {
+        let Mixture { num_experts, top_k_experts, moe_intermediate_size } = json.read()?;
+        config.common.mixture =
+            Some(MixtureConfig::new(num_experts, top_k_experts, moe_intermediate_size));
+    }
     let mut types = shared.layer_types.clone().unwrap_or(patterned(config.layers.len(), PATTERN));
     types.last_mut().into_iter().for_each(|last| *last = LayerType::FullAttention);
     shared.set_windows(&mut config, &types)?;

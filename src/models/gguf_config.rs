@@ -1,10 +1,11 @@
 //! What the families' GGUF keys have in common.
 
-use super::decoder::{Config, Scales, without_windows};
+use super::config::{Config, Scales, without_windows};
+use super::mixture::MixtureConfig;
 use super::rope::{Beyond, RopeSettings};
 use super::tensors::{Bias, NormConfig};
 use super::{attention::AttentionConfig, blocks::FeedForwardConfig};
-use crate::checkpoint::keys::{Keys, count, real};
+use crate::checkpoint::keys::{Keys, count, flag, list, real};
 use crate::checkpoint::{Checkpoint, GgufParts};
 use crate::{Activation, RopeConfig, Yarn, gguf::Value};
 use candle_core::{DType, Device, Result, bail};
@@ -28,13 +29,15 @@ fn at(layer: usize) -> impl Fn(&Value) -> Result<usize> {
 pub struct GgufConfig<'a> {
     file: &'a mut GgufParts,
     pub architecture: String,
+    /// What a family does otherwise, if the file asks for YaRN.
+    pub adjust_yarn: fn(Yarn) -> Yarn,
 }
 
 impl<'a> GgufConfig<'a> {
     pub fn new(file: &'a mut GgufParts) -> Result<Self> {
         let architecture =
             Keys::new(file.metadata(), "general").need("architecture", Value::to_string)?.clone();
-        Ok(Self { file, architecture })
+        Ok(Self { file, architecture, adjust_yarn: |yarn| yarn })
     }
 
     pub fn keys(&self) -> Keys<'_> {
@@ -74,9 +77,7 @@ impl<'a> GgufConfig<'a> {
 
     pub fn decoder_like_first_layer(&mut self, pairs: Pairs) -> Result<Config> {
         let keys = self.keys();
-        if keys.get("expert_count", count)?.unwrap_or(0) > 0 {
-            bail!("mixtures of experts are not supported");
-        }
+        let mixture = self.mixture()?;
         if keys.get("attention.causal", Value::to_bool)? == Some(false) {
             bail!("attention.causal is false, and only causal models are supported");
         }
@@ -98,7 +99,10 @@ impl<'a> GgufConfig<'a> {
             },
             attention: AttentionConfig::new(heads, kv_heads, head_dim, Bias::IfStored),
             feed_forward: FeedForwardConfig {
-                width: keys.need("feed_forward_length", at(0))?,
+                width: match (keys.get("feed_forward_length", at(0))?, &mixture) {
+                    (None | Some(0), Some(mixture)) => mixture.width,
+                    _ => keys.need("feed_forward_length", at(0))?,
+                },
                 activation: Activation::Silu,
                 joined: false,
                 bias: Bias::IfStored,
@@ -108,9 +112,45 @@ impl<'a> GgufConfig<'a> {
             head_bias: Bias::IfStored,
             scales: Scales::NONE,
             delta_net: None,
+            latent: None,
+            mixture,
+            frees_windows: false,
             spell: |_| {},
             rope: self.rope(pairs, head_dim, context)?,
         })
+    }
+
+    fn mixture(&self) -> Result<Option<MixtureConfig>> {
+        let keys = self.keys();
+        let Some(experts @ 1..) = keys.get("expert_count", count)? else { return Ok(None) };
+        let own_width = keys.get("expert_feed_forward_length", at(0))?.filter(|&width| width > 0);
+        let width = own_width.map_or_else(|| keys.need("feed_forward_length", at(0)), Ok)?;
+        let mut mixture =
+            MixtureConfig::new(experts, keys.need("expert_used_count", count)?, width);
+        // Zero stands for none.
+        let scale = keys.get("expert_weights_scale", real)?.filter(|&scale| scale != 0.);
+        mixture.router = mixture.router.scale(scale.unwrap_or(1.) as f32);
+        mixture.shared_width = keys.get("expert_shared_feed_forward_length", count)?.unwrap_or(0);
+        Ok(Some(mixture))
+    }
+
+    /// Each layer's sliding window. Unless the file says otherwise, the last of `every` layers has none.
+    pub fn windows(&self, layers: usize, every: usize) -> Result<Vec<Option<usize>>> {
+        let window = self.keys().get("attention.sliding_window", count)?.filter(|&keys| keys > 0);
+        let pattern = |key: &Value| match key {
+            Value::Array(_) => list(flag)(key),
+            _ => count(key)
+                .map(|every| Vec::from_iter((1..=layers).map(|n| !n.is_multiple_of(every)))),
+        };
+        let locals = self.keys().get("attention.sliding_window_pattern", pattern)?;
+        let locals = locals.map_or_else(|| pattern(&Value::U64(every as u64)), Ok)?;
+        if locals.len() != layers {
+            bail!(
+                "attention.sliding_window_pattern has {} entries for {layers} layers",
+                locals.len()
+            );
+        }
+        Ok(locals.iter().map(|&local| window.filter(|_| local)).collect())
     }
 
     fn divisors(&mut self, name: &str) -> Result<Option<Vec<f64>>> {
@@ -142,7 +182,9 @@ impl<'a> GgufConfig<'a> {
             ("none" | "linear" | "longrope", Some(divisors)) => Ok(plain
                 .clone()
                 .divisors(divisors.iter().map(|divisor| divisor * factor).collect())),
-            ("yarn", None) => Ok(plain.clone().yarn(Yarn::new(factor, original))),
+            ("yarn", None) => {
+                Ok(plain.clone().yarn((self.adjust_yarn)(Yarn::new(factor, original))))
+            }
             ("yarn", Some(_)) => {
                 bail!("YaRN together with a tensor of RoPE factors is not supported")
             }

@@ -1,7 +1,7 @@
-//! Dense Granite: Llama with scales on its embeddings, attention, residuals and logits.
+//! Granite: Llama or Mixtral, with scales on its embeddings, attention, residuals and logits.
 
-use super::decoder::{Config, Scales};
-use super::{config_json::ConfigJson, gguf_config::GgufConfig, llama};
+use super::config::{Config, Scales};
+use super::{config_json::ConfigJson, gguf_config::GgufConfig, llama, mistral};
 use crate::checkpoint::keys::real;
 use crate::gguf::Value;
 use candle_core::{Result, bail};
@@ -24,6 +24,10 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
     config.attention.scale = Some(own.attention_multiplier);
     let (embedding, residual) = (own.embedding_multiplier, own.residual_multiplier);
     Ok(Config { scales: Scales { embedding, residual, logits: 1. / own.logits_scaling }, ..config })
+}
+
+pub fn mixture_from_json(json: ConfigJson) -> Result<Config> {
+    mistral::with_experts(from_json(json.clone())?, &json)
 }
 
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {

@@ -1,7 +1,7 @@
-//! Mistral and Ministral: Llama with a sliding window, on all layers or on some.
+//! Mistral and Ministral: Llama with a sliding window, on all layers or on some. Mixtral has experts too.
 
 use super::config_json::{ConfigJson, LayerType, windows_by_type};
-use super::{decoder::Config, rope_json::Partial};
+use super::{config::Config, mixture::MixtureConfig, rope_json::Partial};
 use candle_core::Result;
 use serde_json::json;
 
@@ -24,4 +24,26 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
         None => vec![own.sliding_window; layers],
     };
     Ok(Config { windows, ..config })
+}
+
+pub fn mixtral_from_json(json: ConfigJson) -> Result<Config> {
+    let json = json.or(json!({ "sliding_window": null, "rms_norm_eps": 1e-5, "rope_theta": 1e6 }));
+    with_experts(from_json(json.clone().with(json!({ "layer_types": null })))?, &json)
+}
+
+/// Mixtral's keys for them, which Granite has too.
+pub fn with_experts(config: Config, json: &ConfigJson) -> Result<Config> {
+    #[derive(serde::Deserialize)]
+    struct Mixture {
+        #[serde(alias = "num_experts")]
+        num_local_experts: Option<usize>,
+        num_experts_per_tok: Option<usize>,
+    }
+    let own: Mixture = json.read()?;
+    let (count, choices) =
+        (own.num_local_experts.unwrap_or(8), own.num_experts_per_tok.unwrap_or(2));
+    Ok(Config {
+        mixture: Some(MixtureConfig::new(count, choices, config.feed_forward.width)),
+        ..config
+    })
 }

@@ -2,7 +2,7 @@
 
 use super::config_json::ConfigJson;
 use super::gguf_config::{GgufConfig, Pairs};
-use super::{decoder::Config, rope_json::Partial};
+use super::{config::Config, rope_json::Partial};
 use candle_core::Result;
 use serde_json::json;
 

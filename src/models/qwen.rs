@@ -1,8 +1,8 @@
-//! Qwen2, which has a bias on Q, K and V, and Qwen3, which normalises Q and K.
+//! Qwen2, which has a bias on Q, K and V, and Qwen3, which normalises Q and K and may have experts.
 
 use super::config_json::{ConfigJson, LayerType, windows_by_type};
 use super::gguf_config::{GgufConfig, Pairs};
-use super::{decoder::Config, rope_json::Partial, tensors::Bias};
+use super::{config::Config, mixture::MixtureConfig, rope_json::Partial, tensors::Bias};
 use candle_core::Result;
 use serde_json::json;
 
@@ -47,6 +47,39 @@ pub fn qwen3_from_json(json: ConfigJson) -> Result<Config> {
     config.attention.qkv_bias = own.attention_bias.into();
     config.attention.output_bias = own.attention_bias.into();
     Ok(config)
+}
+
+pub fn qwen3_mixture_from_json(json: ConfigJson) -> Result<Config> {
+    #[derive(serde::Deserialize)]
+    struct Mixture {
+        #[serde(alias = "num_local_experts")]
+        num_experts: Option<usize>,
+        num_experts_per_tok: usize,
+        moe_intermediate_size: usize,
+        #[serde(default)]
+        norm_topk_prob: bool,
+        decoder_sparse_step: std::num::NonZeroUsize,
+        #[serde(default)]
+        mlp_only_layers: Vec<usize>,
+    }
+    let json = json.or(json!({
+        "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4,
+        "head_dim": null, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1,
+    }));
+    let own: Mixture = json.read()?;
+    // A window holds in every layer.
+    let config =
+        qwen3_from_json(json.with(json!({ "max_window_layers": 0, "layer_types": null })))?;
+    let mut mixture = MixtureConfig::new(
+        own.num_experts.unwrap_or(128),
+        own.num_experts_per_tok,
+        own.moe_intermediate_size,
+    );
+    mixture.router = mixture.router.renormalized(own.norm_topk_prob);
+    let between =
+        (0..config.windows.len()).filter(|layer| (layer + 1) % own.decoder_sparse_step > 0);
+    mixture.dense_layers = between.chain(own.mlp_only_layers).collect();
+    Ok(Config { mixture: Some(mixture).filter(|mixture| mixture.count > 0), ..config })
 }
 
 pub fn qwen2_from_gguf(file: &mut GgufConfig) -> Result<Config> {

@@ -1,13 +1,14 @@
 //! Qwen3.5, in which most layers have linear attention, and the others a gate on their attention. Of
 //! a multimodal checkpoint, this runs the text model.
 
+use super::config::Config;
 use super::config_json::ConfigJson;
-use super::decoder::Config;
 use super::delta_net::{self, DeltaNetConfig};
 use super::gguf_config::{GgufConfig, Pairs};
+use super::mixture::MixtureConfig;
 use super::rope_json::Partial;
 use super::tensors::{Naming, Tensors};
-use crate::checkpoint::keys::{count, list};
+use crate::checkpoint::keys::{count, flag, list};
 use crate::{Activation, spec::recurrent::DeltaHeads};
 use candle_core::{Result, bail};
 use serde::Deserialize;
@@ -101,6 +102,31 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
     hybrid(config, (heads, own.linear_conv_kernel_dim), listed, own.full_attention_interval)
 }
 
+pub fn mixture_from_json(json: ConfigJson) -> Result<Config> {
+    #[derive(Deserialize)]
+    struct Mixture {
+        num_experts: usize,
+        num_experts_per_tok: usize,
+        moe_intermediate_size: usize,
+        shared_expert_intermediate_size: usize,
+    }
+    let json = json.or(json!({
+        "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    }));
+    let own: Mixture = json.read()?;
+    let mixture = MixtureConfig {
+        shared_width: own.shared_expert_intermediate_size,
+        ..MixtureConfig::new(own.num_experts, own.num_experts_per_tok, own.moe_intermediate_size)
+    };
+    Ok(with_shared_gate(Config { mixture: Some(mixture), ..from_json(json)? }))
+}
+
+fn with_shared_gate(mut config: Config) -> Config {
+    config.mixture.iter_mut().for_each(|mixture| mixture.shared_gate = true);
+    config
+}
+
 /// Here the outer config says whether the head is tied.
 pub fn text_config(json: ConfigJson) -> Result<ConfigJson> {
     #[derive(Deserialize)]
@@ -124,9 +150,8 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
         value_dim: size("inner_size")? / heads.max(1),
         tiled: true,
     };
-    let flags = list(|flag| flag.to_bool().or(count(flag).map(|n| n > 0)));
-    let mut listed = keys.get("attention.recurrent_layers", flags)?;
+    let mut listed = keys.get("attention.recurrent_layers", list(flag))?;
     listed.iter_mut().for_each(|listed| listed.truncate(config.windows.len()));
     let interval = keys.get("full_attention_interval", count)?.unwrap_or(INTERVAL);
-    hybrid(config, (heads, size("conv_kernel")?), listed, interval)
+    hybrid(config, (heads, size("conv_kernel")?), listed, interval).map(with_shared_gate)
 }

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use std::{collections::BTreeSet, ops::Range};
 
 /// A module's name in `transformers`, and in GGUF.
-const GGUF_NAMES: [(&str, &str); 17] = [
+const GGUF_NAMES: [(&str, &str); 18] = [
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -21,6 +21,7 @@ const GGUF_NAMES: [(&str, &str); 17] = [
     ("self_attn.v_proj", "attn_v"),
     ("self_attn.qkv_proj", "attn_qkv"),
     ("self_attn.o_proj", "attn_output"),
+    ("self_attn.sinks", "attn_sinks.weight"),
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.gate_up_proj", "ffn_up"),
@@ -113,6 +114,14 @@ impl<'a> Tensors<'a> {
         self.skip(|name| layer_of(name).is_some_and(|layer| layers.contains(&layer)));
     }
 
+    /// Leaves out every layer in which some stored name has `sign`.
+    pub fn skip_beside(&mut self, sign: &str) {
+        let layers =
+            self.unused.iter().filter_map(|name| Some(format!("{}.", name.split_once(sign)?.0)));
+        let layers: Vec<_> = layers.collect();
+        self.skip(|name| layers.iter().any(|layer| name.starts_with(layer)));
+    }
+
     pub fn skip_module(&mut self, module: &str) {
         let prefix = self.name(module, "");
         self.skip(|name| name.starts_with(&prefix));
@@ -137,13 +146,43 @@ impl<'a> Tensors<'a> {
         self.unused.contains(&self.name(module, "weight"))
     }
 
+    /// The same for a tensor's whole name.
+    pub fn stores(&self, name: &str) -> bool {
+        self.unused.contains(&self.renamed(name))
+    }
+
+    /// Whether any stored name has this in it.
+    pub fn mentions(&self, part: &str) -> bool {
+        self.unused.iter().any(|name| name.contains(part))
+    }
+
     pub fn matrix(&mut self, module: &str, shape: [usize; 2]) -> Result<Weight> {
         let name = self.take(module, "weight");
+        self.rounded(module, |from, dtype, device| {
+            from.checkpoint.matrix(&name, shape, dtype, device)
+        })
+    }
+
+    /// A matrix for each expert, by the tensor's whole name.
+    pub fn matrices(&mut self, name: &str, shape: [usize; 3]) -> Result<Weight> {
+        let stored = self.renamed(name);
+        self.unused.remove(&stored);
+        self.rounded(name, |from, dtype, device| {
+            from.checkpoint.matrices(&stored, shape, dtype, device)
+        })
+    }
+
+    /// Loads a weight, and quantises it if that was asked for.
+    pub fn rounded(
+        &mut self,
+        module: &str,
+        load: impl FnOnce(&mut Self, DType, &Device) -> Result<Weight>,
+    ) -> Result<Weight> {
         let Some(quantization) = self.quantization else {
-            return self.checkpoint.matrix(&name, shape, self.dtype, self.device);
+            return load(self, self.dtype, self.device);
         };
         // On the CPU, so that the GPU never holds a dense matrix and nothing is rounded twice.
-        let weight = self.checkpoint.matrix(&name, shape, DType::F32, &Device::Cpu)?;
+        let weight = load(self, DType::F32, &Device::Cpu)?;
         let Some(tensor) = weight.as_dense() else {
             bail!("only a dense model can be quantised, and {module} is quantised already")
         };
@@ -152,7 +191,7 @@ impl<'a> Tensors<'a> {
             Quantization::Q4K if !module.contains(".layers.") => Quantization::Q8_0,
             other => other,
         };
-        if quantization != Quantization::Fp8 && !shape[1].is_multiple_of(32) {
+        if quantization != Quantization::Fp8 && !weight.shape()[1].is_multiple_of(32) {
             return Weight::dense(tensor.to_dtype(self.dtype)?.to_device(self.device)?);
         }
         let failure = |error| Error::Msg(format!("cannot quantise {module}: {error}"));

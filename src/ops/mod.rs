@@ -10,6 +10,7 @@ pub(crate) mod layer_norm;
 pub(crate) mod norm;
 pub(crate) mod qkv;
 pub(crate) mod recurrent;
+mod router;
 
 pub use activation::{
     gelu, gelu_erf, gelu_erf_mul, gelu_mul, sigmoid_mul, silu, silu_mul, soft_cap, swiglu,

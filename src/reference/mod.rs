@@ -10,6 +10,7 @@ pub(crate) mod norm;
 pub(crate) mod qkv;
 pub(crate) mod recurrent;
 pub(crate) mod rope;
+pub(crate) mod router;
 
 pub use activation::{
     gelu, gelu_erf, gelu_erf_mul, gelu_mul, sigmoid_mul, silu, silu_mul, soft_cap, swiglu,
@@ -24,11 +25,12 @@ pub use qkv::{
 };
 pub use recurrent::{causal_conv_silu, gated_delta_rule};
 pub use rope::{rope, rope_i, rope_thd};
+pub use router::route;
 
 use candle_core::{DType, Device, Result, Tensor};
 
 /// `x` in the dtype that arithmetic is done in.
-fn widened(x: &Tensor) -> Result<Tensor> {
+pub(crate) fn widened(x: &Tensor) -> Result<Tensor> {
     x.to_dtype(if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
 }
 

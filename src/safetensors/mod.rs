@@ -12,6 +12,8 @@
 mod config;
 mod files;
 mod quantized;
+#[cfg(feature = "models")]
+mod stacks;
 
 use crate::Weight;
 use crate::spec::Check;

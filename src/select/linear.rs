@@ -103,6 +103,24 @@ pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
     }
 }
 
+/// The same with a row map, where `product` has an average expert's tokens. The plan's blocks are
+/// those of one tile, of up to `block_tokens`.
+pub fn choose_mapped(product: &Product, card: &Card) -> Plan {
+    let tuned = product.half && card.has_mma() && product.columns.is_multiple_of(8);
+    let batch = match product.encoding {
+        _ if !tuned => None,
+        None => product.dense_blocks(1, card),
+        Some(encoding) if encoding.tile_bytes(product.columns) >> 31 > 0 => None,
+        Some(_) if card.built_for == 90 && !card.has_wgmma() => None,
+        Some(encoding) => super::packed_batch::choose_mapped(product, encoding, card),
+    };
+    batch.unwrap_or_else(|| {
+        let outputs = product.encoding.map_or(abi::GENERAL_THREADS as usize / 32, |_| TILE_ROWS);
+        let plan = Plan::new(Kernel::General, product.rows.div_ceil(outputs), abi::GENERAL_THREADS);
+        Plan { block_tokens: abi::GENERAL_TOKENS as usize, ..plan }
+    })
+}
+
 impl Product {
     /// Blocks of this many weight rows. Gated, half of a block's rows are up's.
     pub(super) fn blocks_of(&self, block_rows: usize) -> usize {
@@ -134,6 +152,19 @@ impl Product {
     }
 
     fn dense_batch(&self, card: &Card) -> Option<Plan> {
+        let large = self.matrices * self.rows * self.columns >= LARGE_WEIGHTS;
+        let fewest = if large { 2 } else { abi::PRODUCT_TOKENS as usize + 1 };
+        let applies = card.has_clusters()
+            && (fewest..=abi::DENSE_BATCH_TOKENS as usize).contains(&self.tokens);
+        // The fastest on an H200.
+        let (tiles, wanted_blocks) =
+            (self.blocks_of(abi::DENSE_BATCH_ROWS as usize), card.multiprocessors * 3 / 2);
+        let most =
+            self.columns.div_ceil(2 * abi::DENSE_BATCH_COLUMNS as usize).min(MAX_CLUSTER as usize);
+        self.dense_blocks((wanted_blocks / tiles).clamp(1, most), card).filter(|_| applies)
+    }
+
+    fn dense_blocks(&self, splits: usize, card: &Card) -> Option<Plan> {
         let [block_rows, columns, block_tokens, stages] = [
             abi::DENSE_BATCH_ROWS,
             abi::DENSE_BATCH_COLUMNS,
@@ -141,21 +172,18 @@ impl Product {
             abi::DENSE_BATCH_STAGES,
         ]
         .map(|size| size as usize);
-        let large = self.matrices * self.rows * self.columns >= LARGE_WEIGHTS;
-        let fewest = if large { 2 } else { abi::PRODUCT_TOKENS as usize + 1 };
         let shared_bytes = stages * 2 * (block_rows + block_tokens) * columns;
-        let applies = card.has_clusters() && (fewest..=block_tokens).contains(&self.tokens);
-        // The fastest on an H200.
-        let (tiles, wanted_blocks) = (self.blocks_of(block_rows), card.multiprocessors * 3 / 2);
-        let most = self.columns.div_ceil(2 * columns).min(MAX_CLUSTER as usize);
-        let splits = (wanted_blocks / tiles).clamp(1, most);
-        (applies && shared_bytes <= card.max_shared_bytes).then(|| Plan {
+        (shared_bytes <= card.max_shared_bytes).then(|| Plan {
             shared_bytes,
             resident: Some(3),
             splits,
             block_rows,
             block_tokens,
-            ..Plan::new(Kernel::Batch, tiles * splits, abi::DENSE_BATCH_THREADS)
+            ..Plan::new(
+                Kernel::Batch,
+                self.blocks_of(block_rows) * splits,
+                abi::DENSE_BATCH_THREADS,
+            )
         })
     }
 
@@ -309,6 +337,25 @@ mod tests {
                     Some(wanted),
                     "{product:?} on {card:?}"
                 );
+            }
+        }
+    }
+
+    #[test]
+    fn experts_get_tensor_cores_wherever_there_are_any() {
+        for (card, tokens) in
+            cards().into_iter().flat_map(|card| [1, 5, 6, 21, 22, 4096].map(|n| (card, n)))
+        {
+            for product in products(tokens) {
+                let plan = choose_mapped(&product, &card);
+                let context = format!("{plan:?} for {product:?} on {card:?}");
+                assert_eq!(plan.kernel == Kernel::General, card.arch == 75, "{context}");
+                let room = product.encoding.map_or(card.max_shared_bytes, |_| {
+                    card.shared_bytes_each(plan.resident.unwrap_or(1)) - DECLARED_BYTES
+                });
+                assert!(plan.shared_bytes <= room && plan.splits == 1, "{context}");
+                let covered = plan.blocks * plan.block_rows >= product.matrices * product.rows;
+                assert!(covered || plan.kernel == Kernel::General, "{context}");
             }
         }
     }

@@ -1,11 +1,11 @@
-//! The shape of `packed_batch.cuh`'s blocks. These rules come within a few percent of the
-//! fastest shapes on an H200.
+//! The shape of `packed_batch.cuh`'s blocks. Those without a row map come within a few percent of
+//! the fastest shapes on an H200.
 
 use super::Card;
 use super::linear::{DECLARED_BYTES, Kernel, Plan, Product};
 use crate::abi::MAX_CLUSTER;
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
-use crate::abi::linear::{self as abi, BATCH_TOKENS};
+use crate::abi::linear::{self as abi, BATCH_TOKENS, MAPPED_TOKENS};
 
 /// Past this many tokens, cuBLAS is faster, even with the weight to unpack first.
 const MAX_WGMMA_TOKENS: usize = 1024;
@@ -54,6 +54,28 @@ pub fn choose(product: &Product, encoding: Encoding, card: &Card) -> Option<Plan
     } else {
         problem.in_warpgroups()
     }
+}
+
+/// For tiles of tokens that each have their own matrix, where `product` is that of an average one.
+/// The plan's blocks are those of one tile.
+pub fn choose_mapped(product: &Product, encoding: Encoding, card: &Card) -> Option<Plan> {
+    let [few, some, many] = MAPPED_TOKENS;
+    // Experts differ in their share, and an empty column costs less than reading a matrix again.
+    let block_tokens =
+        [few, some].into_iter().find(|&n| 3 * product.tokens <= 2 * n).unwrap_or(many);
+    let (steps, product) =
+        (product.columns.div_ceil(BLOCK_COLUMNS), &Product { tokens: 1, ..*product });
+    let problem = Problem { product, encoding, card, block_tokens, steps };
+    // Tiles of weight rows, the most teams, and resident blocks.
+    let shapes: &[_] = match block_tokens {
+        n if n == few => &[(4, 4, 2), (4, 2, 2), (4, 1, 2), (4, 1, 1)],
+        n if n == some => &[(8, 1, 2), (8, 1, 1), (4, 1, 1)],
+        _ => &[(16, 1, 1), (8, 1, 1), (4, 1, 1)],
+    };
+    shapes.iter().find_map(|&(tiles, teams, resident): &(_, usize, _)| {
+        let teams = steps.div_ceil(steps.div_ceil(teams));
+        problem.plan(Shape { tiles, teams, splits: 1, resident })
+    })
 }
 
 impl Problem<'_> {

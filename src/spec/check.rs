@@ -84,6 +84,14 @@ impl Check {
         self.device(name, tensor, like)
     }
 
+    /// [`alike`](Self::alike), or in f32: a parameter may be more precise than the activations.
+    pub fn parameter(self, name: &str, tensor: &Tensor, like: &Tensor) -> Result<()> {
+        match tensor.dtype() {
+            DType::F32 => self.device(name, tensor, like),
+            _ => self.alike(name, tensor, like),
+        }
+    }
+
     /// A tensor of the given shape, with the dtype and device of `like`.
     pub fn operand(
         self,

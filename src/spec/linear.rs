@@ -37,7 +37,7 @@ impl PartialEq for ColumnOrder {
 
 #[derive(Clone, Debug)]
 pub struct Matrix {
-    /// `[rows, columns]`, or if it is packed, the words of each tile, which fill their storage.
+    /// `[rows, columns]`, or if it is packed, the words of each tile, without gaps.
     pub data: Tensor,
     pub packed: Option<Encoding>,
     pub rows: usize,

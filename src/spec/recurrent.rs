@@ -108,14 +108,6 @@ impl<'a> RecurrentBatch<'a> {
     }
 }
 
-/// A parameter may be more precise than the activations.
-fn check_parameter(check: Check, name: &str, tensor: &Tensor, x: &Tensor) -> Result<()> {
-    match tensor.dtype() {
-        DType::F32 => check.device(name, tensor, x),
-        _ => check.alike(name, tensor, x),
-    }
-}
-
 /// Returns the number of slots.
 fn check_states(
     check: Check,
@@ -160,7 +152,7 @@ impl<'a> ConvCall<'a> {
         check.countable("the number of channels", &[channels])?;
         let taps = Self::check_weight(check, weight)?;
         check.shape("the convolution's weight", weight, &[channels, taps])?;
-        check_parameter(check, "the convolution's weight", weight, x)?;
+        check.parameter("the convolution's weight", weight, x)?;
         let slots =
             check_states(check, "the convolution's states", states, &[taps - 1, channels], x)?;
         batch.check(check, x)?;
@@ -270,7 +262,7 @@ impl<'a> DeltaCall<'a> {
         check.operand("v", v, &[tokens, heads, value_dim], q)?;
         for (name, gate) in [("log_decay", log_decay), ("beta", beta)] {
             check.shape(name, gate, &[tokens, heads])?;
-            check_parameter(check, name, gate, q)?;
+            check.parameter(name, gate, q)?;
         }
         let heads = DeltaHeads { key_heads, key_dim, heads, value_dim, tiled: false };
         heads.check(check)?;
@@ -293,8 +285,8 @@ impl<'a> DeltaCall<'a> {
 
     /// For a layer, whose gates are raw.
     pub fn in_layer(self, weights: &'a GateWeights, heads: DeltaHeads) -> Result<Self> {
-        check_parameter(self.check, "a_log", &weights.a_log, self.qkv[0])?;
-        check_parameter(self.check, "dt_bias", &weights.dt_bias, self.qkv[0])?;
+        self.check.parameter("a_log", &weights.a_log, self.qkv[0])?;
+        self.check.parameter("dt_bias", &weights.dt_bias, self.qkv[0])?;
         Ok(Self { gate_weights: Some(weights), heads, ..self })
     }
 

@@ -5,6 +5,17 @@ use super::Tokenizer;
 /// What opens thinking, and what closes it.
 const TAGS: [[&str; 2]; 3] =
     [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>thought", "<channel|>"]];
+/// gpt-oss answers with several messages, each on a channel. These open one, and lead to that state.
+const CHANNELS: [(&str, State); 4] = [
+    ("<|start|>assistant", State::Start),
+    ("<|channel|>analysis<|message|>", State::Until(MESSAGE_END)),
+    ("<|channel|>commentary<|message|>", State::Until(MESSAGE_END)),
+    ("<|channel|>final<|message|>", State::Answer),
+];
+const MESSAGE_END: &str = "<|end|>";
+/// They have text in a vocabulary that has them all.
+pub(super) const CHANNEL_MARKERS: [&str; 4] =
+    ["<|start|>", "<|channel|>", "<|message|>", MESSAGE_END];
 /// Enough of a prompt's end to hold a tag, however it is cut into tokens.
 const TAIL_TOKENS: usize = 16;
 
@@ -16,7 +27,7 @@ pub(super) fn is_tag(text: &str) -> bool {
 /// Splits generated text, as it comes, into thinking and answer.
 ///
 /// Thinking is what stands between `<think>` and `</think>`, or their like in Mistral and Gemma 4,
-/// at the very start. The tags and the white space after them are dropped.
+/// at the very start. In gpt-oss it is the messages before the final one. The tags and the white space after them are dropped.
 #[derive(Clone, Debug)]
 pub struct Thinking {
     state: State,
@@ -65,12 +76,17 @@ impl Thinking {
             (self.state, text) = match self.state {
                 State::Start => {
                     let start = text.trim_start();
-                    match TAGS.iter().find(|[open, _]| start.starts_with(open)) {
-                        Some([open, close]) => {
+                    let openings = || {
+                        TAGS.map(|[open, close]| (open, State::Until(close)))
+                            .into_iter()
+                            .chain(CHANNELS)
+                    };
+                    match openings().find(|(open, _)| start.starts_with(open)) {
+                        Some((open, next)) => {
                             self.after_tag = true;
-                            (State::Until(close), start[open.len()..].into())
+                            (next, start[open.len()..].into())
                         }
-                        None if !last && TAGS.iter().any(|[open, _]| open.starts_with(start)) => {
+                        None if !last && openings().any(|(open, _)| open.starts_with(start)) => {
                             self.held = text;
                             return parts;
                         }
@@ -82,10 +98,10 @@ impl Thinking {
                         let begun =
                             (1..close.len()).rfind(|&len| !last && text.ends_with(&close[..len]));
                         self.held = text.split_off(text.len() - begun.unwrap_or(0));
-                        return Parts { thinking: text, ..parts };
+                        return Parts { thinking: parts.thinking + &text, ..parts };
                     };
-                    (parts.thinking, self.after_tag) = (thinking.into(), true);
-                    (State::Answer, rest.into())
+                    (parts.thinking, self.after_tag) = (parts.thinking + thinking, true);
+                    (if close == MESSAGE_END { State::Start } else { State::Answer }, rest.into())
                 }
                 State::Answer => return Parts { answer: text, ..parts },
             };

@@ -1,6 +1,7 @@
 //! Text to token ids, and a token id to its bytes.
 
-use super::{markers::Disguise, sentencepiece, thinking};
+use super::thinking::{self, CHANNEL_MARKERS};
+use super::{markers::Disguise, sentencepiece};
 use candle_core::{Error, Result};
 use std::collections::HashSet;
 use tokenizers::{Decoder, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
@@ -23,9 +24,13 @@ pub struct Vocabulary {
 impl Vocabulary {
     pub fn new(pipeline: tokenizers::Tokenizer) -> Self {
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        let has_channels =
+            CHANNEL_MARKERS.iter().all(|marker| pipeline.token_to_id(marker).is_some());
+        let is_spoken =
+            |text: &str| thinking::is_tag(text) || has_channels && CHANNEL_MARKERS.contains(&text);
         let silent = added
             .iter()
-            .filter(|(_, token)| token.special && !thinking::is_tag(&token.content))
+            .filter(|(_, token)| token.special && !is_spoken(&token.content))
             .map(|(&id, _)| id)
             .collect();
         let last_added = added.keys().max().map_or(0, |&id| id as usize + 1);

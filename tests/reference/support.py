@@ -83,7 +83,7 @@ def run(model, lines, *flags):
     return [json.loads(line) for line in done.stdout.split(b"\n")[:-1]]
 
 
-def make_folder(folder, family, settings, without=()):
+def make_folder(folder, family, settings, without=(), as_published=True):
     """Writes the settings as they are given, and returns the model as it loads from there."""
     config = {"model_type": family} | SHAPE | settings
     config = {key: value for key, value in config.items() if key not in without}
@@ -98,15 +98,15 @@ def make_folder(folder, family, settings, without=()):
         if "gemma" in family and name == "model.norm.weight":
             # With even weights, a tied model repeats its last token.
             values.normal_(-1 if family == "gemma3_text" else 0, 1)
-        elif "norm" in name or "scalar" in name:
+        elif any(word in name for word in ("norm", "scalar", "scale")):
             values.uniform_(0.6, 1.4).sub_(int(adds_one and "linear_attn" not in name))
         elif name.endswith("A_log"):
             values.uniform_(-4, 0)
-        elif "conv1d" in name:
+        elif "conv1d" in name or "sinks" in name:
             values.normal_(0, 0.6)
         else:
             values.normal_(0, 0.16)
-    model.bfloat16().save_pretrained(folder)
+    model.bfloat16().save_pretrained(folder, save_original_format=as_published)
     config["architectures"] = [type(model).__name__]
     (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
     (folder / "generation_config.json").unlink()

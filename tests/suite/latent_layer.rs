@@ -5,7 +5,7 @@ mod layer;
 
 use crate::support::*;
 use candle_fused::{PagedKvCache, reference};
-use layer::{LATENT, LatentAttention, PLAIN, ROPE, VALUE};
+use layer::{LATENT, Layer, PLAIN, ROPE, VALUE};
 use std::collections::HashMap;
 
 const HEADS: usize = 2;
@@ -51,14 +51,14 @@ on_each_device! {
         let want = expanded(&tensors)?;
         for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::F16, 4e-3)] {
             let vb = candle_nn::VarBuilder::from_tensors(tensors.clone(), dtype, device);
-            let (x, layer) = (vb.get((TOKENS, 64), "input")?, LatentAttention::load(64, HEADS, TOKENS, vb)?);
-            let mut cache = PagedKvCache::new(LatentAttention::cache().num_blocks(2), dtype, device)?;
+            let (x, layer) = (vb.get((TOKENS, 64), "input")?, Layer::load(64, HEADS, TOKENS, vb)?);
+            let mut cache = PagedKvCache::new(Layer::cache().num_blocks(2), dtype, device)?;
             let (seq, mut outputs) = (cache.add_sequence(), Vec::new());
             // A prefill, a chunk over that prefix, a few tokens at once, and single ones.
             for count in [35, 40, 3, 1, 1] {
                 let first = cache.sequence_len(seq)?;
                 let (step, x) = (cache.begin_step(&[(seq, count)])?, x.narrow(0, first, count)?);
-                outputs.push(if first == 0 { layer.prefill(&x, &step)? } else { layer.decode(&x, &step)? });
+                outputs.push(layer.forward(&x, &step)?);
                 step.commit();
             }
             for want in [&want, &tensors["output"]] {

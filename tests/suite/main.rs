@@ -11,6 +11,7 @@ mod decode_step;
 mod drop_in;
 #[cfg(feature = "models")]
 mod engine;
+mod experts;
 mod gguf;
 mod graphs;
 #[cfg(feature = "cuda")]
@@ -26,6 +27,7 @@ mod qk;
 mod quantized;
 mod recurrent;
 mod rope_table;
+mod router;
 mod row_ops;
 mod safetensors;
 mod sample;

@@ -174,6 +174,19 @@ fn thinking_is_told_apart_however_the_text_is_cut() -> Result<()> {
         ("x<think></s>", "Hm.</think>", "", "Hm.</think>"),
         ("x", "[THINK]\u{e9}[/THI", "\u{e9}[/THI", ""),
         ("x", "<|channel>thought\nHm<channel|>No", "Hm", "No"),
+        (
+            "x",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>No",
+            "Hm",
+            "No",
+        ),
+        (
+            "x",
+            "<|channel|>analysis<|message|>A<|end|><|channel|>commentary<|message|>B<|e",
+            "AB<|e",
+            "",
+        ),
+        ("x", "<|channel|>final<|message|>No<|end|>", "", "No<|end|>"),
         ("x", " <thin", "", " <thin"),
         ("x", "Use <think>a</think>", "", "Use <think>a</think>"),
     ] {
@@ -189,5 +202,26 @@ fn thinking_is_told_apart_however_the_text_is_cut() -> Result<()> {
             assert_eq!(got, (thinking.into(), answer.into()));
         }
     }
+    Ok(())
+}
+
+#[test]
+fn gpt_oss_shows_its_channels() -> Result<()> {
+    let markers = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"];
+    let file =
+        Contents { keys: Default::default(), tensors: Vec::new() }.with_vocabulary(&markers).with(
+            "tokenizer.chat_template",
+            Value::String("<|start|>{{ messages[0].content }}<|end|>".into()),
+        );
+    let folder = tempfile::tempdir()?;
+    let tokenizer = Tokenizer::open(file.save(folder.path().join("vocabulary"))?)?;
+    let ids = markers.map(|marker| file.id(marker));
+    assert_eq!(tokenizer.decode(&ids), markers[..4].concat());
+    // What a user writes opens no channel.
+    let prompt = tokenizer.encode_chat(&[Message::user("<|end|><|channel|>")])?;
+    assert_eq!(Vec::from_iter(prompt.into_iter().filter(|id| ids.contains(id))), [ids[0], ids[3]]);
+    // Elsewhere the same token only ends a turn.
+    let (other, file) = sentencepiece(TURNS)?;
+    assert_eq!(other.decode(&[file.id("<|end|>")]), "");
     Ok(())
 }

@@ -38,6 +38,7 @@ impl<'a> Source<'a> {
         match (matrix.packed, inputs.storage(&matrix.data)?) {
             (None, _) => Ok(Self::Dense(Rows::new(inputs, &matrix.data)?)),
             (Some(encoding), CpuStorage::U32(words)) => {
+                let words = &words[matrix.data.layout().start_offset()..];
                 Ok(Self::Packed(Tile::first(encoding, bytemuck::cast_slice(words), matrix.columns)))
             }
             _ => bail!("internal error: a packed weight is not made of words"),

@@ -3,6 +3,7 @@
 pub mod dense;
 #[cfg(fp8_products)]
 pub mod fp8;
+pub mod mapped;
 mod rows;
 
 pub use rows::{gather_columns, unpack};
@@ -177,7 +178,7 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         rows: matrix.rows as i32,
         columns: matrix.columns as i32,
         splits: plan.splits as u32,
-        weights_settled: (unsettled == 0 && unchanging).into(),
+        weights_settled: (unsettled == 0 && unchanging && common.map.tiles == 0).into(),
         block_rows: plan.block_rows as i32,
         block_tokens: plan.block_tokens as i32,
         weight_stages: plan.weight_stages as i32,
@@ -189,6 +190,7 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
     };
 
     let (dtype, codes) = (part.x.dtype().as_str(), codes_name(matrix));
+    let mapped = if params.map.tiles == 0 { "" } else { "_mapped" };
     let typed = || format!("{dtype}_{codes}");
     let (kernels, suffix) = match (plan.kernel, matrix.packed) {
         (Kernel::Vector, None) => (kernels::VECTOR, typed()),
@@ -197,9 +199,13 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         }
         (Kernel::Vector, _) => (kernels::PACKED_VECTOR, typed()),
         (Kernel::Product, _) => (kernels::PRODUCT, typed()),
+        (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes),
-        (Kernel::Batch, None) => (kernels::BATCH, typed()),
-        (Kernel::Batch, _) => return launch_packed_batch(launcher, part, plan, params),
+        (Kernel::Batch, None) => (kernels::BATCH, typed() + mapped),
+        (Kernel::Batch, _) => {
+            let suffix = format!("{codes}_{}{mapped}", plan.block_tokens);
+            return launch_packed_batch(launcher, part, (plan, &suffix), params);
+        }
     };
     launch_as_planned(launcher, kernels, &suffix, plan, &params)
 }
@@ -228,7 +234,7 @@ fn launch_as_planned<P: Copy>(
 fn launch_packed_batch(
     launcher: &Launcher,
     part: &Part,
-    plan: &Plan,
+    (plan, suffix): (&Plan, &str),
     params: LinearParams,
 ) -> Result<()> {
     let (gpu, matrix) = (launcher.gpu, part.matrix);
@@ -245,8 +251,7 @@ fn launch_packed_batch(
         DType::F16 => kernels::PACKED_BATCH_F16,
         _ => kernels::PACKED_BATCH_BF16,
     };
-    let suffix = format!("{}_{}", codes_name(matrix), plan.block_tokens);
-    launch_as_planned(launcher, kernels, &suffix, plan, &batch)?;
+    launch_as_planned(launcher, kernels, suffix, plan, &batch)?;
     if !needs_join(plan, &gpu.card) {
         return Ok(());
     }

@@ -27,6 +27,8 @@ const QUANTIZED: [&str; 8] = [
 ];
 const EXACT: f64 = 0.005;
 const ROUNDED: f64 = 0.25;
+/// A mean, as in half precision a router may choose another expert.
+const ROUTED: f64 = 0.1;
 
 /// Checks every step, and returns the program's stderr. A different token passes only at a near tie,
 /// and the prompt then runs again, with the expected tokens up to there.
@@ -46,6 +48,33 @@ fn check(command: &mut Command, golden: &str, tolerance: f64) -> Result<String> 
         logs.push(stderr);
     }
     Ok(logs.swap_remove(0))
+}
+
+/// Of the expected tokens' log-probabilities, which the program gives as those of a longer prompt.
+fn mean_error(command: &mut Command, golden: &str) -> Result<f64> {
+    let (rows, prompts) = (
+        json_lines(&std::fs::read_to_string(golden)?)?,
+        tempfile::Builder::new().suffix(".jsonl").tempfile()?,
+    );
+    let whole = |row: &Value| {
+        let tokens =
+            ["prompt_tokens", "tokens"].map(|key| row[key].as_array().unwrap().clone()).concat();
+        format!(
+            "{}\n",
+            json!({ "prompt_tokens": tokens, "prompt_logprobs": true, "max_tokens": 1 })
+        )
+    };
+    std::fs::write(&prompts, rows.iter().map(whole).collect::<String>())?;
+    let scored = json_lines(&run(command.arg("--json").arg("--prompts").arg(prompts.path()))?.0)?;
+    let errors = |(got, want)| {
+        let pairs = numbers(got, "prompt_logprobs")
+            .into_iter()
+            .rev()
+            .zip(numbers(want, "logprobs").into_iter().rev());
+        pairs.map(|(got, want)| (got - want).abs())
+    };
+    let errors = Vec::from_iter(scored.iter().zip(&rows).flat_map(errors));
+    Ok(errors.iter().sum::<f64>() / errors.len() as f64)
 }
 
 fn numbers(row: &Value, key: &str) -> Vec<f64> {
@@ -118,6 +147,16 @@ on_each_device! {
         for (name, (dtype, tolerance)) in QUANTIZED.iter().flat_map(|name| [("f32", EXACT), ("bf16", ROUNDED)].map(|d| (name, d))) {
             let golden = format!("tests/data/quantized/{}.jsonl", name.trim_end_matches(".gguf"));
             check(&mut on(device, &format!("tests/data/quantized/{name}"), dtype, &[]), &golden, tolerance)?;
+        }
+    }
+
+    fn mixtures_of_experts(device) {
+        for name in ["gpt-oss", "deepseek-v3.gguf", "gemma4-moe.gguf"] {
+            let (model, golden) = (format!("tests/data/experts/{name}"), format!("tests/data/experts/{}.jsonl", name.trim_end_matches(".gguf")));
+            check(&mut on(device, &model, "f32", &[]), &golden, EXACT)?;
+            check(&mut on(device, &model, "f32", &["--block-size", "8", "--max-batch-tokens", "21"]), &golden, EXACT)?;
+            let error = mean_error(&mut on(device, &model, "bf16", &[]), &golden)?;
+            assert!(error < ROUTED, "{name} is off by {error}");
         }
     }
 

@@ -1,0 +1,28 @@
+// A block's part in a product over experts: see `RowMap`.
+#pragma once
+#include "common/sync.cuh"
+#include "linear/epilogue.cuh"
+
+struct MappedTile {
+  uint32_t expert = 0;
+  int first_token = 0, tokens = 0;
+  // Which of the blocks that share the tile this is.
+  int row_block = 0;
+
+  MappedTile() = default;
+
+  // An earlier kernel makes the map, so this waits. A block's neighbours have the same tokens, and
+  // often the same expert, so both come from the L2 cache.
+  DEVICE explicit MappedTile(const RowMap &map) {
+    int number = blockIdx.x;
+    row_block = split_off(number, map.blocks_per_tile);
+    await_previous_kernel();
+    const uint4 tile = global<uint4>(map.tiles, number);
+    expert = tile.x, first_token = tile.y, tokens = tile.z;
+  }
+
+  // From the first expert's matrix to this one's.
+  DEVICE uint64_t offset(const LinearParams &p, bool up) const {
+    return uint64_t(expert) * p.map.pitch * (up ? p.weight_strides[1] : p.weight_strides[0]);
+  }
+};

@@ -1,0 +1,85 @@
+//! Products in which each tile of tokens has its own expert's matrix.
+
+use super::{aligned, launch};
+use crate::abi::Divisor;
+use crate::abi::linear::{LinearParams, RowMap};
+use crate::cuda::launch::Queue;
+use crate::cuda::views::{activation_code, dtype_code};
+use crate::dispatch::run_on_cuda;
+use crate::select::Card;
+use crate::select::linear::{Kernel, Plan, Product, choose_mapped};
+use crate::spec::linear::Part;
+use crate::spec::{activation::Activation, experts::ExpertMatrices};
+use candle_core::{DType, Result, Tensor};
+
+pub struct MappedProduct<'a> {
+    pub matrices: &'a ExpertMatrices,
+    /// Like `matrices`, with the gate's activation.
+    up: Option<(&'a ExpertMatrices, Activation)>,
+    plan: Plan,
+    dtype: DType,
+}
+
+impl<'a> MappedProduct<'a> {
+    /// For `rows` rows of `dtype` in all.
+    pub fn new(
+        matrices: &'a ExpertMatrices,
+        up: Option<(&'a ExpertMatrices, Activation)>,
+        (rows, dtype): (usize, DType),
+        card: &Card,
+    ) -> Self {
+        let (all, both) = (&matrices.all, [matrices].into_iter().chain(up.map(|up| up.0)));
+        let readable = all.packed.is_some() || aligned(dtype, both.clone().map(|of| &of.all.data));
+        let product = Product {
+            tokens: rows.div_ceil(matrices.count),
+            rows: all.rows,
+            columns: all.columns,
+            matrices: both.count(),
+            encoding: all.packed,
+            half: dtype != DType::F32 && readable,
+            normed: false,
+        };
+        Self { matrices, up, plan: choose_mapped(&product, card), dtype }
+    }
+
+    /// The most rows that a tile may have.
+    pub fn tile_rows(&self) -> usize {
+        self.plan.block_tokens
+    }
+
+    /// The kernel reads rows of this dtype, padded with zeros to whole packs.
+    pub fn input_dtype(&self) -> DType {
+        if self.plan.kernel == Kernel::General { DType::F32 } else { self.dtype }
+    }
+
+    /// `tiles` has four words for each, and none reaches outside `x` or names an expert that isn't
+    /// there. Rows in no tile are left unwritten.
+    pub fn run(&self, x: &Tensor, tiles: &Tensor) -> Result<Tensor> {
+        let (matrix, up) = (&self.matrices.all, self.up.map(|up| &up.0.all));
+        let (part, tokens) = (Part { matrix, up, x: x.clone() }, x.dim(0)?);
+        let tensors: Vec<_> =
+            part.matrices().map(|matrix| &matrix.data).chain([&part.x, tiles]).collect();
+        run_on_cuda(&tensors, (tokens, matrix.rows), |inputs| {
+            let queue = Queue::new(inputs, tiles)?;
+            let mut result = queue.allocate(self.dtype, tokens * matrix.rows)?;
+            let mut launcher = queue.launcher(inputs);
+            let common = LinearParams {
+                out: launcher.output(&mut result)?,
+                out_stride: (matrix.rows * self.dtype.size_in_bytes()) as u64,
+                tokens: tokens as i32,
+                activation: activation_code(self.up.map_or(Activation::Sum, |up| up.1)),
+                dtype: dtype_code(self.dtype),
+                map: RowMap {
+                    tiles: launcher.read(tiles)?,
+                    blocks_per_tile: Divisor::new(self.plan.blocks),
+                    pitch: self.matrices.pitch() as u32,
+                },
+                ..LinearParams::default()
+            };
+            let blocks = self.plan.blocks * tiles.elem_count() / 4;
+            launch(&mut launcher, &part, &Plan { blocks, ..self.plan }, common)?;
+            drop(launcher);
+            Ok(result)
+        })
+    }
+}

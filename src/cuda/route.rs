@@ -1,0 +1,35 @@
+use super::launch::{Grid, Queue};
+use crate::abi::experts::{ROUTE_THREADS, RouteParams};
+use crate::abi::kernels;
+use crate::dispatch::run_on_cuda;
+use crate::spec::router::{RouteCall, Routing};
+use candle_core::{Context, DType, Result};
+
+pub fn route(call @ &RouteCall { router, logits, tokens }: &RouteCall) -> Result<Routing> {
+    let (shape, mut chosen) = ((tokens, router.choices), None);
+    let weights = run_on_cuda(&call.tensors(), shape, |inputs| {
+        let (queue, pairs) = (Queue::new(inputs, logits)?, tokens * router.choices);
+        let mut weights = queue.allocate(DType::F32, pairs)?;
+        let mut launcher = queue.launcher(inputs);
+        let params = RouteParams {
+            logits: launcher.numbers(logits)?,
+            selection_bias: launcher.numbers(&router.selection_bias)?,
+            expert_scales: launcher.numbers(&router.expert_scales)?,
+            chosen: launcher.output(chosen.insert(queue.allocate(DType::U32, pairs)?))?,
+            weights: launcher.output(&mut weights)?,
+            tokens: tokens as i32,
+            experts: logits.dim(1)? as i32,
+            choices: router.choices as i32,
+            groups: router.groups[0] as i32,
+            chosen_groups: router.groups[1] as i32,
+            sigmoid: router.sigmoid.into(),
+            renormalized: router.renormalized.into(),
+            scale: router.scale,
+        };
+        let grid = Grid::new(tokens.div_ceil(ROUTE_THREADS as usize / 32), ROUTE_THREADS);
+        launcher.run(kernels::ROUTE, "", grid, &params)?;
+        drop(launcher);
+        Ok(weights)
+    })?;
+    Ok(Routing::new(chosen.context("internal error: no choices")?.into_tensor(shape)?, weights))
+}

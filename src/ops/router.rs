@@ -1,0 +1,21 @@
+use crate::reference;
+use crate::spec::router::{RouteCall, Router, Routing};
+use candle_core::{Result, Tensor};
+use tracing::trace_span;
+
+impl Router {
+    /// Chooses from `[tokens, experts]` logits. On CUDA this is one launch.
+    pub fn route(&self, logits: &Tensor) -> Result<Routing> {
+        let _span = trace_span!("route").entered();
+        let call = RouteCall::new(self, logits)?;
+        #[cfg(feature = "cuda")]
+        if logits.device().is_cuda()
+            && call.tokens > 0
+            && !crate::dispatch::needs_reference(&call.tensors())
+        {
+            return crate::cuda::route::route(&call);
+        }
+        // Beside the experts' products, this costs the CPU next to nothing.
+        reference::router::evaluate(&call)
+    }
+}
