@@ -11,7 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, product
 
 import torch
@@ -218,6 +218,45 @@ def humming(
             yield Case(name, "Humming", [partial(layer, x) for layer in layers], size)
 
 
+# Experts, a token's choices, and the widths of the model and of an expert.
+QWEN, GPT_OSS = (128, 8, 2048, 768), (32, 4, 2880, 2880)
+MXFP4: Settings = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+# Takes rows that are sorted by expert, and where each expert's begin and the last one's end.
+Grouped = Callable[[torch.Tensor, torch.Tensor], object]
+
+
+def torch_grouped(count: int, rows: int, columns: int) -> Grouped:
+    weight, ends = rand(count, rows, columns).mT, cache(lambda starts: starts[1:].int())
+    return lambda x, starts: torch._grouped_mm(x, weight, ends(starts))
+
+
+def humming_grouped(weights: Settings, count: int, rows: int, columns: int) -> Grouped:
+    from humming.layer import HummingLayer
+
+    layer = HummingLayer(rows, columns, dict(weights), None, 256, 128, count, torch_dtype=BF16)
+    layer.cuda().load_from_unquantized(rand(count, rows, columns))
+    layer.transform()
+    config = {"gemm_type": "grouped_contiguous"}
+    return lambda x, starts: layer(x, expert_layout=starts, compute_config=config)
+
+
+def experts(label: str, shape: Sequence[int], weights: Settings | None = None) -> Iterator[Case]:
+    """The two products alone, without the gather, the activation and the sum that ours include."""
+    count, choices, hidden, width = shape
+    grouped = partial(humming_grouped, weights) if weights else torch_grouped
+    gate_up, down = grouped(count, 2 * width, hidden), grouped(count, hidden, width)
+
+    def both(x: torch.Tensor, gated: torch.Tensor, starts: torch.Tensor) -> object:
+        return gate_up(x, starts), down(gated, starts)
+
+    for tokens in (32, 256, 4096):
+        chosen = torch.rand(tokens, count, device="cuda").topk(choices).indices.flatten()
+        starts = F.pad(chosen.bincount(minlength=count).cumsum(0), (1, 0))
+        call = partial(both, rand(len(chosen), hidden), rand(len(chosen), width), starts)
+        name, who = f"experts {label}, {tokens} tokens", "Humming" if weights else "PyTorch"
+        yield Case(name, who, [call], 6 * len(chosen) * hidden * width, "TFLOP/s")
+
+
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "torch_rows": torch_rows,
     "torch_sdpa": torch_sdpa,
@@ -232,6 +271,9 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "int4_128": partial(humming, ["AWQ"], 4.16, INT4 | {"group_size": 128}),
     "int8": partial(humming, ["Q8_0"], 8.5, {"dtype": "uint8", "group_size": 32}),
     "fp8": partial(humming, ["FP8 blocks"], 8, FP8 | {"group_size_n": 128}, FP8),
+    "experts_int4": partial(experts, "Qwen3-30B-A3B Q4_K", QWEN, INT4 | {"group_size": 32}),
+    "experts_mxfp4": partial(experts, "gpt-oss-20B MXFP4", GPT_OSS, MXFP4),
+    "experts_bf16": partial(experts, "Qwen3-30B-A3B bf16", QWEN),
 }
 
 

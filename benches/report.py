@@ -207,6 +207,7 @@ def main() -> None:
         "rows": kernel_table(group(gpu, "row ")),
         "linear": linear_table(gpu),
         "quantized": quantized_table(group(gpu, "quantized ")),
+        "experts": kernel_table(group(gpu, "experts ")),
         "swapped": time_table(group(gpu, "swapped ")),
         "loading": loading_table(group(gpu, "load ")),
         "cpu linear": time_table(group(cpu, "linear ")),

@@ -78,7 +78,7 @@ pub use spec::workspace::Workspace;
 pub use weight::{Quantization, Weight};
 
 #[cfg(all(doctest, feature = "models"))]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/recurrent.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"))]
 struct Manual;
 
 #[cfg(all(doctest, feature = "stock-candle"))]

@@ -6,6 +6,7 @@ mod bench;
 mod ceilings;
 #[cfg(feature = "stock-candle")]
 mod encoder;
+mod experts;
 mod linear;
 mod models;
 mod quantized;
@@ -53,6 +54,7 @@ fn main() -> anyhow::Result<()> {
     recurrent::run(&bench)?;
     linear::run(&bench)?;
     quantized::run(&bench)?;
+    experts::run(&bench)?;
     scheduling::run(&bench)?;
     #[cfg(feature = "stock-candle")]
     encoder::run(&bench)?;

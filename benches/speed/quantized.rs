@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_fused::{Linear, Weight, safetensors::Safetensors};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 use safetensors::{Dtype, tensor::TensorView};
-use serde_json::json;
+use serde_json::{Value, json};
 
 const SHAPES: [[usize; 2]; 2] = [[4096, 4096], [28672, 4096]];
 const TOKENS: [usize; 5] = [1, 16, 64, 256, 4096];
@@ -33,7 +33,7 @@ const KINDS: [(&str, Kind); 7] = [
 ];
 
 /// Quantising every weight would take minutes, so a few rows repeat.
-fn qtensor(dtype: GgmlDType, [rows, columns]: [usize; 2], device: &Device) -> Result<QTensor> {
+pub fn qtensor(dtype: GgmlDType, [rows, columns]: [usize; 2], device: &Device) -> Result<QTensor> {
     let few = Tensor::randn(0f32, (columns as f32).powf(-0.5), (61, columns), &Device::Cpu)?;
     let few = QTensor::quantize(&few, dtype)?.data()?.into_owned();
     let blocks = &few.repeat(rows.div_ceil(61))[..few.len() / 61 * rows];
@@ -45,12 +45,31 @@ fn qtensor(dtype: GgmlDType, [rows, columns]: [usize; 2], device: &Device) -> Re
     )?)
 }
 
+pub fn random_bytes(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    StdRng::seed_from_u64(0).fill_bytes(&mut bytes);
+    bytes
+}
+
+/// A folder of these tensors, with that `quantization_config`.
+pub fn write_tensors(
+    tensors: &[(&str, Dtype, impl AsRef<[usize]>, Vec<u8>)],
+    config: &Value,
+) -> Result<tempfile::TempDir> {
+    let folder = tempfile::tempdir()?;
+    let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
+        Ok((name, TensorView::new(*dtype, shape.as_ref().to_vec(), bytes)?))
+    });
+    let path = folder.path().join("model.safetensors");
+    safetensors::serialize_to_file(views.collect::<Result<Vec<_>>>()?, None, &path)?;
+    std::fs::write(
+        folder.path().join("config.json"),
+        json!({ "quantization_config": config }).to_string(),
+    )?;
+    Ok(folder)
+}
+
 fn write_checkpoint(kind: Kind, [rows, columns]: [usize; 2]) -> Result<tempfile::TempDir> {
-    let random = |len| {
-        let mut bytes = vec![0; len];
-        StdRng::seed_from_u64(0).fill_bytes(&mut bytes);
-        bytes
-    };
     let scales = |name, shape: [usize; 2], scale: f32| {
         (
             name,
@@ -63,7 +82,7 @@ fn write_checkpoint(kind: Kind, [rows, columns]: [usize; 2]) -> Result<tempfile:
     let (config, tensors) = match kind {
         Kind::Fp8 { blocks } => {
             // Every exponent but the largest, which has NaN.
-            let mut codes = random(rows * columns);
+            let mut codes = random_bytes(rows * columns);
             codes.iter_mut().filter(|code| **code & 0x78 == 0x78).for_each(|code| *code ^= 0x10);
             let (grid, sizes) = if blocks {
                 ([rows / 128, groups], json!([128, 128]))
@@ -81,23 +100,13 @@ fn write_checkpoint(kind: Kind, [rows, columns]: [usize; 2]) -> Result<tempfile:
         _ => (
             json!({ "quant_method": "awq", "bits": 4, "group_size": 128 }),
             vec![
-                ("qweight", Dtype::I32, [columns, words], random(4 * columns * words)),
-                ("qzeros", Dtype::I32, [groups, words], random(4 * groups * words)),
+                ("qweight", Dtype::I32, [columns, words], random_bytes(4 * columns * words)),
+                ("qzeros", Dtype::I32, [groups, words], random_bytes(4 * groups * words)),
                 scales("scales", [groups, rows], 2e-3),
             ],
         ),
     };
-    let folder = tempfile::tempdir()?;
-    let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
-        Ok((name, TensorView::new(*dtype, shape.to_vec(), bytes)?))
-    });
-    let path = folder.path().join("model.safetensors");
-    safetensors::serialize_to_file(views.collect::<Result<Vec<_>>>()?, None, &path)?;
-    std::fs::write(
-        folder.path().join("config.json"),
-        json!({ "quantization_config": config }).to_string(),
-    )?;
-    Ok(folder)
+    write_tensors(&tensors, &config)
 }
 
 /// Enough copies that none stays in the L2 cache, and the bytes of one.

@@ -1,16 +1,17 @@
-use super::widened;
 use crate::spec::router::{RouteCall, Router, Routing, SUM_FLOOR};
 use candle_core::{DType, Device, Result, Tensor};
 
 pub(crate) fn evaluate(&RouteCall { router, logits, tokens, .. }: &RouteCall) -> Result<Routing> {
-    let (logits, shape) = (widened(logits)?, (tokens, router.choices));
-    let (dtype, device) = (logits.dtype(), logits.device());
+    let (device, shape) = (logits.device(), (tokens, router.choices));
+    let dtype = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    // On CUDA, candle can't convert an empty tensor.
     if tokens == 0 {
         return Ok(Routing::new(
             Tensor::zeros(shape, DType::U32, device)?,
             Tensor::zeros(shape, dtype, device)?,
         ));
     }
+    let logits = logits.to_dtype(dtype)?;
     let scores = match router.sigmoid {
         true => candle_nn::ops::sigmoid(&logits)?,
         false => super::softmax_last_dim(&logits)?,
