@@ -95,7 +95,12 @@ const OPS: [Op; 21] = [
     op!(ops::rms_norm_no_weight, |d| vec![d.into()], |f, x| [f(&x[0], 1e-6)?]),
     op!(ops::soft_cap, |d| vec![d.into()], |f, x| [f(&x[0], 3.)?]),
 ];
-const REDUCTIONS: [Op; 4] = [OPS[0], OPS[1], OPS[3], OPS[14]];
+const REDUCTIONS: [&str; 4] = ["rms_norm", "add_rms_norm", "softmax_last_dim", "layer_norm"];
+
+/// The first op of this name.
+fn named(name: &str) -> Op {
+    OPS.into_iter().find(|op| op.name.rsplit([':', ' ']).next() == Some(name)).unwrap()
+}
 
 impl Op {
     fn inputs(&self, dims: &[usize], dtype: DType) -> Result<Vec<Tensor>> {
@@ -137,14 +142,14 @@ on_each_device! {
     fn widths_around_every_change_of_tiling(device) {
         // In packs: each doubling of a row's threads, then of its blocks, then two launches.
         for packs in (0..=16).map(|power| 1usize << power).flat_map(|packs| [packs, packs + 1]) {
-            for op in REDUCTIONS {
+            for op in REDUCTIONS.map(named) {
                 op.check(device, &[2, 8 * packs], DType::BF16, View::Fresh)?;
                 op.check(device, &[2, 4 * packs], DType::F32, View::Fresh)?;
                 op.check(device, &[2, packs], DType::F16, View::Misaligned)?;
             }
         }
         // More rows than multiprocessors take another tiling.
-        for (op, packs) in REDUCTIONS.iter().flat_map(|op| [4, 5, 16, 17, 33, 65, 129, 257].map(|n| (op, n))) {
+        for (op, packs) in REDUCTIONS.map(named).iter().flat_map(|op| [4, 5, 16, 17, 33, 65, 129, 257].map(|n| (op, n))) {
             op.check(device, &[200, 8 * packs], DType::BF16, View::Fresh)?;
         }
         for op in OPS {
@@ -192,7 +197,7 @@ on_each_device! {
     }
 
     fn the_same_inputs_give_the_same_bits(device) {
-        for (op, width) in REDUCTIONS.iter().flat_map(|op| [4096, 128_256, 600_000].map(|w| (op, w))) {
+        for (op, width) in REDUCTIONS.map(named).iter().flat_map(|op| [4096, 128_256, 600_000].map(|w| (op, w))) {
             let inputs = op.inputs(&[2, width], DType::F32)?;
             let inputs = inputs.iter().map(|x| View::Fresh.place(x, device)).collect::<Result<Vec<_>>>()?;
             let first = bits(&(op.fused)(&inputs)?[0])?;
@@ -278,31 +283,30 @@ on_each_device! {
 #[test]
 fn the_reference_agrees_with_candle_nn() -> Result<()> {
     use candle_nn::{ops as nn, rotary_emb as rotary};
-    let theirs: [(usize, Run); 10] = [
-        (0, |x| Ok(vec![nn::rms_norm(&x[0], &x[1], 1e-5)?])),
-        (3, |x| Ok(vec![nn::softmax_last_dim(&x[0])?])),
-        (4, |x| Ok(vec![nn::silu(&x[0])?])),
-        (5, |x| Ok(vec![nn::swiglu(&x[0])?])),
-        (9, |x| Ok(vec![rotary::rope(&x[0], &x[1], &x[2])?])),
-        (10, |x| Ok(vec![rotary::rope_i(&x[0], &x[1], &x[2])?])),
-        (11, |x| Ok(vec![rotary::rope_thd(&x[0], &x[1], &x[2])?])),
-        (12, |x| Ok(vec![x[0].gelu()?])),
-        (13, |x| Ok(vec![x[0].gelu_erf()?])),
-        (14, |x| Ok(vec![nn::layer_norm_slow(&x[0], &x[1], &x[2], 1e-5)?])),
+    let theirs: [(&str, Run); 10] = [
+        ("rms_norm", |x| Ok(vec![nn::rms_norm(&x[0], &x[1], 1e-5)?])),
+        ("softmax_last_dim", |x| Ok(vec![nn::softmax_last_dim(&x[0])?])),
+        ("silu", |x| Ok(vec![nn::silu(&x[0])?])),
+        ("swiglu", |x| Ok(vec![nn::swiglu(&x[0])?])),
+        ("rope", |x| Ok(vec![rotary::rope(&x[0], &x[1], &x[2])?])),
+        ("rope_i", |x| Ok(vec![rotary::rope_i(&x[0], &x[1], &x[2])?])),
+        ("rope_thd", |x| Ok(vec![rotary::rope_thd(&x[0], &x[1], &x[2])?])),
+        ("gelu", |x| Ok(vec![x[0].gelu()?])),
+        ("gelu_erf", |x| Ok(vec![x[0].gelu_erf()?])),
+        ("layer_norm", |x| Ok(vec![nn::layer_norm_slow(&x[0], &x[1], &x[2], 1e-5)?])),
     ];
-    for ((index, theirs), dims) in
+    for ((name, theirs), dims) in
         theirs.into_iter().flat_map(|op| [(op, [2, 3, 5, 16]), (op, [1, 3, 5, 7])])
     {
-        let inputs = OPS[index].inputs(&dims, DType::F32)?;
-        compare(CPU, View::Fresh, &inputs, theirs, OPS[index].reference)
-            .context(OPS[index].name)?;
+        let inputs = named(name).inputs(&dims, DType::F32)?;
+        compare(CPU, View::Fresh, &inputs, theirs, named(name).reference).context(name)?;
     }
     Ok(())
 }
 
 #[test]
 fn each_sequence_takes_its_own_rope_table() -> Result<()> {
-    let inputs = OPS[9].inputs(&[3, 2, 5, 7], DType::F32)?;
+    let inputs = named("rope").inputs(&[3, 2, 5, 7], DType::F32)?;
     let whole = rotary_emb::rope(&inputs[0], &inputs[1], &inputs[2])?;
     let last =
         rotary_emb::rope(&inputs[0].narrow(0, 2, 1)?, &inputs[1].get(2)?, &inputs[2].get(2)?)?;

@@ -52,7 +52,7 @@ fn a_setting_or_a_tensor_is_used_or_refused() -> Result<()> {
         ),
         ("tiny-gemma3", json!({ "query_pre_attn_scalar": 0 }), "attention scale is inf"),
         ("tiny-gemma3", json!({ "final_logit_softcapping": 0 }), "soft cap is 0"),
-        ("tiny-gemma4", json!({ "enable_moe_block": true }), "enable_moe_block"),
+        ("tiny-gemma4", json!({ "enable_moe_block": true }), "\"num_experts\" is missing"),
         ("tiny-gemma4", json!({ "num_kv_shared_layers": 3 }), "layer 2 shares keys"),
         ("tiny-gemma4", json!({ "hidden_size_per_layer_input": 0 }), "per_layer.weight unused"),
         (
