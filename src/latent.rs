@@ -1,6 +1,6 @@
 //! Multi-head latent attention, between its projections.
 
-use crate::spec::{Check, norm::RmsNorm, rope_table::RopeTable};
+use crate::spec::{Check, invariance, norm::RmsNorm, rope_table::RopeTable};
 use crate::{AttentionOptions, Step, ops};
 use candle_core::{DType, Module, Result, Tensor};
 use tracing::trace_span;
@@ -20,6 +20,11 @@ pub struct LatentAttention {
 
 /// `[tokens, heads, a]` times `[heads, a, b]`.
 fn per_head(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    // The order of candle's sums depends on the number of tokens.
+    if invariance::is_wanted() && x.dim(0)? > 1 {
+        let each = (0..x.dim(0)?).map(|token| per_head(&x.narrow(0, token, 1)?, weights));
+        return Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0);
+    }
     let by_head = x.transpose(0, 1)?.to_dtype(weights.dtype())?.contiguous()?;
     by_head.matmul(weights)?.to_dtype(x.dtype())?.transpose(0, 1)
 }
@@ -74,7 +79,7 @@ impl LatentAttention {
         let rope_key = compressed.narrow(1, width, rotated)?.unsqueeze(1)?;
         let (query, rope_key) = ops::qk_rope(query, &rope_key, rope, step.positions())?;
         step.store_latent(layer, &latent, &rope_key.squeeze(1)?)?;
-        let attended = match tokens > 1 && step.is_one_beginning() {
+        let attended = match tokens > 1 && step.is_one_beginning() && !invariance::is_wanted() {
             true => self.expanded(&query, &latent, &rope_key)?,
             false => self.absorbed(step, layer, &query)?,
         };

@@ -3,7 +3,7 @@
 //! | Where | What |
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
-//! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models` |
+//! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models`. The feature `grammar` adds JSON schemas |
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
@@ -12,6 +12,7 @@
 //! | [`experts`] | A mixture of experts, and its router |
 //! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
 //! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
+//! | [`batch_invariant`] | The same bits for a token in any batch |
 //! | [`mod@reference`] | Every op as plain tensor math |
 //!
 //! Everything runs on the CPU, and with the `cuda` feature on NVIDIA GPUs.
@@ -67,6 +68,7 @@ pub use ops::layer_norm::{layer_norm_no_bias, load_layer_norm as layer_norm};
 pub use ops::norm::load_rms_norm as rms_norm;
 pub use sample::{sample, sample_steered};
 pub use spec::attention::{AttentionOptions, KernelTier};
+pub use spec::invariance::batch_invariant;
 pub use spec::layer_norm::LayerNorm;
 pub use spec::norm::RmsNorm;
 pub use spec::packed::PackedSequences;

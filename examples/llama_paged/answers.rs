@@ -1,8 +1,9 @@
 //! Answers one prompt as a stream, or a batch of them in order.
 
 use crate::args::Args;
+use crate::common::messages::{note, with_remedy};
 use crate::prompts::{Asked, Prompt};
-use crate::terminal::{self, note, show, with_remedy};
+use crate::terminal::{self, show};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_fused::engine::{Engine, EngineError, Finish, Generation, Request};
 use candle_fused::text::{Thinking, Tokenizer};

@@ -1,7 +1,7 @@
 //! A conversation. Every turn submits the whole of it, and the cache recognises what it has seen.
 
 use crate::args::Args;
-use crate::terminal::{self, note};
+use crate::{common::messages::note, terminal};
 use anyhow::Result;
 use candle_fused::engine::{Engine, EngineError};
 use candle_fused::text::{Message, Thinking, Tokenizer};

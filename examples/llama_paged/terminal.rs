@@ -1,19 +1,11 @@
 //! What the user sees. A model's or a file's control characters never reach a terminal raw.
 
+use crate::common::messages::{escaped, note};
 use anyhow::Result;
 use candle_fused::engine::{Engine, Generation, Throughput};
 use candle_fused::text::{Parts, Thinking};
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::{Duration, Instant};
-
-/// Writes control characters as JSON does, so that JSON stays valid.
-fn escaped(text: &str) -> String {
-    let escape = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
-        true => format!("\\u{:04x}", u32::from(c)),
-        false => c.into(),
-    };
-    text.chars().map(escape).collect()
-}
 
 /// To stdout. A pipe or a file gets the text as it is.
 pub fn show(text: &str) -> std::io::Result<()> {
@@ -24,11 +16,6 @@ pub fn show(text: &str) -> std::io::Result<()> {
     stdout().flush()
 }
 
-/// A line on stderr. That it is closed is no reason to stop.
-pub fn note(message: impl std::fmt::Display) {
-    writeln!(stderr(), "{}", escaped(&message.to_string())).ok();
-}
-
 /// Thinking goes to stderr, and is faint in a terminal.
 pub fn show_parts(Parts { thinking, answer, .. }: &Parts) -> std::io::Result<()> {
     if !thinking.is_empty() {
@@ -36,19 +23,6 @@ pub fn show_parts(Parts { thinking, answer, .. }: &Parts) -> std::io::Result<()>
         write!(stderr(), "{faint}{}{plain}", escaped(thinking)).ok();
     }
     show(answer)
-}
-
-/// Adds the flag that helps, which the library cannot know.
-pub fn with_remedy(message: &str) -> String {
-    let remedies = [
-        ("the model has no chat template", "Pass --raw"),
-        ("logits are not finite", "Try --dtype bf16 or f32"),
-        ("blocks and the cache has", "Raise --num-blocks, or lower --max-tokens"),
-    ];
-    match remedies.iter().find(|(fault, _)| message.contains(fault)) {
-        Some((_, remedy)) => format!("{message}. {remedy}"),
-        None => message.into(),
-    }
 }
 
 /// Shows an answer as it comes, until it ends or is `interrupted`. Returns its whole text, and how
@@ -84,6 +58,12 @@ pub fn report(engine: &Engine, first_token: Option<Duration>) {
         "cache:       peak {} of {} blocks ({mib:.1} MiB), {} tokens of prefix hits, {} preemptions",
         usage.peak_blocks, usage.total_blocks, scheduler.prefix_hit_tokens, scheduler.preemptions
     ));
+    if stats.proposed_tokens > 0 {
+        note(format_args!(
+            "drafts:      {} of {} tokens accepted",
+            stats.accepted_tokens, stats.proposed_tokens
+        ));
+    }
     if usage.total_states > 0 {
         let mib = (usage.total_states * usage.state_bytes) as f64 / f64::from(1 << 20);
         note(format_args!("states:      {} slots ({mib:.1} MiB)", usage.total_states));

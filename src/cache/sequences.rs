@@ -323,28 +323,38 @@ impl Sequences {
         Ok(growth)
     }
 
-    pub fn commit(&mut self, growth: Growth) {
+    /// Keeps all but the last `dropped` of each member's tokens. A recurrent state has seen them all,
+    /// so with one a member keeps all or none.
+    pub fn commit(&mut self, growth: Growth, dropped: &[usize]) {
         let (mut first, mut next_states) = (0, growth.states.iter().copied());
-        for (member, count) in growth.members.iter().zip(&growth.counts) {
+        for (at, (member, &count)) in growth.members.iter().zip(&growth.counts).enumerate() {
             let sequence = &mut self.entries[member.index].sequence;
+            let mut kept = count - dropped.get(at).unwrap_or(&0);
             let mut state = next_states.next().zip(self.states.as_mut());
+            if let Some((slot, slots)) = state.take_if(|_| kept < count) {
+                slots.release(slot);
+                kept = 0;
+            }
             if let Some((slot, slots)) = &mut state {
                 sequence.state.replace(*slot).inspect(|&spent| slots.release(spent));
             }
             let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
             if let Some((history, ids)) = history.zip(growth.token_ids.as_ref()) {
-                history.record(&ids[first..first + count], &sequence.tables, &mut self.pool);
+                history.record(&ids[first..first + kept], &sequence.tables, &mut self.pool);
                 if let Some((slot, slots)) = state {
-                    history.save_state(slot, *count, slots);
+                    history.save_state(slot, kept, slots);
                 }
             }
-            sequence.len += count;
+            sequence.len += kept;
             sequence.owns_last_blocks = !sequence.len.is_multiple_of(self.block_size);
             for (table, &window) in sequence.tables.iter_mut().zip(&*self.windows) {
                 table.release_before(
                     first_visible_page(sequence.len, window, self.block_size),
                     &mut self.pool,
                 );
+            }
+            if kept < count {
+                self.release_spare_blocks(member.index);
             }
             first += count;
         }

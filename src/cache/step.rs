@@ -203,8 +203,14 @@ impl<'a> Step<'a> {
     }
 
     /// Makes the step's tokens part of their sequences.
-    pub fn commit(mut self) {
-        self.cache.sequences.commit(std::mem::take(&mut self.growth));
+    pub fn commit(self) {
+        self.commit_without(&[]);
+    }
+
+    /// The same but for so many of each sequence's last tokens. A recurrent sequence that would lose
+    /// some loses all.
+    pub(crate) fn commit_without(mut self, dropped: &[usize]) {
+        self.cache.sequences.commit(std::mem::take(&mut self.growth), dropped);
     }
 
     fn store<'b>(&'b self, layer: &'b Layer) -> Store<'b> {

@@ -1,10 +1,12 @@
 //! A request that has been accepted, on the engine's side.
 
+use super::draft::{self, Draft};
 use super::generation::{Event, Finish, Outcome};
 use super::model::Rescaling;
 use super::text_stream::{Spelling, TextStream};
-use super::{EngineError, Request};
+use super::{EngineError, ModelInfo, Request, guide::Guide};
 use crate::{Choice, Sampling, Steering, scheduler};
+use std::borrow::Cow;
 
 pub struct Active {
     pub ticket: u64,
@@ -16,11 +18,13 @@ pub struct Active {
     pub generated: usize,
     max_tokens: usize,
     sampling: Sampling,
-    pub steering: Steering,
+    steering: Steering,
     /// While they are wanted and not yet sent.
     pub prompt_logprobs: Option<Vec<f32>>,
     salt: Vec<u8>,
     text: TextStream,
+    guide: Guide,
+    most_proposals: usize,
 }
 
 impl Active {
@@ -29,10 +33,13 @@ impl Active {
         request: Request,
         max_tokens: usize,
         events: async_channel::Sender<Outcome>,
-    ) -> Self {
+        model: &ModelInfo,
+    ) -> Result<Self, EngineError> {
+        let mut guide = Guide::new(&request);
         let Request { prompt, sampling, mut steering, stops, prompt_logprobs, salt, .. } = request;
         steering.record_prompt(&prompt);
-        Self {
+        guide.advance(None, &mut steering, model)?;
+        Ok(Self {
             ticket,
             events,
             prompt_len: prompt.len(),
@@ -44,7 +51,9 @@ impl Active {
             prompt_logprobs: prompt_logprobs.then(Vec::new),
             salt,
             text: TextStream::new(stops),
-        }
+            most_proposals: draft::FIRST_PROPOSALS,
+            guide,
+        })
     }
 
     /// What is still to do, with all tokens so far as the prompt.
@@ -66,14 +75,40 @@ impl Active {
             .scored(self.prompt_logprobs.is_some())
     }
 
-    pub fn sampling(&self) -> Sampling {
-        self.sampling.draw(self.generated as u64)
+    /// Whether all its tokens must be computed again, as its latest one has changed RoPE.
+    pub fn must_restart(&self, rescaling: Option<Rescaling>) -> bool {
+        rescaling.is_some_and(|Rescaling { past, once }| once && self.tokens.len() == past + 1)
+    }
+
+    /// How to choose the token that would follow these proposals.
+    pub fn settings_after(&self, proposals: &[u32]) -> (Sampling, Cow<'_, Steering>) {
+        let mut steering = Cow::Borrowed(&self.steering);
+        proposals.iter().for_each(|&token| steering.to_mut().record(token));
+        (self.sampling.draw((self.generated + proposals.len()) as u64), steering)
+    }
+
+    /// A step yields a token beyond its proposals, and the answer's last token is never stored.
+    pub fn wanted_proposals(&self) -> usize {
+        if self.guide.is_active() {
+            0
+        } else {
+            self.most_proposals.min(self.max_tokens - self.generated - 1)
+        }
+    }
+
+    pub fn draft(&self, most: usize) -> Draft<'_> {
+        let longest = self.tokens.len() + (self.max_tokens - self.generated - 1);
+        Draft { id: self.ticket, tokens: &self.tokens, most, longest, salt: &self.salt }
+    }
+
+    pub fn count_proposals(&mut self, proposed: usize, accepted: usize) {
+        self.most_proposals = draft::next_proposals(self.most_proposals, proposed, accepted);
     }
 
     pub fn accept(
         &mut self,
         choice: Choice,
-        end_tokens: &[u32],
+        model: &ModelInfo,
         spelling: Option<&Spelling>,
     ) -> Outcome {
         let Choice { sample: crate::Sample { token, logprob }, top } = choice;
@@ -85,10 +120,13 @@ impl Active {
         self.steering.record(token);
         self.generated += 1;
 
-        let is_end = end_tokens.contains(&token);
-        let finish = match is_end {
-            true => Some(Finish::EndToken),
-            false => (self.generated == self.max_tokens).then_some(Finish::Length),
+        let is_end = model.end_tokens.contains(&token);
+        let finish = if is_end {
+            Some(Finish::EndToken)
+        } else if self.guide.advance(Some(token), &mut self.steering, model)? {
+            Some(Finish::Complete)
+        } else {
+            (self.generated == self.max_tokens).then_some(Finish::Length)
         };
         let spoken =
             |spelling| self.text.push(spelling, (!is_end).then_some(token), finish.is_some());

@@ -27,6 +27,8 @@ pub struct EngineConfig {
     max_batch_tokens: Option<usize>,
     pub(super) max_sequences: usize,
     graphs: bool,
+    pub(super) batch_invariant: bool,
+    pub(super) always_draft: bool,
     pub(super) spelling: Option<Spelling>,
 }
 
@@ -41,6 +43,8 @@ impl Default for EngineConfig {
             max_batch_tokens,
             max_sequences: 256,
             graphs: true,
+            batch_invariant: false,
+            always_draft: false,
             spelling,
         }
     }
@@ -56,11 +60,7 @@ impl EngineConfig {
     #[cfg(feature = "models")]
     #[must_use]
     pub fn tokenizer(self, tokenizer: &crate::text::Tokenizer) -> Self {
-        let tokenizer = tokenizer.clone();
-        Self {
-            spelling: Some(Spelling::new(move |token, first| tokenizer.spell(token, first))),
-            ..self
-        }
+        Self { spelling: Some(Spelling::new(tokenizer)), ..self }
     }
 
     /// Sets the cache's size in blocks.
@@ -106,6 +106,20 @@ impl EngineConfig {
     #[must_use]
     pub fn graphs(self, replay: bool) -> Self {
         Self { graphs: replay, ..self }
+    }
+
+    /// Runs the model [batch-invariantly](crate::batch_invariant), so that a request's tokens and
+    /// log-probabilities are the same bits however it is served. The model must be on the CPU.
+    #[must_use]
+    pub fn batch_invariant(self, wanted: bool) -> Self {
+        Self { batch_invariant: wanted, ..self }
+    }
+
+    /// Asks the [drafter](super::Engine::with_drafter) at every decode step, even where that loses
+    /// time. Steps then don't depend on the clock.
+    #[must_use]
+    pub fn always_draft(self, always: bool) -> Self {
+        Self { always_draft: always, ..self }
     }
 
     pub(super) fn batch_tokens(&self, device: &Device) -> usize {

@@ -15,6 +15,8 @@ pub enum Finish {
     StopString,
     /// The answer has its most tokens, or the context is full.
     Length,
+    /// The request's grammar allows nothing more.
+    Complete,
 }
 
 /// One generated token.

@@ -27,7 +27,10 @@
 
 mod active;
 mod config;
+mod draft;
 mod generation;
+mod guide;
+mod logits;
 mod model;
 #[cfg(feature = "cuda")]
 mod rehearsal;
@@ -36,13 +39,16 @@ mod text_stream;
 mod worker;
 
 pub use config::EngineConfig;
+pub use draft::{Draft, DraftModel, Drafter, Lookup};
 pub use generation::{Event, Finish, Generation};
 #[cfg(feature = "models")]
 pub(crate) use model::Rescaling;
 pub use model::{Model, ModelInfo};
 pub use request::Request;
+#[cfg(feature = "models")]
+pub(crate) use text_stream::Spelling;
 
-use crate::cache::CacheUsage;
+use crate::{cache::CacheUsage, spec::invariance};
 use active::Active;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
@@ -53,7 +59,7 @@ use worker::Command;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum EngineError {
-    /// A prompt or a setting makes no sense; the text says which.
+    /// A prompt or a setting makes no sense, or a grammar cannot be followed; the text says which.
     #[error("{0}")]
     Invalid(String),
     /// The prompt is longer than the model's context.
@@ -92,7 +98,7 @@ impl From<EngineError> for candle_core::Error {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Throughput {
-    /// All that the steps computed.
+    /// All that the steps computed, or in decode, generated.
     pub tokens: usize,
     /// With scheduling and sampling.
     pub time: Duration,
@@ -108,6 +114,10 @@ pub struct Stats {
     pub decode: Throughput,
     /// Tokens that were sampled.
     pub generated_tokens: usize,
+    /// Tokens that a [`Drafter`] proposed.
+    pub proposed_tokens: usize,
+    /// Those of them that were then sampled.
+    pub accepted_tokens: usize,
     /// Requests that have ended, in any way.
     pub ended_requests: usize,
     /// Prefix hits and preemptions.
@@ -135,7 +145,7 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     commands: mpsc::Sender<Command>,
     limits: request::Limits,
-    suppressed: Vec<u32>,
+    model: ModelInfo,
     report: Arc<Report>,
     submitted: AtomicU64,
     thread: Option<JoinHandle<()>>,
@@ -144,18 +154,44 @@ struct Shared {
 impl Engine {
     /// Allocates the cache, and starts the thread.
     pub fn new(model: impl Model, config: EngineConfig) -> candle_core::Result<Self> {
+        Self::start(model, None, config)
+    }
+
+    /// [`new`](Self::new), with speculative decoding.
+    ///
+    /// Each token is sampled as it would be without a drafter, and a step yields one more for each
+    /// proposal in a row that was right. The drafter is left alone while it doesn't pay.
+    pub fn with_drafter(
+        model: impl Model,
+        drafter: impl Drafter,
+        config: EngineConfig,
+    ) -> candle_core::Result<Self> {
+        Self::start(model, Some(Box::new(drafter)), config)
+    }
+
+    fn start(
+        model: impl Model,
+        drafter: Option<Box<dyn Drafter>>,
+        config: EngineConfig,
+    ) -> candle_core::Result<Self> {
         let mut info = model.info();
+        if config.batch_invariant && !info.device.is_cpu() {
+            candle_core::bail!("{}", invariance::NOT_ON_A_GPU);
+        }
+        drafter.iter().try_for_each(|drafter| drafter.check(&info))?;
         info.dtype = config.cache_dtype.unwrap_or(info.dtype);
         let cache = config.cache(&model, &info)?;
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;
-        let suppressed = info.suppressed.clone();
+        let described = info.clone();
         let limits = request::Limits::new(&info, &config, &cache);
         let (prefill, decode, generated_tokens, ended_requests, scheduler) = Default::default();
         let stats = Stats {
             prefill,
             decode,
             generated_tokens,
+            proposed_tokens: 0,
+            accepted_tokens: 0,
             ended_requests,
             scheduler,
             cache: cache.usage(),
@@ -163,12 +199,13 @@ impl Engine {
         let (failure, warning) = Default::default();
         let report = Arc::new(Report { stats: Mutex::new(stats), failure, warning });
         let ((commands, inbox), shared_report) = (mpsc::channel(), report.clone());
-        let work = move || worker::run(&model, info, &config, cache, &inbox, &shared_report);
+        let work =
+            move || worker::run(&model, drafter, info, &config, cache, &inbox, &shared_report);
         let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);
         Ok(Self(Arc::new(Shared {
             commands,
             limits,
-            suppressed,
+            model: described,
             report,
             submitted: 0.into(),
             thread,
@@ -209,24 +246,25 @@ impl Engine {
         self.0.report.warning.get().map(String::as_str)
     }
 
+    /// Why the engine has stopped, if it has.
+    pub fn failure(&self) -> Option<EngineError> {
+        self.0.report.failure.get().cloned().map(EngineError::Stopped)
+    }
+
     fn prepare(&self, mut request: Request) -> Result<(Active, Generation), EngineError> {
         self.failure().map_or(Ok(()), Err)?;
-        let never = self.0.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY));
+        let never = self.0.model.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY));
         request.steering = request.steering.logit_bias(never);
         let max_tokens = self.0.limits.check(&request)?;
         let ticket = self.0.submitted.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = async_channel::unbounded();
-        let active = Active::new(ticket, request, max_tokens, sender);
+        let active = Active::new(ticket, request, max_tokens, sender, &self.0.model)?;
         Ok((active, Generation::new(self.clone(), ticket, events)))
     }
 
     /// If the thread has gone, a request's channel closes, and its reader then asks why.
     fn send(&self, command: Command) {
         self.0.commands.send(command).ok();
-    }
-
-    fn failure(&self) -> Option<EngineError> {
-        self.0.report.failure.get().cloned().map(EngineError::Stopped)
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the engine asks of a model.
 
+use super::text_stream::Spelling;
 use crate::cache::{CacheLayout, Step};
 use candle_core::{DType, Device, Result, Tensor};
 use std::sync::Arc;
@@ -39,6 +40,8 @@ pub struct ModelInfo {
     /// Tokens that no request may generate.
     pub(crate) suppressed: Vec<u32>,
     pub(crate) rescaling: Option<Rescaling>,
+    /// By its own tokenizer, to tell its vocabulary from another.
+    pub(crate) spelling: Option<Spelling>,
 }
 
 /// RoPE whose frequencies change once a sequence has more than `past` tokens.
@@ -70,6 +73,7 @@ impl ModelInfo {
             end_tokens,
             suppressed: Vec::new(),
             rescaling: None,
+            spelling: None,
         }
     }
 

@@ -17,6 +17,8 @@ pub struct Request {
     pub(super) stops: Vec<String>,
     pub(super) prompt_logprobs: bool,
     pub(super) salt: Vec<u8>,
+    #[cfg(feature = "grammar")]
+    pub(super) grammar: Option<crate::text::Grammar>,
 }
 
 impl Request {
@@ -31,6 +33,8 @@ impl Request {
             stops,
             prompt_logprobs,
             salt,
+            #[cfg(feature = "grammar")]
+            grammar: None,
         }
     }
 
@@ -57,6 +61,14 @@ impl Request {
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stops.push(text.into());
         self
+    }
+
+    /// Allows only tokens that keep to a grammar of the model's tokenizer, from the first on. The
+    /// answer ends once it is [complete](super::Finish::Complete), and gets no drafts.
+    #[cfg(feature = "grammar")]
+    #[must_use]
+    pub fn grammar(self, grammar: crate::text::Grammar) -> Self {
+        Self { grammar: Some(grammar), ..self }
     }
 
     /// Whether to report [the prompt's own log-probabilities](super::Event::prompt_logprobs). The

@@ -10,8 +10,14 @@ type Spell = dyn Fn(u32, bool) -> Option<Vec<u8>> + Send + Sync;
 
 impl Spelling {
     #[cfg(feature = "models")]
-    pub fn new(spell: impl Fn(u32, bool) -> Option<Vec<u8>> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(spell))
+    pub fn new(tokenizer: &crate::text::Tokenizer) -> Self {
+        let tokenizer = tokenizer.clone();
+        Self(Arc::new(move |token, first| tokenizer.spell(token, first)))
+    }
+
+    /// In the middle of a text.
+    pub fn of(&self, token: u32) -> Option<Vec<u8>> {
+        self.0(token, false)
     }
 }
 

@@ -1,13 +1,15 @@
 //! The engine's thread: the scheduler plans a step, the model runs it, and the sampler picks tokens.
 
+use super::draft::{Drafter, Speculation};
 use super::generation::{Event, Outcome};
+use super::logits::{Requests, Rows};
 use super::model::Rescaling;
 use super::request::without_backtrace;
 use super::{EngineConfig, Model, ModelInfo, Report, active::Active};
-use crate::sample::{log_probabilities, sample_steered};
 use crate::scheduler::{Entry, Plan, RequestId, Scheduler};
-use crate::{DecodeGraphs, PagedKvCache, Sampling, Steering};
-use candle_core::{Result, Tensor, bail};
+use crate::spec::invariance;
+use crate::{DecodeGraphs, PagedKvCache};
+use candle_core::Result;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{PoisonError, mpsc::Receiver};
@@ -26,17 +28,40 @@ struct Worker<'a> {
     config: &'a EngineConfig,
     cache: PagedKvCache,
     scheduler: Scheduler,
-    active: HashMap<RequestId, Active>,
+    speculation: Option<Speculation>,
+    active: Requests,
     by_ticket: HashMap<u64, RequestId>,
     report: &'a Report,
     ended: usize,
     /// The latest step's events. Waking their readers takes long enough to leave a GPU idle, so they
     /// wait until the next graph has been launched.
-    outgoing: Vec<(async_channel::Sender<Outcome>, Outcome)>,
+    outgoing: Outgoing,
+}
+
+#[derive(Default)]
+struct Outgoing(Vec<(async_channel::Sender<Outcome>, Outcome)>);
+
+impl Outgoing {
+    fn send(&mut self) {
+        for (events, outcome) in self.0.drain(..) {
+            // If its reader has gone, a cancellation is on its way.
+            events.try_send(outcome).ok();
+        }
+    }
+}
+
+/// What a step did for one request.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    generated: usize,
+    /// Of its proposals.
+    accepted: usize,
+    has_ended: bool,
 }
 
 pub fn run(
     model: &dyn Model,
+    drafter: Option<Box<dyn Drafter>>,
     info: ModelInfo,
     config: &EngineConfig,
     cache: PagedKvCache,
@@ -54,14 +79,15 @@ pub fn run(
         config,
         cache,
         scheduler,
+        speculation: drafter.map(|drafter| Speculation::new(drafter, !config.always_draft)),
         active,
         by_ticket,
         report,
         ended: 0,
-        outgoing: Vec::new(),
+        outgoing: Outgoing::default(),
     };
     let ended = catch_unwind(AssertUnwindSafe(|| worker.serve(inbox)));
-    worker.send_events();
+    worker.outgoing.send();
     // Another thread may free a shared model, and its stream doesn't wait for this one's.
     worker.info.device.synchronize().ok();
     let failure = match ended {
@@ -86,7 +112,7 @@ impl Worker<'_> {
             let mut first = None;
             if self.scheduler.is_idle() {
                 self.publish(|_| ());
-                self.send_events();
+                self.outgoing.send();
                 first = Some(inbox.recv().unwrap_or(Command::Stop));
                 since = Instant::now();
             }
@@ -123,6 +149,7 @@ impl Worker<'_> {
 
     fn end(&mut self, ticket: u64) -> Result<()> {
         self.ended += usize::from(self.withdraw(ticket)?.is_some());
+        self.speculation.iter_mut().for_each(|speculation| speculation.drafter.forget(ticket));
         Ok(())
     }
 
@@ -134,121 +161,127 @@ impl Worker<'_> {
     }
 
     fn step(&mut self, since: &mut Instant) -> Result<()> {
-        let plan = self.scheduler.plan(&mut self.cache)?;
-        let replays = self.graphs.captures() > 0 && plan.entries().iter().all(|e| e.tokens == 1);
-        if !replays {
-            self.send_events();
+        let mut plan = self.scheduler.plan(&mut self.cache)?;
+        let decodes = |entry: &Entry| {
+            entry.is_decode(&self.cache) && self.active[&entry.request].generated > 0
+        };
+        let decoding = plan.entries().iter().all(decodes);
+        if decoding {
+            self.add_proposals(&mut plan)?;
         }
-        let logits = self.forward(&plan)?;
-        self.send_events();
-        let (entries, idle) = (plan.entries(), Steering::new());
-        let (settings, steering): (Vec<_>, Vec<_>) = entries
-            .iter()
-            .map(|entry| match &self.active[&entry.request] {
-                active if entry.wants_token => (active.sampling(), &active.steering),
-                _ => (Sampling::greedy(), &idle),
-            })
-            .unzip();
-        let choices = sample_steered(&logits, &settings, &steering)?;
-        let decoding =
-            entries.iter().all(|e| e.tokens == 1 && self.active[&e.request].generated > 0);
-
-        let mut outgoing = Vec::with_capacity(entries.len());
-        for (entry, choice) in entries.iter().zip(choices).filter(|(entry, _)| entry.wants_token) {
-            let Some(active) = self.active.get_mut(&entry.request) else { continue };
-            let outcome =
-                active.accept(choice, &self.info.end_tokens, self.config.spelling.as_ref());
-            let events = active.events.clone();
-            self.follow_up(entry.request, &outcome)?;
-            outgoing.push((events, outcome));
+        let progress = invariance::with(self.config.batch_invariant, || self.advance(&plan))?;
+        let entries = plan.entries();
+        for (entry, progress) in entries.iter().zip(&progress) {
+            self.follow_up(entry, *progress)?;
         }
 
+        let computed = entries.iter().map(|entry| entry.tokens).sum();
+        let generated = progress.iter().map(|progress| progress.generated).sum();
+        if let Some(speculation) = self.speculation.as_mut().filter(|_| decoding) {
+            speculation.end(computed, generated);
+        }
         // Whoever reads a last event finds it counted.
         let elapsed = std::mem::replace(since, Instant::now()).elapsed();
         self.publish(|stats| {
             let phase = if decoding { &mut stats.decode } else { &mut stats.prefill };
-            phase.tokens += entries.iter().map(|entry| entry.tokens).sum::<usize>();
+            phase.tokens += if decoding { generated } else { computed };
             phase.time += elapsed;
-            stats.generated_tokens += outgoing.len();
+            stats.generated_tokens += generated;
+            stats.proposed_tokens += entries.iter().map(|entry| entry.proposed).sum::<usize>();
+            stats.accepted_tokens +=
+                progress.iter().map(|progress| progress.accepted).sum::<usize>();
         });
-        self.outgoing = outgoing;
         Ok(())
     }
 
-    fn send_events(&mut self) {
-        for (events, outcome) in self.outgoing.drain(..) {
-            // If its reader has gone, a cancellation is on its way.
-            events.try_send(outcome).ok();
+    fn add_proposals(&mut self, plan: &mut Plan) -> Result<()> {
+        let Some(speculation) = &mut self.speculation else { return Ok(()) };
+        if !speculation.begin(plan.entries().len()) {
+            return Ok(());
         }
+        self.outgoing.send();
+        let requests = || plan.entries().iter().map(|entry| &self.active[&entry.request]);
+        let mut room = Vec::from_iter(requests().map(Active::wanted_proposals));
+        self.scheduler.fit_proposals(&self.cache, plan, &mut room)?;
+        let asked = requests().zip(&room).filter(|&(_, &most)| most > 0);
+        let asked = Vec::from_iter(asked.map(|(active, &most)| active.draft(most)));
+        let mut answers = speculation.propose(&asked, self.info.vocab)?.into_iter();
+        let each = room
+            .iter()
+            .map(|&most| (most > 0).then(|| answers.next()).flatten().unwrap_or_default());
+        plan.add_proposals(&Vec::from_iter(each));
+        Ok(())
     }
 
-    fn follow_up(&mut self, id: RequestId, outcome: &Outcome) -> Result<()> {
-        let (ticket, len) = (self.active[&id].ticket, self.active[&id].tokens.len());
-        let &Ok(Event { token, finish: None, .. }) = outcome else { return self.end(ticket) };
-        match self.info.rescaling {
-            Some(Rescaling { past, once: true }) if len == past + 1 => {
-                self.withdraw(ticket)?.map_or(Ok(()), |active| self.start(active))
-            }
-            _ => Ok(self.scheduler.append(&mut self.cache, id, token).map(drop)?),
+    /// Runs the model, gives each request its tokens, and commits those that were right.
+    fn advance(&mut self, plan: &Plan) -> Result<Vec<Progress>> {
+        let (entries, rows) = (plan.entries(), Rows::new(plan));
+        if self.graphs.captures() == 0 || entries.iter().any(|entry| entry.tokens > 1) {
+            self.outgoing.send();
         }
-    }
-
-    /// Runs the model, and returns a row of logits for each of the plan's entries.
-    fn forward(&mut self, plan: &Plan) -> Result<Tensor> {
-        let (entries, mut first) = (plan.entries(), 0);
-        // The step's tokens whose logits are wanted: each sequence's last, and then the others of
-        // the prompts that are scored.
-        let (mut rows, mut inner) = (Vec::new(), Vec::new());
-        for entry in entries {
-            let last = first + entry.tokens as u32 - 1;
-            rows.push(last);
-            inner.extend((first..last).filter(|_| entry.scored));
-            first = last + 1;
-        }
-        rows.extend(inner);
-
         let prompt_len = |entry: &Entry| self.active[&entry.request].prompt_len;
         let rescaled = self.info.rescaling.is_some_and(|Rescaling { past, .. }| {
             entries.iter().any(|entry| prompt_len(entry).max(entry.start + entry.tokens) > past)
         });
-        let logits = if rescaled || rows.len() > entries.len() {
+        let (logits, open_step) = if rescaled || rows.has_inner() {
             let prompt_lens = entries.iter().map(prompt_len).collect();
-            let step =
-                self.cache.begin_token_step(&plan.batch())?.for_engine(&rows, prompt_lens)?;
-            self.model.forward(&step).inspect(|_| step.commit())?
+            let step = self
+                .cache
+                .begin_token_step(&plan.batch())?
+                .for_engine(&rows.tokens, prompt_lens)?;
+            (self.model.forward(&step)?, Some(step))
         } else {
             // They are sampled before the next step overwrites them.
-            self.graphs.step_with(&mut self.cache, &plan.batch(), |logits| Ok(logits.clone()))?
+            (
+                self.graphs
+                    .step_with(&mut self.cache, &plan.batch(), |logits| Ok(logits.clone()))?,
+                None,
+            )
         };
+        self.outgoing.send();
         if let Some(warning) = self.graphs.warning() {
             self.report.warning.get_or_init(|| warning.into());
         }
-        let expected = [rows.len(), self.info.vocab];
-        if logits.dims() != expected {
-            bail!("the model's logits have shape {:?}, expected {expected:?}", logits.dims());
-        }
-        self.score_prompts(entries, &logits)?;
-        logits.narrow(0, 0, entries.len())
-    }
 
-    fn score_prompts(&mut self, entries: &[Entry], logits: &Tensor) -> Result<()> {
-        let mut inner = entries.len();
-        for (row, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.scored) {
-            let Some(Active { tokens, prompt_logprobs: Some(scores), .. }) =
-                self.active.get_mut(&entry.request)
-            else {
-                continue;
-            };
-            // After a preemption, the prompt starts again.
-            scores.truncate(entry.start);
-            for (first, count) in [(inner, entry.tokens - 1), (row, (!entry.wants_token).into())] {
-                if count > 0 {
-                    let next = &tokens[scores.len() + 1..][..count];
-                    scores.extend(log_probabilities(&logits.narrow(0, first, count)?, next)?);
+        let choices = rows.read(&logits, self.info.vocab, &mut self.active)?;
+        let mut all = vec![Progress::default(); entries.len()];
+        for (index, (entry, progress)) in entries.iter().zip(&mut all).enumerate() {
+            let Some(active) = self.active.get_mut(&entry.request) else { continue };
+            for choice in rows.sampled(index).map(|row| choices[row].clone()) {
+                let was_proposed =
+                    plan.proposals(entry).get(progress.generated) == Some(&choice.sample.token);
+                let outcome = active.accept(choice, &self.info, self.config.spelling.as_ref());
+                progress.generated += 1;
+                progress.accepted += usize::from(was_proposed);
+                progress.has_ended = !matches!(outcome, Ok(Event { finish: None, .. }));
+                self.outgoing.0.push((active.events.clone(), outcome));
+                if !was_proposed || progress.has_ended || active.must_restart(self.info.rescaling) {
+                    break;
                 }
             }
-            inner += entry.tokens - 1;
         }
-        Ok(())
+        if let Some(step) = open_step {
+            // The latest token is never kept: it is the next step's.
+            let unused = |(entry, progress): (&Entry, &Progress)| {
+                entry.proposed - progress.generated.saturating_sub(1)
+            };
+            step.commit_without(&Vec::from_iter(entries.iter().zip(&all).map(unused)));
+        }
+        Ok(all)
+    }
+
+    fn follow_up(&mut self, entry: &Entry, progress: Progress) -> Result<()> {
+        let active = self.active.get_mut(&entry.request).filter(|_| progress.generated > 0);
+        let Some(active @ &mut Active { ticket, .. }) = active else { return Ok(()) };
+        active.count_proposals(entry.proposed, progress.accepted);
+        if progress.has_ended {
+            self.end(ticket)
+        } else if active.must_restart(self.info.rescaling) {
+            self.withdraw(ticket)?.map_or(Ok(()), |active| self.start(active))
+        } else {
+            self.scheduler
+                .extend(entry.request, &active.tokens[active.tokens.len() - progress.generated..]);
+            Ok(())
+        }
     }
 }

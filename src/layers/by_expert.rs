@@ -5,6 +5,7 @@ use super::product::Layer;
 use crate::ops::activation;
 use crate::reference::{read_indices, widened};
 use crate::spec::experts::{ExpertsCall, Gating};
+use crate::spec::invariance;
 use candle_core::{Result, Tensor};
 use candle_nn::ops::sigmoid;
 use rayon::prelude::*;
@@ -52,9 +53,10 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
     }
     let chosen: Vec<_> =
         pairs_of.iter().enumerate().filter(|(_, pairs)| !pairs.is_empty()).collect();
+    let invariant = invariance::is_wanted();
     let run = |&(expert, pairs): &(usize, &Vec<usize>)| {
         let own = Tensor::from_iter(pairs.iter().map(|pair| (pair / choices) as u32), x.device())?;
-        run_expert(call, expert, &x.index_select(&own, 0)?)
+        invariance::with(invariant, || run_expert(call, expert, &x.index_select(&own, 0)?))
     };
     // On a GPU, other threads would have other streams.
     let results: Result<Vec<_>> = match x.device().is_cpu() {

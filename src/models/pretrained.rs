@@ -5,7 +5,7 @@ use super::tensors::{Naming, Tensors};
 use super::{Blueprint, Decoder, config_json, from_gguf, from_json};
 use crate::checkpoint::keys::{Keys, count, list};
 use crate::checkpoint::{Checkpoint, Contents, GgufParts, Location};
-use crate::engine::ModelInfo;
+use crate::engine::{ModelInfo, Spelling};
 use crate::files::{cannot, read_json, read_optional_json};
 use crate::text::{Tokenizer, gguf_end_tokens};
 use crate::{Quantization, lowbit::Format, safetensors::Safetensors};
@@ -218,6 +218,7 @@ impl Pretrained {
         let mut info =
             ModelInfo::new(network.cache(), self.vocab_size(), self.context, dtype, device);
         info.rescaling = self.config.common().rope.rescaling();
+        info.spelling = self.tokenizer.as_ref().ok().map(Spelling::new);
         let known = self.suppressed.iter().filter(|&&token| token < self.vocab_size());
         info.suppressed = known.map(|&token| token as u32).collect();
         Ok(Decoder { network, info: info.end_tokens(self.end_tokens) })

@@ -3,7 +3,7 @@
 use super::{Check, sample::Sample};
 use candle_core::Result;
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 const CHECK: Check = Check("sample");
 const MAX_TOP_LOGPROBS: usize = 100;
@@ -18,13 +18,15 @@ pub struct Steering {
     frequency: f32,
     presence: f32,
     pub(crate) min_p: f32,
-    allowed: Option<Allowed>,
+    allowed: Option<Arc<Allowed>>,
+    /// In place of `allowed`, for the next token alone.
+    narrowed: Option<Vec<u32>>,
     pub(crate) top_logprobs: usize,
     /// Those that have a bias or, if there is a penalty, have come up.
     tokens: BTreeMap<u32, Seen>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Allowed {
     /// Sorted.
     tokens: Vec<u32>,
@@ -58,6 +60,7 @@ impl Default for Steering {
             presence: 0.,
             min_p: 0.,
             allowed,
+            narrowed: None,
             top_logprobs: 0,
             tokens,
         }
@@ -108,7 +111,7 @@ impl Steering {
     #[must_use]
     pub fn allowed_tokens(self, mut tokens: Vec<u32>) -> Self {
         tokens.sort_unstable();
-        Self { allowed: Some(Allowed { tokens, bits: OnceLock::new() }), ..self }
+        Self { allowed: Some(Allowed { tokens, bits: OnceLock::new() }.into()), ..self }
     }
 
     /// Also reports the `n` likeliest tokens, up to 100.
@@ -175,12 +178,31 @@ impl Steering {
     }
 
     pub(crate) fn changes_logits(&self) -> bool {
-        !self.tokens.is_empty() || self.allowed.is_some()
+        !self.tokens.is_empty() || self.allowed.is_some() || self.narrowed.is_some()
     }
 
     /// A bit for each token, up to the last that is allowed. The steering must have been validated.
     pub(crate) fn mask(&self) -> Option<&[u32]> {
-        let Allowed { tokens, bits } = self.allowed.as_ref()?;
+        self.narrowed.as_deref().or_else(|| self.allowed_bits())
+    }
+
+    /// Also rules out the tokens that have no bit in `mask`, until the next call. Returns whether any is left.
+    #[cfg(feature = "grammar")]
+    pub(crate) fn narrow(&mut self, mut mask: Vec<u32>) -> bool {
+        if let Some(allowed) = self.allowed_bits() {
+            mask.truncate(allowed.len());
+            mask.iter_mut().zip(allowed).for_each(|(word, allowed)| *word &= allowed);
+        }
+        for (token, _) in self.tokens.iter().filter(|(_, seen)| !seen.bias.is_finite()) {
+            mask.get_mut(*token as usize / 32)
+                .into_iter()
+                .for_each(|word| *word &= !(1 << (token % 32)));
+        }
+        self.narrowed.insert(mask).iter().any(|&word| word != 0)
+    }
+
+    fn allowed_bits(&self) -> Option<&[u32]> {
+        let Allowed { tokens, bits } = self.allowed.as_deref()?;
         Some(bits.get_or_init(|| {
             let mut words = vec![0; tokens.last().map_or(0, |&last| last as usize / 32 + 1)];
             tokens.iter().for_each(|&token| words[token as usize / 32] |= 1 << (token % 32));

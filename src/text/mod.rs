@@ -9,6 +9,8 @@
 
 mod folder;
 mod gguf;
+#[cfg(feature = "grammar")]
+mod grammar;
 mod markers;
 mod pre_tokenizers;
 mod sentencepiece;
@@ -17,6 +19,8 @@ mod thinking;
 mod tojson;
 mod vocabulary;
 
+#[cfg(feature = "grammar")]
+pub use grammar::Grammar;
 pub use thinking::{Parts, Thinking};
 
 use crate::checkpoint::{GgufParts, Location};
@@ -144,6 +148,12 @@ impl Tokenizer {
         let mut pieces = Vec::new();
         tokens.iter().for_each(|&token| pieces.extend(self.spell(token, pieces.is_empty())));
         String::from_utf8_lossy(&pieces.concat()).into_owned()
+    }
+
+    /// What a token adds in the middle of a text, which may be part of a character. A special token
+    /// adds nothing.
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        self.spell(token, false).unwrap_or_default()
     }
 
     /// A token's bytes, unless it is special. SentencePiece drops the space in front of a text's `first` one.

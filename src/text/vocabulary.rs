@@ -19,6 +19,9 @@ pub struct Vocabulary {
     /// Tokens that have no text.
     pub silent: HashSet<u32>,
     pub size: usize,
+    /// Made at first use.
+    #[cfg(feature = "grammar")]
+    pub grammars: std::sync::OnceLock<std::result::Result<llguidance::ParserFactory, String>>,
 }
 
 impl Vocabulary {
@@ -45,6 +48,8 @@ impl Vocabulary {
             end_tokens,
             silent,
             size,
+            #[cfg(feature = "grammar")]
+            grammars: Default::default(),
         }
     }
 

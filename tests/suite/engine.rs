@@ -221,7 +221,10 @@ fn load(name: &str, device: &Device) -> Result<Arc<Decoder>> {
     Ok(Pretrained::open(format!("tests/data/{name}"))?.load(DType::F32, device)?.into())
 }
 
-fn events(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Vec<Event>>> {
+pub fn events(
+    engine: &Engine,
+    requests: impl IntoIterator<Item = Request>,
+) -> Result<Vec<Vec<Event>>> {
     Ok(engine
         .submit_all(requests)
         .into_iter()

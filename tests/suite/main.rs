@@ -16,6 +16,8 @@ mod gguf;
 mod graphs;
 #[cfg(feature = "cuda")]
 mod huge;
+#[cfg(feature = "models")]
+mod invariance;
 mod kv_store;
 mod latent_layer;
 mod linear;
@@ -35,6 +37,8 @@ mod scheduler;
 mod sdpa;
 #[cfg(feature = "cuda")]
 mod soundness;
+#[cfg(feature = "models")]
+mod speculation;
 mod steering;
 #[cfg(feature = "cuda")]
 mod streams;

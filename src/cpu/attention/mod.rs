@@ -12,6 +12,7 @@ use super::rows::{Rows, read_indices};
 use super::simd::with_simd;
 use crate::inputs::Inputs;
 use crate::spec::attention::{AttentionCall, AttentionOptions, AttentionSizes, Sequence};
+use crate::spec::invariance;
 use candle_core::{CpuStorage, Result};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -67,11 +68,14 @@ impl Attention<'_> {
         self.options.visible(sequence.context_len, sequence.tokens.len(), token)
     }
 
-    /// The keys that any row sees, a tile at a time.
+    /// The keys that any row sees, a tile at a time. Tiles end at the same keys for every task.
     fn tiles(&self, task: &Task) -> impl Iterator<Item = Range<usize>> {
         let (start, end) =
             (self.visible(task, 0).start, self.visible(task, self.rows(task) - 1).end);
-        (start..end).step_by(TILE_KEYS).map(move |first| first..end.min(first + TILE_KEYS))
+        let firsts = (start / TILE_KEYS * TILE_KEYS..end).step_by(TILE_KEYS);
+        firsts
+            .map(move |first| first.max(start)..end.min(first + TILE_KEYS))
+            .filter(|keys| !keys.is_empty())
     }
 
     /// A row's maximum and sum before its first key.
@@ -148,10 +152,11 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
         }
     }
     let products: usize = sequences.iter().map(|s| s.tokens.len() * s.context_len).sum();
+    let always_lanes = invariance::is_wanted();
     let run = |task| {
         with_simd(
             #[inline(always)]
-            |simd| match 2 * attention.rows(task) >= lanes::ROWS {
+            |simd| match always_lanes || 2 * attention.rows(task) >= lanes::ROWS {
                 true => lanes::run(simd, &attention, task),
                 false => rows::run(&attention, task),
             },

@@ -9,13 +9,15 @@ use super::output::Output;
 use super::rows::{Rows, read_indices};
 use crate::abi::encoding::{RECORD_COLUMNS, TILE_ROWS};
 use crate::inputs::Inputs;
+use crate::spec::invariance;
 use crate::spec::linear::{Matrix, Part, ProductCall, UnpackCall};
 use candle_core::{CpuStorage, Result, bail};
 use decode::{Record, Tile};
 use rayon::prelude::*;
 use std::sync::{Mutex, PoisonError};
 
-/// Past this many tokens, a blocked matrix product is faster for a dense weight.
+/// Past this many tokens, a blocked matrix product is faster for a dense weight. But the order of its
+/// sums depends on how many there are.
 const MAX_DENSE_TOKENS: usize = 12;
 /// Multiplications that are worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 16;
@@ -24,7 +26,7 @@ const TASK_PRODUCTS: usize = 1 << 16;
 type Lanes = [f32; TILE_ROWS];
 
 pub fn applies(part: &Part) -> bool {
-    part.matrix.packed.is_some() || part.tokens() <= MAX_DENSE_TOKENS
+    part.matrix.packed.is_some() || part.tokens() <= MAX_DENSE_TOKENS || invariance::is_wanted()
 }
 
 #[derive(Clone, Copy)]

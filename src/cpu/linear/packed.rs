@@ -6,6 +6,7 @@ use super::decode::{Record, Tile, slot, widen_fp8};
 use crate::abi::encoding::{BLOCK_RECORDS, Codes, Encoding, Number, RECORD_COLUMNS, TILE_ROWS};
 use crate::cpu::math;
 use crate::cpu::simd::{Simd, lanes, with_simd};
+use crate::spec::invariance;
 
 /// Tokens whose sums stay in registers.
 const TOGETHER: usize = 6;
@@ -20,7 +21,7 @@ pub enum Tokens<'a> {
 impl<'a> Tokens<'a> {
     /// `x` has rows of `width`, which is a whole number of records.
     pub fn new(x: &'a [f32], width: usize, encoding: Encoding) -> Self {
-        if x.len() == width {
+        if x.len() == width && !invariance::is_wanted() {
             return Self::One(
                 x,
                 x.chunks(encoding.group.min(RECORD_COLUMNS)).map(math::sum).collect(),
@@ -112,7 +113,8 @@ fn several_tokens(
         for (run, out) in runs.chunks(tile.records * RECORD_COLUMNS).zip(out.chunks_mut(TOGETHER)) {
             let (weights, x) = (panel.as_flattened(), &run[first * RECORD_COLUMNS..]);
             match out.len() {
-                ..=2 => add_products::<2>(simd, weights, x, out),
+                1 => add_products::<1>(simd, weights, x, out),
+                2 => add_products::<2>(simd, weights, x, out),
                 3 | 4 => add_products::<4>(simd, weights, x, out),
                 _ => add_products::<TOGETHER>(simd, weights, x, out),
             }

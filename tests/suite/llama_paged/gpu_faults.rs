@@ -1,9 +1,9 @@
 //! What the example says about a GPU that is too old or too full, as the one under test is not.
 #![allow(dead_code, reason = "the example uses the rest")]
 
-#[path = "../../../examples/llama_paged/args.rs"]
-mod args;
-#[path = "../../../examples/llama_paged/hardware.rs"]
+#[path = "../../../examples/common/flags.rs"]
+mod flags;
+#[path = "../../../examples/common/hardware.rs"]
 mod hardware;
 
 use crate::support::*;

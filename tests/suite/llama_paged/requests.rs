@@ -184,3 +184,32 @@ fn ctrl_c_stops_the_answer_and_then_the_program() -> Result<()> {
     assert!(BufReader::new(said).bytes().count() < 50_000);
     Ok(())
 }
+
+#[test]
+fn drafts_change_no_line() -> Result<()> {
+    let model = ChatModel::new()?;
+    let lines = [
+        json!({ "prompt": "abab", "allowed_tokens": [64, 65], "max_tokens": 90, "stop": "bbabb", "temperature": 5 }),
+        json!({ "prompt": "abab", "allowed_tokens": [64], "max_tokens": 90, "stop": "a".repeat(50) }),
+        json!({ "prompt": "Hi", "repeat_penalty": 1.3, "max_tokens": 40 }),
+    ];
+    let wanted = model.lines(&lines, &["--batch-invariant"])?;
+    assert_eq!(wanted[1]["tokens"].as_array().map(Vec::len), Some(50));
+    for draft in ["lookup", model.0.path().to_str().unwrap()] {
+        assert_eq!(model.lines(&lines, &["--batch-invariant", "--draft", draft])?, wanted);
+    }
+    let report = run(&mut model.piping(lines[1].to_string(), &["--draft", "lookup"])?)?.1;
+    assert!(report.contains("tokens accepted"), "{report}");
+    Ok(())
+}
+
+#[test]
+fn a_draft_model_with_other_tokens_is_refused() -> Result<()> {
+    let (model, draft) = (ChatModel::new()?, ChatModel::new()?);
+    let tokenizer = std::fs::read_to_string(draft.0.path().join("tokenizer.json"))?;
+    draft.write("tokenizer.json", tokenizer.replace("\"a\":", "\"zz\":"))?;
+    let refused =
+        answers(&mut model.with(&["-p", "Hi", "--draft", draft.0.path().to_str().unwrap()]));
+    assert_error(refused, &["another vocabulary", "token 64 is \"zz\", and the model's is \"a\""]);
+    Ok(())
+}

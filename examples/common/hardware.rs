@@ -1,18 +1,19 @@
 //! What the hardware allows: the device, the dtype and the size of the model.
 
-use super::args::Args;
+use super::flags::ModelFlags;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 
-pub fn device(args: &Args) -> Result<Device> {
+pub fn device(flags: &ModelFlags) -> Result<Device> {
     ensure!(
-        cfg!(feature = "cuda") || args.gpu.is_none(),
+        cfg!(feature = "cuda") || flags.gpu.is_none(),
         "--gpu needs a build with --features cuda"
     );
-    if args.cpu || !cfg!(feature = "cuda") {
+    if flags.cpu || !cfg!(feature = "cuda") {
         return Ok(Device::Cpu);
     }
-    let ordinal = args.gpu.unwrap_or(0);
+    ensure!(!flags.batch_invariant, "--batch-invariant is available only on the CPU. Pass --cpu");
+    let ordinal = flags.gpu.unwrap_or(0);
     let device = Device::new_cuda(ordinal).with_context(|| {
         format!(
             "cannot use GPU {ordinal}. Check that nvidia-smi lists it, and shows a CUDA version no \
@@ -23,8 +24,8 @@ pub fn device(args: &Args) -> Result<Device> {
     Ok(device)
 }
 
-pub fn dtype(args: &Args, device: &Device, overflows_f16: bool) -> Result<DType> {
-    let wanted = args.dtype.map(DType::from);
+pub fn dtype(flags: &ModelFlags, device: &Device, overflows_f16: bool) -> Result<DType> {
+    let wanted = flags.dtype.map(DType::from);
     match device {
         Device::Cpu => Ok(wanted.unwrap_or(DType::F32)),
         _ => gpu_dtype(wanted, has_bf16(device)?, overflows_f16),

@@ -25,6 +25,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod proposals;
+
 use crate::cache::{CacheError, MIN_STATES, PagedKvCache, SeqId};
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -80,6 +82,10 @@ pub struct Entry {
     /// The position of the first of them.
     pub(crate) start: usize,
     pub(crate) scored: bool,
+    /// How many of its last tokens are only proposals.
+    pub(crate) proposed: usize,
+    /// Where its tokens end among the plan's, if it has proposals.
+    end: usize,
     seq: SeqId,
 }
 
@@ -261,7 +267,16 @@ impl Scheduler {
                 continue;
             }
             let wants_token = tokens == pending;
-            plan.entries.push(Entry { request: id, tokens, wants_token, start, scored, seq });
+            plan.entries.push(Entry {
+                request: id,
+                tokens,
+                wants_token,
+                start,
+                scored,
+                proposed: 0,
+                end: 0,
+                seq,
+            });
             scored_left -= if scored { tokens } else { 0 };
             plan.tokens.extend((start..start + tokens).map(|at| running.token(at)));
             (promised, index) = (promised + needed, index + 1);

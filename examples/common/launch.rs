@@ -1,0 +1,114 @@
+//! From the flags to a running engine.
+
+use super::messages::{note, with_remedy};
+use super::{flags::ModelFlags, hardware, hub};
+use anyhow::{Context, Result};
+use candle_core::Device;
+use candle_fused::engine::{DraftModel, Engine, EngineConfig, Lookup};
+use candle_fused::models::{Decoder, Pretrained};
+use candle_fused::text::Tokenizer;
+use std::process::ExitCode;
+
+const MAX_SEQUENCES: usize = 256;
+/// A draft model has a cache for this many. Drafts seldom pay in a larger batch.
+const DRAFTED_SEQUENCES: usize = 4;
+
+/// Runs a program, and reports its error.
+///
+/// # Safety
+///
+/// No other thread may have started, as this sets environment variables.
+pub unsafe fn main(flags: &ModelFlags, run: impl FnOnce() -> Result<()>) -> ExitCode {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
+        if std::env::var_os("RUST_LIB_BACKTRACE").is_none() {
+            std::env::set_var("RUST_LIB_BACKTRACE", "0");
+        }
+        // candle reads this as well as rayon.
+        if let Some(threads) = flags.threads {
+            std::env::set_var("RAYON_NUM_THREADS", threads.to_string());
+        }
+    }
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    // Whoever was reading has had enough.
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|e| e.kind() == std::io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let message = format!("{error:#}");
+    note(format_args!("error: {}", with_remedy(&message)));
+    hardware::advice(&message).into_iter().for_each(note);
+    ExitCode::FAILURE
+}
+
+pub fn chosen_tokenizer(flags: &ModelFlags) -> Result<Option<Tokenizer>> {
+    let open = |name: &String| Ok(Tokenizer::open(hub::locate_tokenizer(name, None)?)?);
+    flags.tokenizer.as_ref().map(open).transpose()
+}
+
+pub fn open(flags: &ModelFlags) -> Result<Pretrained> {
+    let path = hub::locate_model(&flags.name, flags.revision.as_deref())?;
+    let mut pretrained = Pretrained::open(path)?.quantize(flags.quantize.map(Into::into));
+    if let Some(layout) = flags.type_42 {
+        pretrained = pretrained.with_type_42(layout.into())?;
+    }
+    Ok(match chosen_tokenizer(flags)? {
+        Some(tokenizer) => pretrained.with_tokenizer(tokenizer)?,
+        None => pretrained,
+    })
+}
+
+fn load(
+    flags: &ModelFlags,
+    pretrained: Pretrained,
+    context: usize,
+    device: &Device,
+) -> Result<Decoder> {
+    let dtype = hardware::dtype(flags, device, pretrained.overflows_f16())?;
+    hardware::check_fit(pretrained.weight_bytes(dtype), hardware::free_memory(device)?)?;
+    Ok(pretrained.max_context(context).load(dtype, device)?)
+}
+
+/// Loads the weights, with a cache for sequences of up to these lengths.
+pub fn start(
+    flags: &ModelFlags,
+    pretrained: Pretrained,
+    mut lens: Vec<usize>,
+    device: &Device,
+) -> Result<Engine> {
+    let mut config = EngineConfig::new()
+        .cache_dtype(flags.kv_dtype.map(Into::into))
+        .block_size(flags.block_size)
+        .num_blocks(flags.num_blocks)
+        .max_batch_tokens(flags.max_batch_tokens)
+        .max_sequences(lens.len().min(MAX_SEQUENCES))
+        .room_for(lens.clone())
+        .graphs(!flags.no_graphs)
+        .batch_invariant(flags.batch_invariant);
+    if let Ok(tokenizer) = pretrained.tokenizer() {
+        config = config.tokenizer(&tokenizer);
+    }
+    lens.push(1);
+    lens.sort_unstable_by(|a, b| b.cmp(a));
+    lens.truncate(DRAFTED_SEQUENCES);
+
+    let draft_model = |name: &str| {
+        let draft =
+            load(flags, Pretrained::open(hub::locate_model(name, None)?)?, lens[0], device)?;
+        anyhow::Ok(DraftModel::new(draft, &lens)?)
+    };
+    let drafter = flags.draft.as_deref().filter(|&name| name != "lookup").map(draft_model);
+    let drafter = drafter.transpose().context("cannot use the model of --draft")?;
+    let model = match (load(flags, pretrained, lens[0], device), flags.quantize) {
+        (model, Some(_)) => model.context("cannot load the model with --quantize")?,
+        (model, None) => model?,
+    };
+    Ok(match (drafter, &flags.draft) {
+        (Some(drafter), _) => Engine::with_drafter(model, drafter, config),
+        (None, Some(_)) => Engine::with_drafter(model, Lookup::new(), config),
+        (None, None) => Engine::new(model, config),
+    }?)
+}

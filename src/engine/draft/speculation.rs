@@ -1,0 +1,77 @@
+//! The engine's side of drafting: asking for proposals, and timing what comes of them.
+
+use super::pace::{Lap, Pace};
+use super::{Draft, Drafter, MAX_PROPOSALS};
+use candle_core::{Result, bail};
+use std::time::Instant;
+
+/// How many proposals a request may have in its first speculative step.
+pub const FIRST_PROPOSALS: usize = 2;
+
+/// The same for its next, once so many were `proposed` and `accepted`.
+pub fn next_proposals(most: usize, proposed: usize, accepted: usize) -> usize {
+    match accepted == proposed {
+        true => most.max(2 * accepted).min(MAX_PROPOSALS),
+        false => most.midpoint(accepted + 1),
+    }
+}
+
+pub struct Speculation {
+    pub drafter: Box<dyn Drafter>,
+    /// `None` if it never backs off.
+    pace: Option<Pace>,
+    lap: Lap,
+    since: Instant,
+}
+
+impl Speculation {
+    pub fn new(drafter: Box<dyn Drafter>, backs_off: bool) -> Self {
+        Self {
+            drafter,
+            pace: backs_off.then(Pace::default),
+            lap: Lap::default(),
+            since: Instant::now(),
+        }
+    }
+
+    fn split_time(&mut self) -> f64 {
+        std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64()
+    }
+
+    /// Begins a decode step, and returns whether it should have proposals.
+    pub fn begin(&mut self, sequences: usize) -> bool {
+        (self.lap, self.since) = (Lap { sequences, ..Lap::default() }, Instant::now());
+        self.pace.as_mut().is_none_or(|pace| pace.should_speculate(sequences))
+    }
+
+    /// A list for each request, of tokens that it has room for and that the model knows.
+    pub fn propose(&mut self, requests: &[Draft], vocab: usize) -> Result<Vec<Vec<u32>>> {
+        if requests.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.drafter.catch_up(requests)?;
+        self.lap.catching_up = self.split_time();
+        let mut proposals = self.drafter.propose(requests)?;
+        self.lap.proposing = self.split_time();
+        if proposals.len() != requests.len() {
+            bail!(
+                "the drafter returned {} lists of proposals for {} requests",
+                proposals.len(),
+                requests.len()
+            );
+        }
+        for (own, request) in proposals.iter_mut().zip(requests) {
+            let known = own.iter().take_while(|&&token| (token as usize) < vocab).count();
+            own.truncate(known.min(request.most));
+        }
+        Ok(proposals)
+    }
+
+    /// Ends the step, which `computed` and `generated` so many tokens.
+    pub fn end(&mut self, computed: usize, generated: usize) {
+        let (stepping, is_plain) = (self.split_time(), computed == self.lap.sequences);
+        if let Some(pace) = &mut self.pace {
+            pace.record(Lap { generated, is_plain, stepping, ..self.lap });
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Room in a step for tokens that may turn out to be wrong.
+
+use super::{Entry, MAX_SCORED_TOKENS, Plan, RequestId, Scheduler};
+use crate::cache::{CacheError, PagedKvCache};
+
+/// A recurrent sequence computes its tokens again after a miss, but never more than these.
+const MAX_RECOMPUTED: usize = 16;
+
+impl Scheduler {
+    /// Lowers the number of proposals `wanted` for each entry to what fits. Nobody is preempted for them.
+    pub(crate) fn fit_proposals(
+        &self,
+        cache: &PagedKvCache,
+        plan: &Plan,
+        wanted: &mut [usize],
+    ) -> Result<(), CacheError> {
+        let (all, mut blocks_left) = (&cache.sequences, cache.usage().free_blocks);
+        for entry in &plan.entries {
+            blocks_left -= all.blocks_needed(all.get(entry.seq)?, entry.tokens);
+        }
+        let mut tokens_left = (self.max_batch_tokens - plan.tokens.len()).min(MAX_SCORED_TOKENS);
+        for (entry, wanted) in plan.entries.iter().zip(wanted) {
+            let (sequence, end) = (all.get(entry.seq)?, entry.start + entry.tokens);
+            let mut most = tokens_left.min(*wanted);
+            if all.states.is_some() {
+                // A state is saved for prefix reuse only where a step ends with a block.
+                let block_end = (entry.start + 1).next_multiple_of(all.block_size);
+                most = most.min(block_end.min(entry.start + MAX_RECOMPUTED).saturating_sub(end));
+            }
+            let needed = |proposed| all.blocks_needed(sequence, entry.tokens + proposed);
+            *wanted = (0..=most).rfind(|&n| needed(n) - needed(0) <= blocks_left).unwrap_or(0);
+            blocks_left -= needed(*wanted) - needed(0);
+            tokens_left -= *wanted;
+        }
+        Ok(())
+    }
+
+    /// Gives a running request tokens that don't end it, of which the cache may hold all but the last.
+    pub(crate) fn extend(&mut self, id: RequestId, tokens: &[u32]) {
+        if let Some(index) = self.find_running(id) {
+            let running = &mut self.running[index];
+            tokens.iter().for_each(|&token| running.push(token));
+            running.request.scored = false;
+        }
+    }
+}
+
+impl Entry {
+    /// Whether it has only its latest token, and those that it computes again after a miss.
+    pub(crate) fn is_decode(&self, cache: &PagedKvCache) -> bool {
+        let most = if cache.sequences.states.is_some() { MAX_RECOMPUTED } else { 1 };
+        self.wants_token && self.tokens <= most
+    }
+}
+
+impl Plan {
+    /// Puts each entry's proposals behind its tokens. They must [fit](Scheduler::fit_proposals).
+    pub(crate) fn add_proposals(&mut self, proposals: &[Vec<u32>]) {
+        let own = self.batch().into_iter().map(|(_, tokens)| tokens);
+        self.tokens =
+            own.zip(proposals).flat_map(|(own, more)| own.iter().chain(more)).copied().collect();
+        let mut end = 0;
+        for (entry, more) in self.entries.iter_mut().zip(proposals) {
+            entry.tokens += more.len();
+            end += entry.tokens;
+            (entry.proposed, entry.end) = (more.len(), end);
+        }
+    }
+
+    pub(crate) fn proposals(&self, entry: &Entry) -> &[u32] {
+        &self.tokens[entry.end - entry.proposed..entry.end]
+    }
+}
