@@ -1,0 +1,84 @@
+"""Loads `llama_serve` with streaming clients, beside `llama_paged` on the same work."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import re
+import statistics
+import subprocess
+import time
+from typing import Any
+
+Body = dict[str, Any]
+
+
+def prompts(lengths: list[int], answer: int, seed: int) -> list[Body]:
+    """Random tokens, so that no prefix is shared. The bias keeps an end token from coming."""
+    rng = random.Random(seed)
+    settings = {"max_tokens": answer, "temperature": 0, "logit_bias": {"100": 100}}
+    return [{"prompt": rng.choices(range(100, 200), k=length), **settings} for length in lengths]
+
+
+async def stream(port: int, body: Body, delay: float = 0) -> list[float]:
+    """When the request was sent, and when each token came."""
+    await asyncio.sleep(delay)
+    text, times = json.dumps(body | {"stream": True}), [time.perf_counter()]
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    # HTTP/1.0 has no chunks, so the events come as plain lines.
+    head = f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n"
+    writer.write((head + text).encode())
+    async for line in reader:
+        if line.startswith(b"data: {"):
+            times.append(time.perf_counter())
+    writer.close()
+    if len(times) != 1 + body["max_tokens"]:
+        raise SystemExit("an answer was refused or cut short")
+    return times
+
+
+async def report(name: str, port: int, bodies: list[Body], interval: float) -> None:
+    clients = (stream(port, body, i * interval) for i, body in enumerate(bodies))
+    runs = await asyncio.gather(*clients)
+    gaps = [later - earlier for run in runs for earlier, later in itertools.pairwise(run[1:])]
+    seconds = max(run[-1] for run in runs) - min(run[0] for run in runs)
+    print(f"{name}: {sum(len(run) - 1 for run in runs) / seconds:.1f} tokens/s")
+    for what, waits in [("first token", [run[1] - run[0] for run in runs]), ("gap", gaps)]:
+        cuts = statistics.quantiles(waits, n=100, method="inclusive")
+        print(f"  {what}: median {cuts[49] * 1e3:.1f} ms, 99th percentile {cuts[98] * 1e3:.1f} ms")
+
+
+def engine_rate(command: list[str], bodies: list[Body]) -> float:
+    lines = [{"prompt_tokens": body["prompt"], **body, "prompt": None} for body in bodies]
+    command = [*command, "--prompts", "-", "--json"]
+    run = subprocess.run(
+        command, input=json.dumps(lines), capture_output=True, text=True, check=True
+    )
+    phases = re.findall(r"(\d+) tokens at ([\d.]+) tokens/s", run.stderr)
+    generated: int = sum(body["max_tokens"] for body in bodies)
+    return generated / sum(int(tokens) / float(rate) for tokens, rate in phases)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_serve", help="the example's program")
+    parser.add_argument("llama_paged", help="the same")
+    parser.add_argument("--interval", type=float, default=1, help="seconds between arrivals")
+    args, flags = parser.parse_known_args()
+
+    crowd = prompts([8] * 256, answer=32, seed=0)
+    print(f"the engine alone: {engine_rate([args.llama_paged, *flags], crowd):.1f} tokens/s")
+    command = [args.llama_serve, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(next(iter(server.stderr or [])).rsplit(":", 1)[1])
+            asyncio.run(report("256 clients at once", port, crowd, 0))
+            mix = prompts([512, 32, 32, 32] * 10, answer=32, seed=1)
+            asyncio.run(report("a steady mix", port, mix, args.interval))
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+//! Serves one of the library's models over HTTP, with OpenAI's API. Try `--help`.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod failure;
+mod fields;
+mod metrics;
+mod order;
+mod reply;
+mod routes;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use axum::serve::ListenerExt;
+use clap::Parser;
+use common::flags::{ModelFlags, positive};
+use common::{hardware, launch, messages::note};
+use routes::Server;
+use std::{net::TcpListener, process::ExitCode, sync::Arc, time::Duration};
+use tokio::signal;
+
+const DEFAULT_CONTEXT: usize = 32768;
+const MAX_RUNNING: usize = 256;
+/// How long clients have to read their answers, once all are finished and the server is to stop.
+const LAST_READS: Duration = Duration::from_secs(5);
+
+/// Serves a model with OpenAI's API, through candle-fused's paged KV cache.
+#[derive(Parser)]
+#[command(name = "llama_serve", version)]
+struct Args {
+    /// The address to listen on. 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any that is free
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// What clients must send as their bearer token [default: LLAMA_SERVE_API_KEY, or none]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// The most tokens in a prompt and its answer [default: the model's, up to 32768]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    context: Option<usize>,
+    /// The most answers that run or wait. Further requests get a 429
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    max_queue: u32,
+
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+fn run(args: &Args) -> Result<()> {
+    let api_key = args.api_key.clone().or_else(|| std::env::var("LLAMA_SERVE_API_KEY").ok());
+    ensure!(api_key.as_ref().is_none_or(|key| !key.trim().is_empty()), "the API key is empty");
+    // Before the weights load, which may take minutes.
+    let listener = TcpListener::bind((&*args.host, args.port))
+        .with_context(|| format!("cannot listen on {}:{}", args.host, args.port))?;
+
+    let (device, pretrained) = (hardware::device(&args.model)?, launch::open(&args.model)?);
+    let tokenizer =
+        pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
+    let most = pretrained.context();
+    let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
+    ensure!(context <= most, "--context is {context}, and the model's is {most}");
+    let lens = vec![context; MAX_RUNNING.min(args.max_queue as usize)];
+    let engine = launch::start(&args.model, pretrained, lens, &device)?;
+    let server = Server::new(engine, tokenizer, &args.model.name, api_key, args.max_queue);
+
+    // Tokenizing takes much memory, so few threads do it.
+    let threads = std::thread::available_parallelism().map_or(4, |cores| cores.get().max(4));
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(threads)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(serve(listener, server.into()));
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(listener: TcpListener, server: Arc<Server>) -> Result<()> {
+    let address = listener.local_addr()?;
+    listener.set_nonblocking(true)?;
+    // A token is a small write, which must not wait for the next.
+    let listener = tokio::net::TcpListener::from_std(listener)?
+        .tap_io(|stream| drop(stream.set_nodelay(true)));
+    let mut stop_signal = stop_signals()?;
+    note(format_args!("serving {} on http://{address}", server.model));
+
+    let (stop, stopping) = tokio::sync::oneshot::channel();
+    let serving = axum::serve(listener, routes::router(server.clone()))
+        .with_graceful_shutdown(async { drop(stopping.await) });
+    let winding_down = async {
+        stop_signal().await;
+        note("finishing the running answers. Another signal ends them");
+        stop.send(()).ok();
+        // A client that has stopped reading or writing would otherwise keep the server for ever.
+        let finished = async {
+            let mut seen = None;
+            while server
+                .metrics
+                .settled_answers(&server.engine)
+                .is_none_or(|now| seen.replace(now) != Some(now))
+            {
+                tokio::time::sleep(LAST_READS).await;
+            }
+        };
+        tokio::select! { () = finished => (), () = stop_signal() => () }
+    };
+    tokio::select! { served = serving => served?, () = winding_down => () }
+    server
+        .engine
+        .warning()
+        .into_iter()
+        .for_each(|warning| note(format_args!("warning: {warning}")));
+    Ok(server.engine.failure().map_or(Ok(()), Err)?)
+}
+
+/// Each call of the result waits for SIGTERM or Ctrl-C.
+#[cfg(unix)]
+fn stop_signals() -> Result<impl AsyncFnMut()> {
+    use signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () })
+}
+
+#[cfg(not(unix))]
+fn stop_signals() -> Result<impl AsyncFnMut()> {
+    Ok(async || drop(signal::ctrl_c().await))
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    // SAFETY: no other thread has started yet.
+    unsafe { launch::main(&args.model, || run(&args)) }
+}
