@@ -12,6 +12,7 @@
 //! | [`experts`] | A mixture of experts, and its router |
 //! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
 //! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
+//! | [`parallel`] | One model on several GPUs, with the feature `nccl`, or on several CPUs |
 //! | [`batch_invariant`] | The same bits for a token in any batch |
 //! | [`mod@reference`] | Every op as plain tensor math |
 //!
@@ -42,6 +43,7 @@ pub mod lowbit;
 pub mod models;
 pub mod ops;
 pub mod paged;
+pub mod parallel;
 pub mod recurrent;
 pub mod reference;
 pub mod rotary_emb;
@@ -80,7 +82,7 @@ pub use spec::workspace::Workspace;
 pub use weight::{Quantization, Weight};
 
 #[cfg(all(doctest, feature = "models"))]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"), include_str!("../docs/parallel.md"))]
 struct Manual;
 
 #[cfg(all(doctest, feature = "stock-candle"))]

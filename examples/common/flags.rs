@@ -67,6 +67,47 @@ pub struct ModelFlags {
     /// Launch every kernel from the host, without CUDA graphs
     #[arg(long)]
     pub no_graphs: bool,
+
+    #[command(flatten)]
+    pub split: SplitFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Several GPUs")]
+pub struct SplitFlags {
+    /// Split the model among these GPUs of this machine, each with a process and a rank
+    #[arg(long, value_name = "N,N", value_delimiter = ',', conflicts_with_all = ["gpu", "cpu"])]
+    pub gpus: Vec<usize>,
+    /// Among how many in all. Without --leader, all run here [default: one for each of --gpus]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+    pub ranks: Option<u8>,
+    /// This machine's first rank. Rank 0 takes the prompts
+    #[arg(long, value_name = "N", requires = "leader")]
+    pub rank: Option<u8>,
+    /// Where rank 0 listens for the ranks of other machines. The network must be trusted
+    #[arg(long, value_name = "HOST:PORT", requires_all = ["rank", "ranks"])]
+    pub leader: Option<String>,
+    /// How many ranks this process comes after the one that started it
+    #[arg(long, hide = true, default_value_t = 0)]
+    pub started_as: usize,
+    /// The leader's address, as that process knows it
+    #[arg(long, hide = true)]
+    pub started_for: Option<String>,
+}
+
+impl SplitFlags {
+    pub fn own_rank(&self) -> usize {
+        usize::from(self.rank.unwrap_or(0)).saturating_add(self.started_as)
+    }
+
+    pub fn all_ranks(&self) -> usize {
+        self.ranks.map_or(self.gpus.len().max(1), usize::from)
+    }
+
+    /// How many run on this machine.
+    pub fn local_ranks(&self) -> usize {
+        if self.leader.is_some() { self.gpus.len().max(1) } else { self.all_ranks() }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

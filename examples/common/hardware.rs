@@ -9,11 +9,21 @@ pub fn device(flags: &ModelFlags) -> Result<Device> {
         cfg!(feature = "cuda") || flags.gpu.is_none(),
         "--gpu needs a build with --features cuda"
     );
+    ensure!(
+        cfg!(feature = "nccl") || flags.split.gpus.len() <= usize::from(cfg!(feature = "cuda")),
+        "--gpus needs a build with --features nccl"
+    );
     if flags.cpu || !cfg!(feature = "cuda") {
         return Ok(Device::Cpu);
     }
     ensure!(!flags.batch_invariant, "--batch-invariant is available only on the CPU. Pass --cpu");
-    let ordinal = flags.gpu.unwrap_or(0);
+    let place = flags.split.started_as;
+    let ordinal = flags
+        .split
+        .gpus
+        .get(place)
+        .copied()
+        .unwrap_or(flags.gpu.unwrap_or(0).saturating_add(place));
     let device = Device::new_cuda(ordinal).with_context(|| {
         format!(
             "cannot use GPU {ordinal}. Check that nvidia-smi lists it, and shows a CUDA version no \

@@ -1,10 +1,11 @@
 //! From the flags to a running engine.
 
 use super::messages::{note, with_remedy};
+use super::ranks::{self, Ranks};
 use super::{flags::ModelFlags, hardware, hub};
 use anyhow::{Context, Result};
 use candle_core::Device;
-use candle_fused::engine::{DraftModel, Engine, EngineConfig, Lookup};
+use candle_fused::engine::{DraftModel, Engine, EngineConfig, Lookup, follow};
 use candle_fused::models::{Decoder, Pretrained};
 use candle_fused::text::Tokenizer;
 use std::process::ExitCode;
@@ -13,12 +14,12 @@ const MAX_SEQUENCES: usize = 256;
 /// A draft model has a cache for this many. Drafts seldom pay in a larger batch.
 const DRAFTED_SEQUENCES: usize = 4;
 
-/// Runs a program, and reports its error.
+/// Runs a program, and reports its error. A rank other than 0 only follows that one.
 ///
 /// # Safety
 ///
 /// No other thread may have started, as this sets environment variables.
-pub unsafe fn main(flags: &ModelFlags, run: impl FnOnce() -> Result<()>) -> ExitCode {
+pub unsafe fn main(flags: &ModelFlags, run: impl FnOnce(&mut Ranks) -> Result<()>) -> ExitCode {
     // SAFETY: the caller's promise.
     unsafe {
         // RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
@@ -30,7 +31,17 @@ pub unsafe fn main(flags: &ModelFlags, run: impl FnOnce() -> Result<()>) -> Exit
             std::env::set_var("RAYON_NUM_THREADS", threads.to_string());
         }
     }
-    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let mut ranks = Ranks::default();
+    let outcome =
+        ranks::check(&flags.split, cfg!(feature = "cuda") && !flags.cpu).and_then(|()| match flags
+            .split
+            .own_rank()
+        {
+            0 => run(&mut ranks),
+            _ => follow_first(flags, &mut ranks),
+        });
+    ranks.end(&outcome);
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever was reading has had enough.
     if error
         .downcast_ref::<std::io::Error>()
@@ -42,6 +53,14 @@ pub unsafe fn main(flags: &ModelFlags, run: impl FnOnce() -> Result<()>) -> Exit
     note(format_args!("error: {}", with_remedy(&message)));
     hardware::advice(&message).into_iter().for_each(note);
     ExitCode::FAILURE
+}
+
+fn follow_first(flags: &ModelFlags, ranks: &mut Ranks) -> Result<()> {
+    // First of all, so that rank 0 hears of whatever goes wrong.
+    let group = ranks.meet(&flags.split)?;
+    let device = &hardware::device(flags)?;
+    let pretrained = open(flags)?.split(&ranks::summing_on(group, device)?)?;
+    Ok(follow(load(flags, pretrained, usize::MAX, device)?)?)
 }
 
 pub fn chosen_tokenizer(flags: &ModelFlags) -> Result<Option<Tokenizer>> {
@@ -75,10 +94,14 @@ fn load(
 /// Loads the weights, with a cache for sequences of up to these lengths.
 pub fn start(
     flags: &ModelFlags,
-    pretrained: Pretrained,
+    mut pretrained: Pretrained,
     mut lens: Vec<usize>,
-    device: &Device,
+    (device, ranks): (&Device, &mut Ranks),
 ) -> Result<Engine> {
+    if let count @ 2.. = flags.split.all_ranks() {
+        pretrained.check_ranks(count)?;
+        pretrained = pretrained.split(&ranks::summing_on(ranks.meet(&flags.split)?, device)?)?;
+    }
     let mut config = EngineConfig::new()
         .cache_dtype(flags.kv_dtype.map(Into::into))
         .block_size(flags.block_size)

@@ -5,3 +5,4 @@ pub mod hardware;
 pub mod hub;
 pub mod launch;
 pub mod messages;
+pub mod ranks;

@@ -14,7 +14,7 @@ use args::Args;
 use candle_fused::{engine::Engine, text::Tokenizer};
 use clap::Parser;
 use common::launch::{self, start};
-use common::{hardware, hub, messages::note};
+use common::{hardware, hub, messages::note, ranks::Ranks};
 use std::process::ExitCode;
 
 /// How long a conversation may grow, unless `--num-blocks` says otherwise.
@@ -42,7 +42,7 @@ fn tokenize(args: &Args) -> Result<()> {
     answers::print_tokens(args, &prompts, &tokenizer)
 }
 
-fn run(args: &Args) -> Result<()> {
+fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     args.settings().validate()?;
     if args.tokenize {
         return tokenize(args);
@@ -58,16 +58,17 @@ fn run(args: &Args) -> Result<()> {
         let chat = chat::Chat::new(args, tokenizer?)?;
         let pool_tokens = flags.num_blocks.map(|blocks| blocks.saturating_mul(flags.block_size));
         let len = pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS));
-        return serve(start(flags, pretrained, vec![len.min(context)], device)?, |engine| {
-            chat.run(engine)
-        });
+        return serve(
+            start(flags, pretrained, vec![len.min(context)], (device, ranks))?,
+            |engine| chat.run(engine),
+        );
     }
     let batch = answers::Batch::new(args, prompts, tokenizer, context)?;
-    serve(start(flags, pretrained, batch.lengths(), device)?, |engine| batch.run(engine))
+    serve(start(flags, pretrained, batch.lengths(), (device, ranks))?, |engine| batch.run(engine))
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     // SAFETY: no other thread has started yet.
-    unsafe { launch::main(&args.model, || run(&args)) }
+    unsafe { launch::main(&args.model, |ranks| run(&args, ranks)) }
 }

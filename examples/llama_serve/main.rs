@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use axum::serve::ListenerExt;
 use clap::Parser;
 use common::flags::{ModelFlags, positive};
-use common::{hardware, launch, messages::note};
+use common::{hardware, launch, messages::note, ranks::Ranks};
 use routes::Server;
 use std::{net::TcpListener, process::ExitCode, sync::Arc, time::Duration};
 use tokio::signal;
@@ -47,7 +47,7 @@ struct Args {
     model: ModelFlags,
 }
 
-fn run(args: &Args) -> Result<()> {
+fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     let api_key = args.api_key.clone().or_else(|| std::env::var("LLAMA_SERVE_API_KEY").ok());
     ensure!(api_key.as_ref().is_none_or(|key| !key.trim().is_empty()), "the API key is empty");
     // Before the weights load, which may take minutes.
@@ -61,7 +61,7 @@ fn run(args: &Args) -> Result<()> {
     let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
     ensure!(context <= most, "--context is {context}, and the model's is {most}");
     let lens = vec![context; MAX_RUNNING.min(args.max_queue as usize)];
-    let engine = launch::start(&args.model, pretrained, lens, &device)?;
+    let engine = launch::start(&args.model, pretrained, lens, (&device, ranks))?;
     let server = Server::new(engine, tokenizer, &args.model.name, api_key, args.max_queue);
 
     // Tokenizing takes much memory, so few threads do it.
@@ -130,5 +130,5 @@ fn stop_signals() -> Result<impl AsyncFnMut()> {
 fn main() -> ExitCode {
     let args = Args::parse();
     // SAFETY: no other thread has started yet.
-    unsafe { launch::main(&args.model, || run(&args)) }
+    unsafe { launch::main(&args.model, |ranks| run(&args, ranks)) }
 }

@@ -3,6 +3,7 @@
 mod config;
 mod error;
 mod history;
+pub(crate) mod journal;
 mod layout;
 pub(crate) mod metadata;
 mod pool;
@@ -21,6 +22,7 @@ pub use step::{BiasedStep, Step};
 
 use crate::spec::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
+use journal::Change;
 use metadata::{Metadata, MetadataShape};
 use sequences::{Growth, Input, Sequences};
 use storage::Storage;
@@ -53,6 +55,7 @@ use storage::Storage;
 pub struct PagedKvCache {
     pub(crate) sequences: Sequences,
     pub(crate) layout: CacheLayout,
+    journal: Option<Vec<Change>>,
     /// Before `storage`, as dropping it waits for other threads' work on that.
     workspace: Workspace,
     storage: Storage,
@@ -103,11 +106,12 @@ impl PagedKvCache {
         let workspace = Workspace::new();
         workspace.enter(device)?;
         workspace.leave();
-        Ok(Self { sequences, layout: layout.clone(), workspace, storage })
+        Ok(Self { sequences, layout: layout.clone(), journal: None, workspace, storage })
     }
 
     /// Starts an empty sequence, which takes no block yet.
     pub fn add_sequence(&mut self) -> SeqId {
+        self.note(|| Change::Add);
         self.sequences.add()
     }
 
@@ -118,6 +122,7 @@ impl PagedKvCache {
     /// later sequences with the same `salt`, even once it is freed, until the pool needs them back.
     /// Give each tenant its own salt, or pass an empty one.
     pub fn add_sequence_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
+        self.note(|| Change::AddWithPrefix { prompt: prompt.into(), salt: salt.into() });
         self.sequences.add_with_prefix(prompt, salt)
     }
 
@@ -190,7 +195,7 @@ impl PagedKvCache {
 
     /// Ends a sequence and gives back its blocks.
     pub fn free(&mut self, seq: SeqId) -> Result<()> {
-        self.sequences.free(seq)
+        self.sequences.free(seq).inspect(|()| self.note(|| Change::Free(seq.number())))
     }
 
     /// The tokens that a sequence holds.

@@ -17,6 +17,13 @@ pub struct SeqId {
     serial: u64,
 }
 
+impl SeqId {
+    /// The same in every cache that has had the same calls.
+    pub(crate) fn number(self) -> usize {
+        self.index
+    }
+}
+
 impl std::fmt::Debug for SeqId {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "sequence {}", self.index)
@@ -158,6 +165,12 @@ impl Sequences {
     pub fn get(&self, seq: SeqId) -> Result<&Sequence> {
         let entry = self.entries.get(seq.index).filter(|entry| entry.serial == Some(seq.serial));
         entry.map(|entry| &entry.sequence).ok_or(CacheError::StaleSequence(seq))
+    }
+
+    /// The handle with this [number](SeqId::number). It is stale if there is no such sequence.
+    pub fn numbered(&self, index: usize) -> SeqId {
+        let serial = self.entries.get(index).and_then(|entry| entry.serial);
+        SeqId { index, serial: serial.unwrap_or(self.id) }
     }
 
     /// Adds a sequence, and holds its blocks and its state.

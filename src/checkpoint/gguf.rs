@@ -98,7 +98,11 @@ impl GgufParts {
         Contents { dense_elements: dense.iter().sum(), packed_bytes: packed.iter().sum() }
     }
 
-    fn holder(&mut self, name: &str, shape: &[usize]) -> Result<&mut Gguf> {
+    pub(super) fn widest_block(&self, part: &str) -> Option<usize> {
+        self.parts.iter().filter_map(|file| file.widest_block(part)).max()
+    }
+
+    pub(super) fn holder(&mut self, name: &str, shape: &[usize]) -> Result<&mut Gguf> {
         let Some(stored) = self.shape(name) else { bail!("the tensor {name} is missing") };
         // llama.cpp's tools drop leading dimensions of one.
         let sizes =
@@ -122,7 +126,7 @@ impl Checkpoint for GgufParts {
         dtype: DType,
         device: &Device,
     ) -> Result<Weight> {
-        self.holder(name, &shape)?.flattened(name, dtype, device)
+        self.holder(name, &shape)?.flattened(name, dtype, device.into())
     }
 
     fn matrices(
@@ -132,7 +136,7 @@ impl Checkpoint for GgufParts {
         dtype: DType,
         device: &Device,
     ) -> Result<Weight> {
-        self.holder(name, &shape)?.flattened(name, dtype, device)
+        self.holder(name, &shape)?.flattened(name, dtype, device.into())
     }
 
     fn dense(

@@ -4,9 +4,11 @@ mod gguf;
 pub(crate) mod keys;
 mod location;
 mod safetensors;
+mod source;
 
 pub use gguf::GgufParts;
 pub(crate) use location::{Location, is_weights};
+pub(crate) use source::Source;
 
 use crate::Weight;
 use candle_core::{DType, Device, Result, Tensor, bail};

@@ -55,7 +55,7 @@ impl Checkpoint for Safetensors {
         dtype: DType,
         device: &Device,
     ) -> Result<Weight> {
-        self.stack(name, shape, dtype, device)
+        self.stack(name, shape, dtype, device.into())
     }
 
     fn matrix(

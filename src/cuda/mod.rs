@@ -10,6 +10,8 @@ mod launch;
 pub mod linear;
 pub mod memory;
 mod modules;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 pub mod norm;
 pub mod qkv;
 pub mod recurrent;

@@ -32,6 +32,24 @@ pub struct EngineConfig {
     pub(super) spelling: Option<Spelling>,
 }
 
+/// What other ranks need of it. Deriving this on the type itself would make it public.
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(remote = "EngineConfig")]
+pub(super) struct SentConfig {
+    num_blocks: Option<usize>,
+    block_size: Option<usize>,
+    #[serde(skip)]
+    cache_dtype: Option<DType>,
+    lengths: Vec<usize>,
+    max_batch_tokens: Option<usize>,
+    max_sequences: usize,
+    graphs: bool,
+    batch_invariant: bool,
+    always_draft: bool,
+    #[serde(skip)]
+    spelling: Option<Spelling>,
+}
+
 impl Default for EngineConfig {
     fn default() -> Self {
         let (num_blocks, block_size, lengths, max_batch_tokens, spelling) = Default::default();
@@ -134,6 +152,7 @@ impl EngineConfig {
         DecodeGraphs::new(|step| model.forward(step))
             .max_batch(if self.graphs { self.max_sequences.min(MAX_GRAPH_BATCH) } else { 0 })
             .max_context(info.context.min(MAX_GRAPH_CONTEXT))
+            .in_group(info.group.clone())
     }
 
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]

@@ -32,6 +32,7 @@ mod generation;
 mod guide;
 mod logits;
 mod model;
+mod ranks;
 #[cfg(feature = "cuda")]
 mod rehearsal;
 mod request;
@@ -44,7 +45,9 @@ pub use generation::{Event, Finish, Generation};
 #[cfg(feature = "models")]
 pub(crate) use model::Rescaling;
 pub use model::{Model, ModelInfo};
+pub use ranks::follow;
 pub use request::Request;
+pub(crate) use request::without_backtrace;
 #[cfg(feature = "models")]
 pub(crate) use text_stream::Spelling;
 
@@ -180,7 +183,14 @@ impl Engine {
         }
         drafter.iter().try_for_each(|drafter| drafter.check(&info))?;
         info.dtype = config.cache_dtype.unwrap_or(info.dtype);
-        let cache = config.cache(&model, &info)?;
+        let (commands, inbox) = mpsc::channel();
+        let cache = match &info.group {
+            Some(group) => {
+                let (cache, wake) = (ranks::lead(group, &model, &info, &config)?, commands.clone());
+                group.on_failure(move || drop(wake.send(Command::Stop))).map(|()| cache)?
+            }
+            None => config.cache(&model, &info)?,
+        };
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;
         let described = info.clone();
@@ -198,7 +208,7 @@ impl Engine {
         };
         let (failure, warning) = Default::default();
         let report = Arc::new(Report { stats: Mutex::new(stats), failure, warning });
-        let ((commands, inbox), shared_report) = (mpsc::channel(), report.clone());
+        let shared_report = report.clone();
         let work =
             move || worker::run(&model, drafter, info, &config, cache, &inbox, &shared_report);
         let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);

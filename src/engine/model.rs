@@ -2,6 +2,7 @@
 
 use super::text_stream::Spelling;
 use crate::cache::{CacheLayout, Step};
+use crate::parallel::Group;
 use candle_core::{DType, Device, Result, Tensor};
 use std::sync::Arc;
 
@@ -42,6 +43,7 @@ pub struct ModelInfo {
     pub(crate) rescaling: Option<Rescaling>,
     /// By its own tokenizer, to tell its vocabulary from another.
     pub(crate) spelling: Option<Spelling>,
+    pub(crate) group: Option<Group>,
 }
 
 /// RoPE whose frequencies change once a sequence has more than `past` tokens.
@@ -74,6 +76,7 @@ impl ModelInfo {
             suppressed: Vec::new(),
             rescaling: None,
             spelling: None,
+            group: None,
         }
     }
 
@@ -81,5 +84,12 @@ impl ModelInfo {
     #[must_use]
     pub fn end_tokens(self, tokens: Vec<u32>) -> Self {
         Self { end_tokens: tokens, ..self }
+    }
+
+    /// Says that this is one rank's share of a model, whose forward pass [sums](Group::sum) over the
+    /// group. Only rank 0's result is read; the others' needs just its number of rows.
+    #[must_use]
+    pub fn group(self, group: &Group) -> Self {
+        Self { group: Some(group.clone()), ..self }
     }
 }

@@ -24,8 +24,10 @@ impl Rehearsal<'_> {
         let bytes_of = |blocks: usize, states: usize| {
             blocks.saturating_mul(block_bytes).saturating_add(states.saturating_mul(state_bytes))
         };
-        let (wanted, free) =
-            (bytes_of(blocks, states), free_bytes(self.info.device.as_cuda_device()?)?);
+        let (wanted, free) = (
+            bytes_of(blocks, states),
+            self.least(free_bytes(self.info.device.as_cuda_device()?)?)?,
+        );
         // Then no measurement could make the cache much smaller, and the first token comes sooner.
         if wanted <= free / 4 {
             return Ok(wanted);
@@ -70,6 +72,11 @@ impl Rehearsal<'_> {
         let own = cache.usage();
         let free =
             free_bytes(device)? + blocks * own.block_bytes + own.total_states * own.state_bytes;
-        Ok(free.saturating_sub(step_bytes + MARGIN_BYTES))
+        self.least(free.saturating_sub(step_bytes + MARGIN_BYTES))
+    }
+
+    /// The ranks of a split model rehearse together, and their caches must be equal.
+    fn least(&self, bytes: usize) -> Result<usize> {
+        self.info.group.as_ref().map_or(Ok(bytes), |group| group.least(bytes))
     }
 }

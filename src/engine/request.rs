@@ -151,7 +151,7 @@ impl Limits {
 }
 
 /// The text may go to a client.
-pub(super) fn without_backtrace(error: candle_core::Error) -> String {
+pub(crate) fn without_backtrace(error: candle_core::Error) -> String {
     match error {
         candle_core::Error::WithBacktrace { inner, .. } => without_backtrace(*inner),
         other => other.to_string(),

@@ -4,11 +4,12 @@ use super::draft::{Drafter, Speculation};
 use super::generation::{Event, Outcome};
 use super::logits::{Requests, Rows};
 use super::model::Rescaling;
+use super::ranks::{self, Open};
 use super::request::without_backtrace;
 use super::{EngineConfig, Model, ModelInfo, Report, active::Active};
 use crate::scheduler::{Entry, Plan, RequestId, Scheduler};
 use crate::spec::invariance;
-use crate::{DecodeGraphs, PagedKvCache};
+use crate::{DecodeGraphs, PagedKvCache, parallel::Group};
 use candle_core::Result;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -86,7 +87,10 @@ pub fn run(
         ended: 0,
         outgoing: Outgoing::default(),
     };
-    let ended = catch_unwind(AssertUnwindSafe(|| worker.serve(inbox)));
+    let ended = catch_unwind(AssertUnwindSafe(|| match worker.info.group.clone() {
+        Some(group) => group.all_or_none(|| worker.serve(inbox)).inspect(|()| group.finish()),
+        None => worker.serve(inbox),
+    }));
     worker.outgoing.send();
     // Another thread may free a shared model, and its stream doesn't wait for this one's.
     worker.info.device.synchronize().ok();
@@ -120,7 +124,7 @@ impl Worker<'_> {
                 match command {
                     Command::Submit(all) => all.into_iter().try_for_each(|one| self.start(one))?,
                     Command::Cancel(ticket) => self.end(ticket)?,
-                    Command::Stop => return Ok(()),
+                    Command::Stop => return self.info.group.as_ref().map_or(Ok(()), Group::check),
                 }
             }
             if !self.scheduler.is_idle() {
@@ -223,27 +227,24 @@ impl Worker<'_> {
         let rescaled = self.info.rescaling.is_some_and(|Rescaling { past, .. }| {
             entries.iter().any(|entry| prompt_len(entry).max(entry.start + entry.tokens) > past)
         });
-        let (logits, open_step) = if rescaled || rows.has_inner() {
-            let prompt_lens = entries.iter().map(prompt_len).collect();
-            let step = self
-                .cache
-                .begin_token_step(&plan.batch())?
-                .for_engine(&rows.tokens, prompt_lens)?;
-            (self.model.forward(&step)?, Some(step))
-        } else {
-            // They are sampled before the next step overwrites them.
-            (
-                self.graphs
-                    .step_with(&mut self.cache, &plan.batch(), |logits| Ok(logits.clone()))?,
-                None,
-            )
-        };
+        let open = (rescaled || rows.has_inner()).then(|| Open {
+            rows: rows.tokens.clone(),
+            prompt_lens: entries.iter().map(prompt_len).collect(),
+        });
+        let (batch, group) = (plan.batch(), self.info.group.as_ref());
+        if let Some(group) = group {
+            ranks::send_step(group, &mut self.cache, &batch, open.clone())?;
+        }
+        let (logits, open_step) =
+            ranks::run_step((self.model, &mut self.graphs), &mut self.cache, &batch, open)?;
         self.outgoing.send();
         if let Some(warning) = self.graphs.warning() {
             self.report.warning.get_or_init(|| warning.into());
         }
 
         let choices = rows.read(&logits, self.info.vocab, &mut self.active)?;
+        // A sum that was aborted leaves noise, and no error.
+        group.map_or(Ok(()), Group::check)?;
         let mut all = vec![Progress::default(); entries.len()];
         for (index, (entry, progress)) in entries.iter().zip(&mut all).enumerate() {
             let Some(active) = self.active.get_mut(&entry.request) else { continue };
@@ -265,7 +266,9 @@ impl Worker<'_> {
             let unused = |(entry, progress): (&Entry, &Progress)| {
                 entry.proposed - progress.generated.saturating_sub(1)
             };
-            step.commit_without(&Vec::from_iter(entries.iter().zip(&all).map(unused)));
+            let dropped = Vec::from_iter(entries.iter().zip(&all).map(unused));
+            group.map_or(Ok(()), |group| group.send(&dropped))?;
+            step.commit_without(&dropped);
         }
         Ok(all)
     }

@@ -16,6 +16,7 @@ pub use candle_core::quantized::gguf_file::Value;
 
 use crate::spec::Check;
 use crate::weight::load::{self, Bytes};
+use crate::weight::slice::Target;
 use crate::{Weight, lowbit::Format};
 use candle_core::{DType, Device, Result, Tensor};
 use header::{Header, Record};
@@ -101,6 +102,16 @@ impl<R: Read + Seek> Gguf<R> {
         })
     }
 
+    /// The most weights in a block of any tensor with `part` in its name.
+    #[cfg(feature = "models")]
+    pub(crate) fn widest_block(&self, part: &str) -> Option<usize> {
+        let block = |record| match TensorType::of(record, self.type_42) {
+            Ok(TensorType::Blocks(format)) => Some(format.weights),
+            _ => None,
+        };
+        self.records.iter().filter(|record| record.name.contains(part)).filter_map(block).max()
+    }
+
     /// Which of its three layouts GGUF type 42 has here, if the file has it and its content tells.
     pub fn type_42(&self) -> Option<Format> {
         self.type_42
@@ -119,27 +130,18 @@ impl<R: Read + Seek> Gguf<R> {
     pub fn weight(&mut self, name: &str, dtype: DType, device: &Device) -> Result<Weight> {
         match self.shape(name).filter(|shape| shape.len() != 2) {
             Some(shape) => Err(CHECK.mismatch(&format!("the shape of {name}"), shape, "a matrix")),
-            None => self.flattened(name, dtype, device),
+            None => self.flattened(name, dtype, device.into()),
         }
     }
 
     /// The same for any rank, with all but the last dimension as the rows.
-    pub(crate) fn flattened(
-        &mut self,
-        name: &str,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Weight> {
+    pub(crate) fn flattened(&mut self, name: &str, dtype: DType, to: Target) -> Result<Weight> {
         let (tensor_type, shape, bytes) = self.read(name)?;
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         let matrix = [outer.iter().product(), columns];
         match tensor_type {
-            TensorType::Blocks(format) => {
-                format.load(&bytes, matrix, device).map(Weight::from_matrix)
-            }
-            TensorType::Dense(stored) => {
-                load::dense_weight(load::dense(&bytes, stored, &matrix, device)?, dtype)
-            }
+            TensorType::Blocks(format) => format.load(&bytes, matrix, to).map(Weight::from_matrix),
+            TensorType::Dense(stored) => load::dense_weight((&bytes, stored), matrix, dtype, to),
         }
     }
 
@@ -172,5 +174,58 @@ impl<R: Read + Seek> Gguf<R> {
         self.reader.seek(SeekFrom::Start(record.start))?;
         self.reader.read_exact(&mut bytes)?;
         Ok((tensor_type, &record.shape, Bytes::Memory(bytes.into())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::weight::slice::{Runs, Slice, count, covering};
+
+    #[test]
+    fn a_slice_of_any_type_has_the_bits_of_the_whole() -> Result<()> {
+        let (mut file, device) = (Gguf::open("tests/data/gguf/types.gguf")?, &Device::Cpu);
+        // The same blocks, as rows of several.
+        file.records.iter_mut().for_each(|record| record.shape = vec![4, 1024]);
+        let (mut exact, mut widened) = (0, 0);
+        for name in Vec::from_iter(file.names().map(String::from)) {
+            let whole = file.tensor(&name, DType::F32, device)?;
+            let shape @ [height, width] = <[_; 2]>::from(whole.dims2()?);
+            let rows = vec![0..1, height - 1..height];
+            for columns in [
+                [0..256, 256..width],
+                [256..384, 384..width],
+                [32..64, 288..352],
+                [272..288, 304..320],
+                [3..9, 20..40],
+            ] {
+                let slice = Slice {
+                    name: name.clone(),
+                    shape,
+                    rows: rows.clone(),
+                    columns: columns.into(),
+                };
+                let got =
+                    file.flattened(&name, DType::F32, Target { device, slice: Some(&slice) })?;
+                let is_exact = got.shape()[1] == count(&slice.columns);
+                *(if is_exact { &mut exact } else { &mut widened }) += 1;
+                let held = if is_exact {
+                    slice.columns.clone()
+                } else {
+                    vec![covering(&slice.columns, width); 1]
+                };
+                let ids = |runs: &Runs| {
+                    Tensor::from_iter(runs.iter().cloned().flatten().map(|at| at as u32), device)
+                };
+                let want = whole.index_select(&ids(&rows)?, 0)?.index_select(&ids(&held)?, 1)?;
+                assert_eq!(
+                    got.dequantize(DType::F32)?.to_vec2::<f32>()?,
+                    want.to_vec2::<f32>()?,
+                    "{slice:?}"
+                );
+            }
+        }
+        assert!(exact > 140 && widened > 30, "{exact} and {widened}");
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 use crate::cache::metadata::{Metadata, MetadataShape};
 use crate::cache::{CacheError, PagedKvCache, SeqId, Step, Upload, sequences::Input};
 use crate::cuda::graph::{self, Arena, Captured};
+use crate::parallel::Group;
 use candle_core::{CudaDevice, Result, Tensor};
 use std::collections::HashMap;
 
@@ -60,6 +61,17 @@ impl Buckets {
         (cache.sequences.id == self.cache_id)
             .then_some(())
             .ok_or_else(|| CacheError::Invalid(other()))
+    }
+
+    /// Has the next [`prepare`](Self::prepare) capture on all ranks or on none, as capturing runs their sums.
+    pub fn agree(&mut self, group: &Group, batch: usize) -> Result<()> {
+        let rows = padded(batch);
+        let is_ready =
+            matches!(self.by_rows.get(&rows), Some(Some((captured, _))) if captured.is_intact());
+        if group.least(is_ready.into())? == 0 {
+            self.by_rows.remove(&rows);
+        }
+        Ok(())
     }
 
     /// Makes sure of a graph for this many sequences, unless that has been given up.

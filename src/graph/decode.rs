@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 use super::buckets::Buckets;
 use crate::cache::{CacheError, PagedKvCache, SeqId, Step};
+use crate::parallel::Group;
 #[cfg(feature = "cuda")]
 use candle_core::Device;
 use candle_core::{Result, Tensor};
@@ -35,6 +36,8 @@ pub struct DecodeGraphs<'a> {
     max_batch: usize,
     max_context: usize,
     warning: Option<String>,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    group: Option<Group>,
 }
 
 type Forward<'a> = Box<dyn FnMut(&Step) -> Result<Tensor> + 'a>;
@@ -59,6 +62,7 @@ impl<'a> DecodeGraphs<'a> {
             max_batch: 256,
             max_context: 1 << 17,
             warning: None,
+            group: None,
         }
     }
 
@@ -77,6 +81,11 @@ impl<'a> DecodeGraphs<'a> {
             max_context: tokens,
             ..self
         }
+    }
+
+    /// For a forward pass that sums over these ranks, each of which takes the same steps.
+    pub(crate) fn in_group(self, group: Option<Group>) -> Self {
+        Self { group, ..self }
     }
 
     /// How many graphs have been captured.
@@ -120,7 +129,11 @@ impl<'a> DecodeGraphs<'a> {
                 let new = || Buckets::new(cache, &device, self.max_batch, self.max_context);
                 let buckets = self.buckets.get_or_insert_with(new);
                 buckets.check_cache(cache)?;
+                self.group.iter().try_for_each(|group| buckets.agree(group, batch.len()))?;
                 if let Err(failure) = buckets.prepare(cache, batch.len(), &mut self.forward) {
+                    if self.group.is_some() {
+                        return Err(in_a_group(&failure).into());
+                    }
                     // If this fails too, the fault is not the graph's.
                     let output = run_eagerly(cache, batch, &mut self.forward)?;
                     buckets.give_up(batch.len());
@@ -141,11 +154,22 @@ impl<'a> DecodeGraphs<'a> {
         let device = cache.device().as_cuda_device()?;
         let buckets = Buckets::new(cache, device, self.max_batch, self.max_context);
         let buckets = self.buckets.insert(buckets);
-        (1..=self.max_batch)
-            .try_for_each(|batch| buckets.prepare(cache, batch, &mut self.forward))
-            .ok();
+        for batch in 1..=self.max_batch {
+            self.group.iter().try_for_each(|group| buckets.agree(group, batch))?;
+            if let Err(failure) = buckets.prepare(cache, batch, &mut self.forward) {
+                return self.group.as_ref().map_or(Ok(()), |_| Err(in_a_group(&failure)));
+            }
+        }
         Ok(())
     }
+}
+
+/// The other ranks may be in the middle of their capture, so this one cannot do without.
+#[cfg(feature = "cuda")]
+fn in_a_group(failure: &CacheError) -> candle_core::Error {
+    candle_core::Error::Msg(format!(
+        "a split model needs all of its CUDA graphs, unless they are turned off: {failure}"
+    ))
 }
 
 fn run_eagerly(

@@ -2,6 +2,7 @@
 
 use super::blocks::{Hidden, Residual};
 use super::rope::Rotation;
+use super::share::{Output, Own};
 use super::tensors::{Bias, NormConfig, Tensors};
 use crate::{AttentionOptions, Linear, RmsNorm, ScoreBias, Step, ops};
 use candle_core::{DType, Result, Tensor, bail};
@@ -63,10 +64,11 @@ pub struct Attention {
     value_eps: Option<f32>,
     /// What the checkpoint asks an FP8 cache to divide keys and values by.
     pub cache_scales: [f32; 2],
-    output: Linear,
+    output: Output,
     residual: Residual,
     options: AttentionOptions,
     bias: Option<ScoreBias>,
+    /// With this rank's heads.
     config: AttentionConfig,
 }
 
@@ -118,13 +120,16 @@ impl Attention {
         from: &mut Tensors,
     ) -> Result<Self> {
         let &AttentionConfig { head_dim, values, stores, .. } = config;
-        let (hidden, q_width, kv_width) =
-            (norm.weight().elem_count(), config.heads * head_dim, config.kv_heads * head_dim);
+        let [heads, kv_heads] = [config.heads, config.kv_heads].map(|all| from.share.heads(all));
+        let (hidden, q, kv) =
+            (norm.weight().elem_count(), heads.times(head_dim), kv_heads.times(head_dim));
         let name = |module: &str| format!("{prefix}.{module}");
-        let mut projections =
-            vec![(name("q_proj"), q_width), (name("k_proj"), kv_width), (name("v_proj"), kv_width)];
+        let mut projections = Vec::from(
+            [("q_proj", &q), ("k_proj", &kv), ("v_proj", &kv)]
+                .map(|(module, rows)| (name(module), rows.clone())),
+        );
         if from.has(&name("qkv_proj")) {
-            projections = vec![(name("qkv_proj"), q_width + 2 * kv_width)];
+            projections = vec![(name("qkv_proj"), q.clone().then(&kv).then(&kv))];
         } else if !stores {
             // Older checkpoints have these in every layer, and `transformers` passes them over.
             ["k_proj", "v_proj", "k_norm"]
@@ -139,7 +144,7 @@ impl Attention {
             false => from.linear(&projections, hidden, config.qkv_bias)?,
         };
         let qkv = qkv.with_norm(norm);
-        let output = from.linear(&[(name("o_proj"), hidden)], q_width, config.output_bias)?;
+        let output = Output::load(&name("o_proj"), hidden, &q, config.output_bias, from)?;
 
         let mut qk_norms = None;
         if config.qk_norm {
@@ -156,9 +161,9 @@ impl Attention {
         let cache_scales = [cache_scale("k")?, cache_scale("v")?];
         let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
         let options = AttentionOptions::new(scale).sliding_window(config.window);
-        let sinks = config
-            .sinks
-            .then(|| from.dense(&name("sinks"), &[config.heads], DType::F32, from.device));
+        let sinks = config.sinks.then(|| {
+            heads.of(from.dense(&name("sinks"), &[config.heads], DType::F32, from.device)?, 0)
+        });
         Ok(Self {
             bias: sinks.transpose()?.map(|sinks| ScoreBias::new().sinks(sinks)),
             qkv,
@@ -168,7 +173,11 @@ impl Attention {
             output,
             residual,
             options,
-            config: config.clone(),
+            config: AttentionConfig {
+                heads: heads.len(),
+                kv_heads: kv_heads.len(),
+                ..config.clone()
+            },
         })
     }
 }
@@ -176,13 +185,13 @@ impl Attention {
 /// Q, K and V, and then the gates, which are stored among the queries.
 fn with_gates_last(
     config: &AttentionConfig,
-    projections: &[(String, usize)],
+    projections: &[(String, Own)],
     hidden: usize,
     from: &mut Tensors,
 ) -> Result<Linear> {
     let [(both, width), others @ ..] = projections else { bail!("internal error: no queries") };
-    let [queries, gates] = from.matrix(both, [2 * width, hidden])?.dealt(config.head_dim)?;
-    let bias = from.bias(both, 2 * width, config.qkv_bias)?;
+    let (weight, bias) = from.rows(both, &width.times(2), hidden, config.qkv_bias)?;
+    let [queries, gates] = weight.dealt(config.head_dim)?;
     let bias_of = |which| {
         let dealt = |bias: &Tensor| {
             bias.reshape(((), 2, config.head_dim))?.get_on_dim(1, which)?.flatten_all()
@@ -191,10 +200,7 @@ fn with_gates_last(
     };
     let mut parts = vec![(queries, bias_of(0)?)];
     for (module, rows) in others {
-        parts.push((
-            from.matrix(module, [*rows, hidden])?,
-            from.bias(module, *rows, config.qkv_bias)?,
-        ));
+        parts.push(from.rows(module, rows, hidden, config.qkv_bias)?);
     }
     parts.push((gates, bias_of(1)?));
     from.stacked(parts)

@@ -1,6 +1,7 @@
 //! The blocks that families share, beside attention.
 
 use super::config::{Config, Scales};
+use super::share::Output;
 use super::tensors::{Bias, Tensors};
 use crate::{Activation, Embedding, GatedLinear, Linear, RmsNorm, Step, ops};
 use candle_core::{Module, Result, Tensor};
@@ -18,7 +19,7 @@ pub enum Residual {
 
 impl Residual {
     /// Adds `layer(x)` to `state`.
-    pub fn add(&self, layer: &Linear, x: &Tensor, state: Tensor) -> Result<Hidden<'_>> {
+    pub fn add(&self, layer: &Output, x: &Tensor, state: Tensor) -> Result<Hidden<'_>> {
         Ok(match self {
             Self::Scaled(1.) => layer.forward_residual(x, &state)?.into(),
             Self::Scaled(scale) => ((layer.forward(x)? * *scale)? + state)?.into(),
@@ -80,7 +81,8 @@ impl Hidden<'_> {
 #[derive(Debug)]
 pub struct Ends {
     embedding: Embedding,
-    head: Linear,
+    /// Only the rank that samples has one.
+    head: Option<Linear>,
     scales: Scales,
 }
 
@@ -90,7 +92,9 @@ impl Ends {
     }
 
     pub fn logits(&self, step: &Step, hidden: &Tensor) -> Result<Tensor> {
-        scaled(self.head.forward(&step.last_tokens(hidden)?)?, self.scales.logits)
+        let last = step.last_tokens(hidden)?;
+        let Some(head) = &self.head else { return Ok(last) };
+        scaled(head.forward(&last)?, self.scales.logits)
     }
 
     pub fn load(config: &Config, from: &mut Tensors) -> Result<Self> {
@@ -98,13 +102,17 @@ impl Ends {
         let [input, output] = ["model.embed_tokens", "lm_head"];
         let only_head = tied_head && from.has(output) && !from.has(input);
         let embedding = from.matrix(if only_head { output } else { input }, [vocab, hidden])?;
-        let head = match tied_head && !from.has(output) {
-            true => embedding.clone(),
-            false => from.matrix(output, [vocab, hidden])?,
-        };
-        let head = Linear::new(head)
-            .with_bias(from.bias(output, vocab, head_bias)?)
-            .with_norm(from.norm("model.norm", hidden, norm)?);
+        let mut head = None;
+        if from.share.is_first() {
+            let weight = match tied_head && !from.has(output) {
+                true => embedding.clone(),
+                false => from.matrix(output, [vocab, hidden])?,
+            };
+            let layer = Linear::new(weight).with_bias(from.bias(output, vocab, head_bias)?);
+            head = Some(layer.with_norm(from.norm("model.norm", hidden, norm)?));
+        } else {
+            [output, "model.norm"].into_iter().for_each(|module| from.skip_module(module));
+        }
         Ok(Self { embedding: Embedding::from_weight(embedding, from.dtype), head, scales })
     }
 }
@@ -121,7 +129,7 @@ pub struct FeedForwardConfig {
 #[derive(Debug)]
 pub struct FeedForward {
     gate_up: GateUp,
-    down: Linear,
+    down: Output,
     residual: Residual,
 }
 
@@ -154,18 +162,19 @@ impl FeedForward {
         let hidden = norm.weight().elem_count();
         let [gate, up, both, down] =
             ["gate", "up", "gate_up", "down"].map(|name| format!("{prefix}.{name}_proj"));
-        let (weights, biases) = match joined {
-            true => (from.matrix(&both, [2 * width, hidden])?.dealt(width)?, [None, None]),
-            false => (
-                [from.matrix(&gate, [width, hidden])?, from.matrix(&up, [width, hidden])?],
-                [from.bias(&gate, width, bias)?, from.bias(&up, width, bias)?],
-            ),
+        let own = from.share.columns(width);
+        let halves = match joined {
+            true => from
+                .part(&both, [&own.repeated(2), &hidden.into()])?
+                .dealt(own.len())?
+                .map(|half| (half, None)),
+            false => [from.rows(&gate, &own, hidden, bias)?, from.rows(&up, &own, hidden, bias)?],
         };
-        let gate_up = match (weights, biases) {
-            ([gate, up], [None, None]) => GateUp::Fused(
+        let gate_up = match halves {
+            [(gate, None), (up, None)] => GateUp::Fused(
                 GatedLinear::new(gate, up)?.with_activation(activation).with_norm(norm).into(),
             ),
-            ([gate, up], [gate_bias, up_bias]) => {
+            [(gate, gate_bias), (up, up_bias)] => {
                 let layer =
                     |weight, bias| Linear::new(weight).with_bias(bias).with_norm(norm.clone());
                 GateUp::Apart(
@@ -173,6 +182,6 @@ impl FeedForward {
                 )
             }
         };
-        Ok(Self { gate_up, residual, down: from.linear(&[(down, hidden)], width, bias)? })
+        Ok(Self { gate_up, residual, down: Output::load(&down, hidden, &own, bias, from)? })
     }
 }

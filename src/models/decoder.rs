@@ -28,6 +28,10 @@ impl Blueprint for Config {
             .try_for_each(|attention| check_layer(&attention, &self.feed_forward, &self.rope))
     }
 
+    fn attention(&self) -> Vec<AttentionConfig> {
+        vec![self.attention.clone()]
+    }
+
     fn load(&self, context: usize, from: &mut Tensors) -> Result<Box<dyn Network>> {
         (self.spell)(from);
         self.mixture.iter().for_each(|_| mixture::spell(from));
@@ -38,7 +42,12 @@ impl Blueprint for Config {
             let mixer = self.load_mixer((index, &prefix), attention, &mut kept, from)?;
             layers.push((mixer, self.load_block((index, &prefix), from)?));
         }
-        Ok(Box::new(Llama { ends, layers, rope, cache: self.cache(kept)? }))
+        Ok(Box::new(Llama {
+            ends,
+            layers,
+            rope,
+            cache: self.cache(kept, from.share.heads(self.attention.kv_heads).len())?,
+        }))
     }
 }
 
@@ -98,14 +107,16 @@ impl Config {
         let (logits, router) = config.load_router(&prefix, self.hidden, from)?;
         let scale = router.scale * self.scales.residual as f32;
         let experts = config.load(&prefix, self.hidden, self.feed_forward.activation, from)?;
-        Ok(Block::Mixture(
-            Mixture { norm: around.0, experts: experts.with_router(logits, router.scale(scale)) }
-                .into(),
-        ))
+        let experts = experts.with_router(logits, router.scale(scale));
+        Ok(Block::Mixture(Mixture { norm: around.0, experts, sum: from.share.sum() }.into()))
     }
 
-    fn cache(&self, Kept { windows, mut scales, states }: Kept) -> Result<CacheLayout> {
-        let AttentionConfig { kv_heads, head_dim, .. } = self.attention;
+    fn cache(
+        &self,
+        Kept { windows, mut scales, states }: Kept,
+        kv_heads: usize,
+    ) -> Result<CacheLayout> {
+        let head_dim = self.attention.head_dim;
         // Blocks name the prefixes, so there is a layer of them even if none attends.
         let layers = windows.len().max(1);
         scales.resize(layers, [1.; 2]);

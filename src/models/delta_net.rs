@@ -2,6 +2,7 @@
 
 use super::blocks::{Hidden, Residual};
 use super::config::check_sizes;
+use super::share::{Output, Own};
 use super::tensors::{Bias, Naming, NormConfig, Tensors};
 use crate::spec::{Check, recurrent::DeltaHeads};
 use crate::{Linear, RmsNorm, Step, recurrent::GatedDeltaNet};
@@ -41,7 +42,7 @@ impl DeltaNetConfig {
 pub struct DeltaNet {
     input: Linear,
     pub core: GatedDeltaNet,
-    output: Linear,
+    output: Output,
     residual: Residual,
     /// Its two states are the cache's from this one on.
     first_state: usize,
@@ -64,38 +65,50 @@ impl DeltaNet {
     ) -> Result<Self> {
         let (hidden, device, is_gguf) =
             (norm.weight().elem_count(), from.device, from.naming == Naming::Gguf);
-        let (heads, channels, values) =
-            (sizes.heads, sizes.channels(), sizes.heads * sizes.value_dim);
+        let key_heads = from.share.heads(sizes.key_heads);
+        let heads = match sizes.heads / sizes.key_heads {
+            each if sizes.tiled => key_heads.repeated(each),
+            each => key_heads.times(each),
+        };
+        let values = heads.times(sizes.value_dim);
+        let channels = key_heads.times(sizes.key_dim).repeated(2).then(&values);
         let name = |module: &str| format!("{prefix}.{module}");
         let mut projections = Vec::new();
         for pair @ [(first, upper), (second, lower)] in
-            [[("qkv", channels), ("z", values)], [("b", heads), ("a", heads)]]
+            [[("qkv", &channels), ("z", &values)], [("b", &heads), ("a", &heads)]]
         {
             match name(&format!("in_proj_{first}_{second}")) {
-                joined if from.has(&joined) => projections.push((joined, upper + lower)),
+                joined if from.has(&joined) => {
+                    projections.push((joined, upper.clone().then(lower)))
+                }
                 _ => projections
-                    .extend(pair.map(|(of, rows)| (name(&format!("in_proj_{of}")), rows))),
+                    .extend(pair.map(|(of, rows)| (name(&format!("in_proj_{of}")), rows.clone()))),
             }
         }
 
-        let stored = if is_gguf { vec![channels, taps] } else { vec![channels, 1, taps] };
-        let conv_weight = from.dense(&name("conv1d.weight"), &stored, DType::F32, device)?;
-        let dt_bias = from.dense(&name("dt_bias"), &[heads], DType::F32, device)?;
-        let a_log = from.dense(&name("A_log"), &[heads], DType::F32, &Device::Cpu)?;
+        let mut read = |module, own: &Own, rest: &[usize]| {
+            own.of(
+                from.dense(&name(module), &[&[own.all], rest].concat(), DType::F32, &Device::Cpu)?,
+                0,
+            )
+        };
+        let rest = if is_gguf { vec![taps] } else { vec![1, taps] };
+        let conv_weight = read("conv1d.weight", &channels, &rest)?;
+        let (dt_bias, a_log) = (read("dt_bias", &heads, &[])?, read("A_log", &heads, &[])?);
         // GGUF stores -exp(A_log).
         let a_log = if is_gguf { a_log.neg()?.log()? } else { a_log };
         let head_norm = NormConfig { eps: norm.eps(), unit_offset: false };
         let core = GatedDeltaNet::new(
-            sizes.key_heads,
-            conv_weight.reshape((channels, taps))?,
+            key_heads.len(),
+            conv_weight.reshape(((), taps))?.to_device(device)?,
             a_log.to_device(device)?,
-            dt_bias,
+            dt_bias.to_device(device)?,
             from.norm(&name("norm"), sizes.value_dim, head_norm)?,
         )?;
         Ok(Self {
             input: from.linear(&projections, hidden, Bias::No)?.with_norm(norm),
             core: if sizes.tiled { core.with_tiled_heads() } else { core },
-            output: from.linear(&[(name("out_proj"), hidden)], values, Bias::No)?,
+            output: Output::load(&name("out_proj"), hidden, &values, Bias::No, from)?,
             residual,
             first_state,
         })

@@ -6,6 +6,7 @@ use super::blocks::{Ends, FeedForward, FeedForwardConfig, Hidden, Residual};
 use super::config::{Config, check_layer};
 use super::mixture::{self, MixtureConfig};
 use super::rope::{Rope, RopeSettings};
+use super::share::{Output, Sum};
 use super::tensors::{Bias, Naming, Tensors};
 use super::{Blueprint, Network};
 use crate::experts::{Experts, Router};
@@ -74,6 +75,10 @@ impl Blueprint for GemmaConfig {
         }
     }
 
+    fn attention(&self) -> Vec<AttentionConfig> {
+        self.layers.iter().map(|(attention, _)| attention.clone()).collect()
+    }
+
     fn overflows_f16(&self) -> bool {
         true
     }
@@ -108,7 +113,9 @@ impl Blueprint for GemmaConfig {
             });
         }
         let stored = self.layers.iter().filter(|(attention, _)| attention.stores);
-        let stored = stored.map(|(a, _)| CacheLayer::gqa(a.kv_heads, a.head_dim).window(a.window));
+        let stored = stored.map(|(a, _)| {
+            CacheLayer::gqa(from.share.heads(a.kv_heads).len(), a.head_dim).window(a.window)
+        });
         let storing =
             layers.iter().zip(&self.layers).filter(|(_, (attention, _))| attention.stores);
         let scales = storing.map(|(layer, _)| layer.attention.cache_scales).collect();
@@ -183,7 +190,7 @@ impl LayerInputs {
 struct Mixer {
     gate: Linear,
     activation: Activation,
-    projection: Linear,
+    projection: Output,
     residual: Residual,
 }
 
@@ -207,13 +214,15 @@ struct Mixture {
     router: Router,
     norms: [RmsNorm; 2],
     experts: Experts,
+    sum: Sum,
     joint_norm: RmsNorm,
 }
 
 impl Mixture {
     fn forward(&self, state: &Tensor) -> Result<Tensor> {
         let routing = self.router.route(&self.logits.forward(state)?)?;
-        self.experts.forward_routed(&self.norms[0].forward(state)?, &routing)?.apply(&self.norms[1])
+        let part = self.experts.forward_routed(&self.norms[0].forward(state)?, &routing)?;
+        self.sum.of(part)?.apply(&self.norms[1])
     }
 
     fn load(
@@ -242,6 +251,7 @@ impl Mixture {
             norms: [norm("pre", "_2")?, norm("post", "_2")?],
             joint_norm: norm("post", "")?,
             experts: config.load(&name("mlp"), hidden, common.feed_forward.activation, from)?,
+            sum: from.share.sum(),
         })
     }
 }
@@ -275,13 +285,15 @@ impl Layer {
         let mut mixer = None;
         if let width @ 1.. = config.layer_input {
             mixer = Some(Mixer {
-                gate: from.linear(&[(name("per_layer_input_gate"), width)], hidden, Bias::No)?,
-                activation: feed_forward.activation,
-                projection: from.linear(
-                    &[(name("per_layer_projection"), hidden)],
-                    width,
+                gate: from.linear(
+                    &[(name("per_layer_input_gate"), width.into())],
+                    hidden,
                     Bias::No,
                 )?,
+                activation: feed_forward.activation,
+                projection: from
+                    .linear(&[(name("per_layer_projection"), hidden.into())], width, Bias::No)?
+                    .into(),
                 residual: Residual::Normed(from.norm(
                     &name("post_per_layer_input_norm"),
                     hidden,

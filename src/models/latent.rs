@@ -4,6 +4,7 @@ use super::attention::AttentionConfig;
 use super::blocks::{Hidden, Residual};
 use super::config::check_sizes;
 use super::rope::Rotation;
+use super::share::Output;
 use super::tensors::{Bias, NormConfig, Tensors};
 use crate::{LatentAttention, Linear, RmsNorm, Step};
 use candle_core::{Device, Module, Result, Tensor, bail};
@@ -51,7 +52,7 @@ pub struct Latent {
     query_columns: usize,
     head_dim: usize,
     core: LatentAttention,
-    output: Linear,
+    output: Output,
     residual: Residual,
     cache_layer: usize,
 }
@@ -82,19 +83,18 @@ impl Latent {
             attention;
         let (hidden, name) =
             (norm.weight().elem_count(), |module: &str| format!("{prefix}.{module}"));
-        let (first, query_columns, bias) = match query_rank {
-            Some(rank) => (name("q_a_proj"), rank, qkv_bias),
-            None => (name("q_proj"), heads * head_dim, Bias::No),
+        let own = from.share.heads(heads);
+        let (first, query_rows, bias) = match query_rank {
+            Some(rank) => (name("q_a_proj"), rank.into(), qkv_bias),
+            None => (name("q_proj"), own.times(head_dim), Bias::No),
         };
-        let mut parts = Vec::new();
-        for (module, rows, bias) in
-            [(first, query_columns, bias), (name("kv_a_proj_with_mqa"), latent + rotated, qkv_bias)]
-        {
-            parts.push((from.matrix(&module, [rows, hidden])?, from.bias(&module, rows, bias)?));
-        }
+        let parts = vec![
+            from.rows(&first, &query_rows, hidden, bias)?,
+            from.rows(&name("kv_a_proj_with_mqa"), &(latent + rotated).into(), hidden, qkv_bias)?,
+        ];
         let widen_query = query_rank.map(|rank| {
             let norm = from.norm(&name("q_a_layernorm"), rank, config.norm)?;
-            from.linear(&[(name("q_b_proj"), heads * head_dim)], rank, Bias::No)
+            from.linear(&[(name("q_b_proj"), own.times(head_dim))], rank, Bias::No)
                 .map(|layer| layer.with_norm(norm))
         });
 
@@ -114,15 +114,15 @@ impl Latent {
         Ok(Self {
             input: from.stacked(parts)?.with_norm(norm),
             widen_query: widen_query.transpose()?,
-            query_columns,
+            query_columns: query_rows.len(),
             head_dim,
             core: LatentAttention::new(
-                &expand.contiguous()?.to_device(from.device)?,
+                &own.of(expand, 0)?.contiguous()?.to_device(from.device)?,
                 plain,
                 latent_norm,
                 scale,
             )?,
-            output: from.linear(&[(name("o_proj"), hidden)], heads * value, output_bias)?,
+            output: Output::load(&name("o_proj"), hidden, &own.times(value), output_bias, from)?,
             residual,
             cache_layer,
         })

@@ -2,10 +2,11 @@
 
 use super::blocks::Hidden;
 use super::config::check_sizes;
+use super::share::{Own, Sum};
 use super::tensors::{Bias, Naming, Tensors};
 use crate::experts::{Experts, Router};
 use crate::{Activation, GatedLinear, Linear, RmsNorm, Weight, spec::Check};
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 
 type Renames = &'static [(&'static str, &'static str)];
 
@@ -100,7 +101,8 @@ impl MixtureConfig {
     /// The gate's, up's and down's.
     fn weights(&self, prefix: &str, hidden: usize, from: &mut Tensors) -> Result<[Weight; 3]> {
         let (&Self { count, width, .. }, name) = (self, |of: &str| format!("{prefix}.{of}_proj"));
-        let parts = [("gate", [width, hidden]), ("up", [width, hidden]), ("down", [hidden, width])];
+        let (own, all) = (&from.share.columns(width), &Own::from(hidden));
+        let parts = [("gate", [own, all]), ("up", [own, all]), ("down", [all, own])];
         let [gate, up, down] = match (from.stores(&name("gate_up")), from.stores(&name("gate"))) {
             (true, _) if self.clamped && from.naming == Naming::Transformers => {
                 // These are transposed, and the columns of gate and up alternate.
@@ -111,28 +113,29 @@ impl MixtureConfig {
                     parted(&read("gate_up", [hidden, 2 * width])?)?,
                     read("down", [width, hidden])?,
                 );
-                [gate, up, down].map(|stored| {
-                    let rows = stored.t()?.contiguous()?.flatten_to(1)?;
+                [(gate, 2), (up, 2), (down, 1)].map(|(stored, dim)| {
+                    let rows = own.of(stored, dim)?.t()?.contiguous()?.flatten_to(1)?;
                     from.rounded(prefix, |_, dtype, device| {
                         Weight::dense(rows.to_dtype(dtype)?.to_device(device)?)
                     })
                 })
             }
             (true, _) => {
-                let [gate, up] =
-                    from.matrices(&name("gate_up"), [count, 2 * width, hidden])?.dealt(width)?;
-                [Ok(gate), Ok(up), from.matrices(&name("down"), [count, hidden, width])]
+                let [gate, up] = from
+                    .parts(&name("gate_up"), count, [&own.repeated(2), all])?
+                    .dealt(own.len())?;
+                [Ok(gate), Ok(up), from.parts(&name("down"), count, [all, own])]
             }
             (_, stacked) if stacked || from.naming == Naming::Gguf => {
-                parts.map(|(of, [rows, columns])| from.matrices(&name(of), [count, rows, columns]))
+                parts.map(|(of, shape)| from.parts(&name(of), count, shape))
             }
             _ => parts.map(|(of, shape)| {
                 let each =
-                    (0..count).map(|expert| from.matrix(&name(&format!("{expert}.{of}")), shape));
+                    (0..count).map(|expert| from.part(&name(&format!("{expert}.{of}")), shape));
                 Weight::stack(&each.collect::<Result<Vec<_>>>()?)
             }),
         };
-        Ok([gate?, up?, down?])
+        Ok([gate?, up?, only_own(down?, own, prefix)?])
     }
 
     fn biases(&self, prefix: &str, hidden: usize, from: &mut Tensors) -> Result<[Tensor; 3]> {
@@ -144,8 +147,10 @@ impl MixtureConfig {
             true => [read("gate", self.width)?, read("up", self.width)?],
             false => parted(&read("gate_up", 2 * self.width)?)?,
         };
+        let (down, own) = (read("down", hidden)?, from.share.columns(self.width));
+        let down = if from.share.is_first() { down } else { down.zeros_like()? };
         let [gate, up, down] =
-            [gate, up, read("down", hidden)?].map(|bias| bias.to_device(from.device));
+            [own.of(gate, 1)?, own.of(up, 1)?, down].map(|bias| bias.to_device(from.device));
         Ok([gate?, up?, down?])
     }
 
@@ -165,11 +170,10 @@ impl MixtureConfig {
             experts = experts.with_biases(gate, up, down).with_clamped_swiglu(1.702, 7.);
         }
         if let width @ 1.. = self.shared_width {
-            let mut matrix =
-                |of, shape| from.matrix(&name(&format!("shared_expert.{of}_proj")), shape);
-            let gate_up =
-                GatedLinear::new(matrix("gate", [width, hidden])?, matrix("up", [width, hidden])?)?;
-            let down = Linear::new(matrix("down", [hidden, width])?);
+            let (own, all) = (&from.share.columns(width), &Own::from(hidden));
+            let mut part = |of, shape| from.part(&name(&format!("shared_expert.{of}_proj")), shape);
+            let gate_up = GatedLinear::new(part("gate", [own, all])?, part("up", [own, all])?)?;
+            let down = Linear::new(only_own(part("down", [all, own])?, own, prefix)?);
             let gate = self
                 .shared_gate
                 .then(|| never_quantized(&name("shared_expert_gate"), [1, hidden], from));
@@ -196,6 +200,15 @@ impl MixtureConfig {
     }
 }
 
+fn only_own(down: Weight, own: &Own, prefix: &str) -> Result<Weight> {
+    if down.shape()[1] != own.len() {
+        bail!(
+            "{prefix} cannot be split among ranks: its groups have their columns all over (act-order)"
+        );
+    }
+    Ok(down)
+}
+
 /// The even columns of a tensor on the CPU, and the odd ones.
 fn parted(both: &Tensor) -> Result<[Tensor; 2]> {
     let last = both.rank();
@@ -215,11 +228,17 @@ fn never_quantized(module: &str, shape: [usize; 2], from: &mut Tensors) -> Resul
 pub struct Mixture {
     pub norm: RmsNorm,
     pub experts: Experts,
+    pub sum: Sum,
 }
 
 impl Mixture {
     pub fn add_to(&self, hidden: Hidden) -> Result<Hidden<'_>> {
         let state = hidden.settled()?;
-        Ok(self.experts.forward_residual(&self.norm.forward(&state)?, &state)?.into())
+        let x = &self.norm.forward(&state)?;
+        let block = |state: Option<&Tensor>| match state {
+            Some(state) => self.experts.forward_residual(x, state),
+            None => self.experts.forward(x),
+        };
+        self.sum.onto(&state, block).map(Hidden::from)
     }
 }

@@ -27,6 +27,7 @@ mod qwen;
 mod qwen3_5;
 mod rope;
 mod rope_json;
+mod share;
 mod tensors;
 
 pub use pretrained::Pretrained;
@@ -45,6 +46,8 @@ trait Blueprint: Debug + Send {
     fn common(&self) -> &Config;
 
     fn check(&self) -> Result<()>;
+
+    fn attention(&self) -> Vec<attention::AttentionConfig>;
 
     fn overflows_f16(&self) -> bool {
         false

@@ -1,21 +1,19 @@
 //! Opening a model's files, and loading its weights.
 
 use super::gguf_config::GgufConfig;
-use super::tensors::{Naming, Tensors};
+use super::share::{self, Share};
+use super::tensors::Tensors;
 use super::{Blueprint, Decoder, config_json, from_gguf, from_json};
 use crate::checkpoint::keys::{Keys, count, list};
-use crate::checkpoint::{Checkpoint, Contents, GgufParts, Location};
+use crate::checkpoint::{Checkpoint, Contents, GgufParts, Location, Source};
 use crate::engine::{ModelInfo, Spelling};
 use crate::files::{cannot, read_json, read_optional_json};
+use crate::parallel::{Group, MAX_RANKS};
 use crate::text::{Tokenizer, gguf_end_tokens};
+use crate::weight::slice::STRIP;
 use crate::{Quantization, lowbit::Format, safetensors::Safetensors};
 use candle_core::{DType, Device, Error, Result, bail};
 use std::path::Path;
-
-enum Weights {
-    Gguf(GgufParts),
-    Named(Box<dyn Checkpoint + Send>),
-}
 
 /// A model whose settings and tokenizer have been read, and whose weights have not.
 ///
@@ -30,14 +28,14 @@ enum Weights {
 pub struct Pretrained {
     config: Box<dyn Blueprint>,
     context: usize,
-    weights: Weights,
-    contents: Contents,
+    weights: Source,
     end_tokens: Vec<u32>,
     /// Tokens that are never to be generated.
     suppressed: Vec<usize>,
     /// Prompts that are tokens already need none, so its absence is an error only later.
     tokenizer: std::result::Result<Tokenizer, String>,
     quantization: Option<Quantization>,
+    group: Option<Group>,
 }
 
 impl std::fmt::Debug for Pretrained {
@@ -70,21 +68,21 @@ impl Pretrained {
     ) -> Result<Self> {
         let json = serde_json::from_str(config_json).map_err(Error::wrap)?;
         let end_tokens = config_json::end_tokens(&json)?;
-        Ok(Self::new(from_json(json)?, Weights::Named(Box::new(checkpoint)), end_tokens))
+        Ok(Self::new(from_json(json)?, Source::Other(Box::new(checkpoint)), end_tokens))
     }
 
-    fn new(config: Box<dyn Blueprint>, weights: Weights, end_tokens: Vec<u32>) -> Self {
-        let (contents, tokenizer) = (Contents::default(), Err("none was given".into()));
+    fn new(config: Box<dyn Blueprint>, weights: Source, end_tokens: Vec<u32>) -> Self {
+        let tokenizer = Err("none was given".into());
         let context = config.common().context;
         Self {
             config,
             context,
             suppressed: Vec::new(),
             weights,
-            contents,
             end_tokens,
             tokenizer,
             quantization: None,
+            group: None,
         }
     }
 
@@ -99,10 +97,8 @@ impl Pretrained {
             end_tokens.extend(config_json::end_tokens(json).map_err(|e| cannot("use", path, e))?);
         }
         let config = from_json(json).map_err(|error| cannot("use", &path, error))?;
-        let tensors = Safetensors::open(folder)?;
-        let contents = tensors.contents();
-        let model = Self::new(config, Weights::Named(Box::new(tensors)), end_tokens);
-        Ok(Self { contents, suppressed, ..model.with_own(Tokenizer::of_folder(folder)) })
+        let model = Self::new(config, Source::Folder(Safetensors::open(folder)?), end_tokens);
+        Ok(Self { suppressed, ..model.with_own(Tokenizer::of_folder(folder)) })
     }
 
     fn from_gguf(path: &Path) -> Result<Self> {
@@ -114,11 +110,10 @@ impl Pretrained {
         let (config, end_tokens) = describe().map_err(|error| cannot("use", path, error))?;
         let keys = Keys::new(file.metadata(), "tokenizer.ggml");
         let suppressed = keys.get("suppress_tokens", list(count))?.unwrap_or_default();
-        let (contents, tokenizer) = (file.contents(), Tokenizer::of_gguf(&file));
+        let tokenizer = Tokenizer::of_gguf(&file);
         Ok(Self {
-            contents,
             suppressed,
-            ..Self::new(config, Weights::Gguf(file), end_tokens).with_own(tokenizer)
+            ..Self::new(config, Source::Gguf(file), end_tokens).with_own(tokenizer)
         })
     }
 
@@ -150,7 +145,7 @@ impl Pretrained {
 
     /// Decides the layout of GGUF type 42, for a file whose content doesn't tell.
     pub fn with_type_42(mut self, format: Format) -> Result<Self> {
-        if let Weights::Gguf(file) = &mut self.weights {
+        if let Source::Gguf(file) = &mut self.weights {
             file.set_type_42(format)?;
         }
         Ok(self)
@@ -168,6 +163,32 @@ impl Pretrained {
     pub fn max_context(mut self, tokens: usize) -> Self {
         self.context = self.context.min(tokens.max(1));
         self
+    }
+
+    /// Says why the model cannot be [split](Self::split) among so many ranks, and which numbers would do.
+    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
+        let (attention, unit) = (self.config.attention(), self.column_unit());
+        let obstacle = |ranks| share::obstacle(self.config.common(), &attention, unit, ranks);
+        match (ranks, &self.weights) {
+            (1, _) => Ok(()),
+            (2..=MAX_RANKS, Source::Other(_)) => bail!("only a model that was opened from its files can be split"),
+            (2..=MAX_RANKS, _) => obstacle(ranks).map_or(Ok(()), |cause| {
+                let possible = Vec::from_iter((1..=MAX_RANKS).filter(|&ranks| obstacle(ranks).is_none()));
+                bail!("the model cannot be split among {ranks} ranks, as it has {cause}. These numbers of ranks would do: {possible:?}")
+            }),
+            _ => bail!("there may be 1 to {MAX_RANKS} ranks, and not {ranks}"),
+        }
+    }
+
+    /// Has [`load`](Self::load) read only this rank's share of each layer. Every rank of the group must
+    /// load the same model in the same way, and all get the context of rank 0.
+    pub fn split(self, group: &Group) -> Result<Self> {
+        self.check_ranks(group.ranks()).map(|()| Self { group: Some(group.clone()), ..self })
+    }
+
+    fn column_unit(&self) -> usize {
+        let rounded = self.quantization.map(|to| if to == Quantization::Q4K { 256 } else { 32 });
+        self.weights.widest_group().or(rounded).unwrap_or(STRIP).next_multiple_of(STRIP)
     }
 
     /// The model's tokenizer, or why there is none.
@@ -192,7 +213,8 @@ impl Pretrained {
         self.config.overflows_f16()
     }
 
-    /// About how much of a GPU's memory the weights of an [opened](Self::open) model will take.
+    /// About how much of a GPU's memory the weights of an [opened](Self::open) model will take. Of
+    /// a [split](Self::split) one, it is an equal share, which leaves out what each rank holds whole.
     pub fn weight_bytes(&self, dtype: DType) -> usize {
         let bits_for_two = match self.quantization {
             None => 16 * dtype.size_in_bytes(),
@@ -200,23 +222,42 @@ impl Pretrained {
             Some(Quantization::Q8_0) => 17,
             Some(Quantization::Fp8) => 16,
         };
-        self.contents.dense_elements * bits_for_two / 16 + self.contents.packed_bytes
+        let Contents { dense_elements, packed_bytes } = self.weights.contents();
+        (dense_elements * bits_for_two / 16 + packed_bytes)
+            / self.group.as_ref().map_or(1, Group::ranks)
     }
 
     /// Reads the weights. `dtype` is that of the activations and the cache: f32 is fastest on the
     /// CPU, and bf16 on a GPU that has it.
-    pub fn load(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
+    pub fn load(self, dtype: DType, device: &Device) -> Result<Decoder> {
+        let Some(group) = self.group.clone() else { return self.load_share(dtype, device) };
+        group.all_or_none(|| {
+            self.check_ranks(group.ranks())?;
+            let (Contents { dense_elements, packed_bytes }, quantization) = (self.weights.contents(), self.quantization);
+            let own = format!("{dense_elements} dense weights and {packed_bytes} bytes of others, with {dtype:?} and the quantisation {quantization:?}");
+            let (first, context) = group.share((own.clone(), self.context))?;
+            if first != own {
+                bail!("its model has {own}, and that of rank 0 has {first}");
+            }
+            Self { context, ..self }.load_share(dtype, device)
+        })
+    }
+
+    fn load_share(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
         self.end_tokens.extend(self.tokenizer.iter().flat_map(Tokenizer::end_tokens));
-        let (drafting, checkpoint, naming): (_, &mut dyn Checkpoint, _) = match &mut self.weights {
-            Weights::Gguf(file) => (GgufConfig::new(file)?.drafting_layers()?, file, Naming::Gguf),
-            Weights::Named(tensors) => (0..0, &mut **tensors, Naming::Transformers),
+        let drafting = match &mut self.weights {
+            Source::Gguf(file) => GgufConfig::new(file)?.drafting_layers()?,
+            _ => 0..0,
         };
-        let mut tensors = Tensors::new(checkpoint, naming, self.quantization, dtype, device);
+        let group = self.group.clone().filter(|group| group.ranks() > 1);
+        let share = Share { group, unit: self.column_unit() };
+        let mut tensors = Tensors::new(&mut self.weights, share, self.quantization, dtype, device);
         tensors.skip_layers(drafting);
         let network = self.config.load(self.context, &mut tensors)?;
         tensors.check_all_used()?;
         let mut info =
             ModelInfo::new(network.cache(), self.vocab_size(), self.context, dtype, device);
+        info.group = self.group.clone();
         info.rescaling = self.config.common().rope.rescaling();
         info.spelling = self.tokenizer.as_ref().ok().map(Spelling::new);
         let known = self.suppressed.iter().filter(|&&token| token < self.vocab_size());

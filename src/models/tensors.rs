@@ -1,7 +1,9 @@
 //! Hands a model its parameters by their modules' names in `transformers`, and sees that none is
 //! left over.
 
-use crate::checkpoint::Checkpoint;
+use super::share::{Own, Share};
+use crate::checkpoint::Source;
+use crate::weight::slice::Slice;
 use crate::{Linear, Quantization, RmsNorm, Weight};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use std::{collections::BTreeSet, ops::Range};
@@ -73,7 +75,8 @@ impl From<bool> for Bias {
 }
 
 pub struct Tensors<'a> {
-    checkpoint: &'a mut dyn Checkpoint,
+    source: &'a mut Source,
+    pub share: Share,
     pub naming: Naming,
     /// Parts of names, each replaced in turn.
     renames: Vec<(&'static str, &'static str)>,
@@ -87,15 +90,16 @@ pub struct Tensors<'a> {
 
 impl<'a> Tensors<'a> {
     pub fn new(
-        checkpoint: &'a mut dyn Checkpoint,
-        naming: Naming,
+        source: &'a mut Source,
+        share: Share,
         quantization: Option<Quantization>,
         dtype: DType,
         device: &'a Device,
     ) -> Self {
-        let unused = checkpoint.tensor_names().into_iter().collect();
+        let naming = if let Source::Gguf(_) = source { Naming::Gguf } else { Naming::Transformers };
+        let unused = source.whole().tensor_names().into_iter().collect();
         let renames = if naming == Naming::Gguf { GGUF_NAMES.into() } else { Vec::new() };
-        Self { checkpoint, naming, renames, unused, lacking: None, quantization, dtype, device }
+        Self { source, share, naming, renames, unused, lacking: None, quantization, dtype, device }
     }
 
     /// A family's own names, which go before the common ones.
@@ -156,19 +160,38 @@ impl<'a> Tensors<'a> {
         self.unused.iter().any(|name| name.contains(part))
     }
 
-    pub fn matrix(&mut self, module: &str, shape: [usize; 2]) -> Result<Weight> {
+    pub fn matrix(&mut self, module: &str, [rows, columns]: [usize; 2]) -> Result<Weight> {
+        self.part(module, [&rows.into(), &columns.into()])
+    }
+
+    /// Some rows and columns of a module's weight. A packed one may keep further columns.
+    pub fn part(&mut self, module: &str, own: [&Own; 2]) -> Result<Weight> {
         let name = self.take(module, "weight");
-        self.rounded(module, |from, dtype, device| {
-            from.checkpoint.matrix(&name, shape, dtype, device)
+        self.rounded(module, |from, dtype, device| match slice(&name, own) {
+            Some(slice) => from.source.slice(&slice, None, dtype, device),
+            None => from.source.whole().matrix(&name, own.map(|own| own.all), dtype, device),
         })
     }
 
-    /// A matrix for each expert, by the tensor's whole name.
-    pub fn matrices(&mut self, name: &str, shape: [usize; 3]) -> Result<Weight> {
+    /// The same of a matrix for each expert, by the tensor's whole name.
+    pub fn parts(
+        &mut self,
+        name: &str,
+        count: usize,
+        [rows, columns]: [&Own; 2],
+    ) -> Result<Weight> {
         let stored = self.renamed(name);
         self.unused.remove(&stored);
         self.rounded(name, |from, dtype, device| {
-            from.checkpoint.matrices(&stored, shape, dtype, device)
+            match slice(&stored, [&rows.repeated(count), columns]) {
+                Some(slice) => from.source.slice(&slice, Some(count), dtype, device),
+                None => from.source.whole().matrices(
+                    &stored,
+                    [count, rows.all, columns.all],
+                    dtype,
+                    device,
+                ),
+            }
         })
     }
 
@@ -201,7 +224,7 @@ impl<'a> Tensors<'a> {
     pub fn norm(&mut self, module: &str, len: usize, config: NormConfig) -> Result<RmsNorm> {
         let name = self.take(module, "weight");
         let norm = RmsNorm::new(
-            self.checkpoint.dense(&name, &[len], self.dtype, self.device)?,
+            self.source.whole().dense(&name, &[len], self.dtype, self.device)?,
             config.eps,
         );
         Ok(if config.unit_offset { norm.with_unit_offset() } else { norm })
@@ -217,7 +240,7 @@ impl<'a> Tensors<'a> {
     ) -> Result<Tensor> {
         let name = self.renamed(name);
         self.unused.remove(&name);
-        self.checkpoint.dense(&name, shape, dtype, device)
+        self.source.whole().dense(&name, shape, dtype, device)
     }
 
     /// Finds the text model of a multimodal checkpoint, and leaves out the parts that only images
@@ -240,7 +263,7 @@ impl<'a> Tensors<'a> {
     pub fn scalar(&mut self, name: &str) -> Result<Option<f64>> {
         let stored = self.unused.take(&self.renamed(name));
         let read = |name: String| {
-            self.checkpoint.dense(&name, &[1], DType::F64, &Device::Cpu)?.get(0)?.to_scalar()
+            self.source.whole().dense(&name, &[1], DType::F64, &Device::Cpu)?.get(0)?.to_scalar()
         };
         stored.map(read).transpose()
     }
@@ -250,7 +273,7 @@ impl<'a> Tensors<'a> {
         let stored = names.into_iter().find_map(|name| self.unused.take(&self.renamed(&name)));
         let read = |name: String| {
             let mut as_shape =
-                |shape| self.checkpoint.dense(&name, shape, DType::F32, &Device::Cpu);
+                |shape| self.source.whole().dense(&name, shape, DType::F32, &Device::Cpu);
             as_shape(&[]).or_else(|_| as_shape(&[1])).ok()
         };
         stored.and_then(read).map_or(Ok(1.), |scale| scale.flatten_all()?.get(0)?.to_scalar())
@@ -263,7 +286,7 @@ impl<'a> Tensors<'a> {
         }
         if bias == Bias::No {
             // GPTQ's tools store a bias of zeros for every layer. Any other stays unused.
-            let stored = self.checkpoint.dense(&name, &[len], DType::F32, &Device::Cpu)?;
+            let stored = self.source.whole().dense(&name, &[len], DType::F32, &Device::Cpu)?;
             if stored.to_vec1::<f32>()?.iter().all(|&value| value == 0.) {
                 self.unused.remove(&name);
             }
@@ -271,7 +294,7 @@ impl<'a> Tensors<'a> {
         }
         match (
             self.unused.remove(&name),
-            self.checkpoint.dense(&name, &[len], self.dtype, self.device),
+            self.source.whole().dense(&name, &[len], self.dtype, self.device),
         ) {
             (false, Err(error)) => {
                 self.lacking.get_or_insert(error);
@@ -284,15 +307,25 @@ impl<'a> Tensors<'a> {
     /// Several projections of one input, each with its rows, become one layer and so one launch.
     pub fn linear(
         &mut self,
-        projections: &[(String, usize)],
+        projections: &[(String, Own)],
         columns: usize,
         bias: Bias,
     ) -> Result<Linear> {
-        let mut parts = Vec::new();
-        for (module, rows) in projections {
-            parts.push((self.matrix(module, [*rows, columns])?, self.bias(module, *rows, bias)?));
-        }
+        let parts = projections.iter().map(|(module, rows)| self.rows(module, rows, columns, bias));
+        let parts = parts.collect::<Result<_>>()?;
         self.stacked(parts)
+    }
+
+    /// Of a module's weight, and of its bias.
+    pub fn rows(
+        &mut self,
+        module: &str,
+        rows: &Own,
+        columns: usize,
+        bias: Bias,
+    ) -> Result<(Weight, Option<Tensor>)> {
+        let weight = self.part(module, [rows, &columns.into()])?;
+        Ok((weight, self.bias(module, rows.all, bias)?.map(|bias| rows.of(bias, 0)).transpose()?))
     }
 
     pub fn stacked(&self, parts: Vec<(Weight, Option<Tensor>)>) -> Result<Linear> {
@@ -320,4 +353,10 @@ impl<'a> Tensors<'a> {
             None => self.lacking.map_or(Ok(()), Err),
         }
     }
+}
+
+/// `None` for a whole matrix.
+fn slice(name: &str, own: [&Own; 2]) -> Option<Slice> {
+    let (shape, [rows, columns]) = (own.map(|own| own.all), own.map(|own| own.runs.clone()));
+    own.iter().any(|own| !own.is_all()).then(|| Slice { name: name.into(), shape, rows, columns })
 }

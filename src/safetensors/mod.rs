@@ -17,7 +17,7 @@ mod stacks;
 
 use crate::Weight;
 use crate::spec::Check;
-use crate::weight::load;
+use crate::weight::{load, slice::Target};
 use candle_core::{DType, Device, Result, Tensor};
 use config::Scheme;
 use files::{Files, Stored};
@@ -68,24 +68,30 @@ impl Safetensors {
     /// A quantised one is repacked exactly. A module that was left unquantised gets `dtype`, except
     /// that on the CPU 16 bits stay 16 bits for f32.
     pub fn weight(&self, name: &str, dtype: DType, device: &Device) -> Result<Weight> {
-        if let Some(matrix) = quantized::load(&self.files, &self.scheme, name, device)? {
+        self.weight_to(name, dtype, device.into())
+    }
+
+    pub(crate) fn weight_to(&self, name: &str, dtype: DType, to: Target) -> Result<Weight> {
+        if let Some(matrix) = quantized::load(&self.files, &self.scheme, name, to)? {
             return Ok(Weight::from_matrix(matrix));
         }
         let stored = self.files.get(name)?;
-        stored.matrix()?;
-        load::dense_weight(dense(&stored, device)?, dtype)
+        let shape = stored.matrix()?;
+        load::dense_weight(floats(&stored)?, shape, dtype, to)
     }
 
     /// Loads a tensor of any rank, dense.
     pub fn tensor(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        match quantized::load(&self.files, &self.scheme, name, device)? {
-            Some(matrix) => Weight::from_matrix(matrix).dequantize(dtype),
-            None => load::converted(dense(&self.files.get(name)?, device)?, dtype),
+        if let Some(matrix) = quantized::load(&self.files, &self.scheme, name, device.into())? {
+            return Weight::from_matrix(matrix).dequantize(dtype);
         }
+        let stored = self.files.get(name)?;
+        let (bytes, stored_dtype) = floats(&stored)?;
+        load::converted(load::dense(bytes, stored_dtype, stored.shape, device)?, dtype)
     }
 }
 
-fn dense(stored: &Stored, device: &Device) -> Result<Tensor> {
+fn floats<'a>(stored: &'a Stored) -> Result<(&'a load::Bytes<'a>, DType)> {
     let dtype = stored.float_dtype().ok_or_else(|| stored.bad_dtype("a floating-point one"))?;
-    load::dense(&stored.bytes, dtype, stored.shape, device)
+    Ok((&stored.bytes, dtype))
 }

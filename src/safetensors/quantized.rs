@@ -9,11 +9,12 @@ use crate::spec::INDEX_LIMIT;
 use crate::spec::linear::{Matrix, Rounding};
 use crate::weight::formats::integers::{Fields, Integers, Sharing};
 use crate::weight::formats::{ScaleGrid, fp8};
+use crate::weight::slice::Target;
 use ::safetensors::Dtype;
-use candle_core::{Device, Error, Result};
+use candle_core::{Error, Result};
 
 /// `None` if `name` is stored dense, or not at all.
-pub fn load(files: &Files, scheme: &Scheme, name: &str, device: &Device) -> Result<Option<Matrix>> {
+pub fn load(files: &Files, scheme: &Scheme, name: &str, to: Target) -> Result<Option<Matrix>> {
     let Some(prefix) = name.strip_suffix("weight") else { return Ok(None) };
     let module = Module { files, scheme, prefix, name };
     let integers = match (&scheme.method, files.find(name)) {
@@ -24,7 +25,7 @@ pub fn load(files: &Files, scheme: &Scheme, name: &str, device: &Device) -> Resu
             return if quantized { Err(module.unsupported(what)) } else { Ok(None) };
         }
         (Method::Fp8 | Method::Compressed, Some(stored)) if stored.dtype == Dtype::F8_E4M3 => {
-            return module.fp8(&stored, device).map(Some);
+            return module.fp8(&stored, to).map(Some);
         }
         (_, Some(stored)) => return Err(module.unsupported(&format!("the dtype {}", stored.dtype))),
         (Method::Awq, None) => module.awq()?,
@@ -32,7 +33,7 @@ pub fn load(files: &Files, scheme: &Scheme, name: &str, device: &Device) -> Resu
         (Method::Compressed, None) => module.compressed()?,
         (Method::Fp8, None) => return Ok(None),
     };
-    integers.load(CHECK, name, device).map(Some)
+    integers.load(CHECK, name, to).map(Some)
 }
 
 fn numbers<const N: usize, T>(bytes: &[u8], read: impl Fn([u8; N]) -> T) -> Vec<T> {
@@ -116,23 +117,26 @@ impl Module<'_> {
         Ok(groups.iter().any(|&group| group != -1).then_some(groups))
     }
 
-    fn fp8(&self, codes: &Stored, device: &Device) -> Result<Matrix> {
+    fn fp8(&self, codes: &Stored, to: Target) -> Result<Matrix> {
         let (shape, rules) = (codes.matrix()?, self.rules(true, |bits| bits == 8, codes)?);
         // Despite its name, the first multiplies too.
         let stored = self.find("weight_scale_inv").map_or_else(|| self.get("weight_scale"), Ok)?;
         let (scales, rule, groups) = self.scales(&stored, &rules, shape, false)?;
         let in_blocks = scales.span == [FP8_BLOCK as usize; 2];
         // Only whole blocks stay in step with their scales when weights are stacked.
-        let regular =
-            if in_blocks { shape[0].is_multiple_of(FP8_BLOCK as usize) } else { groups == 1 };
+        let block = FP8_BLOCK as usize;
+        let regular = match in_blocks {
+            true => {
+                shape[0].is_multiple_of(block)
+                    && to.slice.is_none_or(|slice| slice.keeps_blocks(block))
+            }
+            false => groups == 1,
+        };
         let rounding = match rule.fp8_activations && regular {
             true => Rounding::Fp8 { in_blocks },
             false => Rounding::Never,
         };
-        Ok(Matrix {
-            rounding,
-            ..fp8::load(CHECK, self.name, (&codes.bytes, shape), &scales, device)?
-        })
+        Ok(Matrix { rounding, ..fp8::load(CHECK, self.name, (&codes.bytes, shape), &scales, to)? })
     }
 
     /// Every tensor is transposed, and eight rows share a word.

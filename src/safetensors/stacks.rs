@@ -3,13 +3,13 @@
 //! MXFP4 stores `NAME_blocks` and `NAME_scales`, and the rows of its `gate_up_proj` alternate. Rows
 //! can't be parted once they are packed, so that goes by the names `gate_proj` and `up_proj`.
 
-use super::{Safetensors, dense};
+use super::{Safetensors, floats};
 use crate::Weight;
 use crate::abi::encoding::BLOCK_COLUMNS;
-use crate::weight::formats::ggml::MXFP4;
-use crate::weight::load;
+use crate::weight::formats::{ScaleGrid, ggml::MXFP4};
+use crate::weight::{load, slice::Target};
 use ::safetensors::Dtype;
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Result};
 
 const HALVES: [&str; 2] = ["gate_proj", "up_proj"];
 const BOTH: &str = "gate_up_proj";
@@ -27,12 +27,24 @@ impl Safetensors {
         })
     }
 
+    /// The most columns that share a scale once they are packed, if any do.
+    pub(crate) fn widest_group(&self) -> Option<usize> {
+        let mxfp4 = self.names().any(|name| name.ends_with("_blocks")).then_some(GROUP);
+        let packed = |span: usize| span.min(ScaleGrid::GROUPS[0]);
+        self.scheme
+            .rules
+            .iter()
+            .map(|rule| packed(rule.span[1].unwrap_or(usize::MAX)))
+            .chain(mxfp4)
+            .max()
+    }
+
     pub(crate) fn stack(
         &self,
         name: &str,
         shape: [usize; 3],
         dtype: DType,
-        device: &Device,
+        to: Target,
     ) -> Result<Weight> {
         let in_both = |which: usize| {
             Some((format!("{}{BOTH}", name.strip_suffix(HALVES[which])?), [which, 2]))
@@ -42,13 +54,13 @@ impl Safetensors {
         if let Some((source, turns)) =
             sources.find(|(source, _)| self.shape(&format!("{source}_blocks")).is_some())
         {
-            return self.mxfp4(&source, shape, turns, device);
+            return self.mxfp4(&source, shape, turns, to);
         }
         let stored = self.files.get(name)?;
         if stored.shape != shape {
             return Err(stored.bad_shape(format_args!("{shape:?}")));
         }
-        load::dense_weight(dense(&stored, device)?.flatten_to(1)?, dtype)
+        load::dense_weight(floats(&stored)?, [shape[0] * shape[1], shape[2]], dtype, to)
     }
 
     /// Takes the `turn`-th of every `turns` rows.
@@ -57,7 +69,7 @@ impl Safetensors {
         name: &str,
         [count, rows, columns]: [usize; 3],
         [turn, turns]: [usize; 2],
-        device: &Device,
+        to: Target,
     ) -> Result<Weight> {
         let (blocks, scales) = (
             self.files.get(&format!("{name}_blocks"))?,
@@ -78,7 +90,7 @@ impl Safetensors {
             MXFP4.encoding,
             [count * rows, columns],
             bytes,
-            device,
+            to,
             |row, bytes, block, out| {
                 let first = block * BLOCK_COLUMNS / GROUP;
                 for (n, group) in (first..groups).take(BLOCK_COLUMNS / GROUP).enumerate() {

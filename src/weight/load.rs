@@ -1,6 +1,7 @@
 //! Brings a tensor from a file to its device in parts, on every core, without holding it whole.
 
 use super::pack::{self, Order, RowBlock};
+use super::slice::{self, Target};
 use super::{Weight, check_size};
 use crate::abi::encoding::{Encoding, TILE_ROWS};
 use crate::spec::linear::Matrix;
@@ -17,13 +18,33 @@ pub enum Bytes<'a> {
     Memory(Cow<'a, [u8]>),
     /// From this offset on.
     File(&'a File, u64),
+    /// Pieces of others, each with where it ends here and there.
+    Gathered(&'a Bytes<'a>, Vec<[usize; 2]>),
 }
 
-impl Bytes<'_> {
-    pub fn copy(&self, start: usize, out: &mut [u8]) -> Result<()> {
+impl<'a> Bytes<'a> {
+    pub fn gathered(all: &'a Bytes, runs: impl Iterator<Item = Range<usize>>) -> Self {
+        let (mut ends, mut len) = (Vec::<[usize; 2]>::new(), 0);
+        for run in runs {
+            len += run.len();
+            ends.pop_if(|[_, end]| *end == run.start);
+            ends.push([len, run.end]);
+        }
+        Self::Gathered(all, ends)
+    }
+
+    pub fn copy(&self, mut start: usize, mut out: &mut [u8]) -> Result<()> {
         match self {
             Self::Memory(bytes) => out.copy_from_slice(&bytes[start..start + out.len()]),
             Self::File(file, first) => read_at(file, first + start as u64, out)?,
+            Self::Gathered(all, ends) => {
+                for &[here, there] in &ends[ends.partition_point(|&[here, _]| here <= start)..] {
+                    let len = out.len().min(here - start);
+                    let Some(piece @ [_, ..]) = out.split_off_mut(..len) else { break };
+                    all.copy(there - (here - start), piece)?;
+                    start += len;
+                }
+            }
         }
         Ok(())
     }
@@ -87,10 +108,23 @@ pub fn dense(bytes: &Bytes, dtype: DType, shape: &[usize], device: &Device) -> R
     flat?.reshape(shape)
 }
 
-/// The same as a weight for activations of `dtype`. The CPU multiplies f32 by 16-bit weights.
-pub fn dense_weight(tensor: Tensor, dtype: DType) -> Result<Weight> {
-    let narrow = matches!(tensor.dtype(), DType::F16 | DType::BF16);
-    match narrow && dtype == DType::F32 && tensor.device().is_cpu() {
+/// A matrix of floats, as a weight for activations of `dtype`. The CPU multiplies f32 by 16-bit weights.
+pub fn dense_weight(
+    (bytes, stored): (&Bytes, DType),
+    shape: [usize; 2],
+    dtype: DType,
+    Target { device, slice }: Target,
+) -> Result<Weight> {
+    let tensor = match slice {
+        Some(slice) => {
+            slice.check(shape)?;
+            let shape = [&slice.rows, &slice.columns].map(|runs| slice::count(runs));
+            dense(&slice.elements(bytes, stored.size_in_bytes()), stored, &shape, device)?
+        }
+        None => dense(bytes, stored, &shape, device)?,
+    };
+    let narrow = matches!(stored, DType::F16 | DType::BF16);
+    match narrow && dtype == DType::F32 && device.is_cpu() {
         true => Weight::dense(tensor),
         false => Weight::dense(converted(tensor, dtype)?),
     }
@@ -109,6 +143,25 @@ pub fn converted(tensor: Tensor, dtype: DType) -> Result<Tensor> {
 /// Packs a matrix. `bytes` has `row_bytes` for each row, and `read(row, its bytes, block, out)` gives
 /// a block of one.
 pub fn packed(
+    encoding: Encoding,
+    shape: [usize; 2],
+    (bytes, row_bytes): (&Bytes, usize),
+    Target { device, slice }: Target,
+    read: impl Fn(usize, &[u8], usize, &mut RowBlock) + Sync,
+) -> Result<Matrix> {
+    let Some(slice) = slice else {
+        return packed_whole(encoding, shape, (bytes, row_bytes), device, read);
+    };
+    slice.check(shape)?;
+    let (rows, strips) = (Vec::from_iter(slice.each_row()), slice.strips(encoding));
+    let own = slice.rows.iter().map(|run| run.start * row_bytes..run.end * row_bytes);
+    let (own, shape) = (Bytes::gathered(bytes, own), [rows.len(), strips.columns]);
+    packed_whole(encoding, shape, (&own, row_bytes), device, |row, bytes, block, out| {
+        strips.fill(block, out, |stored, out| read(rows[row], bytes, stored, out));
+    })
+}
+
+fn packed_whole(
     encoding: Encoding,
     [rows, columns]: [usize; 2],
     (bytes, row_bytes): (&Bytes, usize),

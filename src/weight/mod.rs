@@ -4,6 +4,7 @@ pub(crate) mod formats;
 pub(crate) mod load;
 mod pack;
 mod quantize;
+pub(crate) mod slice;
 pub(crate) mod unpack;
 
 pub use quantize::Quantization;

@@ -17,7 +17,7 @@ pub struct RowBlock {
     pub factors: [u16; 2],
 }
 
-const EMPTY: RowBlock =
+pub const EMPTY: RowBlock =
     RowBlock { codes: [0; _], indices: [0; _], scales: [0; _], offsets: [0; _], factors: [0; 2] };
 
 /// The order of the codes within a plane.

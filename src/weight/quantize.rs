@@ -96,7 +96,13 @@ fn to_fp8(tensor: &Tensor, shape @ [_, columns]: [usize; 2], device: &Device) ->
         span: [1, columns],
         strides: [1, 0],
     };
-    fp8::load(CHECK, "the tensor", (&Bytes::Memory(codes.concat().into()), shape), &scales, device)
+    fp8::load(
+        CHECK,
+        "the tensor",
+        (&Bytes::Memory(codes.concat().into()), shape),
+        &scales,
+        device.into(),
+    )
 }
 
 pub(super) fn repack(tensor: &QTensor) -> Result<Matrix> {

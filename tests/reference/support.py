@@ -135,11 +135,13 @@ def generate(load, lengths=(1, 17, 28, 32, 33, 70), cached=False):
     return rows
 
 
-def check(model, rows, *flags):
-    for got, want in zip(run(model, rows, "-n", str(STEPS), *flags), rows, strict=True):
-        assert got["tokens"] == want["tokens"]
-        errors = [abs(a - b) for a, b in zip(got["logprobs"], want["logprobs"], strict=True)]
-        assert max(errors) < TOLERANCE
+def check(model, rows, *flags, ranks=(1, 2)):
+    for count in ranks:
+        answers = run(model, rows, "-n", str(STEPS), "--ranks", str(count), *flags)
+        for got, want in zip(answers, rows, strict=True):
+            assert got["tokens"] == want["tokens"]
+            errors = [abs(a - b) for a, b in zip(got["logprobs"], want["logprobs"], strict=True)]
+            assert max(errors) < TOLERANCE
 
 
 def convert(folder, path, merged=False):

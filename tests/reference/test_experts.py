@@ -99,3 +99,15 @@ def test_experts_are_quantised_as_they_load(name, tmp_path):
     [dense], [packed] = run(tmp_path, [line]), run(tmp_path, [line], "--quantize", "q8_0")
     errors = torch.tensor(dense["prompt_logprobs"]) - torch.tensor(packed["prompt_logprobs"])
     assert 0 < errors.abs().mean() < 0.1
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_four_ranks(name, tmp_path):
+    family, settings = CONVERTIBLE[name]
+    # Each rank needs 16 of an expert's columns, and a key head. 80 don't go evenly.
+    wider = {"moe_intermediate_size": 80, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    settings = {key: wider.get(key, value) for key, value in settings.items()}
+    rows = generate(make_folder(tmp_path, family, settings), lengths=(1, 17))
+    convert(tmp_path, tmp_path / "m.gguf")
+    for model in [tmp_path, tmp_path / "m.gguf"]:
+        check(model, rows, ranks=[4])

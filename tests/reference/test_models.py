@@ -12,6 +12,7 @@ from support import (
     GRANITE,
     LONG_ROPE,
     QWEN_3_5,
+    STEPS,
     check,
     convert,
     edit_keys,
@@ -204,3 +205,16 @@ def test_penalties_and_the_prompts_logprobs(tmp_path):
     assert got["tokens"] == want[0, 60:].tolist()
     scores = model(prompt[None]).logits[0].log_softmax(-1)[range(59), prompt[1:]]
     assert got["prompt_logprobs"] == pytest.approx(scores.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K_M", "IQ4_XS", "Q8_0"])
+def test_ranks_that_share_a_block(kind, tmp_path):
+    """Half of the heads end within a block of 256 columns, as does a quarter of the MLP."""
+    shape = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 12}
+    linear = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 96}
+    make_folder(tmp_path, "qwen3_5_text", QWEN_3_5 | shape | linear)
+    convert(tmp_path, tmp_path / "m.gguf")
+    quantize = ["llama-quantize", tmp_path / "m.gguf", tmp_path / "q.gguf", kind]
+    subprocess.run(quantize, check=True, capture_output=True)
+    rows = run(tmp_path / "q.gguf", [{"prompt_tokens": list(range(40))}], "-n", str(STEPS))
+    check(tmp_path / "q.gguf", rows, ranks=[2, 4])

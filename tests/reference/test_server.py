@@ -293,3 +293,17 @@ def test_sigterm_lets_an_answer_finish(model):
             server.process.send_signal(signal.SIGTERM)
             assert len(list(stream)) == 1999
             assert server.process.wait(30) == 0
+
+
+def test_a_split_model_ends_with_its_ranks(model):
+    with serving(model) as whole:
+        wanted = whole.chat().choices[0].message.content
+    for lose_a_rank in [False, True]:
+        with serving(model, "--ranks", "2") as server:
+            assert server.chat().choices[0].message.content == wanted
+            pid = server.process.pid
+            other = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+            os.kill(other if lose_a_rank else pid, signal.SIGTERM)
+            assert server.process.wait(30) == int(lose_a_rank)
+            assert ("rank 1 is gone" in server.process.stderr.read()) == lose_a_rank
+            assert lose_a_rank or not Path(f"/proc/{other}").exists()

@@ -25,6 +25,8 @@ mod linear;
 mod llama_paged;
 mod lowbit;
 mod paged_attention;
+#[cfg(feature = "models")]
+mod parallel;
 mod qk;
 mod quantized;
 mod recurrent;

@@ -8,7 +8,7 @@ use rand::{Rng, rngs::StdRng};
 use std::sync::{Arc, Mutex};
 
 /// Knows the answers of a batch, and spoils some of its proposals.
-struct Oracle {
+pub struct Oracle {
     answers: Vec<Vec<u32>>,
     prompt_lens: Vec<usize>,
     error_rate: f64,
@@ -16,10 +16,10 @@ struct Oracle {
     forgotten: Arc<Mutex<Vec<u64>>>,
 }
 
-const PROMPT_LENS: [usize; 7] = [19, 1, 30, 9, 70, 4, 13];
+pub const PROMPT_LENS: [usize; 7] = [19, 1, 30, 9, 70, 4, 13];
 
 impl Oracle {
-    fn new(answers: &[Vec<Event>], prompt_lens: &[usize], error_rate: f64) -> Self {
+    pub fn new(answers: &[Vec<Event>], prompt_lens: &[usize], error_rate: f64) -> Self {
         let answers =
             answers.iter().map(|events| events.iter().map(|e| e.token).collect()).collect();
         let (prompt_lens, random) = (prompt_lens.to_vec(), Random::new(3).0);
@@ -47,7 +47,7 @@ impl Drafter for Oracle {
     }
 }
 
-fn exact() -> EngineConfig {
+pub fn exact() -> EngineConfig {
     EngineConfig::new().batch_invariant(true).always_draft(true).num_blocks(300)
 }
 

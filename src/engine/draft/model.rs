@@ -49,6 +49,9 @@ impl DraftModel {
     /// there is no room for it at its longest, nor beyond the greatest of them.
     pub fn new(model: impl Model, lengths: &[usize]) -> Result<Self> {
         let info = model.info();
+        if info.group.is_some() {
+            bail!("a draft model cannot be split among ranks: load it whole, on rank 0");
+        }
         let (layout, step_tokens) = (&info.cache, EngineConfig::new().batch_tokens(&info.device));
         let longest = lengths.iter().max().map_or(0, |&len| len.min(info.context));
         let each =

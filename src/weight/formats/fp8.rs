@@ -4,7 +4,8 @@ use super::ScaleGrid;
 use crate::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding};
 use crate::spec::{Check, linear::Matrix};
 use crate::weight::load::{self, Bytes};
-use candle_core::{Device, Result};
+use crate::weight::slice::Target;
+use candle_core::Result;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub const LARGEST: f32 = 448.;
@@ -14,24 +15,23 @@ pub fn load(
     name: &str,
     (codes, shape @ [_, columns]): (&Bytes, [usize; 2]),
     scales: &ScaleGrid,
-    device: &Device,
+    to: Target,
 ) -> Result<Matrix> {
     let group = scales.group(columns).filter(|&group| group >= 64).ok_or_else(|| {
         check.mismatch(&format!("the group size of {name}"), scales.span[1], "a multiple of 64")
     })?;
     let (encoding, has_nan) =
         (Encoding::new(Codes::Fp8, group, scales.number), AtomicBool::new(false));
-    let matrix =
-        load::packed(encoding, shape, (codes, columns), device, |row, codes, block, out| {
-            let own = block * BLOCK_COLUMNS..columns.min((block + 1) * BLOCK_COLUMNS);
-            out.codes[..own.len()].copy_from_slice(&codes[own.clone()]);
-            if out.codes.iter().fold(false, |any, code| any | (code & 0x7f == 0x7f)) {
-                has_nan.store(true, Ordering::Relaxed);
-            }
-            for (scale, column) in out.scales.iter_mut().zip(own.step_by(group)) {
-                *scale = scales.bits(row, column);
-            }
-        })?;
+    let matrix = load::packed(encoding, shape, (codes, columns), to, |row, codes, block, out| {
+        let own = block * BLOCK_COLUMNS..columns.min((block + 1) * BLOCK_COLUMNS);
+        out.codes[..own.len()].copy_from_slice(&codes[own.clone()]);
+        if out.codes.iter().fold(false, |any, code| any | (code & 0x7f == 0x7f)) {
+            has_nan.store(true, Ordering::Relaxed);
+        }
+        for (scale, column) in out.scales.iter_mut().zip(own.step_by(group)) {
+            *scale = scales.bits(row, column);
+        }
+    })?;
     match has_nan.into_inner() {
         true => Err(check.error(format_args!("{name} holds NaN"))),
         false => Ok(matrix),

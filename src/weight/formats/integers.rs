@@ -5,7 +5,8 @@ use crate::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, Number};
 use crate::spec::Check;
 use crate::spec::linear::{ColumnOrder, Matrix};
 use crate::weight::load::{self, Bytes};
-use candle_core::{Device, Result, Tensor};
+use crate::weight::slice::{Slice, Target};
+use candle_core::{Result, Tensor};
 use std::sync::Arc;
 
 /// The nibble of an AWQ word that holds each of its eight rows.
@@ -60,7 +61,7 @@ pub struct Integers {
 }
 
 impl Integers {
-    pub fn load(&self, check: Check, name: &str, device: &Device) -> Result<Matrix> {
+    pub fn load(&self, check: Check, name: &str, to: Target) -> Result<Matrix> {
         let ([_, columns], span) = (self.shape, self.scales.span[1]);
         let group = self.scales.group(columns).ok_or_else(|| {
             check.mismatch(&format!("the group size of {name}"), span, "a multiple of 32")
@@ -71,8 +72,10 @@ impl Integers {
         let encoding =
             if self.zeros.is_some() { encoding.with_offset(Number::Zero) } else { encoding };
 
+        let widened = to.slice.filter(|_| order.is_some()).map(Slice::with_all_columns);
+        let to @ Target { device, .. } = Target { slice: widened.as_ref().or(to.slice), ..to };
         let no_rows = (&Bytes::Memory(Vec::new().into()), 0);
-        let matrix = load::packed(encoding, self.shape, no_rows, device, |row, _, block, out| {
+        let matrix = load::packed(encoding, self.shape, no_rows, to, |row, _, block, out| {
             let own = block * BLOCK_COLUMNS..columns.min((block + 1) * BLOCK_COLUMNS);
             let (code, places) = (self.codes.row(row), out.codes.iter_mut().zip(own.clone()));
             match &order {

@@ -7,10 +7,10 @@ pub mod integers;
 pub mod lowbit;
 
 use super::load::{self, Bytes};
-use super::pack::RowBlock;
+use super::{pack::RowBlock, slice::Target};
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, Number};
 use crate::spec::linear::Matrix;
-use candle_core::{Device, Result};
+use candle_core::Result;
 
 /// A format whose rows are runs of blocks, each with its own scales.
 #[derive(Clone, Copy, Debug)]
@@ -25,9 +25,14 @@ pub struct BlockFormat {
 
 impl BlockFormat {
     /// The rows must be whole blocks.
-    pub fn load(self, bytes: &Bytes, shape: [usize; 2], device: &Device) -> Result<Matrix> {
+    pub fn load<'a>(
+        self,
+        bytes: &Bytes,
+        shape: [usize; 2],
+        to: impl Into<Target<'a>>,
+    ) -> Result<Matrix> {
         let rows = (bytes, shape[1] / self.weights * self.bytes);
-        load::packed(self.encoding, shape, rows, device, |_, row, block, out| {
+        load::packed(self.encoding, shape, rows, to.into(), |_, row, block, out| {
             let together = BLOCK_COLUMNS / self.weights;
             let blocks = row[block * together * self.bytes..].chunks(self.bytes).take(together);
             blocks.enumerate().for_each(|(n, bytes)| (self.read)(bytes, n, out));
@@ -45,10 +50,12 @@ pub struct ScaleGrid {
 }
 
 impl ScaleGrid {
+    pub const GROUPS: [usize; 3] = [128, 64, 32];
+
     /// The widest group of an encoding that never lies across two scales.
     pub fn group(&self, columns: usize) -> Option<usize> {
         let span = self.span[1];
-        [128, 64, 32].into_iter().find(|group| span >= columns || span.is_multiple_of(*group))
+        Self::GROUPS.into_iter().find(|group| span >= columns || span.is_multiple_of(*group))
     }
 
     fn bits(&self, row: usize, column: usize) -> u32 {

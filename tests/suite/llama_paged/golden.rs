@@ -3,7 +3,7 @@
 use super::*;
 use anyhow::Context;
 
-const FOLDERS: [&str; 8] = [
+pub const FOLDERS: [&str; 8] = [
     "tiny-gemma3",
     "tiny-gemma4",
     "tiny-llama3",
@@ -13,9 +13,9 @@ const FOLDERS: [&str; 8] = [
     "tiny-qwen3-yarn",
     "tiny-qwen3.5",
 ];
-const GGUFS: [&str; 6] =
+pub const GGUFS: [&str; 6] =
     ["llama-q4_0", "llama-tq2_0", "qwen3-pq2_0", "qwen3-q1_0", "qwen3-q2_0-g128", "qwen3-q2_0-g64"];
-const QUANTIZED: [&str; 8] = [
+pub const QUANTIZED: [&str; 8] = [
     "k-quants.gguf",
     "simple-quants.gguf",
     "i-quants.gguf",
@@ -25,14 +25,14 @@ const QUANTIZED: [&str; 8] = [
     "fp8-block",
     "fp8-channel",
 ];
-const EXACT: f64 = 0.005;
-const ROUNDED: f64 = 0.25;
+pub const EXACT: f64 = 0.005;
+pub const ROUNDED: f64 = 0.25;
 /// A mean, as in half precision a router may choose another expert.
 const ROUTED: f64 = 0.1;
 
 /// Checks every step, and returns the program's stderr. A different token passes only at a near tie,
 /// and the prompt then runs again, with the expected tokens up to there.
-fn check(command: &mut Command, golden: &str, tolerance: f64) -> Result<String> {
+pub fn check(command: &mut Command, golden: &str, tolerance: f64) -> Result<String> {
     let (mut wanted, mut logs) = (json_lines(&std::fs::read_to_string(golden)?)?, Vec::new());
     let prompts = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
     let steps = wanted.iter().map(|row| numbers(row, "tokens").len()).max().unwrap().to_string();
@@ -77,12 +77,12 @@ fn mean_error(command: &mut Command, golden: &str) -> Result<f64> {
     Ok(errors.iter().sum::<f64>() / errors.len() as f64)
 }
 
-fn numbers(row: &Value, key: &str) -> Vec<f64> {
+pub fn numbers(row: &Value, key: &str) -> Vec<f64> {
     serde_json::from_value(row[key].clone()).unwrap()
 }
 
 /// Returns what is still to be checked after a different token.
-fn check_row(got: &Value, want: &Value, tolerance: f64) -> Result<Option<Value>> {
+pub fn check_row(got: &Value, want: &Value, tolerance: f64) -> Result<Option<Value>> {
     ensure!(got["prompt_tokens"] == want["prompt_tokens"], "tokenized differently: {got}");
     let (logprobs, margins) = (numbers(want, "logprobs"), numbers(want, "margins"));
     for (i, logprob) in logprobs.iter().enumerate() {
@@ -109,7 +109,7 @@ fn check_row(got: &Value, want: &Value, tolerance: f64) -> Result<Option<Value>>
     Ok(None)
 }
 
-fn on(device: &Device, model: &str, dtype: &str, flags: &[&str]) -> Command {
+pub fn on(device: &Device, model: &str, dtype: &str, flags: &[&str]) -> Command {
     let mut command = program();
     command
         .args(["--model", model, "--dtype", dtype])

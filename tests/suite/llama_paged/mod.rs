@@ -5,6 +5,7 @@ mod golden;
 mod gpu_faults;
 mod hub;
 mod inputs;
+mod ranks;
 mod requests;
 
 use crate::support::*;
