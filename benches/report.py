@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 OURS = "candle-fused"
+TABLE = re.compile(r"(<!-- (.*) -->\n)((?:\|.*\n)*)")
 COLOURS = {OURS: "#c2410c", "llama.cpp": "#475569", "stock candle": "#a8b3c2"}
 
 
@@ -26,6 +27,13 @@ class Timing:
     unit: str
     share: float | None
     memory: int | None
+
+
+@dataclass
+class Bar:
+    figure: str
+    # Our speed over this one's.
+    lead: float
 
 
 # By case, and then by who was timed.
@@ -150,30 +158,38 @@ def ceiling_table(results: Results) -> str:
     return table(["Ceiling", "Rate"], ([name, f"{number(t.rate)} {t.unit}"] for name, t in found))
 
 
-def draw(gpu: Results) -> None:
-    models = {name: by for name, by in group(gpu, "model ").items() if "llama.cpp" in by}
-    kernels = group(gpu, "attention ") | group(gpu, "row ")
-    kernels = {name: by for name, by in kernels.items() if set(by) - {OURS, "candle-nn"}}
-    if not models or not kernels:
-        return
+def with_peers(page: str, *tables: str) -> dict[str, dict[str, Bar]]:
+    """Reads tables back, so that the chart shows what they do, whichever runs they are from."""
+    texts = {match[2]: match[3] for match in TABLE.finditer(page)}
+    cases: dict[str, dict[str, Bar]] = {}
+    for line in (line for name in tables for line in texts[name].splitlines()[2:]):
+        name, ours, *_, others = line[2:-2].split(" | ")
+        found = re.findall(r"(?:^|, )(.+?) ([\d,.]+) \(([\d.]+) x\)", others)
+        cases[name] = {OURS: Bar(ours, 1)} | {who: Bar(n, float(x)) for who, n, x in found}
+    return {name: by for name, by in cases.items() if set(by) - {OURS, "candle-nn"}}
+
+
+def draw(page: str) -> None:
+    models = with_peers(page, "models", "dense models")
+    models = {name: by for name, by in models.items() if "llama.cpp" in by}
+    kernels = with_peers(page, "attention", "recurrent", "experts", "rows")
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
-    figure = Figure(figsize=(12, 9), layout="constrained")
+    figure = Figure(figsize=(12, 11), layout="constrained")
     left, right = figure.subplots(1, 2)
 
     for i, (who, colour) in enumerate(COLOURS.items()):
         rows = [(y, by) for y, by in enumerate(models.values()) if who in by]
-        speeds = [by[who].rate / by["llama.cpp"].rate for _, by in rows]
+        speeds = [by["llama.cpp"].lead / by[who].lead for _, by in rows]
         places = [y + 0.28 * (i - 1) for y, _ in rows]
         bars = left.barh(places, speeds, 0.28, color=colour, label=who)
-        left.bar_label(bars, [f"{by[who].rate:,.0f}" for _, by in rows], padding=2, fontsize=7)
+        left.bar_label(bars, [by[who].figure for _, by in rows], padding=2, fontsize=7)
     left.set_yticks(range(len(models)), list(models))
     left.set(title="Whole models, in tokens/s", xlabel="Speed over llama.cpp's")
     left.legend(frameon=False)
 
-    best = [min((t.us, who) for who, t in by.items() if who != OURS) for by in kernels.values()]
-    ratios = [us / by[OURS].us for (us, _), by in zip(best, kernels.values(), strict=True)]
-    bars = right.barh(list(kernels), ratios, color=COLOURS[OURS])
-    labels = [f"{ratio:.2f} x {who}" for ratio, (_, who) in zip(ratios, best, strict=True)]
+    best = [min((t.lead, who) for who, t in by.items() if who != OURS) for by in kernels.values()]
+    bars = right.barh(list(kernels), [lead for lead, _ in best], color=COLOURS[OURS])
+    labels = [f"{lead:.2f} x {who}" for lead, who in best]
     right.bar_label(bars, labels, padding=2, fontsize=7)
     right.axvline(1, color=COLOURS["llama.cpp"], linewidth=0.8)
     right.set(title="Kernels", xlabel="Speed over the fastest peer's")
@@ -218,10 +234,9 @@ def main() -> None:
         "cpu rows": time_table(cpu_rows_to_show(group(cpu, "row "))),
     }
     page = DOCS / "benchmarks.md"
-    pattern = re.compile(r"(<!-- (.*) -->\n)((?:\|.*\n)*)")
-    text = pattern.sub(lambda m: m[1] + (tables[m[2]] or m[3]), page.read_text(encoding="utf-8"))
+    text = TABLE.sub(lambda m: m[1] + (tables[m[2]] or m[3]), page.read_text(encoding="utf-8"))
     page.write_text(text, encoding="utf-8")
-    draw(gpu)
+    draw(text)
 
 
 if __name__ == "__main__":
