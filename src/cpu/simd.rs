@@ -78,6 +78,19 @@ impl Simd {
         lanes(|i| if a[i] > b[i] { a[i] } else { b[i] })
     }
 
+    /// The sum of each vector's lanes.
+    #[inline(always)]
+    pub fn totals(self, vectors: [[f32; WIDTH]; 4]) -> [f32; 4] {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(V3 { avx, .. }) = self.0 {
+            let [a, b, c, d] = cast(vectors);
+            let fours = avx._mm256_hadd_ps(avx._mm256_hadd_ps(a, b), avx._mm256_hadd_ps(c, d));
+            let [low, high]: [[f32; 4]; 2] = cast(fours);
+            return lanes(|i| low[i] + high[i]);
+        }
+        vectors.map(|[a, b, c, d, e, f, g, h]| ((a + b) + (c + d)) + ((e + f) + (g + h)))
+    }
+
     /// The bytes are signed.
     #[inline(always)]
     pub fn widen_bytes<const N: usize>(self, bytes: [u8; N]) -> [f32; N] {
@@ -161,7 +174,8 @@ mod tests {
             simd.look_up(table, &mut codes);
             let halves = simd.widen_bf16(lanes(|i| bf16::from_f32(wide[i])));
             let floors = [wide, [f32::NAN; _]].map(|x| simd.max(x, [3.; _]));
-            (simd.mul_add(wide, [3.; _], wide), floors, halves, codes)
+            let totals = simd.totals(cast(wide.map(|x| x / 7.)));
+            (simd.mul_add(wide, [3.; _], wide), floors, totals, halves, codes)
         };
         assert_eq!(with_simd(all), all(Simd(None)));
     }

@@ -1,10 +1,11 @@
 //! The same bits for a request, whatever shares its steps.
 
 use crate::engine::events;
+use crate::support::weights::{self, Kind};
 use crate::support::*;
 use candle_fused::engine::{Engine, EngineConfig, Event, Request};
 use candle_fused::models::{Decoder, Pretrained};
-use candle_fused::{Sampling, Steering};
+use candle_fused::{Linear, Sampling, Steering, Weight, batch_invariant};
 use rand::{Rng, seq::IndexedRandom};
 use std::sync::Arc;
 
@@ -82,6 +83,27 @@ fn a_thousand_mixes_of_neighbours_change_no_bit() -> Result<()> {
 }
 
 #[test]
+fn every_kind_of_weight_gives_a_token_the_same_bits() -> Result<()> {
+    let mut random = Random::new(3);
+    for kind in [Kind::Dense].into_iter().chain(weights::every_kind()) {
+        // Rows are summed in several runs, and where the format allows, the last is short.
+        let columns = 2101usize.next_multiple_of(kind.width_unit().unwrap_or(1));
+        let like = random.tensor(&[24, columns], 0.04, DType::BF16)?;
+        let layer = Linear::new(match kind {
+            Kind::Dense => Weight::dense(like)?,
+            _ => kind.store(&like.to_dtype(DType::F32)?, 1)?.load(CPU)?,
+        });
+        let x = random.tensor(&[100, columns], 1., DType::F32)?;
+        let together = batch_invariant(|| layer.forward(&x))?;
+        for tokens in 1..=7 {
+            let few = batch_invariant(|| layer.forward(&x.narrow(0, 11, tokens)?))?;
+            assert_eq!(bits(&few)?, bits(&together.narrow(0, 11, tokens)?)?, "{kind:?}, {tokens}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn without_the_policy_they_do() -> Result<()> {
     for model in [MODELS[0], MODELS[5], MODELS[7]] {
         assert!(mismatches(model, false, 50)? > 0, "{model:?}");
@@ -97,9 +119,6 @@ fn cuda_refuses_the_policy() -> Result<()> {
     let engine = Engine::new(load(MODELS[0], &device)?, EngineConfig::new().batch_invariant(true));
     assert_error(engine, &["only on the CPU"]);
     let x = Tensor::new(&[1f32], &device)?;
-    assert_error(
-        candle_fused::batch_invariant(|| candle_fused::ops::silu(&x)),
-        &["only on the CPU"],
-    );
+    assert_error(batch_invariant(|| candle_fused::ops::silu(&x)), &["only on the CPU"]);
     Ok(candle_fused::ops::silu(&x).map(drop)?)
 }

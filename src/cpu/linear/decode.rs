@@ -101,22 +101,33 @@ impl Record {
         read_values(simd, encoding, center, &block[tile.codes_at[record]..], &mut self.values);
     }
 
-    /// Each column, with just the values that the format defines.
+    /// Gives `visit` each column, with just the values that the format defines, and that column's `own`.
     #[inline(always)]
-    pub fn weights(&self, simd: Simd, encoding: Encoding, out: &mut [Lanes; RECORD_COLUMNS]) {
-        let group = encoding.group.min(RECORD_COLUMNS);
-        for (k, (values, out)) in self.values.chunks(group).zip(out.chunks_mut(group)).enumerate() {
+    pub fn each_column<T>(
+        &self,
+        simd: Simd,
+        encoding: Encoding,
+        own: impl IntoIterator<Item = T>,
+        mut visit: impl FnMut(Lanes, T),
+    ) {
+        let (group, mut own) = (encoding.group.min(RECORD_COLUMNS), own.into_iter());
+        for (k, values) in self.values.chunks(group).enumerate() {
             let (scale, zero, offset) = (self.scales[k], self.zeros[k], self.offsets[k]);
-            for (&values, out) in values.iter().zip(out) {
+            for (&values, own) in values.iter().zip(&mut own) {
                 let wide = if encoding.codes == Codes::Fp8 {
                     widen_fp8(values)
                 } else {
                     simd.widen_bytes(values)
                 };
                 // With an offset the product is exact, so it doesn't matter whether it is rounded.
-                *out = simd.mul_add(scale, lanes(|i| wide[i] - zero[i]), offset);
+                visit(simd.mul_add(scale, lanes(|i| wide[i] - zero[i]), offset), own);
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn weights(&self, simd: Simd, encoding: Encoding, out: &mut [Lanes; RECORD_COLUMNS]) {
+        self.each_column(simd, encoding, out, |weights, out| *out = weights);
     }
 
     /// Writes these rows of the weight, which all lie in `tile`.

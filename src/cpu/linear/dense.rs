@@ -1,4 +1,4 @@
-//! A few tokens times a tile of a dense weight, which is widened in registers.
+//! Tokens times a tile of a dense weight, which is widened in registers.
 
 use super::Lanes;
 use crate::abi::encoding::TILE_ROWS;
@@ -8,6 +8,8 @@ use crate::spec::linear::Matrix;
 
 /// Rows that share each load of x.
 const ROWS: usize = 4;
+/// Tokens that share each load of a weight. Their sums take 12 of AVX2's 16 registers.
+const TOGETHER: usize = 3;
 /// Columns that one accumulator adds up. Summing runs keeps a long row's error small.
 const RUN: usize = 2048;
 
@@ -65,59 +67,81 @@ impl Element for half::bf16 {
 }
 
 #[inline(always)]
-fn each_token(
+fn each_token<W: Element>(
     simd: Simd,
-    rows: [&[impl Element]; ROWS],
+    rows: [&[W]; ROWS],
     tokens: &[f32],
     first: usize,
     out: &mut [Lanes],
 ) {
-    let width = tokens.len() / out.len();
-    for (x, out) in tokens.chunks(2 * width).zip(out.chunks_mut(2)) {
-        match out {
-            [a, b] => {
-                add_dots(simd, rows, [&x[..width], &x[width..]], [&mut a[first..], &mut b[first..]])
-            }
-            _ => add_dots(simd, rows, [x], [&mut out[0][first..]]),
+    let (width, passes) = (tokens.len() / out.len(), out.len().div_ceil(TOGETHER));
+    // The next rows arrive in their order in memory, a part in each pass, so that loads and arithmetic overlap.
+    let mut next_rows =
+        Prefetch { ahead: ROWS * size_of_val(rows[0]), pace: step_bytes::<W>().div_ceil(passes) };
+    for (x, out) in tokens.chunks(TOGETHER * width).zip(out.chunks_mut(TOGETHER)) {
+        match out.len() {
+            1 => add_dots::<W, 1>(simd, rows, x, first, out, &mut next_rows),
+            2 => add_dots::<W, 2>(simd, rows, x, first, out, &mut next_rows),
+            _ => add_dots::<W, TOGETHER>(simd, rows, x, first, out, &mut next_rows),
         }
     }
 }
 
+/// In bytes: how far it is past the first row, and how much further it goes at each step.
+struct Prefetch {
+    ahead: usize,
+    pace: usize,
+}
+
+const fn step_bytes<W>() -> usize {
+    ROWS * size_of::<[W; WIDTH]>()
+}
+
+/// A sum's order doesn't depend on `TOKENS`.
 #[inline(always)]
 fn add_dots<W: Element, const TOKENS: usize>(
     simd: Simd,
     rows: [&[W]; ROWS],
-    x: [&[f32]; TOKENS],
-    out: [&mut [f32]; TOKENS],
+    x: &[f32],
+    first: usize,
+    out: &mut [Lanes],
+    next_rows: &mut Prefetch,
 ) {
-    let (columns, step_bytes) = (rows[0].len(), ROWS * size_of::<[W; WIDTH]>());
-    for start in (0..columns).step_by(RUN) {
-        let steps = RUN.min(columns - start) / WIDTH;
+    let (columns, width) = (rows[0].len(), x.len() / TOKENS);
+    let whole = columns - columns % WIDTH;
+    for start in (0..whole).step_by(RUN) {
+        let steps = RUN.min(whole - start) / WIDTH;
         let (mut weights, mut tokens) = ([&[][..]; ROWS], [&[][..]; TOKENS]);
         for r in 0..ROWS {
             weights[r] = &rows[r][start..].as_chunks::<WIDTH>().0[..steps];
         }
         for t in 0..TOKENS {
-            tokens[t] = &x[t][start..].as_chunks::<WIDTH>().0[..steps];
+            tokens[t] = &x[t * width + start..].as_chunks::<WIDTH>().0[..steps];
         }
-        // The next rows arrive in their order in memory, at the pace at which these are used.
-        let next_rows = ROWS * size_of::<W>() * (columns + start);
         let mut sums = [[[0.; WIDTH]; ROWS]; TOKENS];
         for step in 0..steps {
-            simd.prefetch(&rows[0][0], next_rows + step * step_bytes, step_bytes);
+            simd.prefetch(&rows[0][0], next_rows.ahead, step_bytes::<W>());
+            next_rows.ahead += next_rows.pace;
+            let x: [_; TOKENS] = lanes(|t| tokens[t][step]);
             for r in 0..ROWS {
                 let wide = W::widen(simd, weights[r][step]);
                 for t in 0..TOKENS {
-                    sums[t][r] = simd.mul_add(wide, tokens[t][step], sums[t][r]);
+                    sums[t][r] = simd.mul_add(wide, x[t], sums[t][r]);
                 }
             }
         }
-        for t in 0..TOKENS {
-            for r in 0..ROWS {
-                let rest = start + WIDTH * steps..columns.min(start + RUN);
-                let rest: f32 = rest.map(|i| rows[r][i].into() * x[t][i]).sum();
-                let half: [f32; 4] = lanes(|i| sums[t][r][i] + sums[t][r][i + 4]);
-                out[t][r] += (half[0] + half[2]) + (half[1] + half[3]) + rest;
+        let totals: [_; TOKENS] = lanes(
+            #[inline(always)]
+            |t| simd.totals(sums[t]),
+        );
+        for (out, totals) in out.iter_mut().zip(totals) {
+            out[first..].iter_mut().zip(totals).for_each(|(out, total)| *out += total);
+        }
+    }
+    for column in whole..columns {
+        for (out, x) in out.iter_mut().zip(x.chunks(width)) {
+            for (out, row) in out[first..].iter_mut().zip(rows) {
+                *out += row[column].into() * x[column];
             }
         }
     }

@@ -11,14 +11,16 @@ use crate::abi::encoding::{RECORD_COLUMNS, TILE_ROWS};
 use crate::inputs::Inputs;
 use crate::spec::invariance;
 use crate::spec::linear::{Matrix, Part, ProductCall, UnpackCall};
-use candle_core::{CpuStorage, Result, bail};
+use candle_core::{CpuStorage, DType, Result, bail};
 use decode::{Record, Tile};
 use rayon::prelude::*;
 use std::sync::{Mutex, PoisonError};
 
 /// Past this many tokens, a blocked matrix product is faster for a dense weight. But the order of its
 /// sums depends on how many there are.
-const MAX_DENSE_TOKENS: usize = 12;
+const MAX_F32_TOKENS: usize = 24;
+/// The same for a weight in 16 bits, which that product needs widened first.
+const MAX_HALF_TOKENS: usize = 96;
 /// Multiplications that are worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 16;
 
@@ -26,7 +28,9 @@ const TASK_PRODUCTS: usize = 1 << 16;
 type Lanes = [f32; TILE_ROWS];
 
 pub fn applies(part: &Part) -> bool {
-    part.matrix.packed.is_some() || part.tokens() <= MAX_DENSE_TOKENS || invariance::is_wanted()
+    let most =
+        if part.matrix.data.dtype() == DType::F32 { MAX_F32_TOKENS } else { MAX_HALF_TOKENS };
+    part.matrix.packed.is_some() || part.tokens() <= most || invariance::is_wanted()
 }
 
 #[derive(Clone, Copy)]
@@ -166,7 +170,7 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
         out.into_iter().for_each(|out| Record::unpack_rows(tile, run, out));
     });
     Ok(match call.dtype {
-        candle_core::DType::F32 => CpuStorage::F32(values),
+        DType::F32 => CpuStorage::F32(values),
         dtype => Output::of_rows(dtype, call.shape(), 0, |i, out, _| {
             out.copy_from_slice(&values[i * columns..][..columns]);
         }),

@@ -14,6 +14,8 @@ const TOGETHER: usize = 6;
 pub enum Tokens<'a> {
     /// The token, and the sum of each group of it, or of each record if groups are wider.
     One(&'a [f32], Vec<f32>),
+    /// The token, summed in the order of `Several`.
+    OneInOrder(&'a [f32]),
     /// `[runs of TOGETHER tokens, columns]`.
     Several(Vec<[f32; TOGETHER]>),
 }
@@ -21,7 +23,10 @@ pub enum Tokens<'a> {
 impl<'a> Tokens<'a> {
     /// `x` has rows of `width`, which is a whole number of records.
     pub fn new(x: &'a [f32], width: usize, encoding: Encoding) -> Self {
-        if x.len() == width && !invariance::is_wanted() {
+        if x.len() == width && invariance::is_wanted() {
+            return Self::OneInOrder(x);
+        }
+        if x.len() == width {
             return Self::One(
                 x,
                 x.chunks(encoding.group.min(RECORD_COLUMNS)).map(math::sum).collect(),
@@ -41,6 +46,7 @@ impl<'a> Tokens<'a> {
             #[inline(always)]
             |simd| match self {
                 Self::One(x, sums) => out[0] = one_token(simd, &tile, x, sums),
+                Self::OneInOrder(x) => out[0] = one_token_in_order(simd, &tile, x),
                 Self::Several(runs) => several_tokens(simd, &tile, runs, out, panel),
             },
         );
@@ -83,6 +89,27 @@ fn dot<const FP8: bool>(simd: Simd, values: &[[u8; TILE_ROWS]], x: &[f32]) -> La
         }
     }
     lanes(|row| (sums[0][row] + sums[1][row]) + (sums[2][row] + sums[3][row]))
+}
+
+/// Each addition waits for the one before, and the next weights are decoded in that time.
+#[inline(always)]
+fn one_token_in_order(simd: Simd, tile: &Tile, x: &[f32]) -> Lanes {
+    let (mut record, mut total) = (Record::new(), [0.; TILE_ROWS]);
+    for (block, x) in x.chunks(BLOCK_RECORDS * RECORD_COLUMNS).enumerate() {
+        let mut sum = [0.; TILE_ROWS];
+        for (index, x) in (block * BLOCK_RECORDS..).zip(x.as_chunks::<RECORD_COLUMNS>().0) {
+            record.read(simd, tile, index);
+            record.each_column(
+                simd,
+                tile.encoding,
+                x,
+                #[inline(always)]
+                |weights, &x| sum = simd.mul_add(weights, [x; _], sum),
+            );
+        }
+        total = lanes(|row| total[row] + sum[row]);
+    }
+    total
 }
 
 /// A block's weights as f32, which stay in the first-level cache while every token passes.
