@@ -1,7 +1,8 @@
 // A packed linear layer for a few tokens, in f32 arithmetic on any GPU.
 //
 // Contract: as product.cu, with x in f32 and its rows 8-byte aligned, an even number of columns,
-// and the result in any dtype. Weights are not rounded. It follows a `RowMap`, if there is one.
+// and the result in any dtype. Weights are not rounded. The kernels that end in `mapped` follow a
+// `RowMap`.
 // Tiling: a block has a tile of 16 rows and up to GENERAL_TOKENS tokens; gated, half of its warps
 // take up's tile. Warps take turns at blocks of columns, and add up at the end.
 #include "common/reduce.cuh"
@@ -10,24 +11,21 @@
 
 constexpr int WARPS = GENERAL_THREADS / WARP;
 
-template <class Codes> DEVICE void packed_general(const LinearParams &p) {
+template <class Codes, bool MAPPED> DEVICE void packed_general(const LinearParams &p) {
   __shared__ float sums_of_warp[WARPS][GENERAL_TOKENS][TILE_ROWS];
   const int warp = warp_id(), lane = lane_id(), team_warps = WARPS >> is_gated(p);
-  const auto unmapped = [&] {
-    const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
-    MappedTile own;
-    own.row_block = blockIdx.x / token_tiles,
-    own.first_token = blockIdx.x % token_tiles * GENERAL_TOKENS;
-    own.tokens = min(GENERAL_TOKENS, p.tokens - own.first_token);
-    return own;
-  };
-  const MappedTile own = p.map.tiles ? MappedTile(p.map) : unmapped();
-  const int first_output = own.row_block * TILE_ROWS, first_token = own.first_token,
-            tokens = own.tokens;
-  if (tokens == 0) return;
+  MappedTile mapped;
+  if constexpr (MAPPED) {
+    mapped = MappedTile(p.map);
+    if (mapped.tokens == 0) return;
+  }
+  const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
+  const int first_output = (MAPPED ? mapped.row_block : blockIdx.x / token_tiles) * TILE_ROWS;
+  const int first_token = MAPPED ? mapped.first_token : blockIdx.x % token_tiles * GENERAL_TOKENS;
+  const int tokens = MAPPED ? mapped.tokens : min(GENERAL_TOKENS, p.tokens - first_token);
   const Address tile =
       weight_address<TILE_ROWS>(p, first_output, TILE_ROWS, warp / team_warps * TILE_ROWS) +
-      own.offset(p, warp >= team_warps);
+      mapped.offset(p, warp >= team_warps);
   const auto prefetch = [&](uint64_t block) {
     for (uint64_t at = block * p.layout.bytes + lane * LINE_BYTES;
          at < min((block + 1) * p.layout.bytes, p.weight_strides[0]); at += WARP * LINE_BYTES)
@@ -86,9 +84,11 @@ template <class Codes> DEVICE void packed_general(const LinearParams &p) {
   });
 }
 
-#define GENERAL_KERNEL(CODES)                                                                      \
-  extern "C" __global__ void __launch_bounds__(GENERAL_THREADS, 3)                                 \
-      packed_general_##CODES(const __grid_constant__ LinearParams params) {                        \
-    packed_general<CODES>(params);                                                                 \
+// With a map, the registers of three blocks a multiprocessor would spill.
+#define GENERAL_KERNEL(CODES, MAPPED, SUFFIX)                                                      \
+  extern "C" __global__ void __launch_bounds__(GENERAL_THREADS, MAPPED ? 2 : 3)                    \
+      packed_general_##CODES##SUFFIX(const __grid_constant__ LinearParams params) {                \
+    packed_general<CODES, MAPPED>(params);                                                         \
   }
-EACH_CODES(GENERAL_KERNEL)
+#define KERNELS(CODES) GENERAL_KERNEL(CODES, false, ) GENERAL_KERNEL(CODES, true, _mapped)
+EACH_CODES(KERNELS)

@@ -200,7 +200,7 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         (Kernel::Vector, _) => (kernels::PACKED_VECTOR, typed()),
         (Kernel::Product, _) => (kernels::PRODUCT, typed()),
         (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
-        (Kernel::General, _) => (kernels::PACKED_GENERAL, codes),
+        (Kernel::General, _) => (kernels::PACKED_GENERAL, codes + mapped),
         (Kernel::Batch, None) => (kernels::BATCH, typed() + mapped),
         (Kernel::Batch, _) => {
             let suffix = format!("{codes}_{}{mapped}", plan.block_tokens);
