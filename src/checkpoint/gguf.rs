@@ -1,7 +1,8 @@
 use super::keys::{Keys, count};
-use super::{Checkpoint, Contents, check_shape};
+use super::{Checkpoint, Contents};
 use crate::files::cannot;
 use crate::gguf::{Gguf, Value};
+use crate::weight::load::check_shape;
 use crate::{Weight, lowbit::Format};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::HashMap;

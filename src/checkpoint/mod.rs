@@ -11,7 +11,7 @@ pub(crate) use location::{Location, is_weights};
 pub(crate) use source::Source;
 
 use crate::Weight;
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor};
 
 /// Tensors by their names in the file. [`GgufParts`] and
 /// [`Safetensors`](crate::safetensors::Safetensors) are checkpoints.
@@ -63,11 +63,4 @@ pub trait Checkpoint {
 pub(crate) struct Contents {
     pub dense_elements: usize,
     pub packed_bytes: usize,
-}
-
-fn check_shape(name: &str, got: &[usize], expected: &[usize]) -> Result<()> {
-    if got != expected {
-        bail!("the tensor {name} has shape {got:?}, but the model's settings imply {expected:?}");
-    }
-    Ok(())
 }

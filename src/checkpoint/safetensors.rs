@@ -1,4 +1,5 @@
-use super::{Checkpoint, Contents, check_shape};
+use super::{Checkpoint, Contents};
+use crate::weight::load::check_shape;
 use crate::{Weight, safetensors::Safetensors};
 use candle_core::{DType, Device, Result, Tensor};
 use std::collections::BTreeSet;

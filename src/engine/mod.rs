@@ -47,7 +47,6 @@ pub(crate) use model::Rescaling;
 pub use model::{Model, ModelInfo};
 pub use ranks::follow;
 pub use request::Request;
-pub(crate) use request::without_backtrace;
 #[cfg(feature = "models")]
 pub(crate) use text_stream::Spelling;
 

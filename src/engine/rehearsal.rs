@@ -39,8 +39,8 @@ impl Rehearsal<'_> {
                  fewer tokens in a step, or a smaller model ({})",
                 self.config.batch_tokens(&self.info.device),
                 free >> 20,
-                outcome.map_or_else(super::request::without_backtrace, |_| "no room for a cache"
-                    .into())
+                outcome
+                    .map_or_else(crate::spec::without_backtrace, |_| "no room for a cache".into())
             ),
         }
     }

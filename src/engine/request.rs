@@ -1,6 +1,7 @@
 //! A request, and the checks that keep a bad one out of everyone's step.
 
 use super::{EngineConfig, EngineError, ModelInfo};
+use crate::spec::without_backtrace;
 use crate::{CacheLayout, PagedKvCache, Sampling, Steering};
 
 const MAX_STOPS: usize = 64;
@@ -147,13 +148,5 @@ impl Limits {
             ));
         }
         request.sampling.validate().and(request.steering.validate(vocab)).map_err(without_backtrace)
-    }
-}
-
-/// The text may go to a client.
-pub(crate) fn without_backtrace(error: candle_core::Error) -> String {
-    match error {
-        candle_core::Error::WithBacktrace { inner, .. } => without_backtrace(*inner),
-        other => other.to_string(),
     }
 }

@@ -18,7 +18,7 @@
 mod links;
 mod meeting;
 
-use crate::spec::Check;
+use crate::spec::{Check, without_backtrace};
 use candle_core::{DType, Error, Result, Tensor, bail};
 use links::Links;
 use serde::{Serialize, de::DeserializeOwned};
@@ -181,7 +181,7 @@ impl Group {
             Ok(Err(error)) => {
                 // Another rank's failure is then the cause of this one.
                 self.check()?;
-                let cause = crate::engine::without_backtrace(error);
+                let cause = without_backtrace(error);
                 self.fail(&cause);
                 Err(Error::Msg(cause))
             }

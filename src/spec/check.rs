@@ -7,6 +7,14 @@ use std::fmt::{Debug, Display};
 /// them in 32 bits. Offsets into memory are not limited.
 pub const INDEX_LIMIT: usize = 1 << 30;
 
+/// The text may go to a client, or to another rank.
+pub fn without_backtrace(error: Error) -> String {
+    match error {
+        Error::WithBacktrace { inner, .. } => without_backtrace(*inner),
+        other => other.to_string(),
+    }
+}
+
 /// Checks on behalf of the named op.
 #[derive(Clone, Copy)]
 pub struct Check(pub &'static str);

@@ -22,4 +22,4 @@ pub mod score_bias;
 pub mod steering;
 pub mod workspace;
 
-pub use check::{Check, INDEX_LIMIT};
+pub use check::{Check, INDEX_LIMIT, without_backtrace};

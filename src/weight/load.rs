@@ -108,6 +108,15 @@ pub fn dense(bytes: &Bytes, dtype: DType, shape: &[usize], device: &Device) -> R
     flat?.reshape(shape)
 }
 
+pub fn check_shape(name: &str, got: &[usize], expected: &[usize]) -> Result<()> {
+    if got != expected {
+        candle_core::bail!(
+            "the tensor {name} has shape {got:?}, but the model's settings imply {expected:?}"
+        );
+    }
+    Ok(())
+}
+
 /// A matrix of floats, as a weight for activations of `dtype`. The CPU multiplies f32 by 16-bit weights.
 pub fn dense_weight(
     (bytes, stored): (&Bytes, DType),
@@ -117,7 +126,7 @@ pub fn dense_weight(
 ) -> Result<Weight> {
     let tensor = match slice {
         Some(slice) => {
-            slice.check(shape)?;
+            check_shape(&slice.name, &shape, &slice.shape)?;
             let shape = [&slice.rows, &slice.columns].map(|runs| slice::count(runs));
             dense(&slice.elements(bytes, stored.size_in_bytes()), stored, &shape, device)?
         }
@@ -152,7 +161,7 @@ pub fn packed(
     let Some(slice) = slice else {
         return packed_whole(encoding, shape, (bytes, row_bytes), device, read);
     };
-    slice.check(shape)?;
+    check_shape(&slice.name, &shape, &slice.shape)?;
     let (rows, strips) = (Vec::from_iter(slice.each_row()), slice.strips(encoding));
     let own = slice.rows.iter().map(|run| run.start * row_bytes..run.end * row_bytes);
     let (own, shape) = (Bytes::gathered(bytes, own), [rows.len(), strips.columns]);

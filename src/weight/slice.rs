@@ -3,7 +3,7 @@
 use super::load::Bytes;
 use super::pack::{EMPTY, RowBlock};
 use crate::abi::encoding::{BLOCK_COLUMNS, Encoding, RECORD_COLUMNS};
-use candle_core::{Device, Result, bail};
+use candle_core::Device;
 use std::ops::Range;
 
 /// The narrowest group. A packed matrix's columns are moved so many at a time.
@@ -47,16 +47,6 @@ pub fn covering(runs: &[Range<usize>], columns: usize) -> Range<usize> {
 }
 
 impl Slice {
-    pub fn check(&self, stored: [usize; 2]) -> Result<()> {
-        let Self { name, shape, .. } = self;
-        if stored != *shape {
-            bail!(
-                "the tensor {name} has shape {stored:?}, but the model's settings imply {shape:?}"
-            );
-        }
-        Ok(())
-    }
-
     /// For a matrix whose groups have their columns all over.
     pub fn with_all_columns(&self) -> Self {
         Self { columns: std::iter::once(0..self.shape[1]).collect(), ..self.clone() }
