@@ -15,7 +15,7 @@ const ACTIVATIONS: [Option<Activation>; 4] =
 
 on_each_device! {
     fn every_form_around_every_change_of_kernel(device) {
-        for (i, tokens) in [1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 256, 257].into_iter().enumerate() {
+        for (i, tokens) in [1, 2, 4, 5, 8, 9, 12, 13, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 256, 257].into_iter().enumerate() {
             for (kind, form) in KINDS.iter().flat_map(|&kind| FORMS.map(|form| (kind, form))) {
                 Case { kind, form, tokens, dtype: [DType::BF16, DType::F16][i % 2], ..PLAIN }.check(device)?;
             }
@@ -24,8 +24,7 @@ on_each_device! {
 
     fn every_view_in_every_dtype(device) {
         for (dtype, view) in DTYPES.iter().flat_map(|&dtype| VIEWS.map(|view| (dtype, view))) {
-            let many = if device.is_cuda() { 40 } else { 100 };
-            for (kind, tokens) in KINDS.iter().flat_map(|&kind| [1, 3, many].map(|tokens| (kind, tokens))) {
+            for (kind, tokens) in KINDS.iter().flat_map(|&kind| [1, 3, 40, 100].map(|tokens| (kind, tokens))) {
                 Case { kind, form: Form::Residual, tokens, dtype, view, normed: tokens == 1, ..PLAIN }.check(device)?;
             }
         }
