@@ -16,12 +16,13 @@ import random_gguf
 ONE, FEW, MANY, PREFILL = "decode 1x128", "decode 8x1024", "decode 32x1024", "prefill 1x4096"
 # These are timed without llama.cpp.
 SAMPLING = ["sampled 32x1024", "steered 32x1024"]
+POLICIES = ["verified 1x128", *(f"invariant {job}" for job in (ONE, MANY, PREFILL))]
 # A model's name is its shape and then its type, if that isn't bf16.
 MODELS = {
     "SmolLM2-135M": [ONE],
     "Llama-3.2-1B": [ONE, MANY],
-    "Llama-3.1-8B": [ONE, "decode 1x4096", MANY, PREFILL],
-    "Llama-3.1-8B Q4_K_M": [ONE, FEW, MANY, "prefill 1x128", PREFILL, *SAMPLING],
+    "Llama-3.1-8B": [ONE, "decode 1x4096", MANY, PREFILL, *POLICIES],
+    "Llama-3.1-8B Q4_K_M": [ONE, FEW, MANY, "prefill 1x128", PREFILL, *SAMPLING, *POLICIES],
     "Llama-3.1-8B Q8_0": [ONE, MANY],
     "Llama-3.1-8B IQ4_XS": [ONE],
     "Llama-3.1-8B IQ3_S": [ONE, FEW],
@@ -32,7 +33,7 @@ MODELS = {
     "Qwen3-30B-A3B Q4_K_M": [ONE, MANY, PREFILL],
     "gpt-oss-20B MXFP4": [ONE, MANY, PREFILL],
     "Bonsai-1.7B Q1_0": [ONE],
-    "Bonsai-8B Q1_0": [ONE, MANY, PREFILL],
+    "Bonsai-8B Q1_0": [ONE, "decode 1x4096", MANY, PREFILL],
     "Bonsai-8B Q2_0": [ONE],
 }
 LOADED = ["Llama-3.1-8B", "Llama-3.1-8B Q4_K_M"]
@@ -49,7 +50,7 @@ def time_jobs(args: argparse.Namespace, path: Path, jobs: Sequence[str]) -> Iter
     ours = [json.loads(line) for line in output(args.speed, "--json", "--model", path, *jobs)]
     ours = [row for row in ours if row["name"].startswith("model ")]
     yield from ours
-    jobs = [job for job in jobs if job not in SAMPLING]
+    jobs = [job for job in jobs if job not in SAMPLING + POLICIES]
     sizes = [job.split()[1].split("x") for job in jobs]
     lines = output(args.llama_cpp, path, *(size for pair in sizes for size in pair))
     for job, row, line in zip(jobs, ours[: len(jobs)], lines, strict=True):

@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 BF16 = torch.bfloat16
 Q_HEADS, KV_HEADS, PAGE = 32, 8, 16
 CALLS, SAMPLES = 20, 7
+PRODUCT_TOKENS, EXPERT_TOKENS = (1, 16, 64, 256, 4096), (32, 256, 4096)
 
 
 @dataclass
@@ -199,6 +200,14 @@ def delta_rule() -> Iterator[Case]:
         yield Case(f"recurrent rule {seqs}x{length}", "FLA", calls, size)
 
 
+def own_choices(layer: torch.nn.Module, sizes: Sequence[int], kind: str = "dense") -> str:
+    """Humming's own kernels for these numbers of rows. By default it compiles those for all."""
+    from humming.tune import get_heuristics_config
+
+    spans = get_heuristics_config(layer.humming_config, gemm_type=kind)
+    return json.dumps([span for span in spans if any(span[0] < n <= span[1] for n in sizes)])
+
+
 def humming(
     labels: Sequence[str], bits: float, weights: Settings, inputs: Settings | None = None
 ) -> Iterator[Case]:
@@ -213,9 +222,11 @@ def humming(
             layer.load_from_unquantized(rand(rows, columns))
             layer.transform()
             layers.append(layer)
-        for tokens, label in product((1, 16, 64, 256, 4096), labels):
+        tuning = own_choices(layers[0], PRODUCT_TOKENS)
+        for tokens, label in product(PRODUCT_TOKENS, labels):
             name, x = f"quantized {label} {rows}x{columns}, {tokens} tokens", rand(tokens, columns)
-            yield Case(name, "Humming", [partial(layer, x) for layer in layers], size)
+            calls = [partial(layer, x, tuning_config=tuning) for layer in layers]
+            yield Case(name, "Humming", calls, size)
 
 
 # Experts, a token's choices, and the widths of the model and of an expert.
@@ -230,26 +241,29 @@ def torch_grouped(count: int, rows: int, columns: int) -> Grouped:
     return lambda x, starts: torch._grouped_mm(x, weight, ends(starts))
 
 
-def humming_grouped(weights: Settings, count: int, rows: int, columns: int) -> Grouped:
+def humming_grouped(
+    weights: Settings, choices: int, count: int, rows: int, columns: int
+) -> Grouped:
     from humming.layer import HummingLayer
 
     layer = HummingLayer(rows, columns, dict(weights), None, 256, 128, count, torch_dtype=BF16)
     layer.cuda().load_from_unquantized(rand(count, rows, columns))
     layer.transform()
     config = {"gemm_type": "grouped_contiguous"}
-    return lambda x, starts: layer(x, expert_layout=starts, compute_config=config)
+    tuning = own_choices(layer, [n * choices for n in EXPERT_TOKENS], config["gemm_type"])
+    return lambda x, at: layer(x, expert_layout=at, compute_config=config, tuning_config=tuning)
 
 
 def experts(label: str, shape: Sequence[int], weights: Settings | None = None) -> Iterator[Case]:
     """The two products alone, without the gather, the activation and the sum that ours include."""
     count, choices, hidden, width = shape
-    grouped = partial(humming_grouped, weights) if weights else torch_grouped
+    grouped = partial(humming_grouped, weights, choices) if weights else torch_grouped
     gate_up, down = grouped(count, 2 * width, hidden), grouped(count, hidden, width)
 
     def both(x: torch.Tensor, gated: torch.Tensor, starts: torch.Tensor) -> object:
         return gate_up(x, starts), down(gated, starts)
 
-    for tokens in (32, 256, 4096):
+    for tokens in EXPERT_TOKENS:
         chosen = torch.rand(tokens, count, device="cuda").topk(choices).indices.flatten()
         starts = F.pad(chosen.bincount(minlength=count).cumsum(0), (1, 0))
         call = partial(both, rand(len(chosen), hidden), rand(len(chosen), width), starts)

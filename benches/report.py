@@ -98,6 +98,15 @@ def model_table(cases: Results) -> str:
     return table(["Model and work", "Tokens/s", "Peers (our speed over theirs)"], rows)
 
 
+def policy_table(cases: Results, plain: Results) -> str:
+    def row(name: str, own: Timing) -> list[str]:
+        usual = plain[name.replace("invariant ", "").replace("verified", "decode")][OURS].us
+        return [name, number(own.us), number(usual), f"{own.us / usual:.2f} x"]
+
+    rows = (row(name, by[OURS]) for name, by in cases.items())
+    return table(["Model and work", "A step, µs", "A plain one, µs", "Cost"], rows)
+
+
 def scaling_table(cases: Results) -> str:
     def row(name: str, job: Timing) -> list[str]:
         usual = next(iter(cases.values()))[OURS]
@@ -208,7 +217,8 @@ def main() -> None:
     models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
     sampling = {name: by for name, by in models.items() if re.search("sampled|steered", name)}
     encoder = {name: by for name, by in models.items() if name.endswith("sentences")}
-    models = {name: by for name, by in models.items() if name not in sampling | encoder}
+    policies = {name: by for name, by in models.items() if re.search("invariant|verified", name)}
+    models = {name: by for name, by in models.items() if name not in sampling | encoder | policies}
     # A quantised model has its type between its name and its job.
     dense = {name: by for name, by in models.items() if name.count(" ") == 2}
     tables = {
@@ -216,6 +226,7 @@ def main() -> None:
         "models": model_table({name: by for name, by in models.items() if name not in dense}),
         "dense models": model_table(dense),
         "sampling": time_table(sampling),
+        "policies": policy_table(policies, models),
         "encoder": time_table(encoder),
         "scaling": scaling_table(group(gpu, "model scaled 1B ")),
         "attention": kernel_table(group(gpu, "attention ")),

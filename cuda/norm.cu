@@ -40,11 +40,25 @@ DEVICE void normalize(const NormParams &p) {
     if (share.has(i))
       to = Values::load(row + share.first_pack * step + uint32_t(i * share.threads) * step);
   };
+  // With few rows, no other has brought the weight from memory.
+  if (share.row == 0 && p.weight.data) {
+    UNROLL for (int i = 0; i < PACKS; ++i) {
+      if (share.has(i))
+        prefetch_line(p.weight.data + share.pack(i) * pack_stride<T, N>(p.weight.stride));
+    }
+  }
   await_previous_kernel();
 
   Values x[PACKS] = {}, addend[PACKS] = {};
   UNROLL for (int i = 0; i < PACKS; ++i) {
-    load(x[i], x_row, p.x.column_stride, i);
+    // LayerNorm's weights are read late, and so must stay in the L1 cache.
+    if constexpr (N > 1 && PACKS > NORM_PACKS) {
+      if (share.has(i))
+        reinterpret_cast<uint4 &>(x[i]) = stream_16_bytes(x_row + share.first_pack * PACK_BYTES +
+                                                          uint32_t(i * share.threads) * PACK_BYTES);
+    } else {
+      load(x[i], x_row, p.x.column_stride, i);
+    }
     if (RESIDUAL) load(addend[i], residual_row, p.residual.column_stride, i);
   }
 
@@ -64,7 +78,7 @@ DEVICE void normalize(const NormParams &p) {
     if (CENTER && p.bias) load(bias[i], p.bias, p.bias_stride, i);
   };
   // If there are registers for them, the weights travel while the row is reduced.
-  constexpr int EARLY = PACKS > NORM_PACKS ? 1 : PACKS;
+  constexpr int EARLY = PACKS > NORM_PACKS ? 2 : PACKS;
   UNROLL for (int i = 0; i < PACKS; ++i) {
     x[i].forget_unpacked();
     if (i < EARLY) load_factors(i);
@@ -89,13 +103,14 @@ DEVICE void normalize(const NormParams &p) {
   }
 }
 
-#define NORM(NAME, ...)                                                                            \
+#define NORM(NAME, THREADS, ...)                                                                   \
   template <class T, int N> DEVICE void NAME(const NormParams &p) {                                \
     normalize<T, N, __VA_ARGS__>(p);                                                               \
   }                                                                                                \
-  PACKED_KERNELS(NAME, NormParams, ROW_MAX_THREADS)
-NORM(rms_norm, NONE, false)
-NORM(add_rms_norm, BEFORE, false)
-NORM(rms_norm_add, AFTER, false)
-NORM(layer_norm, NONE, true)
-NORM(add_layer_norm, BEFORE, true)
+  PACKED_KERNELS(NAME, NormParams, THREADS)
+NORM(rms_norm, ROW_MAX_THREADS, NONE, false)
+NORM(add_rms_norm, ROW_MAX_THREADS, BEFORE, false)
+NORM(rms_norm_add, ROW_MAX_THREADS, AFTER, false)
+// Bounded as for three usual blocks in one, so that three fit a multiprocessor.
+NORM(layer_norm, 3 * LAYER_NORM_THREADS / 2, NONE, true)
+NORM(add_layer_norm, ROW_MAX_THREADS, BEFORE, true)

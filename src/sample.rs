@@ -21,7 +21,7 @@ kernel!(SampleCall<'_>, sample::sample, |call| [&call.logits].into_iter().chain(
 /// ```
 pub fn sample(logits: &Tensor, settings: &[Sampling]) -> Result<Vec<Sample>> {
     let tasks = settings.iter().map(|sampling| Task::Choose(sampling, None)).collect();
-    Ok(run(logits, tasks)?.into_iter().map(|choice| choice.sample).collect())
+    Ok(draw(logits, tasks)?.read()?.into_iter().map(|choice| choice.sample).collect())
 }
 
 /// [`sample()`], with a [`Steering`] for each row too. A row that isn't steered gets the same bits.
@@ -41,23 +41,31 @@ pub fn sample_steered(
     settings: &[Sampling],
     steering: &[&Steering],
 ) -> Result<Vec<Choice>> {
+    draw_steered(logits, settings, steering)?.read()
+}
+
+pub(crate) fn draw_steered(
+    logits: &Tensor,
+    settings: &[Sampling],
+    steering: &[&Steering],
+) -> Result<Drawn> {
     let (count, expected) = (steering.len(), format_args!("{}, one a row", settings.len()));
     Check("sample").that(count == settings.len(), "the number of steerings", count, expected)?;
     let steering = steering.iter().map(|&steering| Some(steering));
-    run(logits, settings.iter().zip(steering).map(|(a, b)| Task::Choose(a, b)).collect())
+    draw(logits, settings.iter().zip(steering).map(|(a, b)| Task::Choose(a, b)).collect())
 }
 
 /// The log-probability of one token in each row of `[rows, vocab]` logits.
 pub(crate) fn log_probabilities(logits: &Tensor, tokens: &[u32]) -> Result<Vec<f32>> {
-    let choices = run(logits, tokens.iter().copied().map(Task::Score).collect())?;
+    let choices = draw(logits, tokens.iter().copied().map(Task::Score).collect())?.read()?;
     Ok(choices.iter().map(|choice| choice.sample.logprob).collect())
 }
 
-fn run(logits: &Tensor, tasks: Vec<Task>) -> Result<Vec<Choice>> {
+fn draw(logits: &Tensor, tasks: Vec<Task>) -> Result<Drawn> {
     let _span = tracing::trace_span!("sample").entered();
     let mut call = SampleCall::new(logits, tasks)?;
     if call.tasks.is_empty() {
-        return Ok(Vec::new());
+        return Tensor::zeros((0, 2), DType::U32, &Device::Cpu).map(Drawn);
     }
     if dispatch::needs_reference(&[&call.logits]) {
         call.logits = call.logits.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;
@@ -66,12 +74,27 @@ fn run(logits: &Tensor, tasks: Vec<Task>) -> Result<Vec<Choice>> {
     if call.logits.device().is_cuda() {
         call.uploaded = crate::cuda::sample::upload_tasks(&call)?;
     }
-    let words = dispatch::run_kernel(&call, &call.logits, call.tasks.len() * call.row_words())?;
-    let choice = |row: &[u32]| {
-        let sample = |&[token, bits]: &[u32; 2]| Sample { token, logprob: f32::from_bits(bits) };
-        let pairs = row.as_chunks().0;
-        let top = pairs[1..].iter().map(sample).take_while(|top| top.logprob.is_finite());
-        Choice { sample: sample(&pairs[0]), top: top.collect() }
-    };
-    Ok(words.to_vec1::<u32>()?.chunks(call.row_words()).map(choice).collect())
+    dispatch::run_kernel(&call, &call.logits, (call.tasks.len(), call.row_words())).map(Drawn)
+}
+
+/// Choices that may still be on their way. Each row has pairs of a token and its log-probability: the
+/// one that was chosen, and then the likeliest.
+pub(crate) struct Drawn(pub Tensor);
+
+impl Drawn {
+    pub fn read(&self) -> Result<Vec<Choice>> {
+        Ok(self.choices_in(&self.0.flatten_all()?.to_vec1()?))
+    }
+
+    /// From a copy on the host.
+    pub fn choices_in(&self, words: &[u32]) -> Vec<Choice> {
+        let choice = |row: &[u32]| {
+            let sample =
+                |&[token, bits]: &[u32; 2]| Sample { token, logprob: f32::from_bits(bits) };
+            let pairs = row.as_chunks().0;
+            let top = pairs[1..].iter().map(sample).take_while(|top| top.logprob.is_finite());
+            Choice { sample: sample(&pairs[0]), top: top.collect() }
+        };
+        words.chunks(self.0.dims()[1]).map(choice).collect()
+    }
 }

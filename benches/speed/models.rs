@@ -3,7 +3,9 @@
 use crate::bench::{Bench, OURS, Work, median, random_weight};
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Error, Tensor};
-use candle_fused::engine::{Engine, EngineConfig, Model, ModelInfo, Request, Stats};
+use candle_fused::engine::{
+    Draft, Drafter, Engine, EngineConfig, Model, ModelInfo, Request, Stats,
+};
 use candle_fused::models::{Decoder, Pretrained};
 use candle_fused::{Sampling, Steering, Step, Weight, checkpoint::Checkpoint, lowbit::Format};
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -20,11 +22,29 @@ pub enum Phase {
     Sampled,
     /// The same with every kind of steering.
     Steered,
+    /// Steps of a token and seven proposals, each counted as one token.
+    Verified,
+    /// These two are under batch invariance.
+    InvariantPrefill,
+    InvariantDecode,
 }
-use Phase::{Decode, Prefill, Sampled, Steered};
+use Phase::*;
 
-const PHASES: [(&str, Phase); 4] =
-    [("prefill", Prefill), ("decode", Decode), ("sampled", Sampled), ("steered", Steered)];
+impl Phase {
+    fn is_prefill(self) -> bool {
+        matches!(self, Prefill | InvariantPrefill)
+    }
+}
+
+const PHASES: [(&str, Phase); 7] = [
+    ("prefill", Prefill),
+    ("decode", Decode),
+    ("sampled", Sampled),
+    ("steered", Steered),
+    ("verified", Verified),
+    ("invariant prefill", InvariantPrefill),
+    ("invariant decode", InvariantDecode),
+];
 
 /// A phase, for a batch of sequences with a context each.
 pub type Job = (Phase, usize, usize);
@@ -102,6 +122,15 @@ impl Model for Endless {
     }
 }
 
+/// Always right, for an answer that a bias holds to token 0.
+struct Zeros;
+
+impl Drafter for Zeros {
+    fn propose(&mut self, requests: &[Draft]) -> candle_core::Result<Vec<Vec<u32>>> {
+        Ok(requests.iter().map(|request| vec![0; request.most]).collect())
+    }
+}
+
 pub fn dtype_on(device: &Device) -> DType {
     if device.is_cuda() { DType::BF16 } else { DType::F32 }
 }
@@ -137,30 +166,39 @@ fn time_job(
     let config = EngineConfig::new()
         .room_for(vec![context + GENERATED; batch])
         .max_batch_tokens(batch * context)
-        .max_sequences(batch);
-    let (engine, mut rng) = (Engine::new(model.clone(), config)?, StdRng::seed_from_u64(0));
-    let of_phase = |stats: Stats| if phase == Prefill { stats.prefill } else { stats.decode };
+        .max_sequences(batch)
+        .batch_invariant(matches!(phase, InvariantPrefill | InvariantDecode));
+    let engine = match phase {
+        Verified => Engine::with_drafter(model.clone(), Zeros, config.always_draft(true))?,
+        _ => Engine::new(model.clone(), config)?,
+    };
+    let mut rng = StdRng::seed_from_u64(0);
+    let of_phase = |stats: Stats| if phase.is_prefill() { stats.prefill } else { stats.decode };
     let mut run = |generated: usize| {
         let request = |_| {
             let prompt = (0..context).map(|_| rng.random_range(0..vocab)).collect();
             let (request, warm) = (Request::new(prompt), Sampling::random(0.8, rng.random()));
             match phase {
-                Prefill => request.max_tokens(1),
-                Decode => request.max_tokens(1 + generated),
+                Prefill | InvariantPrefill => request.max_tokens(1),
+                Decode | InvariantDecode => request.max_tokens(1 + generated),
+                Verified => request
+                    .max_tokens(1 + generated)
+                    .steering(Steering::new().logit_bias([(0, 100.)])),
                 Sampled => request.max_tokens(1 + generated).sampling(warm),
                 Steered => {
                     request.max_tokens(1 + generated).sampling(warm).steering(every_steering(vocab))
                 }
             }
         };
-        let before = of_phase(engine.stats());
+        let (before, accepted) = (of_phase(engine.stats()), engine.stats().accepted_tokens);
         for generation in engine.submit_all((0..batch).map(request)) {
             generation?.try_for_each(|event| event.map(drop))?;
         }
-        let after = of_phase(engine.stats());
-        Ok(micros_each(after.time - before.time, after.tokens - before.tokens))
+        let (after, accepted) =
+            (of_phase(engine.stats()), engine.stats().accepted_tokens - accepted);
+        Ok(micros_each(after.time - before.time, after.tokens - before.tokens - accepted))
     };
-    run(2)?;
+    run(if phase == Verified { GENERATED } else { 2 })?;
     let runs = if batch > 1 { 1 } else { RUNS };
     let micros = median((0..runs).map(|_| run(GENERATED)).collect::<Result<_>>()?);
     let free = free_before.zip(bench.free_memory(false)?);
@@ -183,7 +221,7 @@ pub fn job_name(model: &str, &(phase, batch, context): &Job) -> String {
 }
 
 fn parse_job(text: &str) -> Option<Job> {
-    let (phase, sizes) = text.split_once(' ')?;
+    let (phase, sizes) = text.rsplit_once(' ')?;
     let (batch, context) = sizes.split_once('x')?;
     let phase = PHASES.into_iter().find(|p| p.0 == phase)?.1;
     Some((phase, batch.parse().ok()?, context.parse().ok()?))
@@ -196,7 +234,7 @@ pub fn report(
     who: &str,
     (micros, memory): (f64, Option<usize>),
 ) {
-    let tokens = if job.0 == Prefill { job.1 * job.2 } else { job.1 };
+    let tokens = if job.0.is_prefill() { job.1 * job.2 } else { job.1 };
     let name = format!("model {}", job_name(model, job));
     bench.report(&name, who, Work::Step { tokens, memory }, micros * tokens as f64);
 }
@@ -256,7 +294,13 @@ pub fn run(bench: &Bench) -> Result<()> {
     time_model(bench, "Llama-3.2-1B", &llama_1b, None, &[one, many])?;
     time_model(bench, "Llama-3.1-8B", &llama_8b, None, &[one, (Decode, 1, 4096), many, prefill])?;
     time_model(bench, "Bonsai-1.7B Q1_0", &bonsai_2b, binary, &[one])?;
-    time_model(bench, "Bonsai-8B Q1_0", &bonsai_8b, binary, &[one, many, prefill])?;
+    time_model(
+        bench,
+        "Bonsai-8B Q1_0",
+        &bonsai_8b,
+        binary,
+        &[one, (Decode, 1, 4096), many, prefill],
+    )?;
     time_model(bench, "Bonsai-8B Q2_0", &bonsai_8b, ternary, &[one])?;
     // The usual job, then ten times its context and ten times its batch, each in ten times the pool.
     time_model(

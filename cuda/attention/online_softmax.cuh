@@ -44,11 +44,12 @@ template <bool ADJUSTED> struct OnlineSoftmax {
       hide_invisible(p, work, first_row, first_key, scores);
 
     factor[0] = factor[1] = 1.f;
-    const bool moves = !surely_within(scores, gain, __fdividef(SLACK, to_exponent)) &&
-                       follow_maximum(scores, gain, to_exponent);
+    const float slack = __fdividef(SLACK, to_exponent);
+    const bool moves =
+        !surely_within(scores, gain, slack) && follow_maximum(scores, gain, slack, to_exponent);
 
-    const bool subtracts =
-        ADJUSTED && __any_sync(ALL_LANES, fmaxf(fabsf(reference[0]), fabsf(reference[1])) > 256.f);
+    const float farthest = fmaxf(fabsf(reference[0]), fabsf(reference[1]));
+    const bool subtracts = ADJUSTED && (p.invariant || __any_sync(ALL_LANES, farthest > 256.f));
     if (subtracts) {
       each_score(scores, [&](float &score, int half, int) {
         score = __fmul_rn(score, gain) - reference[half];
@@ -90,7 +91,7 @@ private:
             __vimax3_s32(largest[i % 2], __float_as_int(pair[0]), __float_as_int(pair[1]));
       }
       const auto within = [&](int half) {
-        return __int_as_float(largest[half]) * gain < reference[half] + slack;
+        return __int_as_float(largest[half]) * gain < __fadd_rn(reference[half], slack);
       };
       return __all_sync(ALL_LANES, within(0) && within(1));
     }
@@ -98,10 +99,10 @@ private:
     return false;
   }
 
-  // Moves every reference to its row's maximum, if any of the warp's is too far behind.
+  // Moves each reference that is too far behind to its row's maximum. No row depends on another.
   template <int TILES>
-  DEVICE bool follow_maximum(const float (&scores)[TILES][4], float gain, float to_exponent) {
-    float largest[2];
+  DEVICE bool follow_maximum(const float (&scores)[TILES][4], float gain, float slack,
+                             float to_exponent) {
     bool moves = false;
     UNROLL for (int half = 0; half < 2; ++half) {
       float even = scores[0][2 * half], odd = scores[0][2 * half + 1];
@@ -109,16 +110,13 @@ private:
         even = fmaxf(even, scores[t][2 * half]);
         odd = fmaxf(odd, scores[t][2 * half + 1]);
       }
-      largest[half] = lanes_max(fmaxf(fmaxf(even, odd) * gain, reference[half]), 4);
-      moves |= (largest[half] - reference[half]) * to_exponent > SLACK;
-    }
-    moves = __any_sync(ALL_LANES, moves);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float next = moves ? largest[half] : reference[half];
+      const float largest = lanes_max(fmaxf(fmaxf(even, odd) * gain, reference[half]), 4);
+      const float next = largest < __fadd_rn(reference[half], slack) ? reference[half] : largest;
+      moves |= next != reference[half];
       factor[half] = fast_exp2((reference[half] - next) * to_exponent);
       reference[half] = next;
     }
-    return moves;
+    return __any_sync(ALL_LANES, moves);
   }
 
   template <int TILES>

@@ -7,12 +7,12 @@
 // that a step ahead of the copy.
 struct KeyPlace {
   RawIndex block;
-  // Within the block; negative for a key past the end of the work, whose entry is never read.
+  // Within the block; negative for a key outside the work, whose entry is never read.
   int offset;
 
   KeyPlace() = default;
   DEVICE KeyPlace(const AttentionParams &p, const Work &work, int key)
-      : KeyPlace(p, work.seq, key, work.end_key) {}
+      : KeyPlace(p, work.seq, key, key < work.first_held_key ? 0 : work.end_key) {}
   DEVICE KeyPlace(const AttentionParams &p, int seq, int key, int end_key)
       : block{p.packed ? 0 : uint32_t(seq), 0}, offset(key < end_key ? key : -1) {
     if (p.block_tables.data && offset >= 0) {

@@ -60,6 +60,8 @@ struct Work {
   // No rows, no work.
   int first_row, rows;
   int first_key, end_key;
+  // Keys before this one may have left the cache.
+  int first_held_key;
   // Keys in [first_common_key, end_common_key) are visible to every row.
   int first_common_key, end_common_key;
   // Where a part of a split context leaves its result, among those of all its parts.
@@ -74,7 +76,10 @@ struct Work {
     end_key = sequence.end_key(p, last_token);
     first_common_key = sequence.first_key(p, last_token);
     end_common_key = sequence.end_key(p, first_token);
-    slot = UNSPLIT;
+    slot = UNSPLIT, first_held_key = first_key;
+    // A key's tile then depends on its position alone.
+    if (p.invariant)
+      first_key -= (first_key - (p.packed ? sequence.first_token : 0)) % INVARIANT_KEYS;
   }
 
   DEVICE int key_tiles(int tile_keys) const { return ceil_div(end_key - first_key, tile_keys); }

@@ -23,6 +23,13 @@ DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
                : "memory");
 }
 
+// The reverse of that (sm_90).
+DEVICE void store_matrices_transposed(const uint32_t (&r)[4], uint32_t address) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(address)
+               : "memory");
+}
+
 // Of an 8 x 8 matrix of halves, in which a lane holds one pair.
 DEVICE uint32_t transposed_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

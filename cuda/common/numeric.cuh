@@ -119,10 +119,15 @@ DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   return result;
 }
 
+// With a branch on the dtype, each of several loads would wait for the one before.
 DEVICE float load_as_f32(Address address, uint32_t dtype) {
-  float value;
-  with_dtype(dtype, [&](auto zero) { value = to_f32(global<decltype(zero)>(address)); });
-  return value;
+  uint32_t bits = 0;
+  asm volatile("{\n.reg .pred wide;\nsetp.eq.u32 wide, %2, %3;\n"
+               "@wide ld.global.u32 %0, [%1];\n@!wide ld.global.u16 %0, [%1];\n}"
+               : "+r"(bits)
+               : "l"(address), "r"(dtype), "n"(DTYPE_F32));
+  const float other = __uint_as_float(bits << (dtype == DTYPE_BF16 ? 16 : 0));
+  return dtype == DTYPE_F16 ? unpack_pair<f16>(bits).x : other;
 }
 
 // `exponent` must be from -126 to 127.

@@ -22,6 +22,16 @@ DEVICE float lanes_max(float x, int lanes = WARP) {
   return x;
 }
 
+DEVICE int warp_max(int x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(ALL_LANES, x);
+#else
+  UNROLL for (int step = WARP / 2; step > 0; step /= 2) x =
+      max(x, __shfl_xor_sync(ALL_LANES, x, step));
+  return x;
+#endif
+}
+
 struct Sum {
   float sum;
 

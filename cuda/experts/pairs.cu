@@ -2,15 +2,17 @@
 //
 // Contract: `sort_pairs` fills a `Sorted`, and is the only one to read a caller's indices. The
 // order within an expert varies from run to run, and no result depends on it. A token with an
-// expert out of range gets NaN. Tiling: `sort_pairs` is one block, which counts in shared memory.
-// In the others a thread makes one pack of the result.
+// expert out of range gets NaN.
+// Tiling: each block of `sort_pairs` counts all pairs in shared memory, and gives rows to its own
+// share of them. In the others a thread has one pack of a row.
 #include "abi_experts.cuh"
-#include "common/activations.cuh"
-#include "common/index.cuh"
 #include "common/sync.cuh"
 #include "common/vec.cuh"
+#include "experts/gating.cuh"
 
 constexpr uint32_t NONE = UINT32_MAX;
+// How many a thread starts to load before it waits for any.
+constexpr int PAIRS_AT_ONCE = 8, CHOICES_AT_ONCE = 4;
 static_assert(MAX_EXPERTS <= SORT_THREADS && SORT_THREADS == WARP * WARP);
 
 // The sums of both halves of `own` over the block's earlier threads, and over all.
@@ -33,43 +35,54 @@ DEVICE void running_sums(uint2 own, uint2 &before, uint2 &all) {
 
 extern "C" __global__ void __launch_bounds__(SORT_THREADS)
     sort_pairs(const __grid_constant__ SortParams p) {
-  // Each expert's number of rows, and then its next free one.
-  __shared__ uint32_t counters[SORT_THREADS];
+  // Each expert's pairs before the block's share, which then becomes its next free row, and the
+  // rest.
+  __shared__ uint32_t counters[2][SORT_THREADS];
   const uint32_t own = threadIdx.x;
-  counters[own] = 0;
-  const auto each_pair = [&](auto visit) {
-#pragma unroll 4
-    for (int pair = own; pair < p.pairs; pair += SORT_THREADS) {
-      int token = pair;
-      const int choice = split_off(token, p.choices);
-      const RawIndex expert = load_index(p.chosen, choice, token * p.chosen_row_stride);
-      visit(pair, token, expert.below(p.experts) ? expert.low : NONE);
+  counters[0][own] = counters[1][own] = 0;
+  const auto each_pair = [&](int begin, int end, auto visit) {
+#pragma unroll 1
+    for (int first = begin + own; first < end; first += PAIRS_AT_ONCE * SORT_THREADS) {
+      RawIndex experts[PAIRS_AT_ONCE];
+      UNROLL for (int i = 0; i < PAIRS_AT_ONCE; ++i) {
+        int token = min(first + i * SORT_THREADS, end - 1);
+        const int choice = split_off(token, p.choices);
+        experts[i] = load_index(p.chosen, choice, token * p.chosen_row_stride);
+      }
+      UNROLL for (int i = 0; i < PAIRS_AT_ONCE; ++i) {
+        const int pair = first + i * SORT_THREADS;
+        if (pair < end) visit(pair, experts[i].below(p.experts) ? experts[i].low : NONE);
+      }
     }
   };
+  const int share = ceil_div(p.pairs, gridDim.x), first_pair = blockIdx.x * share;
   await_previous_kernel();
   __syncthreads();
-  each_pair([&](int, int, uint32_t expert) {
-    if (expert != NONE) atomicAdd(&counters[expert], 1);
+  each_pair(0, p.pairs, [&](int pair, uint32_t expert) {
+    if (expert != NONE) atomicAdd(&counters[pair >= first_pair][expert], 1);
   });
   __syncthreads();
 
-  const uint32_t rows = counters[own], tile_rows = p.tile_rows, tiles = ceil_div(rows, tile_rows);
+  const uint32_t rows = counters[0][own] + counters[1][own];
+  const uint32_t tile_rows = p.tile_rows, tiles = ceil_div(rows, tile_rows);
   uint2 first, total;
   running_sums({rows, tiles}, first, total);
-  counters[own] = first.x;
-  for (uint32_t i = 0; i < tiles; ++i) {
+  counters[0][own] += first.x;
+  for (uint32_t i = blockIdx.x; i < tiles; i += gridDim.x) {
     global<uint4>(p.sorted.tiles, first.y + i) = {own, first.x + i * tile_rows,
                                                   min(rows - i * tile_rows, tile_rows), 0};
   }
-  for (int i = total.y + own; i < p.tiles; i += SORT_THREADS) global<uint4>(p.sorted.tiles, i) = {};
-  for (int i = total.x + own; i < p.pairs; i += SORT_THREADS)
+  const int thread = blockIdx.x * SORT_THREADS + own, threads = gridDim.x * SORT_THREADS;
+  for (int i = total.y + thread; i < p.tiles; i += threads) global<uint4>(p.sorted.tiles, i) = {};
+  for (int i = total.x + thread; i < p.pairs; i += threads)
     global<uint2>(p.sorted.sources, i) = {NONE, NONE};
   __syncthreads();
 
-  each_pair([&](int pair, uint32_t token, uint32_t expert) {
-    const uint32_t row = expert == NONE ? NONE : atomicAdd(&counters[expert], 1);
+  each_pair(first_pair, min(first_pair + share, p.pairs), [&](int pair, uint32_t expert) {
+    const uint32_t row = expert == NONE ? NONE : atomicAdd(&counters[0][expert], 1);
     global<uint32_t>(p.sorted.rows, pair) = row;
-    if (row != NONE) global<uint2>(p.sorted.sources, row) = {token, expert};
+    if (row != NONE)
+      global<uint2>(p.sorted.sources, row) = {uint32_t(divide(pair, p.choices)), expert};
   });
 }
 
@@ -97,37 +110,50 @@ template <class T, int N> struct Place {
   }
 };
 
-// The scalar form also converts x to T, puts its columns in order, and pads rows with zeros.
-template <class T, int N> DEVICE void gather_rows(const GatherRowsParams &p) {
-  const Place<T, N> at(p.grid);
-  if (!at.inside) return;
-  const uint2 source = global<uint2>(p.sorted.sources, at.row);
-  const uint32_t row = p.by_token ? source.x : at.row;
-  if (source.y == NONE || at.column >= p.columns) return at.store(p.out, [](int) { return 0.f; });
-  if constexpr (N > 1) {
-    at.of(p.x, row).store(p.out + at.pack * PACK_BYTES);
-  } else {
-    const uint64_t in_order = uint64_t(source.y) * p.columns + at.column;
-    const uint32_t column = p.orders ? global<uint32_t>(p.orders, in_order) : at.column;
-    at.store(p.out, [&](int) { return element(p.x, row, column); });
+// The rows of a token's choices from `first` on. Past the last they are NONE.
+DEVICE void load_rows(uint32_t (&rows)[CHOICES_AT_ONCE], const Sorted &sorted, uint64_t token,
+                      int first, int choices) {
+  UNROLL for (int i = 0; i < CHOICES_AT_ONCE; ++i) {
+    rows[i] =
+        first + i < choices ? global<uint32_t>(sorted.rows, token * choices + first + i) : NONE;
   }
 }
 
-// What the products' own epilogue can't do: a bias on both halves, the clamps, or halves that
-// differ in kind.
+// The wide form has a thread for each pack of x, which it copies to all of the token's rows. The
+// scalar one has one for each element of the result. It also converts x to T, puts its columns in
+// order, and pads rows with zeros.
+template <class T, int N> DEVICE void gather_rows(const GatherRowsParams &p) {
+  const Place<T, N> at(p.grid);
+  if (!at.inside) return;
+  if constexpr (N > 1) {
+    const Pack<T, N> pack = at.of(p.x, at.row);
+    for (int first = 0; first < p.choices; first += CHOICES_AT_ONCE) {
+      uint32_t rows[CHOICES_AT_ONCE];
+      load_rows(rows, p.sorted, at.row, first, p.choices);
+      UNROLL for (uint64_t row : rows) {
+        if (row != NONE) pack.store(p.out + (row * p.columns + at.column) * sizeof(T));
+      }
+    }
+  } else {
+    const uint2 source = global<uint2>(p.sorted.sources, at.row);
+    if (source.y == NONE || at.column >= p.columns) return at.store(p.out, [](int) { return 0.f; });
+    const uint64_t in_order = uint64_t(source.y) * p.columns + at.column;
+    const uint32_t column = p.orders ? global<uint32_t>(p.orders, in_order) : at.column;
+    at.store(p.out, [&](int) { return element(p.x, p.by_token ? source.x : at.row, column); });
+  }
+}
+
+// For a gate and an up that differ in kind, and so cannot share a launch and its epilogue.
 template <class T, int N> DEVICE void expert_gate(const ExpertGateParams &p) {
   const Place<T, N> at(p.grid);
   if (!at.inside) return;
   const uint32_t expert = global<uint2>(p.sorted.sources, at.row).y;
   if (expert == NONE) return;
   const Pack<T, N> gates = at.of(p.products[0], at.row), ups = at.of(p.products[1], at.row);
-  const Pack<T, N> gate_biases = at.of(p.biases[0], expert), up_biases = at.of(p.biases[1], expert);
+  const Pack<T, N> gate_biases = at.of(p.gating.biases[0], expert);
+  const Pack<T, N> up_biases = at.of(p.gating.biases[1], expert);
   at.store(p.out, [&](int i) {
-    float gate = gates[i] + gate_biases[i], up = ups[i] + up_biases[i];
-    if (p.limit == 0.f) return activate(p.activation, gate) * up;
-    // Unlike fminf, these keep a NaN.
-    gate = gate > p.limit ? p.limit : gate, up = fabsf(up) > p.limit ? copysignf(p.limit, up) : up;
-    return gate * sigmoid(p.alpha * gate) * (up + 1.f);
+    return gated(p.gating, p.activation, gates[i] + gate_biases[i], ups[i] + up_biases[i]);
   });
 }
 
@@ -135,18 +161,37 @@ template <class T, int N> DEVICE void expert_gate(const ExpertGateParams &p) {
 template <class T, int N> DEVICE void combine(const CombineParams &p) {
   const Place<T, N> at(p.grid);
   if (!at.inside) return;
+  const Pack<T, N> shared = at.of(p.shared, at.row), residual = at.of(p.residual, at.row);
   float sums[N] = {};
-#pragma unroll 4
-  for (int choice = 0; choice < p.choices; ++choice) {
-    const uint32_t row = global<uint32_t>(p.sorted.rows, uint64_t(at.row) * p.choices + choice);
-    const float weight = row == NONE ? NAN : element(p.weights, at.row, choice);
-    Pack<T, N> product = {}, bias = {};
-    if (row != NONE) product = at.of(p.products, row);
-    if (row != NONE && p.bias.data) bias = at.of(p.bias, global<uint2>(p.sorted.sources, row).y);
-    UNROLL for (int i = 0; i < N; ++i) sums[i] += weight * (product[i] + bias[i]);
+#pragma unroll 1
+  for (int first = 0; first < p.choices; first += CHOICES_AT_ONCE) {
+    uint32_t rows[CHOICES_AT_ONCE];
+    float weights[CHOICES_AT_ONCE];
+    load_rows(rows, p.sorted, at.row, first, p.choices);
+    UNROLL for (int n = 0; n < CHOICES_AT_ONCE; ++n) weights[n] =
+        element(p.weights, at.row, min(first + n, p.choices - 1));
+    // `row_of` leads from a sorted row to one of the matrix.
+    const auto add = [&](const Numbers &matrix, auto row_of) {
+      uint32_t own[CHOICES_AT_ONCE] = {};
+      Pack<T, N> terms[CHOICES_AT_ONCE] = {};
+      UNROLL for (int n = 0; n < CHOICES_AT_ONCE; ++n) {
+        if (rows[n] != NONE) own[n] = row_of(rows[n]);
+      }
+      UNROLL for (int n = 0; n < CHOICES_AT_ONCE; ++n) {
+        if (rows[n] != NONE)
+          terms[n] = Pack<T, N>::load(element_address(matrix, own[n], at.column));
+      }
+      UNROLL for (int n = 0; n < CHOICES_AT_ONCE; ++n) {
+        if (first + n >= p.choices) break;
+        const float weight = rows[n] == NONE ? NAN : weights[n];
+        UNROLL for (int i = 0; i < N; ++i) sums[i] += weight * terms[n][i];
+      }
+    };
+    add(p.products, [](uint32_t row) { return row; });
+    if (p.bias.data)
+      add(p.bias, [&](uint32_t row) { return global<uint2>(p.sorted.sources, row).y; });
   }
   const float gate = p.shared_gate.data ? sigmoid(element(p.shared_gate, at.row, 0)) : 1.f;
-  const Pack<T, N> shared = at.of(p.shared, at.row), residual = at.of(p.residual, at.row);
   at.store(p.out, [&](int i) { return sums[i] + gate * shared[i] + residual[i]; });
 }
 

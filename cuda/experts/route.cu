@@ -2,27 +2,23 @@
 //
 // Contract: as `Router` describes it. Every choice is a different expert that exists, whatever the
 // logits are.
-// Tiling: a warp has a token, and a lane every 32nd expert. Each choice is one search for the
-// largest key.
+// Tiling: a warp has a token, and a lane every 32nd expert, in up to SLOTS registers. Each choice
+// is one search for the largest key.
 #include "abi_experts.cuh"
 #include "common/reduce.cuh"
 
 constexpr int WARPS = ROUTE_THREADS / WARP;
-static_assert(MAX_CHOICES <= WARP && MAX_EXPERT_GROUPS <= WARP && MAX_EXPERTS / WARP <= 32);
-
-struct Candidate {
-  float key = -INFINITY;
-  int index = MAX_EXPERTS;
-
-  DEVICE bool beats(Candidate other) const {
-    return key > other.key || (key == other.key && index < other.index);
-  }
-  DEVICE Candidate from_lane(int lane) const {
-    return {__shfl_sync(ALL_LANES, key, lane), __shfl_sync(ALL_LANES, index, lane)};
-  }
-};
+static_assert(MAX_CHOICES <= WARP && MAX_EXPERT_GROUPS <= WARP && MAX_EXPERTS == 512);
 
 DEVICE float without_nan(float key) { return isnan(key) ? -INFINITY : key; }
+
+// An integer that compares as the key does, and is above CLOSED. Adding zero makes one of the two
+// zeros.
+constexpr int CLOSED = INT_MIN;
+DEVICE int order_of(float key) {
+  const int bits = __float_as_int(without_nan(key) + 0.f);
+  return bits ^ (bits >> 31 & INT_MAX);
+}
 
 // A bit for each group that may be chosen from.
 DEVICE uint32_t best_groups(const RouteParams &p, const float *keys) {
@@ -33,60 +29,76 @@ DEVICE uint32_t best_groups(const RouteParams &p, const float *keys) {
     if (size > 1) second = fmaxf(second, fminf(first, key));
     first = fmaxf(first, key);
   }
-  const Candidate own{without_nan(first + second), group};
+  const int own = order_of(first + second);
   int rank = 0;
-  for (int other = 0; other < p.groups; ++other) rank += own.from_lane(other).beats(own);
+  for (int other = 0; other < p.groups; ++other) {
+    const int theirs = __shfl_sync(ALL_LANES, own, other);
+    rank += theirs > own || (theirs == own && other < group);
+  }
   return __ballot_sync(ALL_LANES, rank < p.chosen_groups);
 }
 
-extern "C" __global__ void __launch_bounds__(ROUTE_THREADS)
-    route(const __grid_constant__ RouteParams p) {
-  __shared__ float all_scores[WARPS][MAX_EXPERTS], all_keys[WARPS][MAX_EXPERTS];
+// Lane n gets the n-th choice.
+template <int SLOTS> DEVICE int choose(int (&orders)[SLOTS], int choices) {
+  int own = 0;
+#pragma unroll 1
+  for (int choice = 0; choice < choices; ++choice) {
+    int best = orders[0], slot = 0;
+    UNROLL for (int i = 1; i < SLOTS; ++i) slot = orders[i] > best ? i : slot,
+                                           best = max(best, orders[i]);
+    const int expert = slot * WARP + lane_id();
+    const int winner = -warp_max(best == warp_max(best) ? -expert : -MAX_EXPERTS);
+    UNROLL for (int i = 0; i < SLOTS; ++i) orders[i] =
+        i * WARP + lane_id() == winner ? CLOSED : orders[i];
+    if (lane_id() == choice) own = winner;
+  }
+  return own;
+}
+
+template <int SLOTS> DEVICE void route(const RouteParams &p) {
+  __shared__ float all_scores[WARPS][SLOTS * WARP], all_keys[WARPS][SLOTS * WARP];
   const int warp = warp_id(), lane = lane_id(), token = blockIdx.x * WARPS + warp;
   float *const scores = all_scores[warp], *const keys = all_keys[warp];
+  // One token's idle blocks hold their places until the next kernel's have theirs: see
+  // `Grid::paired`.
+  if (p.tokens == 1) release_next_kernel();
   await_previous_kernel();
   if (token >= p.tokens) return;
 
-  float largest = -FLT_MAX, sum = 0.f;
+  const auto exists = [&](int i) { return i * WARP + lane < p.experts; };
+  const auto read = [&](float(&to)[SLOTS], const Numbers &from, int row) {
+    UNROLL for (int i = 0; i < SLOTS; ++i) to[i] =
+        element(from, row, min(i * WARP + lane, p.experts - 1));
+  };
+  float logits[SLOTS], biases[SLOTS] = {}, terms[SLOTS], largest = -FLT_MAX, sum = 0.f;
+  read(logits, p.logits, token);
+  if (p.selection_bias.data) read(biases, p.selection_bias, 0);
   bool spoilt = false;
-#pragma unroll 4
-  for (int e = lane; e < p.experts; e += WARP) {
-    const float logit = keys[e] = element(p.logits, token, e);
-    largest = fmaxf(largest, logit), spoilt |= isnan(logit);
-  }
+  UNROLL for (float logit : logits) largest = fmaxf(largest, logit), spoilt |= isnan(logit);
   largest = lanes_max(largest), spoilt = __any_sync(ALL_LANES, spoilt);
-  for (int e = lane; e < p.experts; e += WARP)
-    sum += scores[e] = p.sigmoid ? 1.f / (1.f + expf(-keys[e])) : expf(keys[e] - largest);
-  const float share = p.sigmoid ? 1.f : reciprocal_or_zero(lanes_sum(sum));
+  UNROLL for (int i = 0; i < SLOTS; ++i) {
+    terms[i] = expf(p.sigmoid ? -logits[i] : logits[i] - largest);
+    sum += exists(i) ? terms[i] : 0.f;
+  }
+  const float share = reciprocal_or_zero(lanes_sum(sum));
   const bool by_logit = !p.selection_bias.data && p.groups == 1;
-  for (int e = lane; e < p.experts; e += WARP) {
-    scores[e] *= share;
-    const float bias = p.selection_bias.data ? element(p.selection_bias, 0, e) : 0.f;
-    keys[e] = without_nan(by_logit ? keys[e] : scores[e] + bias);
+  int orders[SLOTS];
+  UNROLL for (int i = 0; i < SLOTS; ++i) {
+    const float score = p.sigmoid ? __frcp_rn(1.f + terms[i]) : terms[i] * share;
+    const float key = without_nan(by_logit ? logits[i] : score + biases[i]);
+    scores[i * WARP + lane] = score, keys[i * WARP + lane] = key;
+    orders[i] = exists(i) ? order_of(key) : CLOSED;
   }
   __syncwarp();
-
-  // A bit for each of the lane's experts that can't be chosen, or has been.
-  uint32_t closed = 0;
   if (p.groups > 1) {
     const uint32_t open = best_groups(p, keys);
-    for (int e = lane; e < p.experts; e += WARP)
-      closed |= (~open >> e / (p.experts / p.groups) & 1) << e / WARP;
-  }
-  int own = 0;
-  for (int choice = 0; choice < p.choices; ++choice) {
-    Candidate best;
-    for (int e = lane; e < p.experts; e += WARP) {
-      if (const Candidate next{keys[e], e}; !(closed >> e / WARP & 1) && next.beats(best))
-        best = next;
+    UNROLL for (int i = 0; i < SLOTS; ++i) {
+      if (exists(i) && !(open >> (i * WARP + lane) / (p.experts / p.groups) & 1))
+        orders[i] = CLOSED;
     }
-    UNROLL for (int step = WARP / 2; step > 0; step /= 2) {
-      if (const Candidate other = best.from_lane(lane ^ step); other.beats(best)) best = other;
-    }
-    if (best.index % WARP == lane) closed |= 1u << best.index / WARP;
-    if (lane == choice) own = best.index;
   }
 
+  const int own = choose(orders, p.choices);
   float weight = lane < p.choices ? scores[own] : 0.f;
   if (p.renormalized) weight /= lanes_sum(weight) + 1e-20f;
   if (lane >= p.choices) return;
@@ -95,3 +107,12 @@ extern "C" __global__ void __launch_bounds__(ROUTE_THREADS)
   global<uint32_t>(p.chosen, pair) = own;
   global<float>(p.weights, pair) = spoilt ? NAN : weight * p.scale;
 }
+
+#define KERNEL(EXPERTS)                                                                            \
+  extern "C" __global__ void __launch_bounds__(ROUTE_THREADS)                                      \
+      route_##EXPERTS(const __grid_constant__ RouteParams params) {                                \
+    route<EXPERTS / WARP>(params);                                                                 \
+  }
+KERNEL(128)
+KERNEL(256)
+KERNEL(512)

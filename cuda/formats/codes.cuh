@@ -161,10 +161,27 @@ struct Table : CodesBase<32> {
     return subtract_pairs<T>(raised(1), raised(0));
   }
 
-private:
+protected:
   DEVICE uint32_t sizes(int word, int which, int half) const {
     const uint32_t selectors = (codes.word(word) ^ half * 0x88888888u) >> 16 * which;
     return select_bytes(table[2 * half], table[2 * half + 1], selectors);
+  }
+};
+
+// MXFP4's table in bf16, for a quarter fewer instructions. Its values fit a mantissa with a bias,
+// so the two halves join before they are raised. And as its scales are powers of two, the
+// multiplication by one can take off RAISED_BY too, exactly.
+struct Fp4 : Table {
+  static constexpr float RAISED_BY = 192.f;
+
+  DEVICE explicit Fp4(RecordPlace place) : Table(place) {
+    UNROLL for (int i = 0; i < 4; ++i) table.items[i] =
+        0x40404040u + (i < 2 ? -table[i] : table[i]);
+  }
+  template <class T> DEVICE uint32_t pair(int quad, int which) const {
+    static_assert(!IS_F16<T>);
+    return raise_bytes<T>(sizes(quad / 2, which, 0) + sizes(quad / 2, which, 1), quad % 2,
+                          quad % 2 + 2);
   }
 };
 

@@ -35,7 +35,8 @@ public:
   DEVICE Scales(const BlockLayout &layout, const char *block, const ScalePlaces &places,
                 int columns)
       : layout(layout), block(block), places(places) {
-    const Number number = Number(layout.scale), second = Number(layout.offset);
+    const Number number = std::is_same_v<Codes, Fp4> ? Number::Power : Number(layout.scale);
+    const Number second = Number(layout.offset);
     if constexpr (Codes::CODEBOOK) {
       const float2 by = factors(0, layout.unit);
       read<uint8_t>(scale, 0, [&](uint32_t n) { return times(by, n << 1 & 30 | 1, n >> 3 | 1); });
@@ -104,7 +105,7 @@ private:
     const auto in_units = [](float2 n) { return times(n, Codes::UNIT, Codes::UNIT); };
     if (number == Number::F16) {
       read<uint32_t>(scale, 0, [&](uint32_t n) { return in_units(unpack_pair<f16>(n)); });
-    } else if constexpr (std::is_same_v<Codes, Table>) {
+    } else if constexpr (std::is_base_of_v<Table, Codes>) {
       const auto power = [](uint32_t e) {
         return __uint_as_float(e < 2 ? 0x200000 << e : (e - 1) << 23);
       };
@@ -146,6 +147,7 @@ template <class Value> DEVICE Value from_owner(Value own, int record) {
 
 // The scales rounded to T, to make left operands with.
 template <class T, class Codes> struct HalfScales {
+  static constexpr bool IS_FP4 = std::is_same_v<Codes, Fp4>;
   uint32_t scales[Codes::GROUPS], intercepts[Codes::GROUPS];
 
   DEVICE explicit HalfScales(const Scales<Codes> &exact) {
@@ -165,6 +167,7 @@ template <class T, class Codes> struct HalfScales {
       if (s == 0 || 16 * step % Codes::GROUP == 0) {
         scale = as_pair<T>(from_owner(scales[k], record));
         if constexpr (Codes::OFFSETS) intercept = as_pair<T>(from_owner(intercepts[k], record));
+        if constexpr (IS_FP4) intercept = __hmul2(scale, __float2bfloat162_rn(-Fp4::RAISED_BY));
       }
       UNROLL for (int i = 0; i < 4; ++i) {
         const int half = i % 2, quad = step + 4 * half, pair = i / 2;
@@ -174,7 +177,7 @@ template <class T, class Codes> struct HalfScales {
         const Pair<T> values = as_pair<T>(codes.template pair<T>(quad, pair));
         if constexpr (std::is_same_v<Codes, Binary>)
           a[s][i] = codes.signs.signed_pair(quad, pair, as_bits(of_row(scale)));
-        else if constexpr (Codes::OFFSETS)
+        else if constexpr (Codes::OFFSETS || IS_FP4)
           a[s][i] = as_bits(__hfma2(values, of_row(scale), of_row(intercept)));
         else
           a[s][i] = as_bits(__hmul2(values, of_row(scale)));

@@ -1,18 +1,23 @@
 // A dense linear layer for a batch of tokens (sm_80).
 //
-// Contract: as product.cu, for at most TOKENS tokens, launched in clusters of `splits` blocks. The
-// kernels that end in `mapped` follow a `RowMap`, and need no clusters. Tiling: a cluster has ROWS
-// weight rows, and each warp 16 of them. The taller a tile, the less often x is read, but a matrix
-// has few this tall. So a cluster's blocks share out the columns: see tile_sums.cuh. The weights'
-// ring fills while the kernel ahead still runs.
+// Contract: as product.cu, launched in clusters of `splits` blocks. The kernels that end in
+// `mapped` follow a `RowMap`, and need no clusters.
+// Tiling: a cluster has a shape's TOKENS tokens and ROWS weight rows, and each warp 16 of the rows.
+// The taller a tile, the less often x is read, but a matrix has few this tall. So a cluster's
+// blocks share out the columns: see tile_sums.cuh. The weights' ring fills while the kernel ahead
+// still runs.
 #include "common/mma.cuh"
 #include "linear/tile_sums.cuh"
 
-constexpr int ROWS = DENSE_BATCH_ROWS, COLUMNS = DENSE_BATCH_COLUMNS, TOKENS = DENSE_BATCH_TOKENS;
-constexpr int STAGES = DENSE_BATCH_STAGES, THREADS = DENSE_BATCH_THREADS;
+template <int ROWS_, int COLUMNS_, int TOKENS_, int STAGES_> struct Shape {
+  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, TOKENS = TOKENS_, STAGES = STAGES_;
+  static constexpr int THREADS = ROWS / TILE_ROWS * WARP;
+};
+using Narrow = Shape<DENSE_BATCH_ROWS, DENSE_BATCH_COLUMNS, DENSE_BATCH_TOKENS, DENSE_BATCH_STAGES>;
+using Wide = Shape<WIDE_BATCH_ROWS, PANEL_COLUMNS, WIDEST_BATCH, WIDE_BATCH_STAGES>;
 
 // A thread's share of copying ROWS rows of a matrix, a stage at a time: eight threads to a row.
-template <int ROWS> struct RowCopier {
+template <int ROWS, int COLUMNS, int THREADS> struct RowCopier {
   static constexpr int AT_ONCE = THREADS / 8, PASSES = ROWS / AT_ONCE;
   Address rows[PASSES];
 
@@ -33,7 +38,9 @@ template <int ROWS> struct RowCopier {
   }
 };
 
-template <class T, bool MAPPED> DEVICE void batch(const LinearParams &p) {
+template <class T, class Shape, bool MAPPED> DEVICE void batch(const LinearParams &p) {
+  constexpr int ROWS = Shape::ROWS, COLUMNS = Shape::COLUMNS, TOKENS = Shape::TOKENS;
+  constexpr int STAGES = Shape::STAGES, THREADS = Shape::THREADS;
   using WeightTile = Tile<ROWS, COLUMNS>;
   using TokenTile = Tile<TOKENS, COLUMNS>;
   constexpr int STAGE_BYTES = WeightTile::BYTES + TokenTile::BYTES;
@@ -45,16 +52,19 @@ template <class T, bool MAPPED> DEVICE void batch(const LinearParams &p) {
     share.follow(mapped = MappedTile(p.map));
     if (share.tokens == 0) return;
   }
-  const int present = MAPPED ? mapped.tokens : p.tokens;
-  const int all_steps = ceil_div(p.columns, COLUMNS), first_step = share.bound(p, all_steps, 0);
-  const int steps = share.bound(p, all_steps, 1) - first_step;
+  // Both shapes share out the columns alike, and so give the same bits.
+  const int present = share.tokens, runs = ceil_div(p.columns, DENSE_BATCH_COLUMNS);
+  const auto bound = [&](int side) {
+    return share.bound(p, runs, side) * (DENSE_BATCH_COLUMNS / COLUMNS);
+  };
+  const int first_step = bound(0), steps = bound(1) - first_step;
 
-  const RowCopier<ROWS> weights([&](int local) {
+  const RowCopier<ROWS, COLUMNS, THREADS> weights([&](int local) {
     return weight_address(p, share.first_output, share.outputs, local) +
            mapped.offset(p, local >= share.outputs);
   });
-  const RowCopier<TOKENS> tokens(
-      [&](int token) { return p.x + (mapped.first_token + min(token, present - 1)) * p.x_stride; });
+  const RowCopier<TOKENS, COLUMNS, THREADS> tokens(
+      [&](int token) { return p.x + (share.first_token + min(token, present - 1)) * p.x_stride; });
   const auto weights_at = [&](int stage) { return shared_address(shared) + stage * STAGE_BYTES; };
   const auto token_tile = [&](int stage) {
     return TokenTile{weights_at(stage) + WeightTile::BYTES};
@@ -86,15 +96,17 @@ template <class T, bool MAPPED> DEVICE void batch(const LinearParams &p) {
                                     token_tile(stage));
     freed = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
-  share.finish<T>(p, sums[0], shared);
+  share.finish<T, MAPPED>(p, sums[0], shared);
 }
 
-#define BATCH_KERNEL(T, MAPPED, SUFFIX)                                                            \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                            \
+#define BATCH_KERNEL(T, SHAPE, MAPPED, SUFFIX)                                                     \
+  extern "C" __global__ void __launch_bounds__(SHAPE::THREADS)                                     \
       batch_##T##_Dense##SUFFIX(const __grid_constant__ LinearParams params) {                     \
-    batch<T, MAPPED>(params);                                                                      \
+    batch<T, SHAPE, MAPPED>(params);                                                               \
   }
-BATCH_KERNEL(f16, false, )
-BATCH_KERNEL(bf16, false, )
-BATCH_KERNEL(f16, true, _mapped)
-BATCH_KERNEL(bf16, true, _mapped)
+#define BATCH_KERNELS(T)                                                                           \
+  BATCH_KERNEL(T, Narrow, false, )                                                                 \
+  BATCH_KERNEL(T, Narrow, true, _mapped)                                                           \
+  BATCH_KERNEL(T, Wide, false, _wide) BATCH_KERNEL(T, Wide, true, _wide_mapped)
+BATCH_KERNELS(f16)
+BATCH_KERNELS(bf16)

@@ -1,14 +1,26 @@
-// A product over dense experts, in f32 arithmetic on any GPU. cuBLAS can't follow a `RowMap`.
+// A dense linear layer in f32 arithmetic on any GPU, where cuBLAS won't do: it can't follow a
+// `RowMap`, nor keep to one order of sums.
 //
-// Contract: as product.cu with a `RowMap`, for x in f32. The weight has the result's dtype, and any
-// number of columns.
+// Contract: as product.cu, with or without a `RowMap`, for x in f32. The weight has the result's
+// dtype, and any number of columns.
 // Tiling: a block has a tile of up to GENERAL_TOKENS tokens, and each warp one output. Its lanes
 // take turns at the columns.
 #include "common/reduce.cuh"
 #include "linear/row_map.cuh"
 
+DEVICE MappedTile await_own_tile(const LinearParams &p) {
+  if (p.map.tiles) return MappedTile(p.map);
+  const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
+  MappedTile tile;
+  tile.row_block = blockIdx.x / token_tiles;
+  tile.first_token = blockIdx.x % token_tiles * GENERAL_TOKENS;
+  tile.tokens = min(GENERAL_TOKENS, p.tokens - tile.first_token);
+  await_previous_kernel();
+  return tile;
+}
+
 template <class T> DEVICE void dense_general(const LinearParams &p) {
-  const MappedTile tile(p.map);
+  const MappedTile tile = await_own_tile(p);
   const int row = tile.row_block * (GENERAL_THREADS / WARP) + warp_id();
   if (tile.tokens == 0 || row >= p.rows) return;
   // Lane t gets token t's.
@@ -29,7 +41,12 @@ template <class T> DEVICE void dense_general(const LinearParams &p) {
     return own;
   };
   const float gate = product(false), up = is_gated(p) ? product(true) : 1.f;
-  if (lane_id() < tile.tokens) Output<T>().write(p, tile.first_token + lane_id(), row, gate, up);
+  const int token = tile.first_token + lane_id();
+  if (lane_id() >= tile.tokens) return;
+  if (p.map.tiles)
+    tile.write<T>(p, token, row, gate, up);
+  else
+    Output<T>(p, token, row).write(p, token, row, gate, up);
 }
 
 #define KERNEL(T)                                                                                  \

@@ -2,8 +2,8 @@
 //
 // Contract: the weight has a multiple of 16 rows and of 128 columns. There is a scale for each of
 // its rows and for each token, or `in_blocks` for each 128 x 128 weights and for each 128 elements
-// of x. x is f16 or bf16, in aligned rows. Tokens past its end come out as zeros. Tiling: a warp
-// has one block of a weight's tile, and a block of threads has one token.
+// of x. x is f16 or bf16, in aligned rows. Tokens past its end come out as zeros.
+// Tiling: a warp has one block of a weight's tile, and a block of threads has one token.
 #include "common/reduce.cuh"
 #include "common/transpose.cuh"
 #include "common/vec.cuh"
@@ -20,7 +20,9 @@ extern "C" __global__ void __launch_bounds__(MAP_THREADS)
   const uint32_t tile = index / blocks, block = index - tile * blocks;
   const int g = lane_id() / 4, c = lane_id() % 4, columns = p.columns - block * BLOCK_COLUMNS;
   const uint64_t row = tile * TILE_ROWS + g;
-  await_previous_kernel();
+  // `fp8_tokens` is the kernel ahead, and has waited for all that this one reads. So only one block
+  // waits, that this kernel may not end before that one.
+  if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
   if (row >= p.rows) return;
 
   const char *const at = &global<char>(p.from + tile * p.from_stride, block * p.layout.bytes);

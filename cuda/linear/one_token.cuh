@@ -35,18 +35,17 @@ template <int UNIT, int RUN> struct BlockShare {
     return has_output() ? Output<T>(p, 0, first_output + threadIdx.x) : Output<T>();
   }
 
-  // `product(i)` is that of the block's weight row i.
-  template <class T, class Product> DEVICE void write(Output<T> output, Product product) const {
+  // `product(i)` is that of the block's weight row i, and `write(output, product, up)` the
+  // epilogue.
+  template <class Product, class Write> DEVICE void finish(Product product, Write write) const {
     if (!has_output()) return;
     const int row = threadIdx.x + (gated ? threadIdx.x / RUN * RUN : 0);
-    output.write(p, 0, first_output + threadIdx.x, product(row), gated ? product(row + RUN) : 1.f);
+    write(first_output + threadIdx.x, product(row), gated ? product(row + RUN) : 1.f);
   }
 };
 
-// Calls `fetch` for each stage as early as the weights allow, and then `meanwhile`, and waits for
-// the kernel ahead.
-template <int YIELD_NS = 0, class Fetch, class Work>
-DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanwhile) {
+// Waits for the kernel ahead only if that may be writing the weights.
+DEVICE void await_weights(const LinearParams &p, uint32_t yield_ns = 0) {
   const Address norm = blockIdx.x == 0 ? p.norm.data : blockIdx.x == 1 ? p.norm_add.norm.data : 0;
   if (norm && threadIdx.x * LINE_BYTES < 2 * p.columns)
     prefetch_line(norm + threadIdx.x * LINE_BYTES);
@@ -54,7 +53,13 @@ DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanw
     release_next_kernel();
   else
     await_previous_kernel();
-  if (YIELD_NS && p.weights_settled) __nanosleep(YIELD_NS);
+  if (__CUDA_ARCH__ >= 900 && yield_ns && p.weights_settled) __nanosleep(yield_ns);
+}
+
+// Calls `fetch` for each stage and then `meanwhile`, and waits for the kernel ahead if
+// `await_weights` hasn't.
+template <class Fetch, class Work>
+DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanwhile) {
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) fetch(stage);
   meanwhile();
@@ -64,13 +69,14 @@ DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanw
 // What RMSNorm multiplies by, from each warp's sum of squares.
 DEVICE float norm_factor(const NormWeight &norm, int columns,
                          const float (&squares_of_warp)[WARPS]) {
-  float squares = 0.f;
-  UNROLL for (float part : squares_of_warp) squares += part;
+  float quarters[4] = {};
+  UNROLL for (int i = 0; i < WARPS; ++i) quarters[i % 4] += squares_of_warp[i];
+  const float squares = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
   return rsqrtf(__fdividef(squares, columns) + norm.eps);
 }
 
-#define ONE_TOKEN_KERNEL(NAME, ...)                                                                \
+#define ONE_TOKEN_KERNEL(NAME, PARAMS, ...)                                                        \
   extern "C" __global__ void __launch_bounds__(VECTOR_THREADS, 2)                                  \
-      NAME(const __grid_constant__ LinearParams params) {                                          \
+      NAME(const __grid_constant__ PARAMS params) {                                                \
     __VA_ARGS__(params);                                                                           \
   }

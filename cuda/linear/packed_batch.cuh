@@ -48,9 +48,12 @@ DEVICE void multiply_steps(float (&sums)[TILES][4], const Fragment (&a)[STEPS], 
 
 template <class T, class Codes, int TOKENS, bool MAPPED>
 DEVICE void packed_batch(const BatchParams &params) {
-  // Steps of 16 columns that are decoded at a time.
-  constexpr int STEPS = TOKENS == 64 ? 4 : 2;
-  constexpr bool TEAMS = TOKENS <= MAX_TEAM_TOKENS;
+  // Files have MXFP4 for their experts alone.
+  if constexpr (MAPPED && std::is_same_v<Codes, Table> && !IS_F16<T>) {
+    if (Number(params.linear.layout.scale) == Number::Power)
+      return packed_batch<T, Fp4, TOKENS, MAPPED>(params);
+  }
+  constexpr bool TEAMS = !MAPPED && TOKENS <= MAX_TEAM_TOKENS;
   extern __shared__ __align__(1024) char shared[];
   const LinearParams &p = params.linear;
   TileShare share(p, p.block_rows, TOKENS, TEAMS ? p.teams : 1);
@@ -88,31 +91,36 @@ DEVICE void packed_batch(const BatchParams &params) {
   tokens.fill();
 
   float sums[TOKENS / 8][4] = {};
-  pin(sums);
+  share.with_tiles<MAPPED>(sums, [&](auto &own) {
+    constexpr int WIDTH = 8 * std::extent_v<std::remove_reference_t<decltype(own)>>;
+    // Steps of 16 columns that are decoded at a time.
+    constexpr int STEPS = WIDTH == 64 ? 4 : 2;
+    pin(own);
 #pragma unroll 1
-  for (int block = first_block; block < end_block; ++block) {
-    const char *const at = weights.front();
-    const HalfScales<T, Codes> scales({p.layout, at, places, p.columns - block * BLOCK_COLUMNS});
-    UNROLL for (int record = 0; record < BLOCK_COLUMNS / RECORD_COLUMNS; ++record) {
-      const Codes codes({at + p.layout.codes_at[record], p.layout, codebook});
-      if ((record + 1) * RECORD_COLUMNS == BLOCK_COLUMNS) {
-        const uint32_t freed = weights.pop(), ahead = block + p.weight_stages;
-        if (ahead < end_block) weights.fetch(freed, {p, tile, ahead * p.layout.bytes});
-      }
-      UNROLL for (int first = 0; first < RECORD_COLUMNS / 16; first += STEPS) {
-        Fragment a[STEPS];
-        scales.decode(a, codes, record, first);
-        const int step = (record * RECORD_COLUMNS / 16 + first) % (STAGE_COLUMNS<TOKENS> / 16);
-        if (step == 0) tokens.next();
-        multiply_steps<T>(sums, a, tokens.current(), step);
-        if (step == 0) tokens.leave_previous();
+    for (int block = first_block; block < end_block; ++block) {
+      const char *const at = weights.front();
+      const HalfScales<T, Codes> scales({p.layout, at, places, p.columns - block * BLOCK_COLUMNS});
+      UNROLL for (int record = 0; record < BLOCK_COLUMNS / RECORD_COLUMNS; ++record) {
+        const Codes codes({at + p.layout.codes_at[record], p.layout, codebook});
+        if ((record + 1) * RECORD_COLUMNS == BLOCK_COLUMNS) {
+          const uint32_t freed = weights.pop(), ahead = block + p.weight_stages;
+          if (ahead < end_block) weights.fetch(freed, {p, tile, ahead * p.layout.bytes});
+        }
+        UNROLL for (int first = 0; first < RECORD_COLUMNS / 16; first += STEPS) {
+          Fragment a[STEPS];
+          scales.decode(a, codes, record, first);
+          const int step = (record * RECORD_COLUMNS / 16 + first) % (STAGE_COLUMNS<TOKENS> / 16);
+          if (step == 0) tokens.next();
+          multiply_steps<T>(own, a, tokens.current(), step);
+          if (step == 0) tokens.leave_previous();
+        }
       }
     }
-  }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  if constexpr (BY_WARPGROUP<TOKENS>) await_products<0>(sums);
+    if constexpr (BY_WARPGROUP<TOKENS>) await_products<0>(own);
 #endif
-  share.finish<T>(p, sums, shared, team.index);
+  });
+  share.finish<T, MAPPED>(p, sums, shared, team.index);
 }
 
 // With few tokens there is room for the next kernel's block too, so that it can start early.

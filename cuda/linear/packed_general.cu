@@ -80,7 +80,11 @@ template <class Codes, bool MAPPED> DEVICE void packed_general(const LinearParam
   };
   const float product = total(0), up = is_gated(p) ? total(team_warps) : 1.f;
   with_dtype(p.dtype, [&](auto zero) {
-    Output<decltype(zero)>(p, token, row).write(p, token, row, product, up);
+    using T = decltype(zero);
+    if constexpr (MAPPED)
+      mapped.write<T>(p, token, row, product, up);
+    else
+      Output<T>(p, token, row).write(p, token, row, product, up);
   });
 }
 

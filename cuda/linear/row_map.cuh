@@ -1,6 +1,7 @@
 // A block's part in a product over experts: see `RowMap`.
 #pragma once
 #include "common/sync.cuh"
+#include "experts/gating.cuh"
 #include "linear/epilogue.cuh"
 
 struct MappedTile {
@@ -24,5 +25,12 @@ struct MappedTile {
   // From the first expert's matrix to this one's.
   DEVICE uint64_t offset(const LinearParams &p, bool up) const {
     return uint64_t(expert) * p.map.pitch * (up ? p.weight_strides[1] : p.weight_strides[0]);
+  }
+
+  template <class T>
+  DEVICE void write(const LinearParams &p, int token, int row, float product, float up) const {
+    const float2 biases = biases_of(p.map.gating, expert, row);
+    global<T>(Output<T>::address(p, token, row)) =
+        from_f32<T>(gated(p.map.gating, p.activation, product + biases.x, up + biases.y));
   }
 };

@@ -1,4 +1,4 @@
-// What the steps of packed_vector.cu share, but for those of one and two bits.
+// What the steps of packed_vector.cuh share, but for those of one and two bits.
 #pragma once
 #include "linear/weight_ring.cuh"
 

@@ -11,20 +11,29 @@
 
 struct TileShare {
   int rows, block_tokens, teams, outputs, split, first_output, first_token, tokens;
+  uint32_t expert = 0;
 
-  // Blocks with the same weights and other tokens run together, so the weights are read once.
+  // Blocks with the same weights and other tokens run together, so the weights are read once for
+  // each band of tokens, and a band stays in the L2 cache.
   DEVICE TileShare(const LinearParams &p, int rows, int block_tokens, int teams = 1)
       : rows(rows), block_tokens(block_tokens), teams(teams), outputs(rows >> is_gated(p)) {
-    const uint32_t tile = blockIdx.x / p.splits, token_tiles = ceil_div(p.tokens, block_tokens);
+    uint32_t tile = blockIdx.x / p.splits, token_tiles = ceil_div(p.tokens, block_tokens);
+    split = blockIdx.x - tile * p.splits, first_token = 0;
+    if (block_tokens == WIDEST_BATCH && token_tiles > BAND_TILES && !p.map.tiles) {
+      const uint32_t band_blocks = gridDim.x / p.splits / token_tiles * BAND_TILES;
+      const uint32_t band = tile / band_blocks;
+      tile -= band * band_blocks, first_token = band * BAND_TILES * block_tokens;
+      token_tiles = min(token_tiles - band * BAND_TILES, BAND_TILES);
+    }
     const uint32_t row_tile = token_tiles == 1 ? tile : tile / token_tiles;
-    split = blockIdx.x - tile * p.splits, first_output = row_tile * outputs;
-    first_token = (tile - row_tile * token_tiles) * block_tokens;
+    first_output = row_tile * outputs;
+    first_token += (tile - row_tile * token_tiles) * block_tokens;
     tokens = min(block_tokens, p.tokens - first_token);
   }
 
   DEVICE void follow(const MappedTile &tile) {
     split = 0, first_output = tile.row_block * outputs;
-    first_token = tile.first_token, tokens = tile.tokens;
+    first_token = tile.first_token, tokens = tile.tokens, expert = tile.expert;
   }
 
   // The blocks after the first `tall_blocks` have a warpgroup's rows fewer.
@@ -40,14 +49,28 @@ struct TileShare {
     return steps * (split * teams + team) / (p.splits * teams);
   }
 
+  // Calls `multiply` with a part of the accumulator that holds the tokens. An expert's last tile
+  // often has few, and would take as long as a whole one.
+  template <bool MAPPED, int TILES, class Multiply>
+  DEVICE void with_tiles(float (&sums)[TILES][4], Multiply multiply) const {
+    if constexpr (MAPPED && 8 * TILES == WIDEST_BATCH) {
+      if (tokens <= 32) return multiply(reinterpret_cast<float(&)[4][4]>(sums));
+      if (tokens <= 64) return multiply(reinterpret_cast<float(&)[8][4]>(sums));
+    }
+    multiply(sums);
+  }
+
   // Floats from one token's sums to the next's, and from one team's to the next's.
   DEVICE int pitch() const { return rows + SUMS_PADDING; }
   DEVICE int team_pitch() const { return block_tokens * pitch(); }
 
-  template <int TILES> DEVICE void store(const float (&sums)[TILES][4], float *to, int team) const {
+  // If SHORT, it may leave out the sums that belong to no token.
+  template <bool SHORT = false, int TILES>
+  DEVICE void store(const float (&sums)[TILES][4], float *to, int team) const {
     const int row = threadIdx.x / WARP * TILE_ROWS - team * rows + lane_id() / 4;
     to += team * team_pitch() + lane_id() % 4 * 2 * pitch() + row;
     UNROLL for (int i = 0; i < 4 * TILES; ++i) {
+      if (SHORT && i > 0 && i % 16 == 0 && 2 * i >= tokens) break;
       to[(i / 4 * 8 + i % 2) * pitch() + i / 2 % 2 * 8] = sums[i / 4][i % 4];
     }
   }
@@ -64,17 +87,21 @@ struct TileShare {
   }
 
   // `sums_of(split)` is where a block has stored its sums. A thread takes four rows.
-  template <class T, class SumsOf> DEVICE void write(const LinearParams &p, SumsOf sums_of) const {
+  template <class T, bool MAPPED = false, class SumsOf>
+  DEVICE void write(const LinearParams &p, SumsOf sums_of) const {
     const uint32_t quads = outputs / 4, at_once = 8 * teams << is_gated(p);
     const int first = threadIdx.x / quads, local = (threadIdx.x - first * quads) * 4;
     const int row = first_output + local;
     if (row >= p.rows) return;
     const bool whole = row + 4 <= p.rows && (p.out | p.out_stride) % (4 * sizeof(T)) == 0;
+    float2 biases[4] = {};
+    UNROLL for (int j = 0; j < 4 && MAPPED; ++j) biases[j] =
+        biases_of(p.map.gating, expert, min(row + j, p.rows - 1));
 #pragma unroll 1
     for (int i = first * p.splits + split; i < tokens; i += p.splits * at_once) {
       const int token = first_token + i;
       Output<T> results[4];
-      if (p.bias.data || p.residual.data) {
+      if (!MAPPED && (p.bias.data || p.residual.data)) {
         UNROLL for (int j = 0; j < 4; ++j) results[j] = {p, token, min(row + j, p.rows - 1)};
       }
       using Quad = Pack<f32, 4>;
@@ -84,7 +111,7 @@ struct TileShare {
         };
         Quad sum = part(0);
 #pragma unroll 1
-        for (int from = 1; from < p.splits; from += 3) {
+        for (int from = 1; !MAPPED && from < p.splits; from += 3) {
           Quad parts[3] = {};
           UNROLL for (int n = 0; n < 3; ++n) {
             if (from + n < p.splits) parts[n] = part(from + n);
@@ -95,8 +122,10 @@ struct TileShare {
       };
       const Quad products = total(local);
       const Quad up = is_gated(p) ? total(local + outputs) : Quad{{1.f, 1.f, 1.f, 1.f}};
-      const auto values =
-          Pack<T, 4>::of([&](int j) { return results[j].value(p, products[j], up[j]); });
+      const auto values = Pack<T, 4>::of([&](int j) {
+        if (!MAPPED) return results[j].value(p, products[j], up[j]);
+        return gated(p.map.gating, p.activation, products[j] + biases[j].x, up[j] + biases[j].y);
+      });
       const Address to = Output<T>::address(p, token, row);
       if (whole) {
         values.store(to);
@@ -116,7 +145,7 @@ struct TileShare {
 
   // The whole block calls this once it has no more use for `shared`. Without clusters, a block that
   // shares its rows has one team.
-  template <class T, int TILES>
+  template <class T, bool MAPPED, int TILES>
   DEVICE void finish(const LinearParams &p, const float (&sums)[TILES][4], char *shared,
                      int team = 0) const {
 #if __CUDA_ARCH__ < 900
@@ -124,13 +153,13 @@ struct TileShare {
 #endif
     float *const own = reinterpret_cast<float *>(shared);
     __syncthreads();
-    store(sums, own, team);
+    store<MAPPED>(sums, own, team);
     if (teams > 1) __syncthreads(), join_teams(own);
     if (p.splits > 1)
       cluster_sync();
     else
       __syncthreads();
-    write<T>(p, [&](int from) { return p.splits > 1 ? in_block(own, from) : own; });
+    write<T, MAPPED>(p, [&](int from) { return p.splits > 1 ? in_block(own, from) : own; });
     // A block's shared memory goes with it, so none leaves while another may still read.
     if (p.splits > 1) cluster_sync();
   }

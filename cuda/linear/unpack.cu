@@ -1,9 +1,9 @@
 // Rows of a weight as a dense tensor: an embedding lookup, or a slab for cuBLAS.
 //
 // Contract: output row i is weight row ids[i], or first_row + i. An id out of range gives NaN. For
-// a packed weight, first_row is a multiple of 16, and f32 results are exact. Tiling: a thread
-// writes one element of a dense weight. A warp decodes one block of a packed weight's tile, a
-// record at a time, into shared memory, and writes the wanted rows from there.
+// a packed weight, first_row is a multiple of 16, and f32 results are exact.
+// Tiling: a thread writes one element of a dense weight. A warp decodes one block of a packed
+// weight's tile, a record at a time, into shared memory, and writes the wanted rows from there.
 #include "common/sync.cuh"
 #include "common/vec.cuh"
 #include "formats/scales.cuh"

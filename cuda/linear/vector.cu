@@ -107,6 +107,7 @@ template <class T> DEVICE void vector(const LinearParams &p) {
     commit_copies();
   };
   if (!p.weights_settled) prefetch_units(p, share.first_unit, share.units);
+  await_weights(p);
   fill_ring(p, STAGES, fetch, [] {});
   fetch_token(p, staged, chunks);
   const Output<T> output = share.output<T>();
@@ -131,13 +132,15 @@ template <class T> DEVICE void vector(const LinearParams &p) {
     store_diagonals(sums, &sums_of_warp[member][2 * unit]);
   }
   __syncthreads();
-  share.write(output, [&](int row) {
+  const auto total = [&](int row) {
     float sum = 0.f;
     UNROLL for (int w = 0; w < VECTOR_TEAM_WARPS; ++w) sum +=
         w < team_warps ? sums_of_warp[w][row] : 0.f;
     return sum;
-  });
+  };
+  share.finish(total,
+               [&](int row, float product, float up) { output.write(p, 0, row, product, up); });
 }
 
-ONE_TOKEN_KERNEL(vector_f16_Dense, vector<f16>)
-ONE_TOKEN_KERNEL(vector_bf16_Dense, vector<bf16>)
+ONE_TOKEN_KERNEL(vector_f16_Dense, LinearParams, vector<f16>)
+ONE_TOKEN_KERNEL(vector_bf16_Dense, LinearParams, vector<bf16>)

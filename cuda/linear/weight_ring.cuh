@@ -14,6 +14,14 @@ struct Block {
       : at(tile + offset), bytes_left(uint32_t(p.weight_strides[0]) - offset) {}
 };
 
+// A step of the one-token kernel: its row of x, its first column there, and a factor on its
+// products.
+struct Stretch {
+  Address x;
+  int first_column;
+  float factor;
+};
+
 class WeightRing {
   const LinearParams &p;
   Barrier *const landed;

@@ -2,9 +2,9 @@
 //
 // Contract: out = silu(sum of weight[channel, tap] x[token - (taps - 1) + tap, channel]). The
 // tokens before a sequence's first come from its read slot, and its last taps - 1 go to its write
-// slot, which may be the same. The wide form takes up to FEW_CONV_TAPS. Tiling: a thread slides a
-// window down one pack of channels, for a run of CONV_RUN tokens. The thread with a sequence's
-// first run is the only one to touch those channels of its state.
+// slot, which may be the same. The wide form takes up to FEW_CONV_TAPS.
+// Tiling: a thread slides a window down one pack of channels, for a run of CONV_RUN tokens. The
+// thread with a sequence's first run is the only one to touch those channels of its state.
 #include "common/sync.cuh"
 #include "common/vec.cuh"
 #include "recurrent/members.cuh"

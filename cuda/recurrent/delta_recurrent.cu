@@ -1,11 +1,12 @@
 // The gated delta rule, token by token, in f32.
 //
 // Contract: for each sequence of up to `short_len` tokens, reads the state in its read slot,
-// advances it, and writes it to its write slot, which may be the same. With `conv`, each sequence
-// has one token, the slots differ, and there is one slice. Q, K and V then pass through the
-// convolution first, and the result through a gated RMSNorm. Tiling: a block holds RECURRENT_PACKS
-// packs of every row of one head's state, in registers. A warp has four packs, and its eight groups
-// of four lanes share the rows, so a sum over rows is three shuffles.
+// advances it, and writes it to its write slot, which may be the same. In the `layer` form each
+// sequence has one token, the slots differ, and there is one slice. Q, K and V then pass through
+// the convolution first, and the result through a gated RMSNorm.
+// Tiling: a block holds RECURRENT_PACKS packs of every row of one head's state, in registers. A
+// pack is N floats: 4, 2 or 1. A warp has four packs, and its eight groups of four lanes share the
+// rows, so a sum over rows is three shuffles.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 #include "recurrent/members.cuh"
@@ -19,75 +20,101 @@ DEVICE float groups_sum(float x) {
   return x;
 }
 
-// One element of Q, K or V.
-template <class T> struct Input {
-  // By age, as in conv.cu. The first is the element itself.
-  float window[FEW_CONV_TAPS] = {}, weights[FEW_CONV_TAPS] = {};
-  // In the convolution, or negative for padding.
-  int channel = -1;
-  // Of the blocks that share a key head, one stores its channels.
+// One element of Q, K or V. A block's are ROWS of Q, ROWS of K, and then its columns of V.
+template <class T, int ROWS> class Input {
+  // That of token 0. Padding reads a head's last column, and gives zero.
+  Address first;
+  uint64_t token_stride;
+  bool present;
+  // In the convolution. Of the blocks that share a key head, one stores its channels.
+  int channel;
   bool stores;
+  // By age, as in conv.cu.
+  float window[FEW_CONV_TAPS], weights[FEW_CONV_TAPS];
 
-  // The block's inputs are ROWS of Q, ROWS of K, and then its columns of V.
-  template <int ROWS>
-  DEVICE void load(const DeltaParams &p, int index, int seq, int token, int head,
-                   int first_column) {
+public:
+  DEVICE void locate(const DeltaParams &p, int index, int head, int first_column) {
     const int part = min(index / ROWS, 2), key_head = key_head_of(p, head);
     const Heads &source = part == 0 ? p.query : part == 1 ? p.keys : p.values;
     const int own_head = part < 2 ? key_head : head, dim = part < 2 ? p.key_dim : p.value_dim;
-    const int column = index - part * ROWS + (part < 2 ? 0 : first_column);
-    if (column >= dim) return;
-    window[0] =
-        to_f32(global<T>(head_address(source, 0, token, own_head) + column * source.dim_stride));
-    if (!p.conv.taps) return;
-
+    const int wanted = index - part * ROWS + (part < 2 ? 0 : first_column),
+              column = min(wanted, dim - 1);
+    first = head_address(source, 0, 0, own_head) + column * source.dim_stride;
+    token_stride = source.token_stride, present = wanted < dim;
     channel = part * p.key_heads * p.key_dim + own_head * dim + column;
-    stores =
-        part == 2 || head == (p.tiled ? key_head : key_head * (int(p.heads.value) / p.key_heads));
-    const Slot from(p.conv.states, p.members.read_slots, seq);
+    const int first_sharer = p.tiled ? key_head : key_head * (int(p.heads.value) / p.key_heads);
+    stores = present && (part == 2 || head == first_sharer);
+  }
+
+  DEVICE void load_history(const DeltaParams &p, const Slot &from) {
     const int kept = p.conv.taps - 1;
     UNROLL for (int age = 0; age < FEW_CONV_TAPS; ++age) {
-      if (age <= kept) weights[age] = element(p.conv.weight, channel, kept - age);
-      if (age <= kept && age > 0) window[age] = from.read(kept - age, channel);
+      weights[age] = element(p.conv.weight, channel, max(kept - age, 0));
+      if (age > 0) window[age] = from.read(max(kept - age, 0), channel);
     }
   }
 
-  DEVICE float finish(const DeltaParams &p, int seq) const {
-    if (channel < 0) return window[0];
-    const Slot to(p.conv.states, p.members.write_slots, seq);
+  DEVICE void load(int token) { window[0] = to_f32(global<T>(first + token * token_stride)); }
+
+  DEVICE float plain() const { return present ? window[0] : 0.f; }
+
+  DEVICE float convolved(const DeltaParams &p, const Slot &to) const {
     const int kept = p.conv.taps - 1;
     float sum = 0.f;
     UNROLL for (int age = FEW_CONV_TAPS - 1; age >= 0; --age) {
-      sum += weights[age] * window[age];
+      if (age <= kept) sum += weights[age] * window[age];
       if (stores && age < kept) to.write(kept - 1 - age, channel, window[age]);
     }
-    return rounded_to<T>(silu(sum));
+    return present ? rounded_to<T>(silu(sum)) : 0.f;
   }
 };
 
-// All of the block's threads call this. `y` is the same in each group of lanes.
-template <class T, int N>
-DEVICE void gated_norm(const DeltaParams &p, float (&y)[N], int token, int head, int column) {
-  __shared__ float squares_of_warp[WARPS];
-  float weight[N] = {}, gate[N] = {}, squares = 0.f;
-  UNROLL for (int i = 0; i < N; ++i) {
-    if (column >= p.value_dim) break;
-    weight[i] = to_f32(global<T>(p.norm.data + (column + i) * p.norm.stride)) + p.norm.offset;
-    gate[i] =
-        to_f32(global<T>(head_address(p.gate, 0, token, head) + (column + i) * p.gate.dim_stride));
-    y[i] = rounded_to<T>(y[i]);
-    squares += y[i] * y[i];
+// The gated RMSNorm, for a lane's columns.
+template <class T, int N> struct GatedNorm {
+  T weight[N], gate[N];
+
+  DEVICE void load_weight(const DeltaParams &p, int column) {
+    UNROLL for (int i = 0; i < N; ++i) weight[i] =
+        global<T>(p.norm.data + min(column + i, p.value_dim - 1) * p.norm.stride);
   }
-  squares = lanes_sum(squares, GROUP_LANES);
-  if (lane_id() == 0) squares_of_warp[threadIdx.x / WARP] = squares;
-  __syncthreads();
-  squares = 0.f;
-  UNROLL for (float part : squares_of_warp) squares += part;
-  const float scale = rsqrtf(squares / p.value_dim + p.norm.eps);
-  UNROLL for (int i = 0; i < N; ++i) y[i] = rounded_to<T>(y[i] * scale * weight[i]) * silu(gate[i]);
+  DEVICE void load_gate(const DeltaParams &p, int token, int head, int column) {
+    const Address row = head_address(p.gate, 0, token, head);
+    UNROLL for (int i = 0; i < N; ++i) gate[i] =
+        global<T>(row + min(column + i, p.value_dim - 1) * p.gate.dim_stride);
+  }
+
+  // All of the block's threads call this. `y` is the same in each group of lanes.
+  DEVICE void apply(const DeltaParams &p, float (&y)[N], int column) const {
+    __shared__ float squares_of_warp[WARPS];
+    float squares = 0.f;
+    UNROLL for (float &x : y) x = rounded_to<T>(x), squares += x * x;
+    squares = lanes_sum(column < p.value_dim ? squares : 0.f, GROUP_LANES);
+    if (lane_id() == 0) squares_of_warp[threadIdx.x / WARP] = squares;
+    __syncthreads();
+    squares = 0.f;
+    UNROLL for (float part : squares_of_warp) squares += part;
+    const float scale = rsqrtf(squares / p.value_dim + p.norm.eps);
+    UNROLL for (int i = 0; i < N; ++i) {
+      y[i] =
+          rounded_to<T>(y[i] * scale * (to_f32(weight[i]) + p.norm.offset)) * silu(to_f32(gate[i]));
+    }
+  }
+};
+
+// Starts to bring a block's part of a state into the L2 cache, while the kernel ahead still runs. A
+// stale slot would only waste that.
+template <int COLUMNS>
+DEVICE void prefetch_state(const DeltaParams &p, int seq, int head, int first_column) {
+  constexpr int LINE_COLUMNS = LINE_BYTES / sizeof(float), LINES = COLUMNS / LINE_COLUMNS;
+  if (blockIdx.x >= p.early_blocks) return;
+  const Slot slot(p.states, p.members.read_slots, seq, head);
+  const int column = first_column + threadIdx.x % LINES * LINE_COLUMNS;
+  if (!slot.start || column >= p.value_dim) return;
+  for (int row = threadIdx.x / LINES; row < p.key_dim; row += RECURRENT_THREADS / LINES)
+    prefetch_line(slot.address(row, column));
 }
 
-template <class T, int N, int ROWS> DEVICE void delta_recurrent(const DeltaParams &p) {
+template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(const DeltaParams &p) {
   constexpr int COLUMNS = RECURRENT_PACKS * N, INPUTS = 2 * ROWS + COLUMNS,
                 OWN_ROWS = ROWS / GROUPS;
   constexpr int ROUNDS = ceil_div(INPUTS, RECURRENT_THREADS);
@@ -101,34 +128,47 @@ template <class T, int N, int ROWS> DEVICE void delta_recurrent(const DeltaParam
   // Runs of four, so that a lane reads its keys 16 bytes at a time.
   const auto row_of = [&](int r) { return (r / 4 * GROUPS + group) * 4 + r % 4; };
   const auto is_inside = [&](int r) { return row_of(r) < p.key_dim && column < p.value_dim; };
-  await_previous_kernel();
+  // One token's idle blocks hold their places until the next kernel's have theirs: see
+  // `Grid::paired`.
+  const bool reads_early = LAYER && p.settled;
+  if (reads_early && p.members.seqs == 1) release_next_kernel();
+  if (seq >= p.members.seqs) return await_previous_kernel();
+  Input<T, ROWS> inputs[ROUNDS];
+  UNROLL for (int i = 0; i < ROUNDS; ++i) inputs[i].locate(
+      p, min(i * RECURRENT_THREADS + int(threadIdx.x), INPUTS - 1), head, first_column);
+  if (!reads_early) prefetch_state<COLUMNS>(p, seq, head, first_column), await_previous_kernel();
   const Span span(p.members, seq);
-  if (span.count == 0 || span.count > p.short_len) return;
+  if (!LAYER && (span.count == 0 || span.count > p.short_len)) return;
 
   using Values = Pack<float, N>;
   const Slot from(p.states, p.members.read_slots, seq, head);
   const Slot to(p.states, p.members.write_slots, seq, head);
+  const Slot conv_from(p.conv.states, p.members.read_slots, seq),
+      conv_to(p.conv.states, p.members.write_slots, seq);
   Values state[OWN_ROWS];
   UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
     state[r] = Values::of([&](int) { return is_inside(r) ? from.filler : 0.f; });
     if (from.start && is_inside(r)) state[r] = Values::load(from.address(row_of(r), column));
   }
 
+  GatedNorm<T, N> norm;
+  if constexpr (LAYER) {
+    UNROLL for (auto &input : inputs) input.load_history(p, conv_from);
+    norm.load_weight(p, column);
+    for (const PerHead *of : {&p.a_log, &p.dt_bias}) prefetch_line(of->data + head * of->stride);
+    if (reads_early) await_previous_kernel();
+  }
+
 #pragma unroll 1
-  for (int token = span.first; token < span.first + span.count; ++token) {
+  for (int token = span.first; token < span.first + (LAYER ? 1 : span.count); ++token) {
     float *const q = staged[token % 2], *const k = q + ROWS, *const v = k + ROWS;
-    const auto each_input = [&](auto visit) {
-      UNROLL for (int i = 0; i < ROUNDS; ++i) {
-        const int index = i * RECURRENT_THREADS + threadIdx.x;
-        if (index < INPUTS) visit(i, index);
-      }
-    };
-    Input<T> inputs[ROUNDS];
-    each_input([&](int i, int index) {
-      inputs[i].template load<ROWS>(p, index, seq, token, head, first_column);
-    });
-    const Gates gates(p, token, head);
-    each_input([&](int i, int index) { q[index] = inputs[i].finish(p, seq); });
+    UNROLL for (auto &input : inputs) input.load(token);
+    if constexpr (LAYER) norm.load_gate(p, token, head, column);
+    const Gates gates = RawGates(p, token, head).activated(p);
+    UNROLL for (int i = 0; i < ROUNDS; ++i) {
+      const int index = i * RECURRENT_THREADS + threadIdx.x;
+      if (index < INPUTS) q[index] = LAYER ? inputs[i].convolved(p, conv_to) : inputs[i].plain();
+    }
     __syncthreads();
 
     float q_squares = 0.f, k_squares = 0.f, recalled[N] = {}, y[N] = {}, delta[N];
@@ -152,7 +192,7 @@ template <class T, int N, int ROWS> DEVICE void delta_recurrent(const DeltaParam
     }
     UNROLL for (int i = 0; i < N; ++i) y[i] = q_scale * groups_sum(y[i]);
 
-    if (p.norm.data) gated_norm<T>(p, y, token, head, column);
+    if constexpr (LAYER) norm.apply(p, y, column);
     const uint64_t row = uint64_t(token) * p.heads.value + head;
     if (group == 0 && column < p.value_dim)
       Pack<T, N>::of([&](int i) {
@@ -164,14 +204,15 @@ template <class T, int N, int ROWS> DEVICE void delta_recurrent(const DeltaParam
   }
 }
 
-#define KERNEL(T, FORM, N, ROWS)                                                                   \
+#define KERNEL(T, FORM, N, ROWS, LAYER)                                                            \
   extern "C" __global__ void __launch_bounds__(RECURRENT_THREADS, MAX_KEY_DIM / ROWS)              \
       delta_recurrent_##T##_##FORM##_##ROWS(const __grid_constant__ DeltaParams params) {          \
-    delta_recurrent<T, N, ROWS>(params);                                                           \
+    delta_recurrent<T, N, ROWS, LAYER>(params);                                                    \
   }
-#define KERNELS(T)                                                                                 \
-  KERNEL(T, wide, 4, 128)                                                                          \
-  KERNEL(T, scalar, 1, 128) KERNEL(T, wide, 4, 256) KERNEL(T, scalar, 1, 256)
+#define KERNELS_OF(T, ROWS)                                                                        \
+  KERNEL(T, wide, 4, ROWS, false)                                                                  \
+  KERNEL(T, pairs, 2, ROWS, false) KERNEL(T, scalar, 1, ROWS, false) KERNEL(T, layer, 4, ROWS, true)
+#define KERNELS(T) KERNELS_OF(T, 128) KERNELS_OF(T, 256)
 static_assert(USUAL_KEY_DIM == 128 && MAX_KEY_DIM == 256);
 KERNELS(f32)
 KERNELS(f16)

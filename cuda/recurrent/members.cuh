@@ -73,16 +73,26 @@ DEVICE int key_head_of(const DeltaParams &p, int head) {
 
 struct Gates {
   float log_decay, beta;
+};
 
-  DEVICE Gates(const DeltaParams &p, int token, int head)
-      : log_decay(element(p.log_decay, token, head)), beta(element(p.beta, token, head)) {
-    if (!p.a_log.data) return;
+// Making these only starts their loads.
+struct RawGates {
+  float log_decay, beta, a_log, dt_bias;
+
+  DEVICE RawGates(const DeltaParams &p, int token, int head) {
+    // Without weights, any address will do.
     const auto own = [&](const PerHead &of) {
-      return load_as_f32(of.data + head * of.stride, of.dtype);
+      return load_as_f32(of.data ? of.data + head * of.stride : p.beta.data,
+                         of.data ? of.dtype : p.beta.dtype);
     };
-    const float x = log_decay + own(p.dt_bias);
-    log_decay = -expf(own(p.a_log)) * (fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))));
-    beta = sigmoid(beta);
+    log_decay = element(p.log_decay, token, head), beta = element(p.beta, token, head);
+    a_log = own(p.a_log), dt_bias = own(p.dt_bias);
+  }
+
+  DEVICE Gates activated(const DeltaParams &p) const {
+    if (!p.a_log.data) return {log_decay, beta};
+    const float x = log_decay + dt_bias;
+    return {-expf(a_log) * (fmaxf(x, 0.f) + log1pf(expf(-fabsf(x)))), sigmoid(beta)};
   }
 };
 

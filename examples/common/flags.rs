@@ -36,7 +36,7 @@ pub struct ModelFlags {
     /// Guess ahead, by "lookup" in the request's own text or with a smaller model
     #[arg(long, value_name = "lookup|MODEL")]
     pub draft: Option<String>,
-    /// Give each request the same bits in any batch. Needs the CPU
+    /// Give each request the same bits in any batch
     #[arg(long)]
     pub batch_invariant: bool,
 

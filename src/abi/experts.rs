@@ -4,7 +4,7 @@
 //! together, and cuts those into *tiles*.
 
 use super::header::CType;
-use super::params::{Divisor, Indices, Numbers, Ptr};
+use super::params::{Divisor, Gating, Indices, Numbers, Ptr};
 
 shared_constants! {
     MAX_EXPERTS = 512;
@@ -68,6 +68,7 @@ shared_structs! {
         orders: Ptr,
         out: Ptr,
         columns: i32,
+        choices: i32,
         /// Whether x has a row for each token. If not, it is sorted already.
         by_token: u32,
     }
@@ -75,14 +76,11 @@ shared_structs! {
     ExpertGateParams {
         grid: PackGrid,
         sorted: Sorted,
-        /// The gate's and up's. The biases are `[experts, width]`, and may be absent.
+        /// The gate's and up's.
         products: [Numbers; 2],
-        biases: [Numbers; 2],
+        gating: Gating,
         out: Ptr,
         activation: u32,
-        /// Unless the limit is zero, the clamped SwiGLU takes the activation's place.
-        alpha: f32,
-        limit: f32,
     }
 
     CombineParams {

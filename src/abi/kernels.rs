@@ -1,7 +1,10 @@
 //! Every kernel's name, module and parameter struct.
 
 use super::experts::{CombineParams, ExpertGateParams, GatherRowsParams, RouteParams, SortParams};
-use super::linear::{BatchParams, Fp8Params, GatherParams, LinearParams, UnpackParams};
+use super::linear::{
+    BatchParams, ChosenParams, Fp8Params, GatherParams, HopperBatchParams, LinearParams,
+    UnpackParams,
+};
 use super::params::*;
 use super::recurrent::{ConvParams, DeltaParams};
 use std::marker::PhantomData;
@@ -48,8 +51,9 @@ kernels! {
 
     CONV: ConvParams = "conv", "conv";
     DELTA_RECURRENT: DeltaParams = "delta_recurrent", "delta_recurrent";
-    DELTA_SOLVE: DeltaParams = "delta_chunks", "delta_solve";
-    DELTA_CARRY: DeltaParams = "delta_chunks", "delta_carry";
+    DELTA_SOLVE: DeltaParams = "delta_solve", "delta_solve";
+    DELTA_CARRY: DeltaParams = "delta_carry", "delta_carry";
+    HOPPER_CARRY: DeltaParams = "hopper_carry", "hopper_carry";
 
     ROUTE: RouteParams = "route", "route";
     SORT_PAIRS: SortParams = "pairs", "sort_pairs";
@@ -60,6 +64,8 @@ kernels! {
     VECTOR: LinearParams = "vector", "vector";
     PRODUCT: LinearParams = "product", "product";
     BATCH: LinearParams = "batch", "batch";
+    HOPPER_BATCH: HopperBatchParams = "hopper_batch", "hopper_batch";
+    CHOSEN_VECTOR: ChosenParams = "chosen_vector", "chosen";
     PACKED_VECTOR: LinearParams = "packed_vector", "vector";
     PACKED_GENERAL: LinearParams = "packed_general", "packed_general";
     DENSE_GENERAL: LinearParams = "dense_general", "dense_general";

@@ -1,7 +1,7 @@
 //! The linear kernels' constants and parameter structs. Strides are in bytes.
 
 use super::header::CType;
-use super::params::{Divisor, Indices, NormWeight, Ptr, Rows, TensorMap};
+use super::params::{Divisor, Gating, Indices, NormWeight, Numbers, Ptr, Rows, TensorMap};
 
 /// The most tokens in a block of `packed_batch.cuh`, in each shape that it is compiled in.
 pub const BATCH_TOKENS: [usize; 5] = [8, 16, NARROW_BATCH as usize, 64, WIDEST_BATCH as usize];
@@ -31,7 +31,11 @@ shared_constants! {
     DENSE_BATCH_COLUMNS = 128;
     DENSE_BATCH_TOKENS = 32;
     DENSE_BATCH_STAGES = 4;
-    DENSE_BATCH_THREADS = 128;
+    /// Its shape for `WIDEST_BATCH` tokens, in stages of 64 columns.
+    WIDE_BATCH_ROWS = 128;
+    WIDE_BATCH_STAGES = 3;
+    /// Tiles of `WIDEST_BATCH` tokens that pass all of a weight's rows before the next ones begin.
+    BAND_TILES = 16;
 
     /// The most stages in a ring of packed weights or of tokens, and the most warps in a block.
     MAX_STAGES = 8;
@@ -92,7 +96,7 @@ shared_structs! {
     }
 
     /// Gives each tile of tokens a matrix of its own: its expert's. The weights hold those one below
-    /// the other. There is no norm, bias or residual then, and `splits` is 1.
+    /// the other. There is no norm, plain bias or residual then, and `splits` is 1.
     RowMap {
         /// As `Sorted` has them.
         tiles: Ptr,
@@ -100,6 +104,7 @@ shared_structs! {
         blocks_per_tile: Divisor,
         /// From one expert to the next, in rows of a dense weight or tiles of a packed one.
         pitch: u32,
+        gating: Gating,
     }
 
     LinearParams {
@@ -140,7 +145,7 @@ shared_structs! {
         /// Both are `[tokens, rows]`.
         bias: Rows,
         residual: Rows,
-        /// For `packed_vector.cu`, with up to a step of columns for each warp.
+        /// For `packed_vector.cuh`, with up to a step of columns for each warp.
         norm_add: NormAdd,
         map: RowMap,
     }
@@ -149,6 +154,35 @@ shared_structs! {
         /// On Hopper: x, in boxes of a block's tokens by 64 columns.
         x_map: TensorMap,
         linear: LinearParams,
+    }
+
+    HopperBatchParams {
+        /// In boxes of 64 columns, by a block's tokens and by half of its weight rows. Unless the layer
+        /// is gated, both halves have the same map.
+        x_map: TensorMap,
+        weight_maps: [TensorMap; 2],
+        linear: LinearParams,
+    }
+
+    /// One token's product with the experts that it chose, whose matrices count as one. Those of the
+    /// gate and of up lie one below the other. Those of down lie side by side, with a row of x each, and
+    /// so the product is the weighted sum too. Of the `RowMap`, only `pitch` and `gating` are used.
+    ChosenParams {
+        linear: LinearParams,
+        chosen: Indices,
+        /// An expert's tiles of rows, or with `sums`, its steps of columns.
+        each: Divisor,
+        choices: i32,
+        experts: u32,
+        /// How long the rings wait to fill, if they may before the kernel ahead has ended.
+        yield_ns: u32,
+        /// Whether this is down's product. Only that takes the rest, which are as in `CombineParams`.
+        sums: u32,
+        weights: Numbers,
+        bias: Numbers,
+        shared: Numbers,
+        shared_gate: Numbers,
+        residual: Numbers,
     }
 
     UnpackParams {

@@ -26,6 +26,8 @@ shared_constants! {
     NORM_PACKS = 4;
     /// Without a residual, its instructions take longer than its bytes, unless fewer threads share a row.
     LAYER_NORM_PACKS = 8;
+    /// The most in a block of that kernel, which needs more registers.
+    LAYER_NORM_THREADS = 512;
     SOFTMAX_PACKS = 8;
     ROW_MAX_THREADS = 1024;
     /// The largest cluster that every GPU with clusters can launch.
@@ -60,6 +62,8 @@ shared_constants! {
     QKV_DECODE_TILE_ROWS = 24;
     /// Up to this head size, Hopper's prefill fetches an item's queries while the last one's are in use.
     TWO_QUERY_TILES_DIM = 64;
+    /// Every kernel's tile of keys divides this.
+    INVARIANT_KEYS = 128;
     MERGE_THREADS = 256;
     MERGE_COLUMNS = 128;
     WIDE_MERGE_COLUMNS = 512;
@@ -220,6 +224,15 @@ shared_structs! {
     }
 
     /// Dense and paged attention alike. Without `block_tables`, sequence `s` is block `s`.
+    /// What an expert does between its products, beside the activation.
+    Gating {
+        /// The gate's and up's. They are `[experts, width]`, and may be absent.
+        biases: [Numbers; 2],
+        /// Unless the limit is zero, the clamped SwiGLU takes the activation's place.
+        alpha: f32,
+        limit: f32,
+    }
+
     AttentionParams {
         query: Heads,
         keys: Heads,
@@ -267,6 +280,8 @@ shared_structs! {
         causal: u32,
         /// Whether all keys are one block, in which a sequence's lie where its queries do.
         packed: u32,
+        /// Whether a row's bits must depend on its own keys alone.
+        invariant: u32,
         /// Zero for none, as is `soft_cap`.
         window: i32,
         scale: f32,

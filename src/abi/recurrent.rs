@@ -22,8 +22,11 @@ shared_constants! {
     CHUNK_THREADS = 128;
     /// Columns of a state that one block carries through the chunks.
     CHUNK_COLUMNS = 64;
-    SOLVE_SHARED_BYTES = 2 * CHUNK_TOKENS * USUAL_KEY_DIM * 2 + CHUNK_TOKENS * (CHUNK_TOKENS + 4) * 4;
+    SOLVE_SHARED_BYTES = 2 * CHUNK_TOKENS * USUAL_KEY_DIM * 2 + CHUNK_TOKENS * (CHUNK_TOKENS + 8) * 4;
     CARRY_SHARED_BYTES = CHUNK_TOKENS * ((4 * USUAL_KEY_DIM + CHUNK_COLUMNS) * 2 + 2 * 16);
+    HOPPER_CARRY_STAGES = 3;
+    /// Beside the stages are their barriers.
+    HOPPER_CARRY_SHARED_BYTES = HOPPER_CARRY_STAGES * CHUNK_TOKENS * ((3 * USUAL_KEY_DIM + CHUNK_COLUMNS) * 2 + 16) + 1024;
 }
 
 shared_structs! {
@@ -90,5 +93,9 @@ shared_structs! {
         tiled: u32,
         /// Longer sequences go by chunks.
         short_len: i32,
+        /// Those of the recurrent kernel that may start before the kernel ahead has ended.
+        early_blocks: u32,
+        /// Whether the kernel ahead is known to write no state and no weight.
+        settled: u32,
     }
 }

@@ -28,8 +28,18 @@ pub struct GroupMetadata {
     pub block_tables: Tensor,
 }
 
+/// The size that a step is padded to, so that one graph serves many.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Padding {
+    pub tokens: usize,
+    /// The most tokens of one sequence. If that is more than one, any token may get a row of the result.
+    pub longest: usize,
+}
+
 #[derive(Clone, Copy)]
 pub struct MetadataShape {
+    /// Of a sequence of padding.
+    longest: usize,
     pub tokens: usize,
     pub seqs: usize,
     pub pages: usize,
@@ -38,23 +48,33 @@ pub struct MetadataShape {
 }
 
 impl MetadataShape {
-    /// `rows` pads a step of single tokens to that many sequences.
-    pub fn new(growth: &Growth, all: &Sequences, rows: Option<usize>) -> Self {
+    pub fn new(growth: &Growth, all: &Sequences, padding: Option<Padding>) -> Self {
+        let pages = growth.sequences(all).map(|(sequence, _)| sequence.tables[0].blocks.len());
+        let (pages, tokens) = (pages.max().unwrap_or(0), growth.counts.iter().sum());
+        match padding {
+            Some(padding) => Self::padded(padding, pages, all),
+            None => Self {
+                seqs: growth.counts.len(),
+                ..Self::padded(Padding { tokens, longest: 1 }, pages, all)
+            },
+        }
+    }
+
+    pub fn padded(Padding { tokens, longest }: Padding, pages: usize, all: &Sequences) -> Self {
+        // With just as many sequences as tokens, there would be no starts.
+        let seqs = tokens + usize::from(longest > 1);
         Self {
-            tokens: rows.unwrap_or(growth.counts.iter().sum()),
-            seqs: rows.unwrap_or(growth.counts.len()),
-            pages: growth
-                .sequences(all)
-                .map(|(sequence, _)| sequence.tables[0].blocks.len())
-                .max()
-                .unwrap_or(0),
+            longest,
+            tokens,
+            seqs,
+            pages,
             groups: all.windows.len(),
             has_states: all.states.is_some(),
         }
     }
 
     fn section_lens(self) -> [usize; 8] {
-        let Self { tokens, seqs, pages, groups, has_states } = self;
+        let Self { tokens, seqs, pages, groups, has_states, .. } = self;
         let states = if has_states { 2 * seqs } else { 0 };
         [tokens, tokens, groups * tokens, seqs, seqs, seqs + 1, states, pages * groups * seqs]
     }
@@ -63,8 +83,9 @@ impl MetadataShape {
         self.section_lens().iter().sum()
     }
 
-    /// Padding has token 0 at position 0, no slot, no state and an empty context.
-    pub fn fill(self, growth: &Growth, all: &Sequences) -> Vec<u32> {
+    /// Padding has token 0 at position 0, no slot, no state and an empty context. `picked` takes the
+    /// place of the sequences' last tokens.
+    pub fn fill(self, growth: &Growth, all: &Sequences, picked: Option<&[u32]>) -> Vec<u32> {
         let mut words = vec![0; self.words()];
         let mut rest = &mut words[..];
         let sections = self.section_lens().map(|len| rest.split_off_mut(..len).unwrap_or_default());
@@ -97,6 +118,13 @@ impl MetadataShape {
                 context_lens[row] = (sequence.len + count) as u32;
             }
         }
+        if self.longest > 1 {
+            for start in &mut query_starts[rows.len() + 1..] {
+                token = self.tokens.min(token + self.longest);
+                *start = token as u32;
+            }
+        }
+        picked.inspect(|picked| last_tokens[..picked.len()].copy_from_slice(picked));
         words
     }
 
@@ -143,7 +171,7 @@ impl MetadataShape {
         Ok(Metadata {
             token_ids: token_ids?,
             positions: positions?,
-            last_tokens: last_tokens?,
+            last_tokens: last_tokens?.narrow(0, 0, self.seqs.min(self.tokens))?,
             context_lens: context_lens?,
             query_starts: (self.tokens != self.seqs).then_some(query_starts?),
             groups: (0..self.groups).map(of_group).collect::<Result<_>>()?,

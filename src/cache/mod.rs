@@ -23,7 +23,7 @@ pub use step::{BiasedStep, Step};
 use crate::spec::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
 use journal::Change;
-use metadata::{Metadata, MetadataShape};
+use metadata::{Metadata, MetadataShape, Padding};
 use sequences::{Growth, Input, Sequences};
 use storage::Storage;
 
@@ -140,7 +140,7 @@ impl PagedKvCache {
         self.begin(Input::of_tokens(batch), None)
     }
 
-    /// With `upload`, the metadata goes where that puts it, padded to a number of sequences.
+    /// With `upload`, the metadata goes where that puts it, padded.
     pub(crate) fn begin(
         &mut self,
         batch: Vec<(SeqId, Input)>,
@@ -150,10 +150,10 @@ impl PagedKvCache {
         self.prepare(growth, upload)
     }
 
-    /// A step of `upload`'s rows, all of them padding. It reads and writes no block.
+    /// A step of `upload`'s size that is all padding. It reads and writes no block.
     #[cfg(feature = "cuda")]
     pub(crate) fn begin_padding(&mut self, upload: Upload) -> Result<Step<'_>> {
-        self.prepare(Growth::of_no_tokens(), Some(upload))
+        self.prepare(Growth::of_padding(upload.padding.longest), Some(upload))
     }
 
     fn prepare(&mut self, growth: Growth, upload: Option<Upload>) -> Result<Step<'_>> {
@@ -164,8 +164,8 @@ impl PagedKvCache {
                 .iter()
                 .try_for_each(|block| self.storage.copy_block(block.original, block.copy))?;
             let shape =
-                MetadataShape::new(&growth, &self.sequences, upload.as_ref().map(|u| u.rows));
-            let words = shape.fill(&growth, &self.sequences);
+                MetadataShape::new(&growth, &self.sequences, upload.as_ref().map(|u| u.padding));
+            let words = shape.fill(&growth, &self.sequences, upload.as_ref().and_then(|u| u.rows));
             match upload {
                 Some(upload) => (upload.write)(&words),
                 None => shape.views(&Tensor::from_vec(words, shape.words(), self.device())?),
@@ -235,9 +235,10 @@ impl PagedKvCache {
     }
 }
 
-/// Puts a decode step's metadata into tensors that exist already.
+/// Puts a step's metadata into tensors that exist already.
 pub(crate) struct Upload<'a> {
-    /// Sequences in those tensors; the rest are padding.
-    pub rows: usize,
+    pub padding: Padding,
+    /// The tokens that get a row of the result, if not each sequence's last alone.
+    pub rows: Option<&'a [u32]>,
     pub write: &'a dyn Fn(&[u32]) -> candle_core::Result<Metadata>,
 }

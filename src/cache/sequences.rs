@@ -99,9 +99,10 @@ pub struct BlockCopy {
 }
 
 impl Growth {
+    /// It has no members. Kernels are chosen by the counts, so those are all that a graph may meet.
     #[cfg(feature = "cuda")]
-    pub fn of_no_tokens() -> Self {
-        Self { token_ids: Some(Vec::new()), ..Self::default() }
+    pub fn of_padding(longest: usize) -> Self {
+        Self { token_ids: Some(Vec::new()), counts: (1..=longest).collect(), ..Self::default() }
     }
 
     /// Each member, with its number of new tokens.

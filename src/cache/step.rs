@@ -207,6 +207,13 @@ impl<'a> Step<'a> {
         self.commit_without(&[]);
     }
 
+    /// The same for a step whose tokens were known only to the device when it began.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn commit_as(mut self, tokens: Vec<u32>) {
+        self.growth.token_ids = Some(tokens);
+        self.commit();
+    }
+
     /// The same but for so many of each sequence's last tokens. A recurrent sequence that would lose
     /// some loses all.
     pub(crate) fn commit_without(mut self, dropped: &[usize]) {

@@ -8,7 +8,6 @@ use super::graph;
 use super::modules::{Gpu, Kernel, Loaded};
 use crate::abi::{Ptr, kernels::Kernels};
 use crate::inputs::Inputs;
-use crate::spec::invariance;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Error, Layout, Result, Shape, Tensor, bail};
 use candle_core::{Storage, op::BackpropOp};
@@ -51,9 +50,6 @@ impl<'a> Queue<'a> {
     }
 
     pub fn on(device: &'a CudaDevice) -> Result<Self> {
-        if invariance::is_wanted() {
-            bail!("{}", invariance::NOT_ON_A_GPU);
-        }
         let stream = device.cuda_stream();
         Ok(Self { device, gpu: Gpu::of(stream.context())?, stream })
     }

@@ -5,6 +5,7 @@ use super::views::{Packing, width};
 use crate::abi::kernels::{self, Kernels};
 use crate::abi::{self, NormParams, NormWeight, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
 use crate::inputs::Inputs;
+use crate::spec::invariance;
 use crate::spec::norm::{Added, NormCall, SoftmaxCall};
 use candle_core::{CudaStorage, Result, Tensor};
 
@@ -25,17 +26,19 @@ impl Plan {
         queue: &Queue,
         x: &Tensor,
         packing: Packing,
-        thread_packs: u32,
+        [thread_packs, most_threads]: [u32; 2],
     ) -> Result<(Self, Option<CudaStorage>)> {
         let (rows, packs) = (x.elem_count() / width(x), width(x) / packing.size());
         let fewest = packs.div_ceil(thread_packs as usize);
-        let (most, max_cluster) = (ROW_MAX_THREADS as usize, abi::MAX_CLUSTER as usize);
+        let (most, max_cluster) = (most_threads as usize, abi::MAX_CLUSTER as usize);
         let clustered = queue.gpu.has_clusters() && fewest <= most * max_cluster;
+        let is_brief = rows <= queue.gpu.multiprocessors && !invariance::is_wanted();
         let threads = match fewest {
             // With few rows, time is latency: a thread then takes as few packs as it can.
-            _ if rows <= queue.gpu.multiprocessors && packs <= most => packs,
+            _ if is_brief && packs <= most => packs,
             _ if fewest <= most => fewest.max(packs.min(MIN_ROW_THREADS)),
-            _ if clustered => fewest.div_ceil(max_cluster),
+            // A block of a cluster has one row.
+            _ if clustered => fewest.div_ceil(max_cluster).max(BLOCK_THREADS),
             _ => most / 2,
         }
         .next_power_of_two();
@@ -81,9 +84,11 @@ pub fn normalize(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<Output
     let mut packing = Packing::new(dtype);
     packing.tensors(call.tensors());
     let is_layer_norm = norm.removes_mean || norm.bias.is_some();
-    let packs =
-        if is_layer_norm && residual.is_none() { abi::LAYER_NORM_PACKS } else { abi::NORM_PACKS };
-    let (plan, mut scratch) = Plan::new(&queue, x, packing, packs)?;
+    let limits = match is_layer_norm && residual.is_none() {
+        true => [abi::LAYER_NORM_PACKS, abi::LAYER_NORM_THREADS],
+        false => [abi::NORM_PACKS, ROW_MAX_THREADS],
+    };
+    let (plan, mut scratch) = Plan::new(&queue, x, packing, limits)?;
     let results = 1 + usize::from(call.residual(Added::Before).is_some());
     let mut result = queue.allocate(dtype, results * len)?;
 
@@ -116,7 +121,8 @@ pub fn softmax(call: &SoftmaxCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
     let queue = Queue::new(inputs, call.x)?;
     let mut packing = Packing::new(call.x.dtype());
     packing.tensors([call.x]);
-    let (plan, mut scratch) = Plan::new(&queue, call.x, packing, abi::SOFTMAX_PACKS)?;
+    let (plan, mut scratch) =
+        Plan::new(&queue, call.x, packing, [abi::SOFTMAX_PACKS, ROW_MAX_THREADS])?;
     let mut result = queue.allocate(call.x.dtype(), call.x.elem_count())?;
 
     let mut launcher = queue.launcher(inputs);

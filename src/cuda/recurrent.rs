@@ -1,6 +1,8 @@
 //! The convolution and the gated delta rule.
 
+use super::graph;
 use super::launch::{Grid, Launcher, Output, Queue};
+use super::modules::Gpu;
 use super::qkv::cache_views;
 use super::views::Packing;
 use crate::abi::recurrent::*;
@@ -8,6 +10,7 @@ use crate::abi::{Divisor, Heads, kernels};
 use crate::dispatch::needs_reference_with_caches;
 use crate::inputs::{CachesMut, Inputs};
 use crate::select::recurrent::{self as select, SHORT_LEN};
+use crate::spec::invariance;
 use crate::spec::recurrent::{ConvCall, DeltaCall, RecurrentBatch};
 use candle_core::{CudaStorage, DType, Result};
 
@@ -73,9 +76,25 @@ fn state_packing(call: &DeltaCall) -> Packing {
     packing
 }
 
-/// Blocks of the recurrent kernel that share a state.
-fn recurrent_slices(call: &DeltaCall) -> usize {
-    (call.heads.value_dim / state_packing(call).size()).div_ceil(RECURRENT_PACKS as usize)
+/// Blocks of the recurrent kernel that share a state, if a lane has so many columns.
+fn recurrent_slices(call: &DeltaCall, lane_columns: usize) -> usize {
+    (call.heads.value_dim / lane_columns).div_ceil(RECURRENT_PACKS as usize)
+}
+
+/// The recurrent kernel's form, and a lane's columns in it.
+fn recurrent_form(call: &DeltaCall, gpu: &Gpu) -> (&'static str, usize) {
+    let (packing, states) = (state_packing(call), call.batch.seqs() * call.heads.heads);
+    match call.surroundings {
+        Some(_) => ("layer", packing.size()),
+        None if !packing.wide => ("scalar", 1),
+        // With few states, time is latency, and more multiprocessors share them.
+        None if states * recurrent_slices(call, 2) <= gpu.multiprocessors
+            && !invariance::is_wanted() =>
+        {
+            ("pairs", 2)
+        }
+        None => ("wide", packing.size()),
+    }
 }
 
 /// Whether the recurrent kernel can also do a call's surroundings. Heads that share a key head all
@@ -83,10 +102,12 @@ fn recurrent_slices(call: &DeltaCall) -> usize {
 pub fn takes_whole_layer(call: &DeltaCall) -> bool {
     let Some(conv) = call.surroundings.as_ref().map(|around| around.conv) else { return false };
     call.states.device().is_cuda()
+        && !invariance::is_wanted()
         && call.batch.step_lens.is_some()
         && call.batch.starts.is_none()
         && conv.taps <= FEW_CONV_TAPS as usize
-        && recurrent_slices(call) == 1
+        && state_packing(call).wide
+        && recurrent_slices(call, state_packing(call).size()) == 1
         && !needs_reference_with_caches(&call.tensors(), [call.states, conv.states])
 }
 
@@ -100,7 +121,8 @@ pub fn delta_rule(
     let [heads, key_dim, value_dim] = call.heads.state_shape();
     let mut packing = Packing::new(dtype);
     packing.tensors(call.qkv);
-    let half = packing.wide && dtype != DType::F32;
+    // A chunk's rounding depends on where it begins.
+    let half = packing.wide && dtype != DType::F32 && !invariance::is_wanted();
     let lens = if batch.starts.is_some() { batch.step_lens } else { Some(&[1][..]) };
     let plan = select::choose(&select::Rule { key_dim, half, lens }, &queue.gpu.card);
     let scratch = |words| plan.chunks.then(|| queue.scratch(tokens * heads * words)).transpose();
@@ -136,6 +158,7 @@ pub fn delta_rule(
         value_dim: value_dim as i32,
         tiled: call.heads.tiled.into(),
         short_len: if plan.chunks { SHORT_LEN as i32 } else { i32::MAX },
+        settled: (graph::follows_own_kernel(queue.device) == Some(true)).into(),
         ..DeltaParams::default()
     };
     if let Some(around) = &call.surroundings {
@@ -149,15 +172,18 @@ pub fn delta_rule(
     };
     if plan.recurrent {
         let rows = if key_dim <= USUAL_KEY_DIM as usize { USUAL_KEY_DIM } else { MAX_KEY_DIM };
-        let form = if state_packing(call).wide { "wide" } else { "scalar" };
-        let (suffix, (blocks, params)) =
-            (format!("{}_{form}_{rows}", dtype.as_str()), in_slices(recurrent_slices(call)));
-        launcher.run(
-            kernels::DELTA_RECURRENT,
-            &suffix,
-            Grid::new(blocks, RECURRENT_THREADS),
-            &params,
-        )?;
+        let (form, lane_columns) = recurrent_form(call, &queue.gpu);
+        let (suffix, (blocks, params)) = (
+            format!("{}_{form}_{rows}", dtype.as_str()),
+            in_slices(recurrent_slices(call, lane_columns)),
+        );
+        let kernel = queue.gpu.kernel(kernels::DELTA_RECURRENT, &suffix, RECURRENT_THREADS, 0)?;
+        let grid = Grid::new(blocks, RECURRENT_THREADS);
+        // One token's stands between two GEMVs.
+        let is_alone = tokens == 1 && call.surroundings.is_some();
+        let grid = if is_alone { grid.paired(&queue.gpu, &kernel) } else { grid };
+        let early_blocks = if queue.gpu.has_clusters() { kernel.resident_blocks as u32 } else { 0 };
+        launcher.launch(&kernel, grid, &DeltaParams { early_blocks, ..params })?;
     }
     if plan.chunks {
         let grid = Grid::new(most_runs(batch, tokens, CHUNK_TOKENS) * heads, CHUNK_THREADS);
@@ -168,8 +194,16 @@ pub fn delta_rule(
             &params,
         )?;
         let (blocks, params) = in_slices(value_dim.div_ceil(CHUNK_COLUMNS as usize));
-        let grid = Grid::new(blocks, CHUNK_THREADS).shared(CARRY_SHARED_BYTES);
-        launcher.run(kernels::DELTA_CARRY, dtype.as_str(), grid, &params)?;
+        let (carry, threads, shared_bytes) = match queue.gpu.has_wgmma() {
+            true => (kernels::HOPPER_CARRY, 2 * CHUNK_THREADS, HOPPER_CARRY_SHARED_BYTES),
+            false => (kernels::DELTA_CARRY, CHUNK_THREADS, CARRY_SHARED_BYTES),
+        };
+        launcher.run(
+            carry,
+            dtype.as_str(),
+            Grid::new(blocks, threads).shared(shared_bytes),
+            &params,
+        )?;
     }
     drop(launcher);
     Ok(result)

@@ -4,7 +4,7 @@ use super::launch::Launcher;
 use crate::abi::{
     self, Divisor, Heads, Indices, NormWeight, Numbers, PACK_BYTES, PerHead, Ptr, Rows,
 };
-use crate::spec::{activation::Activation, norm::RmsNorm};
+use crate::spec::{activation::Activation, invariance, norm::RmsNorm};
 use candle_core::{DType, Layout, Result, Tensor, bail};
 
 pub fn dtype_code(dtype: DType) -> u32 {
@@ -65,6 +65,12 @@ impl Packing {
         // In a cache of a narrower dtype, a pack has fewer bytes.
         let access = (self.size() * dtype.size_in_bytes()).min(PACK_BYTES as usize) as u64;
         self.wide &= dense && strides.chain([start]).all(|bytes| bytes % access == 0);
+        // One token takes the form that many would.
+        if let (true, &[1, .., _], &[stride, ..]) =
+            (invariance::is_wanted(), layout.dims(), layout.stride())
+        {
+            self.wide &= ((stride * dtype.size_in_bytes()) as u64).is_multiple_of(access);
+        }
     }
 
     pub fn tensors<'a>(&mut self, tensors: impl IntoIterator<Item = &'a Tensor>) {

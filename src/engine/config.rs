@@ -127,7 +127,7 @@ impl EngineConfig {
     }
 
     /// Runs the model [batch-invariantly](crate::batch_invariant), so that a request's tokens and
-    /// log-probabilities are the same bits however it is served. The model must be on the CPU.
+    /// log-probabilities are the same bits however it is served.
     #[must_use]
     pub fn batch_invariant(self, wanted: bool) -> Self {
         Self { batch_invariant: wanted, ..self }

@@ -1,9 +1,9 @@
 //! Which of a step's tokens get a row of logits, and what is read from those rows.
 
 use super::active::Active;
-use crate::sample::{log_probabilities, sample_steered};
+use crate::sample::{Drawn, draw_steered, log_probabilities};
 use crate::scheduler::{Entry, Plan, RequestId};
-use crate::{Choice, Sampling, Steering};
+use crate::{Sampling, Steering};
 use candle_core::{Result, Tensor, bail};
 use std::{borrow::Cow, collections::HashMap, ops::Range};
 
@@ -37,12 +37,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Scores the prompts, and samples the other rows in one call.
-    pub fn read(
-        &self,
-        logits: &Tensor,
-        vocab: usize,
-        requests: &mut Requests,
-    ) -> Result<Vec<Choice>> {
+    pub fn draw(&self, logits: &Tensor, vocab: usize, requests: &mut Requests) -> Result<Drawn> {
         let (entries, expected) = (self.plan.entries(), [self.tokens.len(), vocab]);
         if logits.dims() != expected {
             bail!("the model's logits have shape {:?}, expected {expected:?}", logits.dims());
@@ -52,7 +47,9 @@ impl<'a> Rows<'a> {
         let idle = Steering::new();
         let mut settings = vec![(Sampling::greedy(), Cow::Borrowed(&idle)); entries.len()];
         for (row, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.wants_token) {
-            let (active, proposals) = (&requests[&entry.request], self.plan.proposals(entry));
+            // A request can end after its next step has been launched.
+            let Some(active) = requests.get(&entry.request) else { continue };
+            let proposals = self.plan.proposals(entry);
             settings[row] = active.settings_after(proposals);
             settings.extend(
                 (0..proposals.len()).map(|count| active.settings_after(&proposals[..count])),
@@ -60,7 +57,7 @@ impl<'a> Rows<'a> {
         }
         let (sampling, steering): (Vec<_>, Vec<_>) =
             settings.iter().map(|(sampling, steering)| (*sampling, &**steering)).unzip();
-        sample_steered(&logits.narrow(0, 0, settings.len())?, &sampling, &steering)
+        draw_steered(&logits.narrow(0, 0, settings.len())?, &sampling, &steering)
     }
 
     /// The rows that are sampled for an entry, in the order of their tokens.

@@ -26,6 +26,7 @@
 //! ```
 
 mod active;
+mod answers;
 mod config;
 mod draft;
 mod generation;
@@ -50,7 +51,7 @@ pub use request::Request;
 #[cfg(feature = "models")]
 pub(crate) use text_stream::Spelling;
 
-use crate::{cache::CacheUsage, spec::invariance};
+use crate::cache::CacheUsage;
 use active::Active;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
@@ -177,8 +178,11 @@ impl Engine {
         config: EngineConfig,
     ) -> candle_core::Result<Self> {
         let mut info = model.info();
-        if config.batch_invariant && !info.device.is_cpu() {
-            candle_core::bail!("{}", invariance::NOT_ON_A_GPU);
+        let ranks = info.group.as_ref().map_or(1, |group| group.ranks());
+        if config.batch_invariant && ranks > 2 && !info.device.is_cpu() {
+            candle_core::bail!(
+                "batch invariance takes at most 2 GPUs, and there are {ranks}: NCCL's order of sums depends on the batch"
+            );
         }
         drafter.iter().try_for_each(|drafter| drafter.check(&info))?;
         info.dtype = config.cache_dtype.unwrap_or(info.dtype);

@@ -1,7 +1,7 @@
 //! A model that is split: rank 0 tells the others each step, and they run it on caches like its own.
 
 use super::{EngineConfig, Model, ModelInfo};
-use crate::cache::{CacheError, journal::Change};
+use crate::cache::journal::Change;
 use crate::{DecodeGraphs, PagedKvCache, SeqId, Step, parallel::Group, spec::invariance};
 use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
@@ -24,29 +24,36 @@ struct Order {
     open: Option<Open>,
 }
 
-/// For a step that no graph can replay, and that is committed only once it has been sampled.
+/// For a step that is committed only once it has been sampled.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Open {
     /// The tokens that get a row of logits.
     pub rows: Vec<u32>,
-    pub prompt_lens: Vec<usize>,
+    /// Absent if the step only has proposals, and so a graph may replay it.
+    pub prompt_lens: Option<Vec<usize>>,
 }
 
 type Batch<'a> = [(SeqId, &'a [u32])];
 
-/// Returns the logits, and the step if it is still open.
-pub fn run_step<'a>(
+/// Commits the step, and returns logits that must be sampled before the next overwrites them.
+pub fn run_step(
+    graphs: &mut DecodeGraphs,
+    cache: &mut PagedKvCache,
+    batch: &Batch,
+) -> Result<Tensor> {
+    Ok(graphs.step_with(cache, batch, |logits| Ok(logits.clone()))?)
+}
+
+/// The same, but the step stays open.
+pub fn run_open_step<'a>(
     (model, graphs): (&dyn Model, &mut DecodeGraphs),
     cache: &'a mut PagedKvCache,
     batch: &Batch,
-    open: Option<Open>,
-) -> std::result::Result<(Tensor, Option<Step<'a>>), CacheError> {
-    let Some(Open { rows, prompt_lens }) = open else {
-        // They are sampled before the next step overwrites them.
-        return Ok((graphs.step_with(cache, batch, |logits| Ok(logits.clone()))?, None));
-    };
+    Open { rows, prompt_lens }: Open,
+) -> Result<(Tensor, Step<'a>)> {
+    let Some(prompt_lens) = prompt_lens else { return Ok(graphs.verify(cache, batch, &rows)?) };
     let step = cache.begin_token_step(batch)?.for_engine(&rows, prompt_lens)?;
-    Ok((model.forward(&step)?, Some(step)))
+    Ok((model.forward(&step)?, step))
 }
 
 pub fn send_step(
@@ -134,8 +141,7 @@ fn obey(
     let batch = Vec::from_iter(
         batch.iter().map(|(number, tokens)| (cache.sequences.numbered(*number), &tokens[..])),
     );
-    if let (_, Some(step)) = run_step(runner, cache, &batch, open)? {
-        step.commit_without(&group.share(Vec::new())?);
-    }
+    let Some(open) = open else { return run_step(runner.1, cache, &batch).map(drop) };
+    run_open_step(runner, cache, &batch, open)?.1.commit_without(&group.share(Vec::new())?);
     Ok(())
 }

@@ -1,15 +1,16 @@
 //! The engine's thread: the scheduler plans a step, the model runs it, and the sampler picks tokens.
 
+use super::answers::{Answers, Progress};
 use super::draft::{Drafter, Speculation};
-use super::generation::{Event, Outcome};
-use super::logits::{Requests, Rows};
+use super::logits::Rows;
 use super::model::Rescaling;
 use super::ranks::{self, Open};
 use super::{EngineConfig, Model, ModelInfo, Report, active::Active};
+use crate::sample::Drawn;
 use crate::scheduler::{Entry, Plan, RequestId, Scheduler};
 use crate::spec::{invariance, without_backtrace};
-use crate::{DecodeGraphs, PagedKvCache, parallel::Group};
-use candle_core::Result;
+use crate::{Choice, DecodeGraphs, PagedKvCache, parallel::Group};
+use candle_core::{Result, Tensor};
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{PoisonError, mpsc::Receiver};
@@ -29,34 +30,15 @@ struct Worker<'a> {
     cache: PagedKvCache,
     scheduler: Scheduler,
     speculation: Option<Speculation>,
-    active: Requests,
+    answers: Answers,
     by_ticket: HashMap<u64, RequestId>,
     report: &'a Report,
     ended: usize,
-    /// The latest step's events. Waking their readers takes long enough to leave a GPU idle, so they
-    /// wait until the next graph has been launched.
-    outgoing: Outgoing,
-}
-
-#[derive(Default)]
-struct Outgoing(Vec<(async_channel::Sender<Outcome>, Outcome)>);
-
-impl Outgoing {
-    fn send(&mut self) {
-        for (events, outcome) in self.0.drain(..) {
-            // If its reader has gone, a cancellation is on its way.
-            events.try_send(outcome).ok();
-        }
-    }
-}
-
-/// What a step did for one request.
-#[derive(Clone, Copy, Default)]
-struct Progress {
-    generated: usize,
-    /// Of its proposals.
-    accepted: usize,
-    has_ended: bool,
+    /// A decode step that was launched before the one ahead of it had been read, and its logits. It is
+    /// committed, and its plan's tokens mean nothing.
+    launched: Option<(Plan, Tensor)>,
+    #[cfg(feature = "cuda")]
+    readback: Option<crate::cuda::readback::Readback>,
 }
 
 pub fn run(
@@ -71,7 +53,7 @@ pub fn run(
     let graphs = config.graphs_for(model, &info);
     let scheduler =
         Scheduler::new(config.batch_tokens(&info.device)).max_sequences(config.max_sequences);
-    let (active, by_ticket) = Default::default();
+    let (answers, by_ticket) = Default::default();
     let mut worker = Worker {
         graphs,
         model,
@@ -80,17 +62,19 @@ pub fn run(
         cache,
         scheduler,
         speculation: drafter.map(|drafter| Speculation::new(drafter, !config.always_draft)),
-        active,
+        answers,
         by_ticket,
         report,
         ended: 0,
-        outgoing: Outgoing::default(),
+        launched: None,
+        #[cfg(feature = "cuda")]
+        readback: None,
     };
     let ended = catch_unwind(AssertUnwindSafe(|| match worker.info.group.clone() {
         Some(group) => group.all_or_none(|| worker.serve(inbox)).inspect(|()| group.finish()),
         None => worker.serve(inbox),
     }));
-    worker.outgoing.send();
+    worker.answers.send();
     // Another thread may free a shared model, and its stream doesn't wait for this one's.
     worker.info.device.synchronize().ok();
     let failure = match ended {
@@ -114,8 +98,9 @@ impl Worker<'_> {
         loop {
             let mut first = None;
             if self.scheduler.is_idle() {
+                self.launched = None;
                 self.publish(|_| ());
-                self.outgoing.send();
+                self.answers.send();
                 first = Some(inbox.recv().unwrap_or(Command::Stop));
                 since = Instant::now();
             }
@@ -140,14 +125,14 @@ impl Worker<'_> {
         }
         let id = self.scheduler.submit(&self.cache, active.remainder(self.info.rescaling))?;
         self.by_ticket.insert(active.ticket, id);
-        self.active.insert(id, active);
+        self.answers.active.insert(id, active);
         Ok(())
     }
 
     fn withdraw(&mut self, ticket: u64) -> Result<Option<Active>> {
         let Some(id) = self.by_ticket.remove(&ticket) else { return Ok(None) };
         self.scheduler.remove(&mut self.cache, id)?;
-        Ok(self.active.remove(&id))
+        Ok(self.answers.active.remove(&id))
     }
 
     fn end(&mut self, ticket: u64) -> Result<()> {
@@ -164,15 +149,24 @@ impl Worker<'_> {
     }
 
     fn step(&mut self, since: &mut Instant) -> Result<()> {
-        let mut plan = self.scheduler.plan(&mut self.cache)?;
+        let (plan, logits) = self.launched.take().unzip();
+        let mut plan = plan.map_or_else(|| self.scheduler.plan(&mut self.cache), Ok)?;
         let decodes = |entry: &Entry| {
-            entry.is_decode(&self.cache) && self.active[&entry.request].generated > 0
+            let has_begun = |active: &Active| active.generated > 0;
+            entry.is_decode(&self.cache)
+                && self.answers.active.get(&entry.request).is_none_or(has_begun)
         };
         let decoding = plan.entries().iter().all(decodes);
-        if decoding {
+        let wants_proposals =
+            |speculation: &mut Speculation| speculation.begin(plan.entries().len());
+        if decoding && self.speculation.as_mut().is_some_and(wants_proposals) && logits.is_none() {
             self.add_proposals(&mut plan)?;
         }
-        let progress = invariance::with(self.config.batch_invariant, || self.advance(&plan))?;
+        let progress =
+            invariance::with(self.config.batch_invariant, || self.advance(&plan, logits))?;
+        if let Some(warning) = self.graphs.warning() {
+            self.report.warning.get_or_init(|| warning.into());
+        }
         let entries = plan.entries();
         for (entry, progress) in entries.iter().zip(&progress) {
             self.follow_up(entry, *progress)?;
@@ -199,11 +193,8 @@ impl Worker<'_> {
 
     fn add_proposals(&mut self, plan: &mut Plan) -> Result<()> {
         let Some(speculation) = &mut self.speculation else { return Ok(()) };
-        if !speculation.begin(plan.entries().len()) {
-            return Ok(());
-        }
-        self.outgoing.send();
-        let requests = || plan.entries().iter().map(|entry| &self.active[&entry.request]);
+        self.answers.send();
+        let requests = || plan.entries().iter().map(|entry| &self.answers.active[&entry.request]);
         let mut room = Vec::from_iter(requests().map(Active::wanted_proposals));
         self.scheduler.fit_proposals(&self.cache, plan, &mut room)?;
         let asked = requests().zip(&room).filter(|&(_, &most)| most > 0);
@@ -216,64 +207,98 @@ impl Worker<'_> {
         Ok(())
     }
 
-    /// Runs the model, gives each request its tokens, and commits those that were right.
-    fn advance(&mut self, plan: &Plan) -> Result<Vec<Progress>> {
-        let (entries, rows) = (plan.entries(), Rows::new(plan));
-        if self.graphs.captures() == 0 || entries.iter().any(|entry| entry.tokens > 1) {
-            self.outgoing.send();
-        }
-        let prompt_len = |entry: &Entry| self.active[&entry.request].prompt_len;
+    /// What the step must stay open for, if anything.
+    fn opening(&self, plan: &Plan, rows: &Rows) -> Option<Open> {
+        let entries = plan.entries();
+        let prompt_len = |entry: &Entry| self.answers.active[&entry.request].prompt_len;
         let rescaled = self.info.rescaling.is_some_and(|Rescaling { past, .. }| {
             entries.iter().any(|entry| prompt_len(entry).max(entry.start + entry.tokens) > past)
         });
-        let open = (rescaled || rows.has_inner()).then(|| Open {
+        let only_proposals = !rescaled && entries.iter().any(|entry| entry.proposed > 0);
+        (rescaled || rows.has_inner()).then(|| Open {
             rows: rows.tokens.clone(),
-            prompt_lens: entries.iter().map(prompt_len).collect(),
-        });
-        let (batch, group) = (plan.batch(), self.info.group.as_ref());
-        if let Some(group) = group {
+            prompt_lens: (!only_proposals).then(|| entries.iter().map(prompt_len).collect()),
+        })
+    }
+
+    /// Runs the model, unless its `logits` are on their way. Then gives each request its tokens, and
+    /// commits those that were right.
+    fn advance(&mut self, plan: &Plan, logits: Option<Tensor>) -> Result<Vec<Progress>> {
+        let (entries, rows, batch) = (plan.entries(), Rows::new(plan), plan.batch());
+        if self.graphs.captures() == 0
+            || entries.iter().any(|entry| entry.tokens > 1 + entry.proposed)
+        {
+            self.answers.send();
+        }
+        let open = logits.is_none().then(|| self.opening(plan, &rows)).flatten();
+        let (group, spelling) = (self.info.group.clone(), self.config.spelling.as_ref());
+        if let Some(group) = &group {
             ranks::send_step(group, &mut self.cache, &batch, open.clone())?;
         }
-        let (logits, open_step) =
-            ranks::run_step((self.model, &mut self.graphs), &mut self.cache, &batch, open)?;
-        self.outgoing.send();
-        if let Some(warning) = self.graphs.warning() {
-            self.report.warning.get_or_init(|| warning.into());
-        }
-
-        let choices = rows.read(&logits, self.info.vocab, &mut self.active)?;
         // A sum that was aborted leaves noise, and no error.
-        group.map_or(Ok(()), Group::check)?;
-        let mut all = vec![Progress::default(); entries.len()];
-        for (index, (entry, progress)) in entries.iter().zip(&mut all).enumerate() {
-            let Some(active) = self.active.get_mut(&entry.request) else { continue };
-            for choice in rows.sampled(index).map(|row| choices[row].clone()) {
-                let was_proposed =
-                    plan.proposals(entry).get(progress.generated) == Some(&choice.sample.token);
-                let outcome = active.accept(choice, &self.info, self.config.spelling.as_ref());
-                progress.generated += 1;
-                progress.accepted += usize::from(was_proposed);
-                progress.has_ended = !matches!(outcome, Ok(Event { finish: None, .. }));
-                self.outgoing.0.push((active.events.clone(), outcome));
-                if !was_proposed || progress.has_ended || active.must_restart(self.info.rescaling) {
-                    break;
-                }
-            }
-        }
-        if let Some(step) = open_step {
-            // The latest token is never kept: it is the next step's.
-            let unused = |(entry, progress): (&Entry, &Progress)| {
-                entry.proposed - progress.generated.saturating_sub(1)
-            };
-            let dropped = Vec::from_iter(entries.iter().zip(&all).map(unused));
-            group.map_or(Ok(()), |group| group.send(&dropped))?;
-            step.commit_without(&dropped);
-        }
+        let check = || group.as_ref().map_or(Ok(()), Group::check);
+        let Some(open) = open else {
+            let run = || ranks::run_step(&mut self.graphs, &mut self.cache, &batch);
+            let logits = logits.map_or_else(run, Ok)?;
+            self.answers.send();
+            let drawn = rows.draw(&logits, self.info.vocab, &mut self.answers.active)?;
+            let choices = self.read_and_go_on(plan, &drawn)?;
+            check()?;
+            return Ok(self.answers.accept((plan, &rows), &choices, &self.info, spelling));
+        };
+
+        let runner = (self.model, &mut self.graphs);
+        let (logits, step) = ranks::run_open_step(runner, &mut self.cache, &batch, open)?;
+        self.answers.send();
+        let choices = rows.draw(&logits, self.info.vocab, &mut self.answers.active)?.read()?;
+        check()?;
+        let all = self.answers.accept((plan, &rows), &choices, &self.info, spelling);
+        // The latest token is never kept: it is the next step's.
+        let unused = |(entry, progress): (&Entry, &Progress)| {
+            entry.proposed - progress.generated.saturating_sub(1)
+        };
+        let dropped = Vec::from_iter(entries.iter().zip(&all).map(unused));
+        group.map_or(Ok(()), |group| group.send(&dropped))?;
+        step.commit_without(&dropped);
         Ok(all)
     }
 
+    /// Waits for a step's tokens. Where the next step only continues this one, it is launched first, on
+    /// the device's own copy of them, so that the GPU doesn't wait for the host.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    fn read_and_go_on(&mut self, plan: &Plan, drawn: &Drawn) -> Result<Vec<Choice>> {
+        #[cfg(feature = "cuda")]
+        if let candle_core::Device::Cuda(device) = drawn.0.device()
+            && let Some(next) = self.continuation(plan)
+        {
+            let readback = self
+                .readback
+                .take()
+                .map_or_else(|| crate::cuda::readback::Readback::new(device), Ok)?;
+            let readback = self.readback.insert(readback);
+            readback.mark()?;
+            let (logits, step) = self.graphs.launch(&mut self.cache, &next.batch(), &drawn.0)?;
+            let choices = drawn.choices_in(&readback.read(&drawn.0)?);
+            step.commit_as(choices.iter().map(|choice| choice.sample.token).collect());
+            self.launched = Some((next, logits));
+            return Ok(choices);
+        }
+        drawn.read()
+    }
+
+    /// Other ranks and a drafter need the tokens first, and a change of RoPE needs an eager step.
+    #[cfg(feature = "cuda")]
+    fn continuation(&self, plan: &Plan) -> Option<Plan> {
+        let past = self.info.rescaling.map_or(usize::MAX, |rescaling| rescaling.past);
+        let is_free = self.info.group.is_none()
+            && self.speculation.as_ref().is_none_or(Speculation::is_resting)
+            && plan.entries().iter().all(|entry| entry.start + 2 <= past);
+        let next = is_free.then(|| self.scheduler.plan_after(&self.cache, plan))??;
+        self.graphs.is_ready(&self.cache, &next.batch()).then_some(next)
+    }
+
     fn follow_up(&mut self, entry: &Entry, progress: Progress) -> Result<()> {
-        let active = self.active.get_mut(&entry.request).filter(|_| progress.generated > 0);
+        let active = self.answers.active.get_mut(&entry.request).filter(|_| progress.generated > 0);
         let Some(active @ &mut Active { ticket, .. }) = active else { return Ok(()) };
         active.count_proposals(entry.proposed, progress.accepted);
         if progress.has_ended {

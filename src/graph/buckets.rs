@@ -1,6 +1,6 @@
 //! A graph for each padded batch size. Only one runs at a time, so they share their memory.
 
-use crate::cache::metadata::{Metadata, MetadataShape};
+use crate::cache::metadata::{Metadata, MetadataShape, Padding};
 use crate::cache::{CacheError, PagedKvCache, SeqId, Step, Upload, sequences::Input};
 use crate::cuda::graph::{self, Arena, Captured};
 use crate::parallel::Group;
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 const USUAL_MAX_BATCH: usize = 256;
 
 /// Powers of two up to 8, and then four sizes to each doubling, at least 8 apart.
-fn padded(batch: usize) -> usize {
+pub fn padded(batch: usize) -> usize {
     let power = batch.next_power_of_two();
     if power <= 8 { power } else { batch.next_multiple_of((power / 8).max(8)) }
 }
@@ -30,6 +30,16 @@ impl Inputs {
     }
 }
 
+/// A step for a graph.
+pub struct Replay<'a> {
+    pub padding: Padding,
+    pub batch: &'a [(SeqId, &'a [u32])],
+    /// The tokens that get a row of the result, if not each sequence's last alone.
+    pub rows: Option<&'a [u32]>,
+    /// `[sequences, ..]` on the device, whose first column takes the place of the batch's tokens.
+    pub tokens: Option<&'a Tensor>,
+}
+
 pub struct Buckets {
     device: CudaDevice,
     /// The graphs point into this cache, so they run only when it is at hand.
@@ -38,7 +48,7 @@ pub struct Buckets {
     max_context: usize,
     arena: Arena,
     /// `None` for a size that could not be captured.
-    by_rows: HashMap<usize, Option<(Captured, Inputs)>>,
+    by_size: HashMap<Padding, Option<(Captured, Inputs)>>,
 }
 
 impl Buckets {
@@ -49,11 +59,11 @@ impl Buckets {
         max_context: usize,
     ) -> Self {
         let (device, cache_id, arena) = (device.clone(), cache.sequences.id, Arena::default());
-        Self { device, cache_id, max_batch, max_context, arena, by_rows: HashMap::new() }
+        Self { device, cache_id, max_batch, max_context, arena, by_size: HashMap::new() }
     }
 
     pub fn captures(&self) -> usize {
-        self.by_rows.values().flatten().count()
+        self.by_size.values().flatten().count()
     }
 
     pub fn check_cache(&self, cache: &PagedKvCache) -> std::result::Result<(), CacheError> {
@@ -63,73 +73,78 @@ impl Buckets {
             .ok_or_else(|| CacheError::Invalid(other()))
     }
 
+    pub fn is_ready(&self, padding: Padding) -> bool {
+        matches!(self.by_size.get(&padding), Some(Some((captured, _))) if captured.is_intact())
+    }
+
     /// Has the next [`prepare`](Self::prepare) capture on all ranks or on none, as capturing runs their sums.
-    pub fn agree(&mut self, group: &Group, batch: usize) -> Result<()> {
-        let rows = padded(batch);
-        let is_ready =
-            matches!(self.by_rows.get(&rows), Some(Some((captured, _))) if captured.is_intact());
-        if group.least(is_ready.into())? == 0 {
-            self.by_rows.remove(&rows);
+    pub fn agree(&mut self, group: &Group, padding: Padding) -> Result<()> {
+        if group.least(self.is_ready(padding).into())? == 0 {
+            self.by_size.remove(&padding);
         }
         Ok(())
     }
 
-    /// Makes sure of a graph for this many sequences, unless that has been given up.
+    /// Makes sure of a graph of this size, unless that has been given up. Returns whether there is one.
     pub fn prepare(
         &mut self,
         cache: &mut PagedKvCache,
-        batch: usize,
+        padding: Padding,
         forward: Forward,
-    ) -> std::result::Result<(), CacheError> {
-        let rows = padded(batch);
-        match self.by_rows.get(&rows) {
-            Some(None) => return Ok(()),
-            Some(Some((captured, _))) if captured.is_intact() => return Ok(()),
-            _ => self.by_rows.remove(&rows),
+    ) -> std::result::Result<bool, CacheError> {
+        match self.by_size.get(&padding) {
+            Some(None) => return Ok(false),
+            Some(Some((captured, _))) if captured.is_intact() => return Ok(true),
+            _ => self.by_size.remove(&padding),
         };
-        let (windows, device) = (&cache.sequences.windows, &self.device);
+        let (all, device, rows) = (&cache.sequences, &self.device, padding.tokens);
         // A sequence can be longer than the pool only if it gives blocks back.
-        let longest = if windows.contains(&None) { cache.usage().total_blocks } else { usize::MAX };
+        let longest =
+            if all.windows.contains(&None) { cache.usage().total_blocks } else { usize::MAX };
         let pages = self.max_context.div_ceil(cache.block_size()).min(longest);
-        let (groups, has_states) = (windows.len(), cache.sequences.states.is_some());
-        let shape = MetadataShape { tokens: rows, seqs: rows, pages, groups, has_states };
+        let shape = MetadataShape::padded(padding, pages, all);
 
         // Sizes beyond the usual get room for a doubling.
         let largest = self.max_batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();
         self.arena.begin_step(rows, largest);
         let buffer = self.arena.input(device, shape.words())?;
         let inputs = Inputs { metadata: shape.views(&buffer)?, buffer };
-        let step = cache.begin_padding(Upload { rows, write: &|words| inputs.write(words) })?;
+        let step = cache.begin_padding(Upload {
+            padding,
+            rows: None,
+            write: &|words| inputs.write(words),
+        })?;
         let body = &mut || Arena::output(device, forward(&step)?);
         let captured = Captured::new(device, &mut self.arena, body)?;
-        self.by_rows.insert(rows, Some((captured, inputs)));
-        Ok(())
+        self.by_size.insert(padding, Some((captured, inputs)));
+        Ok(true)
     }
 
     /// From now on, such batches run eagerly.
-    pub fn give_up(&mut self, batch: usize) {
-        self.by_rows.insert(padded(batch), None);
+    pub fn give_up(&mut self, padding: Padding) {
+        self.by_size.insert(padding, None);
     }
 
-    /// Runs a [prepared](Self::prepare) step, if it has a graph.
-    pub fn replay(
+    /// Launches a [prepared](Self::prepare) step, and leaves it open. The next overwrites the result.
+    pub fn replay<'a>(
         &self,
-        cache: &mut PagedKvCache,
-        batch: &[(SeqId, &[u32])],
-        detach: fn(&Tensor) -> Result<Tensor>,
-    ) -> std::result::Result<Option<Tensor>, CacheError> {
-        let rows = padded(batch.len());
-        let Some(Some((captured, inputs))) = self.by_rows.get(&rows) else { return Ok(None) };
+        cache: &'a mut PagedKvCache,
+        Replay { padding, batch, rows, tokens }: Replay,
+    ) -> std::result::Result<(Tensor, Step<'a>), CacheError> {
+        let Some(Some((captured, inputs))) = self.by_size.get(&padding) else {
+            return Err(CacheError::Invalid("internal error: a step has no graph".into()));
+        };
         let shape = captured.output().dims();
-        if shape.first() != Some(&rows) {
+        if shape.first() != Some(&padding.tokens) {
             return Err(CacheError::Invalid(format!(
-                "the forward pass returned {shape:?}, expected a row for each of {rows} sequences"
+                "the forward pass returned {shape:?}, expected a row for each of {} sequences",
+                padding.tokens
             )));
         }
-        let upload = Upload { rows, write: &|words| inputs.write(words) };
+        let upload = Upload { padding, rows, write: &|words| inputs.write(words) };
         let step = cache.begin(Input::of_tokens(batch), Some(upload))?;
-        let output = detach(&captured.launch()?.narrow(0, 0, batch.len())?)?;
-        step.commit();
-        Ok(Some(output))
+        // The token ids come first in the buffer.
+        tokens.map_or(Ok(()), |tokens| graph::copy_first_column(tokens, &inputs.buffer))?;
+        Ok((captured.launch()?.narrow(0, 0, rows.map_or(batch.len(), <[u32]>::len))?, step))
     }
 }

@@ -1,11 +1,11 @@
 //! Choosing between a graph and an eager pass for each of a model's steps.
 
 #[cfg(feature = "cuda")]
-use super::buckets::Buckets;
+use super::buckets::{Buckets, Replay, padded};
+#[cfg(feature = "cuda")]
+use crate::cache::metadata::Padding;
 use crate::cache::{CacheError, PagedKvCache, SeqId, Step};
 use crate::parallel::Group;
-#[cfg(feature = "cuda")]
-use candle_core::Device;
 use candle_core::{Result, Tensor};
 
 /// A model's forward pass, replayed from a CUDA graph whenever every sequence has one new token.
@@ -40,6 +40,12 @@ pub struct DecodeGraphs<'a> {
     group: Option<Group>,
 }
 
+/// Steps with proposals get graphs up to these tokens, in all and of one sequence. Larger ones take so
+/// long that the host keeps up.
+#[cfg(feature = "cuda")]
+const MAX_VERIFIED: Padding = Padding { tokens: 64, longest: 8 };
+
+type Batch<'a> = [(SeqId, &'a [u32])];
 type Forward<'a> = Box<dyn FnMut(&Step) -> Result<Tensor> + 'a>;
 
 impl std::fmt::Debug for DecodeGraphs<'_> {
@@ -121,26 +127,21 @@ impl<'a> DecodeGraphs<'a> {
         detach: fn(&Tensor) -> Result<Tensor>,
     ) -> std::result::Result<Tensor, CacheError> {
         #[cfg(feature = "cuda")]
-        if let Device::Cuda(device) = cache.device().clone() {
-            let decodes = |&(seq, tokens): &(SeqId, &[u32])| {
-                tokens.len() == 1 && cache.sequence_len(seq).is_ok_and(|len| len < self.max_context)
-            };
-            if (1..=self.max_batch).contains(&batch.len()) && batch.iter().all(decodes) {
-                let new = || Buckets::new(cache, &device, self.max_batch, self.max_context);
-                let buckets = self.buckets.get_or_insert_with(new);
-                buckets.check_cache(cache)?;
-                self.group.iter().try_for_each(|group| buckets.agree(group, batch.len()))?;
-                if let Err(failure) = buckets.prepare(cache, batch.len(), &mut self.forward) {
-                    if self.group.is_some() {
-                        return Err(in_a_group(&failure).into());
-                    }
-                    // If this fails too, the fault is not the graph's.
-                    let output = run_eagerly(cache, batch, &mut self.forward)?;
-                    buckets.give_up(batch.len());
-                    self.warning.get_or_insert_with(|| warn(&failure));
+        if let Some(padding) = self.padding_for(cache, batch).filter(|padding| padding.longest == 1)
+        {
+            match self.prepare(cache, padding)? {
+                Ok(Some(buckets)) => {
+                    let (output, step) = buckets
+                        .replay(cache, Replay { padding, batch, rows: None, tokens: None })?;
+                    let output = detach(&output)?;
+                    step.commit();
                     return Ok(output);
                 }
-                if let Some(output) = buckets.replay(cache, batch, detach)? {
+                Ok(None) => {}
+                Err(failure) => {
+                    // If this fails too, the fault is not the graph's.
+                    let output = run_eagerly(cache, batch, &mut self.forward)?;
+                    self.give_up(padding, &failure);
                     return Ok(output);
                 }
             }
@@ -148,16 +149,97 @@ impl<'a> DecodeGraphs<'a> {
         run_eagerly(cache, batch, &mut self.forward)
     }
 
-    /// Captures every size that will be used, as far as that works.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
+    /// Runs a step in which some sequences have proposals, and leaves it open. The result has a row for
+    /// each token of `rows`, and the next step may overwrite it.
+    pub(crate) fn verify<'c>(
+        &mut self,
+        cache: &'c mut PagedKvCache,
+        batch: &Batch,
+        rows: &[u32],
+    ) -> std::result::Result<(Tensor, Step<'c>), CacheError> {
+        #[cfg(feature = "cuda")]
+        if let Some(padding) = self.padding_for(cache, batch) {
+            match self.prepare(cache, padding)? {
+                Ok(Some(buckets)) => {
+                    return buckets
+                        .replay(cache, Replay { padding, batch, rows: Some(rows), tokens: None });
+                }
+                Ok(None) => {}
+                Err(failure) => self.give_up(padding, &failure),
+            }
+        }
+        let step = cache.begin_token_step(batch)?.for_engine(rows, Vec::new())?;
+        Ok(((self.forward)(&step)?, step))
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl DecodeGraphs<'_> {
+    /// The size of the graph for a batch, if it should have one.
+    fn padding_for(&self, cache: &PagedKvCache, batch: &Batch) -> Option<Padding> {
+        let fits = |&(seq, tokens): &(SeqId, &[u32])| {
+            (1..=MAX_VERIFIED.longest).contains(&tokens.len())
+                && cache.sequence_len(seq).is_ok_and(|len| len + tokens.len() <= self.max_context)
+        };
+        let applies = cache.device().is_cuda() && (1..=self.max_batch).contains(&batch.len());
+        (applies && batch.iter().all(fits)).then_some(())?;
+        let real: usize = batch.iter().map(|(_, tokens)| tokens.len()).sum();
+        let tokens = padded(real);
+        match real == batch.len() {
+            true => Some(Padding { tokens, longest: 1 }),
+            false => (tokens <= MAX_VERIFIED.tokens)
+                .then(|| Padding { tokens, longest: tokens.min(MAX_VERIFIED.longest) }),
+        }
+    }
+
+    /// The graphs, if they have one of this size. The inner error is a capture's, which an eager step
+    /// can make up for.
+    fn prepare(
+        &mut self,
+        cache: &mut PagedKvCache,
+        padding: Padding,
+    ) -> std::result::Result<std::result::Result<Option<&Buckets>, CacheError>, CacheError> {
         let device = cache.device().as_cuda_device()?;
-        let buckets = Buckets::new(cache, device, self.max_batch, self.max_context);
-        let buckets = self.buckets.insert(buckets);
+        let new = || Buckets::new(cache, device, self.max_batch, self.max_context);
+        let buckets = self.buckets.get_or_insert_with(new);
+        buckets.check_cache(cache)?;
+        self.group.iter().try_for_each(|group| buckets.agree(group, padding))?;
+        match buckets.prepare(cache, padding, &mut self.forward) {
+            Err(failure) if self.group.is_some() => Err(in_a_group(&failure).into()),
+            outcome => Ok(outcome.map(|has_graph| has_graph.then_some(&*buckets))),
+        }
+    }
+
+    fn give_up(&mut self, padding: Padding, failure: &CacheError) {
+        self.buckets.iter_mut().for_each(|buckets| buckets.give_up(padding));
+        self.warning.get_or_insert_with(|| warn(failure));
+    }
+
+    /// Whether [`launch`](Self::launch) takes this decode step.
+    pub(crate) fn is_ready(&self, cache: &PagedKvCache, batch: &Batch) -> bool {
+        let size = self.buckets.as_ref().zip(self.padding_for(cache, batch));
+        size.is_some_and(|(buckets, padding)| buckets.is_ready(padding))
+    }
+
+    /// Launches a decode step on tokens that are still on the device, as the first column of `tokens`.
+    /// It leaves the step open.
+    pub(crate) fn launch<'c>(
+        &self,
+        cache: &'c mut PagedKvCache,
+        batch: &Batch,
+        tokens: &Tensor,
+    ) -> std::result::Result<(Tensor, Step<'c>), CacheError> {
+        let size = self.buckets.as_ref().zip(self.padding_for(cache, batch));
+        let (buckets, padding) =
+            candle_core::Context::context(size, "internal error: a step has no graph")?;
+        buckets.replay(cache, Replay { padding, batch, rows: None, tokens: Some(tokens) })
+    }
+
+    /// Captures every size that will be used, as far as that works.
+    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
         for batch in 1..=self.max_batch {
-            self.group.iter().try_for_each(|group| buckets.agree(group, batch))?;
-            if let Err(failure) = buckets.prepare(cache, batch, &mut self.forward) {
-                return self.group.as_ref().map_or(Ok(()), |_| Err(in_a_group(&failure)));
+            if self.prepare(cache, Padding { tokens: padded(batch), longest: 1 })?.is_err() {
+                break;
             }
         }
         Ok(())

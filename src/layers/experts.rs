@@ -1,11 +1,11 @@
 //! A mixture of experts, as a layer.
 
-use super::product::{check_weight, reshaped};
+use super::product::{check_weight, normed, reshaped};
 use super::{Activation, GatedLinear, Linear, by_expert};
 use crate::abi::experts::{MAX_CHOICES, MAX_EXPERTS};
-use crate::spec::Check;
 use crate::spec::experts::{Bank, ExpertMatrices, ExpertsCall, Gating};
 use crate::spec::router::{Router, Routing};
+use crate::spec::{Check, norm::RmsNorm};
 use crate::weight::Weight;
 use candle_core::{Module, Result, Tensor};
 use tracing::trace_span;
@@ -19,6 +19,7 @@ const CHECK: Check = Check("Experts");
 #[derive(Clone, Debug)]
 pub struct Experts {
     bank: Bank,
+    norm: Option<RmsNorm>,
     router: Option<(Linear, Router)>,
     shared: Option<Shared>,
 }
@@ -54,6 +55,7 @@ impl Experts {
             (Gating::Plain(Activation::Silu.function()), matrices[0].is_like(&matrices[1]));
         Ok(Self {
             bank: Bank { matrices, biases: None, gating, alike },
+            norm: None,
             router: None,
             shared: None,
         })
@@ -63,6 +65,13 @@ impl Experts {
     #[must_use]
     pub fn with_router(self, logits: Linear, router: Router) -> Self {
         Self { router: Some((logits, router)), ..self }
+    }
+
+    /// Normalises the input first, for the router and the shared expert too. For one token on
+    /// quantised experts, that takes no launch of its own.
+    #[must_use]
+    pub fn with_norm(self, norm: RmsNorm) -> Self {
+        Self { norm: Some(norm), ..self }
     }
 
     /// Takes this function of the gate, and not SiLU.
@@ -121,14 +130,25 @@ impl Experts {
             CHECK.that(alpha.is_finite(), "alpha", alpha, "a finite number")?;
             CHECK.that(limit > 0., "the limit", limit, "a positive number")?;
         }
+        self.norm.iter().try_for_each(|norm| norm.check(CHECK, "the norm's weight", xs))?;
         residual.map_or(Ok(()), |residual| CHECK.operand("the residual", residual, xs.dims(), xs))
     }
 
-    fn route(&self, x: &Tensor) -> Result<Routing> {
+    /// The norm, if each product can do it for itself.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    fn norm_in_products(&self, x: &Tensor) -> Result<Option<&RmsNorm>> {
+        #[cfg(feature = "cuda")]
+        if crate::cuda::experts::one_token::applies(&self.bank, x, self.norm.as_ref())? {
+            return Ok(self.norm.as_ref());
+        }
+        Ok(None)
+    }
+
+    fn route(&self, x: &Tensor, norm: Option<&RmsNorm>) -> Result<Routing> {
         let Some((layer, router)) = &self.router else {
             return Err(CHECK.error("there is no router: call with_router, or forward_routed"));
         };
-        let logits = layer.forward(x)?;
+        let logits = layer.layer()?.forward_behind(norm, x)?;
         CHECK.shape("the router's logits", &logits, &[x.dim(0)?, self.bank.matrices[0].count])?;
         router.route(&logits)
     }
@@ -144,7 +164,9 @@ impl Experts {
         let hidden = self.bank.matrices[0].all.columns;
         let shape @ [tokens, _] = [xs.elem_count() / hidden, hidden];
         let x = &reshaped(xs, &shape)?;
-        let routing = &routing.cloned().map_or_else(|| self.route(x), Ok)?;
+        let norm = self.norm_in_products(x)?;
+        let x = &normed(self.norm.as_ref().filter(|_| norm.is_none()), x)?;
+        let routing = &routing.cloned().map_or_else(|| self.route(x, norm), Ok)?;
         check_routing(routing, x)?;
         if tokens == 0 {
             return xs.zeros_like();
@@ -154,10 +176,11 @@ impl Experts {
         if let Some(Shared { gate_up, down, gate }) = &self.shared {
             CHECK.shape(
                 "the shared expert's result",
-                shared.insert(x.apply(gate_up)?.apply(down)?),
+                shared.insert(gate_up.layer().forward_behind(norm, x)?.apply(down)?),
                 &shape,
             )?;
-            shared_gate = gate.as_ref().map(|gate| gate.forward(x)).transpose()?;
+            shared_gate =
+                gate.as_ref().map(|gate| gate.layer()?.forward_behind(norm, x)).transpose()?;
             shared_gate
                 .iter()
                 .try_for_each(|gate| CHECK.shape("the shared expert's gate", gate, &[tokens, 1]))?;
@@ -167,6 +190,7 @@ impl Experts {
             check: CHECK,
             bank: &self.bank,
             x,
+            norm,
             routing,
             shared,
             shared_gate,
@@ -176,7 +200,8 @@ impl Experts {
         if x.device().is_cuda() && !crate::dispatch::needs_reference(&call.tensors()) {
             return self.on_cuda(&call)?.reshape(xs.shape());
         }
-        by_expert::forward(&call)?.reshape(xs.shape())
+        by_expert::forward(&ExpertsCall { x: &normed(call.norm, x)?, norm: None, ..call })?
+            .reshape(xs.shape())
     }
 
     #[cfg(feature = "cuda")]

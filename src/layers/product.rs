@@ -32,6 +32,10 @@ pub fn reshaped(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
     if x.dims() == dims { Ok(x.clone()) } else { x.reshape(dims) }
 }
 
+pub fn normed(norm: Option<&RmsNorm>, x: &Tensor) -> Result<Tensor> {
+    norm.map_or(Ok(x.clone()), |norm| norm.forward(x))
+}
+
 impl<'a> Layer<'a> {
     pub fn plain(check: Check, weight: &'a [Matrix]) -> Self {
         let (up, stacked, norm, bias, residual) = Default::default();
@@ -74,7 +78,7 @@ impl<'a> Layer<'a> {
             return dispatch::run_kernel(&call, &x, dims);
         }
 
-        let x = self.norm.map_or(Ok(x.clone()), |norm| norm.forward(&x))?;
+        let x = normed(self.norm, &x)?;
         let y = match (self.stacked, self.up) {
             (Some(both), _) => {
                 let y = self.multiply(std::slice::from_ref(both), &x, None)?;
@@ -94,6 +98,14 @@ impl<'a> Layer<'a> {
             },
         };
         reshaped(&add(y, residual.as_ref())?, &dims)
+    }
+
+    /// The result for `norm` of `xs`.
+    pub fn forward_behind(self, norm: Option<&'a RmsNorm>, xs: &Tensor) -> Result<Tensor> {
+        match self.norm {
+            Some(_) => self.forward(&normed(norm, xs)?),
+            None => Self { norm, ..self }.forward(xs),
+        }
     }
 
     /// The layer's result for `step` of `xs`, and that.
@@ -183,7 +195,7 @@ impl<'a> Layer<'a> {
         };
         let Some(raw) = takes_raw else { return Ok(None) };
         if !raw {
-            let x = call.norm.take().map_or(Ok(x.clone()), |norm| norm.forward(x))?;
+            let x = normed(call.norm.take(), x)?;
             call.raw = false;
             for part in &mut call.parts {
                 part.x = sorted(part.matrix, &x)?;
@@ -220,6 +232,18 @@ impl<'a> Layer<'a> {
             #[cfg(fp8_products)]
             None if crate::cuda::linear::fp8::applies(matrix, x)? => {
                 crate::cuda::linear::fp8::multiply(matrix, x)?
+            }
+            // cuBLAS chooses its order of sums by the number of tokens.
+            #[cfg(feature = "cuda")]
+            None if crate::spec::invariance::is_wanted()
+                && x.device().is_cuda()
+                && !dispatch::needs_reference(&[x, &matrix.data]) =>
+            {
+                let rows = crate::spec::linear::Selection::Range(0..matrix.rows);
+                let rows =
+                    activation::copy(&crate::weight::unpack::unpack(matrix, rows, x.dtype())?)?;
+                let dense = [Matrix::new(rows, None, [matrix.rows, matrix.columns])];
+                Layer::plain(self.check, &dense).forward(&sorted(matrix, x)?)?
             }
             None => return multiply_in_slabs(matrix, &sorted(matrix, x)?, addend),
         };

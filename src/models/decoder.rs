@@ -107,8 +107,8 @@ impl Config {
         let (logits, router) = config.load_router(&prefix, self.hidden, from)?;
         let scale = router.scale * self.scales.residual as f32;
         let experts = config.load(&prefix, self.hidden, self.feed_forward.activation, from)?;
-        let experts = experts.with_router(logits, router.scale(scale));
-        Ok(Block::Mixture(Mixture { norm: around.0, experts, sum: from.share.sum() }.into()))
+        let experts = experts.with_router(logits, router.scale(scale)).with_norm(around.0);
+        Ok(Block::Mixture(Mixture { experts, sum: from.share.sum() }.into()))
     }
 
     fn cache(

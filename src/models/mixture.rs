@@ -5,7 +5,7 @@ use super::config::check_sizes;
 use super::share::{Own, Sum};
 use super::tensors::{Bias, Naming, Tensors};
 use crate::experts::{Experts, Router};
-use crate::{Activation, GatedLinear, Linear, RmsNorm, Weight, spec::Check};
+use crate::{Activation, GatedLinear, Linear, Weight, spec::Check};
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 
 type Renames = &'static [(&'static str, &'static str)];
@@ -226,7 +226,6 @@ fn never_quantized(module: &str, shape: [usize; 2], from: &mut Tensors) -> Resul
 /// From its norm to its residual.
 #[derive(Debug)]
 pub struct Mixture {
-    pub norm: RmsNorm,
     pub experts: Experts,
     pub sum: Sum,
 }
@@ -234,7 +233,7 @@ pub struct Mixture {
 impl Mixture {
     pub fn add_to(&self, hidden: Hidden) -> Result<Hidden<'_>> {
         let state = hidden.settled()?;
-        let x = &self.norm.forward(&state)?;
+        let x = &state;
         let block = |state: Option<&Tensor>| match state {
             Some(state) => self.experts.forward_residual(x, state),
             None => self.experts.forward(x),

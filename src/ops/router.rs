@@ -13,7 +13,7 @@ impl Router {
             && call.tokens > 0
             && !crate::dispatch::needs_reference(&call.tensors())
         {
-            return crate::cuda::route::route(&call);
+            return crate::cuda::experts::route::route(&call);
         }
         // Beside the experts' products, this costs the CPU next to nothing.
         reference::router::evaluate(&call)

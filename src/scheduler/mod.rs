@@ -25,6 +25,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+mod ahead;
 mod proposals;
 
 use crate::cache::{CacheError, MIN_STATES, PagedKvCache, SeqId};

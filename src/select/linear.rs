@@ -1,6 +1,6 @@
 //! The kernel for a linear layer.
 
-use super::Card;
+use super::{Card, dense_batch, packed_batch};
 use crate::abi::MAX_CLUSTER;
 use crate::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, TILE_ROWS};
 use crate::abi::linear as abi;
@@ -11,6 +11,9 @@ const LARGE_WEIGHTS: usize = 1 << 21;
 #[cfg(any(fp8_products, test))]
 const MIN_FP8_TOKENS: usize = 512;
 const MAX_GENERAL_TOKENS: usize = 32;
+/// Up to here, dense tiles of few tokens keep more multiprocessors busy than wide ones.
+const MAX_NARROW_TOKENS: usize = 64;
+const MAX_CHAINS: usize = 4;
 /// The shared memory that the packed kernels declare for their barriers, with its alignment.
 pub(super) const DECLARED_BYTES: usize = 2048;
 
@@ -98,33 +101,70 @@ pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
         (Some(encoding), _) => match card.built_for {
             // That build's module runs on Hopper alone.
             90 if !card.has_wgmma() => product.general(),
-            _ => super::packed_batch::choose(product, encoding, card),
+            _ => packed_batch::choose(product, encoding, card),
         },
     }
 }
 
-/// The same with a row map, where `product` has an average expert's tokens. The plan's blocks are
-/// those of one tile, of up to `block_tokens`.
-pub fn choose_mapped(product: &Product, card: &Card) -> Plan {
-    let tuned = product.half && card.has_mma() && product.columns.is_multiple_of(8);
+/// A plan whose order of sums depends on the weight and the card alone: an output is the sum of a few
+/// [chains](Product::chains), in each of which tensor cores add 16 columns at a time. `mma.sync` and
+/// `wgmma` round alike. `None` asks for a dense copy of the weight.
+pub fn choose_invariant(product: &Product, card: &Card) -> Option<Plan> {
+    let chains = product.chains(card);
     let batch = match product.encoding {
-        _ if !tuned => None,
-        None => product.dense_blocks(1, card),
-        Some(encoding) if encoding.tile_bytes(product.columns) >> 31 > 0 => None,
-        Some(_) if card.built_for == 90 && !card.has_wgmma() => None,
-        Some(encoding) => super::packed_batch::choose_mapped(product, encoding, card),
+        _ if !product.suits_batch(card) => None,
+        None if product.tokens <= MAX_NARROW_TOKENS => dense_batch::narrow(product, chains, card),
+        None => dense_batch::wide(product, chains, card),
+        Some(encoding) => packed_batch::in_chains(product, encoding, chains, card),
     };
-    batch.unwrap_or_else(|| {
-        let outputs = product.encoding.map_or(abi::GENERAL_THREADS as usize / 32, |_| TILE_ROWS);
-        let plan = Plan::new(Kernel::General, product.rows.div_ceil(outputs), abi::GENERAL_THREADS);
-        Plan { block_tokens: abi::GENERAL_TOKENS as usize, ..plan }
-    })
+    let readable = product.encoding.is_none() || product.columns.is_multiple_of(2);
+    batch.or_else(|| readable.then(|| product.in_f32()))
+}
+
+/// The same with a row map, where `product` has an average expert's tokens. The plan's blocks are
+/// those of one tile, of up to `block_tokens`. Each output is one chain, so this is invariant too.
+pub fn choose_mapped(product: &Product, card: &Card) -> Plan {
+    // Experts differ in their share, and an empty column costs less than reading a matrix again.
+    let holds = |tokens: usize| 3 * product.tokens <= 2 * tokens;
+    let tile = &Product { tokens: 1, ..*product };
+    let batch = match product.encoding {
+        _ if !product.suits_batch(card) => None,
+        None if holds(abi::DENSE_BATCH_TOKENS as usize) => dense_batch::narrow(tile, 1, card),
+        None => dense_batch::wide(tile, 1, card),
+        Some(encoding) => {
+            let [few, some, many] = abi::MAPPED_TOKENS;
+            let tokens = [few, some].into_iter().find(|&tokens| holds(tokens)).unwrap_or(many);
+            packed_batch::choose_mapped(tile, encoding, tokens, card)
+        }
+    };
+    batch.unwrap_or_else(|| tile.in_f32())
 }
 
 impl Product {
     /// Blocks of this many weight rows. Gated, half of a block's rows are up's.
     pub(super) fn blocks_of(&self, block_rows: usize) -> usize {
         self.rows.div_ceil(block_rows / self.matrices)
+    }
+
+    fn suits_batch(&self, card: &Card) -> bool {
+        // Kernels count within a tile in 32 bits.
+        let countable = self.encoding.is_none_or(|of| of.tile_bytes(self.columns) >> 31 == 0);
+        // That build's modules run on Hopper alone.
+        let loadable = card.built_for != 90 || card.has_wgmma();
+        self.half && card.has_mma() && self.columns.is_multiple_of(8) && countable && loadable
+    }
+
+    /// As many runs of columns as a few tokens need to fill the card. Without clusters, a prefill's
+    /// partial sums would go through memory, and one run keeps such a card's slower memory busy.
+    fn chains(&self, card: &Card) -> usize {
+        let groups = self.blocks_of(abi::WARPGROUP_ROWS as usize);
+        // The fastest on an H200. A prefill pays for adding up chains, so they aren't short.
+        let (blocks, shortest) = match self.encoding {
+            None => (card.multiprocessors * 3 / 2, 1024),
+            Some(_) => (card.multiprocessors * 2, 2048),
+        };
+        let most = if card.has_clusters() { self.columns / shortest } else { 1 };
+        (blocks / groups).min(most).clamp(1, MAX_CHAINS)
     }
 
     /// A one-token kernel has as many blocks on each multiprocessor: see `Grid::paired`.
@@ -161,37 +201,18 @@ impl Product {
             (self.blocks_of(abi::DENSE_BATCH_ROWS as usize), card.multiprocessors * 3 / 2);
         let most =
             self.columns.div_ceil(2 * abi::DENSE_BATCH_COLUMNS as usize).min(MAX_CLUSTER as usize);
-        self.dense_blocks((wanted_blocks / tiles).clamp(1, most), card).filter(|_| applies)
-    }
-
-    fn dense_blocks(&self, splits: usize, card: &Card) -> Option<Plan> {
-        let [block_rows, columns, block_tokens, stages] = [
-            abi::DENSE_BATCH_ROWS,
-            abi::DENSE_BATCH_COLUMNS,
-            abi::DENSE_BATCH_TOKENS,
-            abi::DENSE_BATCH_STAGES,
-        ]
-        .map(|size| size as usize);
-        let shared_bytes = stages * 2 * (block_rows + block_tokens) * columns;
-        (shared_bytes <= card.max_shared_bytes).then(|| Plan {
-            shared_bytes,
-            resident: Some(3),
-            splits,
-            block_rows,
-            block_tokens,
-            ..Plan::new(
-                Kernel::Batch,
-                self.blocks_of(block_rows) * splits,
-                abi::DENSE_BATCH_THREADS,
-            )
-        })
+        dense_batch::narrow(self, (wanted_blocks / tiles).clamp(1, most), card).filter(|_| applies)
     }
 
     fn general(&self) -> Option<Plan> {
-        let blocks =
-            self.rows.div_ceil(TILE_ROWS) * self.tokens.div_ceil(abi::GENERAL_TOKENS as usize);
-        let applies = self.tokens <= MAX_GENERAL_TOKENS && self.columns.is_multiple_of(2);
-        applies.then(|| Plan::new(Kernel::General, blocks, abi::GENERAL_THREADS))
+        (self.tokens <= MAX_GENERAL_TOKENS && self.columns.is_multiple_of(2)).then(|| self.in_f32())
+    }
+
+    fn in_f32(&self) -> Plan {
+        let outputs = self.encoding.map_or(abi::GENERAL_THREADS as usize / 32, |_| TILE_ROWS);
+        let block_tokens = abi::GENERAL_TOKENS as usize;
+        let blocks = self.rows.div_ceil(outputs) * self.tokens.div_ceil(block_tokens);
+        Plan { block_tokens, ..Plan::new(Kernel::General, blocks, abi::GENERAL_THREADS) }
     }
 
     fn packed_vector(&self, encoding: Encoding, card: &Card) -> Option<Plan> {
@@ -356,6 +377,25 @@ mod tests {
                 assert!(plan.shared_bytes <= room && plan.splits == 1, "{context}");
                 let covered = plan.blocks * plan.block_rows >= product.matrices * product.rows;
                 assert!(covered || plan.kernel == Kernel::General, "{context}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_invariant_plan_has_the_same_chains_for_any_tokens() {
+        for card in cards() {
+            for product in products(1) {
+                let order = |tokens| {
+                    let product = Product { tokens, ..product };
+                    let plan = choose_invariant(&product, &card).unwrap();
+                    assert!(plan.shared_bytes <= card.max_shared_bytes, "{plan:?} on {card:?}");
+                    let mapped = choose_mapped(&product, &card);
+                    [plan, mapped].map(|plan| (plan.kernel, plan.splits * plan.teams))
+                };
+                for tokens in [2, 9, 17, 33, 65, 256, 5000] {
+                    assert_eq!(order(tokens), order(1), "{tokens} of {product:?} on {card:?}");
+                }
+                assert_eq!(order(1)[0].0 == Kernel::General, card.arch == 75);
             }
         }
     }

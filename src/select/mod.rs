@@ -1,6 +1,7 @@
 //! Which kernel runs, and with what grid. Nothing here touches a GPU, so it is tested without one.
 
 pub mod attention;
+mod dense_batch;
 pub mod linear;
 mod packed_batch;
 pub mod recurrent;

@@ -1,4 +1,4 @@
-//! The shape of `packed_batch.cuh`'s blocks. Those without a row map come within a few percent of
+//! The shape of `packed_batch.cuh`'s blocks. They come within a few percent of
 //! the fastest shapes on an H200.
 
 use super::Card;
@@ -34,51 +34,64 @@ struct Problem<'a> {
     block_tokens: usize,
     /// Blocks of columns.
     steps: usize,
+    /// The number of teams or of splits, if that is fixed.
+    chains: Option<usize>,
 }
 
 pub fn choose(product: &Product, encoding: Encoding, card: &Card) -> Option<Plan> {
     if product.tokens > if card.has_wgmma() { MAX_WGMMA_TOKENS } else { MAX_MMA_TOKENS } {
         return None;
     }
-    let widest = BATCH_TOKENS[BATCH_TOKENS.len() - 1];
-    let block_tokens = BATCH_TOKENS.into_iter().find(|&n| n >= product.tokens).unwrap_or(widest);
-    let problem = Problem {
-        product,
-        encoding,
-        card,
-        block_tokens,
-        steps: product.columns.div_ceil(BLOCK_COLUMNS),
-    };
-    if block_tokens <= abi::MAX_TEAM_TOKENS as usize {
-        problem.in_teams()
-    } else {
-        problem.in_warpgroups()
-    }
+    Problem::new(product, encoding, card).solve()
 }
 
-/// For tiles of tokens that each have their own matrix, where `product` is that of an average one.
-/// The plan's blocks are those of one tile.
-pub fn choose_mapped(product: &Product, encoding: Encoding, card: &Card) -> Option<Plan> {
-    let [few, some, many] = MAPPED_TOKENS;
-    // Experts differ in their share, and an empty column costs less than reading a matrix again.
-    let block_tokens =
-        [few, some].into_iter().find(|&n| 3 * product.tokens <= 2 * n).unwrap_or(many);
-    let (steps, product) =
-        (product.columns.div_ceil(BLOCK_COLUMNS), &Product { tokens: 1, ..*product });
-    let problem = Problem { product, encoding, card, block_tokens, steps };
-    // Tiles of weight rows, the most teams, and resident blocks.
+/// For any number of tokens, with the columns shared out among just so many teams or blocks.
+pub fn in_chains(
+    product: &Product,
+    encoding: Encoding,
+    chains: usize,
+    card: &Card,
+) -> Option<Plan> {
+    Problem { chains: Some(chains), ..Problem::new(product, encoding, card) }.solve()
+}
+
+/// For one tile of `block_tokens` that has its own matrix.
+pub fn choose_mapped(
+    product: &Product,
+    encoding: Encoding,
+    block_tokens: usize,
+    card: &Card,
+) -> Option<Plan> {
+    let problem = Problem { block_tokens, ..Problem::new(product, encoding, card) };
+    let [few, some, _] = MAPPED_TOKENS;
+    // Tiles of weight rows, and resident blocks. Many warps hide more than deep rings do.
     let shapes: &[_] = match block_tokens {
-        n if n == few => &[(4, 4, 2), (4, 2, 2), (4, 1, 2), (4, 1, 1)],
-        n if n == some => &[(8, 1, 2), (8, 1, 1), (4, 1, 1)],
-        _ => &[(16, 1, 1), (8, 1, 1), (4, 1, 1)],
+        n if n == few => &[(4, 8), (8, 4), (8, 3), (8, 2), (4, 2), (4, 1)],
+        n if n == some => &[(8, 3), (8, 2), (8, 1), (4, 1)],
+        _ => &[(8, 2), (16, 1), (8, 1), (4, 1)],
     };
-    shapes.iter().find_map(|&(tiles, teams, resident): &(_, usize, _)| {
-        let teams = steps.div_ceil(steps.div_ceil(teams));
-        problem.plan(Shape { tiles, teams, splits: 1, resident })
-    })
+    shapes
+        .iter()
+        .find_map(|&(tiles, resident)| problem.plan(Shape { tiles, teams: 1, splits: 1, resident }))
 }
 
-impl Problem<'_> {
+impl<'a> Problem<'a> {
+    fn new(product: &'a Product, encoding: Encoding, card: &'a Card) -> Self {
+        let widest = BATCH_TOKENS[BATCH_TOKENS.len() - 1];
+        let block_tokens =
+            BATCH_TOKENS.into_iter().find(|&n| n >= product.tokens).unwrap_or(widest);
+        let steps = product.columns.div_ceil(BLOCK_COLUMNS);
+        Self { product, encoding, card, block_tokens, steps, chains: None }
+    }
+
+    fn solve(&self) -> Option<Plan> {
+        if self.block_tokens <= abi::MAX_TEAM_TOKENS as usize {
+            self.in_teams()
+        } else {
+            self.in_warpgroups()
+        }
+    }
+
     /// With few tokens a block may have any height, so every multiprocessor gets an even share of the
     /// rows, and teams make up the warps.
     fn in_teams(&self) -> Option<Plan> {
@@ -95,7 +108,10 @@ impl Problem<'_> {
         (1..=tallest).rev().map(|tiles| tiles * matrices).find_map(|tiles| {
             let most_teams = (MAX_WARPS / tiles).min(abi::MAX_TEAMS as usize);
             (1..=most_teams).rev().find_map(|teams| {
-                let teams = self.steps.div_ceil(self.steps.div_ceil(teams));
+                let teams = match self.chains {
+                    Some(chains) => (teams == chains).then_some(teams)?,
+                    None => self.steps.div_ceil(self.steps.div_ceil(teams)),
+                };
                 residents
                     .iter()
                     .find_map(|&resident| self.plan(Shape { tiles, teams, splits: 1, resident }))
@@ -122,6 +138,7 @@ impl Problem<'_> {
         let splits = choices.chain([1]).min_by_key(|&splits| {
             (groups_each(splits).max(2) * steps.div_ceil(splits), steps.next_multiple_of(splits))
         })?;
+        let splits = self.chains.unwrap_or(splits);
 
         let waves = groups_each(splits).div_ceil(MAX_GROUPS);
         let each = groups_each(splits).div_ceil(waves);
@@ -139,7 +156,8 @@ impl Problem<'_> {
             MAX_GROUPS => shape(2, 2),
             _ => shape(1, each),
         };
-        let small = (card.has_wgmma() && (narrow || in_large_clusters(splits))).then_some(small);
+        let small = (card.has_wgmma() && (narrow || in_large_clusters(splits) && waves == 1))
+            .then_some(small);
         let tallest = if narrow { each.min(abi::MAX_NARROW_WARPS as usize / 4) } else { each };
         let tall = (1..=tallest).rev().map(|groups| shape(groups, 1));
         small
@@ -158,6 +176,7 @@ impl Problem<'_> {
         let tall_blocks = self.product.blocks_of(GROUP_ROWS).saturating_sub(in_short_blocks);
         let applies = self.block_tokens == abi::WIDEST_BATCH as usize
             && plan.splits == 1
+            && token_tiles <= abi::BAND_TILES as usize
             && plan.block_rows > GROUP_ROWS;
         match applies && plan.blocks > multiprocessors && tall_blocks > 0 {
             true => Plan { blocks: row_blocks * token_tiles, tall_blocks, ..plan },

@@ -1,7 +1,7 @@
 //! A mixture of experts, once its tokens have made their choices.
 
 use super::linear::{ColumnOrder, Matrix};
-use super::{Check, activation::Activation, router::Routing};
+use super::{Check, activation::Activation, norm::RmsNorm, router::Routing};
 use crate::abi::encoding::TILE_ROWS;
 use candle_core::{Result, Tensor};
 use std::sync::Arc;
@@ -104,7 +104,7 @@ pub struct Bank {
 }
 
 impl Bank {
-    /// The activation, if the first product's own epilogue can do all of the gating.
+    /// The activation, if a `GatedLinear` can do all of the gating.
     pub fn fused_activation(&self) -> Option<Activation> {
         match self.gating {
             Gating::Plain(activation) if self.alike && self.biases.is_none() => Some(activation),
@@ -118,6 +118,8 @@ pub struct ExpertsCall<'a> {
     pub bank: &'a Bank,
     /// `[tokens, hidden]`, as are `shared` and `residual`.
     pub x: &'a Tensor,
+    /// What is still to be done to `x`. Only the kernels for one token take it.
+    pub norm: Option<&'a RmsNorm>,
     pub routing: &'a Routing,
     /// The shared expert's result, and the `[tokens, 1]` whose sigmoid multiplies it.
     pub shared: Option<Tensor>,
@@ -138,6 +140,7 @@ impl ExpertsCall<'_> {
         matrices
             .chain(self.bank.biases.iter().flatten())
             .chain(addends)
+            .chain(self.norm.map(RmsNorm::weight))
             .chain([self.x, &self.routing.weights])
             .collect()
     }

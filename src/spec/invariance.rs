@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 
-pub(crate) const NOT_ON_A_GPU: &str = "batch invariance is available only on the CPU";
-
 thread_local! {
     static IS_WANTED: Cell<bool> = const { Cell::new(false) };
 }
@@ -11,8 +9,8 @@ thread_local! {
 /// Runs `body` so that the ops and layers that it calls on this thread give each token the same bits,
 /// whatever else is in the call and however its sequence is cut into steps.
 ///
-/// It holds on the CPU in f32, f16 and bf16, without gradients. On CUDA our ops return an error.
-/// candle's own, such as `matmul`, are not affected.
+/// It holds on the CPU and on CUDA, in f32, f16 and bf16, without gradients. A graph keeps the policy
+/// that it was captured under. candle's own ops, such as `matmul`, are not affected.
 ///
 /// ```
 /// # use candle_core::{Device, Module, Tensor};

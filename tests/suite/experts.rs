@@ -4,7 +4,7 @@ use crate::support::weights::{Kind, every_kind};
 use crate::support::*;
 use anyhow::Context;
 use candle_fused::experts::{Experts, Router, Routing};
-use candle_fused::{Activation, GatedLinear, Graph, Linear, Quantization, Weight};
+use candle_fused::{Activation, GatedLinear, Graph, Linear, Quantization, RmsNorm, Weight};
 use rand::Rng;
 
 const Q8_0: Kind = Kind::Gguf("Q8_0");
@@ -157,7 +157,7 @@ on_each_device! {
         for (n, kind) in [Kind::Dense].into_iter().chain(every_kind()).enumerate() {
             let width = kind.width_unit().unwrap_or(64).next_multiple_of(32);
             let case = Case::new([kind; 3], [3, 256, width], Form::Swiglu, [DType::BF16, DType::F32][n % 4 / 3], device)?;
-            for tokens in [2, 14, 40] {
+            for tokens in [1, 2, 14, 40] {
                 case.check([tokens, 2], spread(3), View::Fresh, device).with_context(|| format!("{kind:?}, {tokens} tokens"))?;
             }
         }
@@ -200,6 +200,43 @@ on_each_device! {
         }
     }
 
+    fn one_token_in_every_form(device) {
+        for (form, sizes, choices, dtype) in [
+            (Form::Swiglu, [9, 512, 768], 8, DType::BF16),
+            (Form::Geglu, [3, 4352, 32], 1, DType::F16),
+            (Form::Biased, [20, 64, 288], 16, DType::F16),
+            (Form::Clamped, [4, 800, 1056], 3, DType::BF16),
+        ] {
+            let case = Case::new([Q8_0; 3], sizes, form, dtype, device)?;
+            for view in VIEWS {
+                case.check([1, choices], |pair| (7 * pair + 2) % sizes[0], view, device).with_context(|| format!("{form:?} {view:?}"))?;
+            }
+        }
+    }
+
+    fn wide_tiles_of_dense_experts(device) {
+        for (form, dtype) in [(Form::Swiglu, DType::BF16), (Form::Clamped, DType::F16)] {
+            let case = Case::new([Kind::Dense; 3], [3, 328, 136], form, dtype, device)?;
+            case.check([190, 2], spread(3), View::Fresh, device).with_context(|| format!("{form:?}"))?;
+        }
+    }
+
+    fn a_norm_reaches_the_router_and_every_expert(device) {
+        let (layer, ..) = with_everything(DType::BF16, device)?;
+        let draw = |seed, dims: &[usize]| anyhow::Ok(Random::new(seed).tensor(dims, 1., DType::BF16)?.to_device(device)?);
+        let norm = RmsNorm::new((draw(0, &[64])? * 0.3)?, 1e-6);
+        let (x, residual) = (draw(1, &[5, 64])?, draw(2, &[5, 64])?);
+        let wanted = layer.forward_residual(&norm.forward(&x)?, &residual)?;
+        let layer = layer.with_norm(norm);
+        assert_eq!(bits(&layer.forward_residual(&x, &residual)?)?, bits(&wanted)?);
+        for row in 0..5 {
+            let (got, wanted) = (layer.forward_residual(&x.get(row)?, &residual.get(row)?)?, exact(&wanted.get(row)?)?);
+            let largest = |y: Tensor| anyhow::Ok(values(&y.abs()?.max_all()?)?[0]);
+            // Each of the two is rounded to eight bits about four times.
+            assert!(largest((exact(&got)? - &wanted)?)? < largest(wanted)? / 32., "row {row}");
+        }
+    }
+
     fn a_prefill_of_65536_tokens(device) {
         let case = Case::new([Q8_0; 3], [4, 32, 32], Form::Swiglu, DType::BF16, device)?;
         case.check([65_536, 2], |pair| pair % 7 % 3, View::Fresh, device)?;
@@ -233,6 +270,10 @@ on_each_device! {
                 _ => spoilt.push(result?),
             }
         }
+        for bad in [5, -1, 1 << 32].into_iter().filter(|_| device.is_cuda()) {
+            let alone = Routing::new(Tensor::new(&[[2i64, bad]], device)?, sound.weights.narrow(0, 0, 1)?);
+            assert_eq!(bits(&case.layer.forward_routed(&x.narrow(0, 0, 1)?, &alone)?)?, [u64::MAX; 64]);
+        }
         let clean = case.layer.forward_routed(&x, &sound)?;
         for got in spoilt {
             assert_eq!(bits(&got.get(1)?)?, [u64::MAX; 64]);
@@ -257,12 +298,14 @@ on_each_device! {
 
     fn a_graph_follows_new_choices_with_the_same_bits(device) {
         let (layer, ..) = with_everything(DType::BF16, device)?;
-        let draw = |seed| anyhow::Ok(Random::new(seed).tensor(&[24, 64], 0.3, DType::BF16)?.to_device(device)?);
-        let x = draw(0)?;
-        let mut graph = Graph::capture(device, || layer.forward(&x))?;
-        for seed in 1..6 {
-            x.slice_set(&draw(seed)?, 0, 0)?;
-            assert_eq!(bits(&graph.replay()?)?, bits(&layer.forward(&draw(seed)?)?)?);
+        for tokens in [1, 24] {
+            let draw = |seed| anyhow::Ok(Random::new(seed).tensor(&[tokens, 64], 0.3, DType::BF16)?.to_device(device)?);
+            let x = draw(0)?;
+            let mut graph = Graph::capture(device, || layer.forward(&x))?;
+            for seed in 1..6 {
+                x.slice_set(&draw(seed)?, 0, 0)?;
+                assert_eq!(bits(&graph.replay()?)?, bits(&layer.forward(&draw(seed)?)?)?);
+            }
         }
     }
 }

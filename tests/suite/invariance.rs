@@ -3,9 +3,14 @@
 use crate::engine::events;
 use crate::support::weights::{self, Kind};
 use crate::support::*;
-use candle_fused::engine::{Engine, EngineConfig, Event, Request};
+use anyhow::Context;
+use candle_fused::engine::{Engine, EngineConfig, Event, Model, ModelInfo, Request};
+use candle_fused::experts::{Experts, Router};
 use candle_fused::models::{Decoder, Pretrained};
-use candle_fused::{Linear, Sampling, Steering, Weight, batch_invariant};
+use candle_fused::{
+    AttentionOptions, CacheConfig, GatedLinear, Linear, PagedKvCache, Quantization, RmsNorm,
+};
+use candle_fused::{Sampling, Steering, Step, Weight, batch_invariant};
 use rand::{Rng, seq::IndexedRandom};
 use std::sync::Arc;
 
@@ -22,6 +27,13 @@ pub const MODELS: [(&str, DType); 10] = [
     ("experts/deepseek-v3.gguf", DType::F32),
     ("experts/gemma4-moe.gguf", DType::F32),
 ];
+
+/// On a GPU, f32 has kernels of its own, which the first model covers.
+pub fn models(device: &Device) -> Vec<(&'static str, DType)> {
+    let in_halves =
+        MODELS.map(|(name, dtype)| (name, if dtype == DType::F32 { DType::BF16 } else { dtype }));
+    if device.is_cpu() { MODELS.into() } else { [&MODELS[..1], &in_halves].concat() }
+}
 
 pub fn load((name, dtype): (&str, DType), device: &Device) -> Result<Arc<Decoder>> {
     Ok(Pretrained::open(format!("tests/data/{name}"))?.load(dtype, device)?.into())
@@ -44,11 +56,12 @@ pub fn requests(max_tokens: usize) -> Vec<Request> {
 }
 
 /// Of `mixes` random batches, the requests whose events are not those that they get alone.
-fn mismatches(model: (&str, DType), policy: bool, mixes: usize) -> Result<usize> {
-    let (model, requests, mut random) = (load(model, CPU)?, requests(5), Random::new(2).0);
+fn mismatches(model: (&str, DType), policy: bool, mixes: usize, device: &Device) -> Result<usize> {
+    let (model, requests, mut random) = (load(model, device)?, requests(5), Random::new(2).0);
     let config = EngineConfig::new().batch_invariant(policy).room_for(vec![75]);
     let alone = |request: &Request| {
-        Ok(events(&Engine::new(model.clone(), config.clone())?, [request.clone()])?.remove(0))
+        Ok(events(&Engine::new(model.clone(), config.clone().graphs(false))?, [request.clone()])?
+            .remove(0))
     };
     let wanted = requests.iter().map(alone).collect::<Result<Vec<Vec<Event>>>>()?;
     let (mut differing, mut preemptions, mut hits) = (0, 0, 0);
@@ -74,51 +87,132 @@ fn mismatches(model: (&str, DType), policy: bool, mixes: usize) -> Result<usize>
     Ok(differing)
 }
 
-#[test]
-fn a_thousand_mixes_of_neighbours_change_no_bit() -> Result<()> {
-    for model in MODELS {
-        assert_eq!(mismatches(model, true, 100)?, 0, "{model:?}");
+#[derive(Clone)]
+struct EndsOften(Arc<Decoder>);
+
+impl Model for EndsOften {
+    fn info(&self) -> ModelInfo {
+        self.0.info().end_tokens((0..200).step_by(11).collect())
     }
+
+    fn forward(&self, step: &Step) -> candle_core::Result<Tensor> {
+        self.0.forward(step)
+    }
+}
+
+/// Some tokens in the middle of `x`, by themselves, against all of it.
+fn ensure_invariant(layer: &impl Module, x: &Tensor, counts: &[usize]) -> Result<()> {
+    let together = batch_invariant(|| layer.forward(x))?;
+    for &tokens in counts {
+        let few = batch_invariant(|| layer.forward(&x.narrow(0, 11, tokens)?))?;
+        anyhow::ensure!(bits(&few)? == bits(&together.narrow(0, 11, tokens)?)?, "{tokens} tokens");
+    }
+    // The policy has its own choice of kernels, which must be right too.
+    let (plain, squares) =
+        (exact(&layer.forward(x)?)?, |y: Tensor| anyhow::Ok(values(&y.sqr()?.sum_all()?)?[0]));
+    let error = (squares((exact(&together)? - &plain)?)? / squares(plain)?).sqrt();
+    anyhow::ensure!(
+        error < if x.dtype() == DType::F32 { 1e-5 } else { 1e-2 },
+        "an error of {error}"
+    );
     Ok(())
 }
 
-#[test]
-fn every_kind_of_weight_gives_a_token_the_same_bits() -> Result<()> {
-    let mut random = Random::new(3);
-    for kind in [Kind::Dense].into_iter().chain(weights::every_kind()) {
-        // Rows are summed in several runs, and where the format allows, the last is short.
-        let columns = 2101usize.next_multiple_of(kind.width_unit().unwrap_or(1));
-        let like = random.tensor(&[24, columns], 0.04, DType::BF16)?;
-        let layer = Linear::new(match kind {
-            Kind::Dense => Weight::dense(like)?,
-            _ => kind.store(&like.to_dtype(DType::F32)?, 1)?.load(CPU)?,
-        });
-        let x = random.tensor(&[100, columns], 1., DType::F32)?;
-        let together = batch_invariant(|| layer.forward(&x))?;
-        for tokens in 1..=7 {
-            let few = batch_invariant(|| layer.forward(&x.narrow(0, 11, tokens)?))?;
-            assert_eq!(bits(&few)?, bits(&together.narrow(0, 11, tokens)?)?, "{kind:?}, {tokens}");
+on_each_device! {
+    fn every_kind_of_weight_gives_a_token_the_same_bits(device) {
+        let (mut random, dtype) = (Random::new(3), if device.is_cpu() { DType::F32 } else { DType::BF16 });
+        for kind in [Kind::Dense].into_iter().chain(weights::every_kind()) {
+            // Rows are summed in several runs, and where the format allows, the last is short.
+            let least: usize = if device.is_cpu() { 2101 } else { 6152 };
+            let columns = least.next_multiple_of(kind.width_unit().unwrap_or(1));
+            let like = random.tensor(&[24, columns], 0.04, DType::BF16)?;
+            let layer = Linear::new(match kind {
+                Kind::Dense => Weight::dense(like.to_device(device)?)?,
+                _ => kind.store(&like.to_dtype(DType::F32)?, 1)?.load(device)?,
+            });
+            let x = random.tensor(&[100, columns], 1., dtype)?.to_device(device)?;
+            ensure_invariant(&layer, &x, &[1, 2, 3, 4, 5, 6, 7, 9, 17, 33]).with_context(|| format!("{kind:?}"))?;
         }
     }
-    Ok(())
-}
 
-#[test]
-fn without_the_policy_they_do() -> Result<()> {
-    for model in [MODELS[0], MODELS[5], MODELS[7]] {
-        assert!(mismatches(model, false, 50)? > 0, "{model:?}");
+    fn so_do_layers_with_all_their_parts(device) {
+        let mut random = Random::new(4);
+        let tokens = if device.is_cpu() { 200 } else { 2200 };
+        for (dtype, columns, packed) in [(DType::BF16, 4128, false), (DType::F16, 4128, true), (DType::F16, 99, false), (DType::F32, 96, true)] {
+            let mut draw = |dims: &[usize], deviation| anyhow::Ok(random.tensor(dims, deviation, dtype)?.to_device(device)?);
+            let mut weight = |rows, columns| {
+                let dense = draw(&[rows, columns], 0.03)?;
+                anyhow::Ok(if packed { Quantization::Q8_0.apply(&dense, device)? } else { Weight::dense(dense)? })
+            };
+            let [gate, up, router] = [weight(192, columns)?, weight(192, columns)?, weight(3, columns)?];
+            let experts = Experts::new(3, gate.clone(), up.clone(), weight(3 * columns, 64)?)?;
+            let experts = experts.with_router(Linear::new(router), Router::softmax(3));
+            let (norm, x) = (RmsNorm::new(draw(&[columns], 1.)?, 1e-6), draw(&[tokens, columns], 1.)?);
+            let linear = Linear::new(gate.clone()).with_bias(draw(&[192], 1.)?).with_norm(norm.clone());
+            let (counts, context) = ([1, 4, 16, 20, 64, 129], format!("{dtype:?} {columns} {packed}"));
+            ensure_invariant(&linear, &x, &counts).context(context.clone())?;
+            ensure_invariant(&GatedLinear::new(gate, up)?, &x, &counts).context(context.clone())?;
+            ensure_invariant(&experts.with_norm(norm), &x, &counts).context(context)?;
+        }
     }
-    Ok(())
+
+    fn attention_gives_a_token_the_same_bits_in_any_chunks(device) {
+        let (mut random, len) = (Random::new(5), if device.is_cpu() { 150 } else { 420 });
+        let plain = AttentionOptions::new(0.4);
+        for (dim, dtype, options) in [
+            (128, DType::BF16, plain),
+            (64, DType::F16, plain.sliding_window(70)),
+            (256, DType::BF16, plain.sliding_window(140).soft_cap(30.)),
+            (40, DType::F32, plain.sliding_window(45)),
+        ] {
+            let [q, k, v] = [4, 2, 2].map(|heads| random.tensor(&[len, heads, dim], 2., dtype).unwrap().to_device(device).unwrap());
+            let in_chunks = |size: usize| {
+                let mut cache = PagedKvCache::new(CacheConfig::gqa(1, 2, dim).num_blocks(32), dtype, device)?;
+                let (seq, mut results) = (cache.add_sequence(), Vec::new());
+                for first in (0..len).step_by(size) {
+                    let count = size.min(len - first);
+                    let ([q, k, v], step) = ([&q, &k, &v].map(|all| all.narrow(0, first, count).unwrap()), cache.begin_step(&[(seq, count)])?);
+                    results.extend(bits(&batch_invariant(|| step.attend(0, &q, &k, &v, &options))?)?);
+                    step.commit();
+                }
+                anyhow::Ok(results)
+            };
+            let whole = in_chunks(len)?;
+            for size in [1, 7, 100] {
+                assert!(in_chunks(size)? == whole, "heads of {dim} in chunks of {size}");
+            }
+        }
+    }
 }
 
-#[cfg(feature = "cuda")]
-#[test]
-fn cuda_refuses_the_policy() -> Result<()> {
-    let _gpu = share_gpu();
-    let device = Device::new_cuda(0)?;
-    let engine = Engine::new(load(MODELS[0], &device)?, EngineConfig::new().batch_invariant(true));
-    assert_error(engine, &["only on the CPU"]);
-    let x = Tensor::new(&[1f32], &device)?;
-    assert_error(batch_invariant(|| candle_fused::ops::silu(&x)), &["only on the CPU"]);
-    Ok(candle_fused::ops::silu(&x).map(drop)?)
+on_each_device! {
+    own_gpu:
+
+    fn a_thousand_mixes_of_neighbours_change_no_bit(device) {
+        let all = models(device).into_iter().map(|model| Ok((model, mismatches(model, true, 100, device)?)));
+        let all = all.collect::<Result<Vec<_>>>()?;
+        assert!(all.iter().all(|(_, differing)| *differing == 0), "{all:?}");
+    }
+
+    fn an_answer_may_end_or_be_dropped_while_its_next_step_runs(device) {
+        let model = EndsOften(load(MODELS[1], device)?);
+        let config = EngineConfig::new().batch_invariant(true).block_size(4).num_blocks(900);
+        let wanted = events(&Engine::new(model.clone(), config.clone().graphs(false))?, requests(40))?;
+        assert!(wanted.iter().any(|events| (3..40).contains(&events.len())));
+        let engine = Engine::new(model, config)?;
+        // Each round finds the blocks of the last, of which none may hold a wrong token.
+        for round in 1..4 {
+            for generation in engine.submit_all(requests(40)) {
+                generation?.take(round).try_for_each(|event| event.map(drop))?;
+            }
+            assert!(events(&engine, requests(40))? == wanted);
+            assert_eq!(engine.stats().cache.used_blocks, 0);
+        }
+    }
+
+    fn without_the_policy_they_do(device) {
+        for model in [MODELS[0], MODELS[5], MODELS[7]] {
+            assert!(mismatches(model, false, 50, device)? > 0, "{model:?}");
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! Drafters change how many steps an answer takes, and nothing else.
 
 use crate::engine::events;
-use crate::invariance::{MODELS, load, requests};
+use crate::invariance::{MODELS, load, models, requests};
 use crate::support::*;
 use candle_fused::engine::*;
 use rand::{Rng, rngs::StdRng};
@@ -49,39 +49,6 @@ impl Drafter for Oracle {
 
 pub fn exact() -> EngineConfig {
     EngineConfig::new().batch_invariant(true).always_draft(true).num_blocks(300)
-}
-
-#[test]
-fn proposals_change_no_bit() -> Result<()> {
-    let mut preemptions = 0;
-    for name in MODELS {
-        let model = load(name, CPU)?;
-        let wanted = events(&Engine::new(model.clone(), exact())?, requests(30))?;
-        let tight =
-            exact().num_blocks(None).block_size(4).room_for(vec![99, 9, 0, 0]).max_batch_tokens(21);
-        for (config, error_rate) in [(exact(), 0.), (exact(), 0.9), (tight, 0.25)] {
-            let oracle = Oracle::new(&wanted, &PROMPT_LENS, error_rate);
-            let forgotten = oracle.forgotten.clone();
-            let engine = Engine::with_drafter(model.clone(), oracle, config)?;
-            // The second time finds the first's blocks, of which none may hold a wrong token.
-            for _ in 0..2 {
-                assert!(events(&engine, requests(30))? == wanted, "{name:?} at {error_rate}");
-            }
-            let Stats { proposed_tokens, accepted_tokens, cache, scheduler, .. } = engine.stats();
-            assert_eq!(
-                (cache.used_blocks, cache.used_states, forgotten.lock().unwrap().len()),
-                (0, 0, 14)
-            );
-            assert!(
-                accepted_tokens > if error_rate == 0. { 250 } else { 0 },
-                "{name:?}: {accepted_tokens}"
-            );
-            assert!(error_rate == 0. || accepted_tokens < proposed_tokens);
-            preemptions += scheduler.preemptions;
-        }
-    }
-    assert!(preemptions > 0);
-    Ok(())
 }
 
 #[test]
@@ -146,6 +113,37 @@ fn a_drafter_that_loses_a_request_is_named() -> Result<()> {
 
 on_each_device! {
     own_gpu:
+
+    fn proposals_change_no_bit(device) {
+        let mut preemptions = 0;
+        for name in models(device) {
+            let model = load(name, device)?;
+            let wanted = events(&Engine::new(model.clone(), exact())?, requests(30))?;
+            let tight =
+                exact().num_blocks(None).block_size(4).room_for(vec![99, 9, 0, 0]).max_batch_tokens(21);
+            for (config, error_rate) in [(exact(), 0.), (exact(), 0.9), (tight, 0.25)] {
+                let oracle = Oracle::new(&wanted, &PROMPT_LENS, error_rate);
+                let forgotten = oracle.forgotten.clone();
+                let engine = Engine::with_drafter(model.clone(), oracle, config)?;
+                // The second time finds the first's blocks, of which none may hold a wrong token.
+                for _ in 0..2 {
+                    assert!(events(&engine, requests(30))? == wanted, "{name:?} at {error_rate}");
+                }
+                let Stats { proposed_tokens, accepted_tokens, cache, scheduler, .. } = engine.stats();
+                assert_eq!(
+                    (cache.used_blocks, cache.used_states, forgotten.lock().unwrap().len()),
+                    (0, 0, 14)
+                );
+                assert!(
+                    accepted_tokens > if error_rate == 0. { 250 } else { 0 },
+                    "{name:?}: {accepted_tokens}"
+                );
+                assert!(error_rate == 0. || accepted_tokens < proposed_tokens);
+                preemptions += scheduler.preemptions;
+            }
+        }
+        assert!(preemptions > 0);
+    }
 
     fn a_model_that_drafts_for_itself_is_right(device) {
         for name in ["tiny-llama3", "tiny-gemma3", "tiny-qwen3.5"] {

@@ -10,7 +10,7 @@ use super::{graph, qkv};
 use crate::abi::kernels;
 use crate::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr};
 use crate::inputs::{CachesMut, Inputs};
-use crate::spec::attention::AttentionCall;
+use crate::spec::{attention::AttentionCall, invariance};
 use candle_core::{CudaStorage, Result, Tensor, bail};
 use plan::{Launch, Pass, Plan};
 
@@ -85,6 +85,7 @@ fn describe(
         mask_dtype: call.mask.as_ref().map_or(0, |mask| dtype_code(mask.dtype())),
         causal: call.options.causal.into(),
         packed: call.packed.is_some().into(),
+        invariant: invariance::is_wanted().into(),
         value_scale: call.value_scale,
         window: call.options.window.filter(|&window| window < sizes.capacity).unwrap_or(0) as i32,
         scale: call.options.scale,

@@ -7,6 +7,7 @@ use crate::cuda::modules::{Gpu, Kernel};
 use crate::cuda::views::Packing;
 use crate::select::attention::{Attention, Family, Variant};
 use crate::spec::attention::{AttentionCall, AttentionSizes, KernelTier};
+use crate::spec::invariance;
 use candle_core::{DType, Result, Tensor};
 
 /// Rows for each KV head up to which a sequence's context is split, not its queries tiled.
@@ -92,7 +93,8 @@ impl Plan<Kernel<QkvDecodeParams>> {
     pub fn qkv_decode(gpu: &Gpu, call: &AttentionCall) -> Result<Option<Self>> {
         let planner = Planner { gpu, call, sizes: call.sizes, latent: false };
         let one_query = call.batch.is_some_and(|batch| batch.query_starts.is_none());
-        let Some(variant) = planner.attention().qkv_decode(gpu).filter(|_| one_query) else {
+        let applies = one_query && !invariance::is_wanted();
+        let Some(variant) = planner.attention().qkv_decode(gpu).filter(|_| applies) else {
             return Ok(None);
         };
         let suffix = planner.tuned_suffix(Family::Decode, variant);
@@ -134,8 +136,9 @@ impl Planner<'_> {
         let AttentionSizes { seqs, tokens, .. } = self.sizes;
         // A few tokens of a latent model are many rows, but their kernel takes any number.
         let limit = (SHORT_ROWS / self.sizes.group()).max(if self.latent { 8 } else { 1 });
-        // Their contexts are no longer than their queries, and so not worth splitting.
-        if self.call.packed.is_some() {
+        // Packed contexts are no longer than their queries, and so not worth splitting. And only one
+        // kernel, going through all keys in turn, gives a decoded token the bits of a prefilled one.
+        if self.call.packed.is_some() || invariance::is_wanted() {
             return (0, true);
         }
         let batch = self.call.batch.filter(|batch| batch.query_starts.is_some());
@@ -217,6 +220,8 @@ impl Planner<'_> {
         let items = self.sizes.kv_heads.saturating_mul(row_tiles).saturating_mul(value_slices);
         let blocks = if chosen.persistent { items.min(chosen.resident_blocks) } else { items };
         let items_are_alike = self.call.is_dense() && !self.call.options.causal;
+        // Zeroing the counter would cost them more than it gains.
+        let only_decodes = !self.call.is_dense() && self.call.query_starts().is_none();
         Pass {
             kernel: chosen.kernel,
             grid: Grid::new(blocks, threads).shared(shared_bytes),
@@ -227,7 +232,7 @@ impl Planner<'_> {
             min_split_keys: keys as usize,
             section_heads: 1,
             items,
-            draws: items > blocks && !items_are_alike,
+            draws: items > blocks && !items_are_alike && !only_decodes,
         }
     }
 
@@ -269,9 +274,9 @@ impl Planner<'_> {
         let AttentionSizes { seqs, tokens, kv_heads, key_dim, value_dim, capacity, .. } =
             self.sizes;
         let (rows, tile_rows) = (tokens * self.sizes.group(), chosen.tiling.rows as usize);
-        let row_tiles = match self.call.is_dense() {
-            false => rows / tile_rows + seqs,
-            true => rows.div_ceil(tile_rows) * seqs,
+        let row_tiles = match self.call.query_starts() {
+            Some(_) => rows / tile_rows + seqs,
+            None => rows.div_ceil(tile_rows) * seqs,
         };
         let head_bytes =
             capacity.saturating_mul((key_dim + value_dim) * self.call.keys.dtype().size_in_bytes());

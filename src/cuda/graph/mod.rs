@@ -209,3 +209,33 @@ pub fn upload(words: &[u32], buffer: &Tensor) -> Result<()> {
     // pageable memory by the time that it returns.
     unsafe { cudarc::driver::result::memcpy_htod_async(address, words, stream.cu_stream()) }.w()
 }
+
+/// The same with the first column of `from`, a whole `u32` storage on the device.
+pub fn copy_first_column(from: &Tensor, buffer: &Tensor) -> Result<()> {
+    let (stream, (rows, columns)) =
+        (buffer.device().as_cuda_device()?.cuda_stream(), from.dims2()?);
+    if rows > buffer.elem_count() {
+        bail!("internal error: a step is larger than its graph's inputs");
+    }
+    let on_device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
+    let copy = sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: on_device,
+        srcHost: null(),
+        srcDevice: address_of(from)?,
+        srcArray: null_mut(),
+        srcPitch: 4 * columns,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: on_device,
+        dstHost: null_mut(),
+        dstDevice: address_of(buffer)?,
+        dstArray: null_mut(),
+        dstPitch: 4,
+        WidthInBytes: 4,
+        Height: rows,
+    };
+    // SAFETY: the sizes are the tensors' own, and both are freed in this stream's order.
+    unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()) }.result().w()
+}

@@ -16,6 +16,7 @@ use candle_core::{CudaStorage, DType, Device, Result, Tensor};
 
 pub fn is_chosen(matrix: &Matrix, x: &Tensor, card: &Card) -> bool {
     matches!((matrix.rounding, x.dtype()), (Rounding::Fp8 { .. }, DType::F16 | DType::BF16))
+        && !crate::spec::invariance::is_wanted()
         && suits_fp8([x.dims()[0], matrix.rows, matrix.columns], card)
 }
 

@@ -3,19 +3,21 @@
 use super::{aligned, launch};
 use crate::abi::Divisor;
 use crate::abi::linear::{LinearParams, RowMap};
+use crate::cuda::experts::{describe_gating, gating_biases};
 use crate::cuda::launch::Queue;
 use crate::cuda::views::{activation_code, dtype_code};
 use crate::dispatch::run_on_cuda;
 use crate::select::Card;
 use crate::select::linear::{Kernel, Plan, Product, choose_mapped};
+use crate::spec::activation::Activation;
+use crate::spec::experts::{Bank, ExpertMatrices};
 use crate::spec::linear::Part;
-use crate::spec::{activation::Activation, experts::ExpertMatrices};
 use candle_core::{DType, Result, Tensor};
 
 pub struct MappedProduct<'a> {
     pub matrices: &'a ExpertMatrices,
-    /// Like `matrices`, with the gate's activation.
-    up: Option<(&'a ExpertMatrices, Activation)>,
+    /// If `matrices` are its gate, and the product takes in its up and its gating too.
+    gated: Option<&'a Bank>,
     plan: Plan,
     dtype: DType,
 }
@@ -24,11 +26,12 @@ impl<'a> MappedProduct<'a> {
     /// For `rows` rows of `dtype` in all.
     pub fn new(
         matrices: &'a ExpertMatrices,
-        up: Option<(&'a ExpertMatrices, Activation)>,
+        gated: Option<&'a Bank>,
         (rows, dtype): (usize, DType),
         card: &Card,
     ) -> Self {
-        let (all, both) = (&matrices.all, [matrices].into_iter().chain(up.map(|up| up.0)));
+        let (all, both) =
+            (&matrices.all, [matrices].into_iter().chain(gated.map(|bank| &bank.matrices[1])));
         let readable = all.packed.is_some() || aligned(dtype, both.clone().map(|of| &of.all.data));
         let product = Product {
             tokens: rows.div_ceil(matrices.count),
@@ -39,7 +42,7 @@ impl<'a> MappedProduct<'a> {
             half: dtype != DType::F32 && readable,
             normed: false,
         };
-        Self { matrices, up, plan: choose_mapped(&product, card), dtype }
+        Self { matrices, gated, plan: choose_mapped(&product, card), dtype }
     }
 
     /// The most rows that a tile may have.
@@ -55,24 +58,29 @@ impl<'a> MappedProduct<'a> {
     /// `tiles` has four words for each, and none reaches outside `x` or names an expert that isn't
     /// there. Rows in no tile are left unwritten.
     pub fn run(&self, x: &Tensor, tiles: &Tensor) -> Result<Tensor> {
-        let (matrix, up) = (&self.matrices.all, self.up.map(|up| &up.0.all));
+        let (matrix, up) = (&self.matrices.all, self.gated.map(|bank| &bank.matrices[1].all));
         let (part, tokens) = (Part { matrix, up, x: x.clone() }, x.dim(0)?);
-        let tensors: Vec<_> =
-            part.matrices().map(|matrix| &matrix.data).chain([&part.x, tiles]).collect();
+        let own = part.matrices().map(|matrix| &matrix.data).chain([&part.x, tiles]);
+        let tensors = Vec::from_iter(own.chain(self.gated.into_iter().flat_map(gating_biases)));
         run_on_cuda(&tensors, (tokens, matrix.rows), |inputs| {
             let queue = Queue::new(inputs, tiles)?;
             let mut result = queue.allocate(self.dtype, tokens * matrix.rows)?;
             let mut launcher = queue.launcher(inputs);
+            let (gating, activation) = match self.gated {
+                Some(bank) => describe_gating(&mut launcher, bank)?,
+                None => (Default::default(), activation_code(Activation::Sum)),
+            };
             let common = LinearParams {
                 out: launcher.output(&mut result)?,
                 out_stride: (matrix.rows * self.dtype.size_in_bytes()) as u64,
                 tokens: tokens as i32,
-                activation: activation_code(self.up.map_or(Activation::Sum, |up| up.1)),
+                activation,
                 dtype: dtype_code(self.dtype),
                 map: RowMap {
                     tiles: launcher.read(tiles)?,
                     blocks_per_tile: Divisor::new(self.plan.blocks),
                     pitch: self.matrices.pitch() as u32,
+                    gating,
                 },
                 ..LinearParams::default()
             };

@@ -13,20 +13,24 @@ use super::views::{Packing, activation_code, dtype_code};
 use super::{graph, tensor_map};
 use crate::abi::encoding::{Encoding, RECORD_COLUMNS};
 use crate::abi::kernels::{self, Kernels};
-use crate::abi::linear::{BatchParams, LinearParams, NormAdd, VECTOR_STEP, VECTOR_THREADS};
-use crate::abi::{MAP_THREADS, Rows};
+use crate::abi::linear::{
+    BatchParams, HopperBatchParams, LinearParams, NormAdd, VECTOR_STEP, VECTOR_THREADS,
+    WIDEST_BATCH,
+};
+use crate::abi::{MAP_THREADS, Ptr, Rows, TensorMap};
 use crate::inputs::{Few, Inputs};
 use crate::select::Card;
 use crate::select::linear::{self as select, Kernel, Plan};
+use crate::spec::invariance;
 use crate::spec::linear::{Matrix, Part, ProductCall, Rounding};
-use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
+use candle_core::{Context, CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
 use std::sync::atomic::Ordering;
 
 fn a_thread_each(count: usize) -> Grid {
     Grid::new(count.div_ceil(MAP_THREADS as usize), MAP_THREADS)
 }
 
-fn codes_name(matrix: &Matrix) -> String {
+pub fn codes_name(matrix: &Matrix) -> String {
     matrix.packed.map_or("Dense".into(), |encoding| format!("{:?}", encoding.codes))
 }
 
@@ -36,7 +40,7 @@ fn stride(matrix: &Matrix) -> u64 {
 }
 
 /// Whether every row of these allows 16-byte accesses.
-fn aligned<'a>(dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+pub fn aligned<'a>(dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     let mut packing = Packing::new(dtype);
     packing.tensors(tensors);
     packing.wide
@@ -47,15 +51,15 @@ fn may_round(matrix: &Matrix, dtype: DType, card: &Card) -> bool {
     allowed && dtype == DType::F32 && card.has_mma()
 }
 
-fn plan(part: &Part, normed: bool, card: &Card) -> Option<Plan> {
-    let (&Matrix { rows, columns, packed: encoding, ref data, .. }, dtype) =
-        (part.matrix, part.x.dtype());
+/// `dtype` is the result's. The part's `x` may have been widened for the kernel.
+fn plan(part: &Part, dtype: DType, normed: bool, card: &Card) -> Option<Plan> {
+    let &Matrix { rows, columns, packed: encoding, ref data, .. } = part.matrix;
     let readable = encoding.is_some()
         || (data.dtype() == dtype && aligned(dtype, part.matrices().map(|matrix| &matrix.data)));
     let (tokens, matrices) = (part.tokens(), part.matrices().count());
     let rounded = may_round(part.matrix, dtype, card);
     // Only the one-token kernel rounds f32 by itself, and it then takes no norm.
-    if rounded && (tokens > 1 || normed) {
+    if rounded && (tokens > 1 || normed || invariance::is_wanted()) {
         return None;
     }
     #[cfg(fp8_products)]
@@ -63,17 +67,21 @@ fn plan(part: &Part, normed: bool, card: &Card) -> Option<Plan> {
         return None;
     }
     let half = rounded || dtype != DType::F32 && readable;
-    select::choose(
-        &select::Product { tokens, rows, columns, matrices, encoding, half, normed },
-        card,
-    )
+    let product = select::Product { tokens, rows, columns, matrices, encoding, half, normed };
+    if !invariance::is_wanted() {
+        return select::choose(&product, card);
+    }
+    let plain = |of: &Matrix| of.data.dtype() == dtype && dense::is_readable(&of.data);
+    select::choose_invariant(&product, card)
+        .filter(|_| encoding.is_some() || part.matrices().all(plain))
 }
 
 /// If kernels take this call, whether they take it raw.
 pub fn support(call: &ProductCall, device: &CudaDevice) -> Result<Option<bool>> {
     let card = Queue::on(device)?.gpu.card;
-    let kernels =
-        |normed| call.parts.iter().map(move |part| Some(plan(part, normed, &card)?.kernel));
+    let kernels = |normed| {
+        call.parts.iter().map(move |part| Some(plan(part, call.dtype, normed, &card)?.kernel))
+    };
     let raw = kernels(call.norm.is_some()).all(|kernel| kernel == Some(Kernel::Vector))
         && aligned(call.dtype, call.norm.map(|norm| norm.weight()));
     Ok((raw || kernels(false).all(|kernel| kernel.is_some())).then_some(raw))
@@ -96,7 +104,8 @@ pub fn takes_norm_add(call: &ProductCall, device: &CudaDevice) -> Result<bool> {
 /// The dtype in which the kernel needs a fresh copy of the part's `x`, if it can't read that itself.
 pub fn input_to_make(part: &Part, device: &CudaDevice) -> Result<Option<DType>> {
     let (x, card) = (&part.x, Queue::on(device)?.gpu.card);
-    let general = plan(part, false, &card).is_some_and(|plan| plan.kernel == Kernel::General);
+    let general =
+        plan(part, x.dtype(), false, &card).is_some_and(|plan| plan.kernel == Kernel::General);
     let dtype = if general { DType::F32 } else { x.dtype() };
     // The copy engine takes no rows that overlap.
     let apart = part.tokens() == 1 || x.stride()[0] >= part.matrix.columns;
@@ -112,7 +121,7 @@ pub fn rounds_to_bf16(matrix: &Matrix, x: &Tensor) -> Result<bool> {
 pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, [tokens, rows]) = (Queue::new(inputs, &call.parts[0].x)?, call.shape());
     let card = queue.gpu.card;
-    let plans = call.parts.iter().map(|part| plan(part, call.norm.is_some(), &card));
+    let plans = call.parts.iter().map(|part| plan(part, call.dtype, call.norm.is_some(), &card));
     let Some(plans) = plans.collect::<Option<Few<_>>>() else {
         bail!("internal error: no linear kernel takes this product")
     };
@@ -160,14 +169,20 @@ fn needs_join(plan: &Plan, card: &Card) -> bool {
     plan.kernel == Kernel::Batch && plan.splits > 1 && !card.has_clusters()
 }
 
-fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParams) -> Result<()> {
+/// Completes `common` with the part's operands and the plan.
+pub fn describe(
+    launcher: &mut Launcher,
+    part: &Part,
+    plan: &Plan,
+    common: LinearParams,
+) -> Result<LinearParams> {
     let (matrix, x) = (part.matrix, launcher.rows(&part.x)?);
     // Once a kernel has waited for a weight, whatever wrote it has ended.
     let unsettled =
         part.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
     // A dense one is the caller's tensor too, and the kernel ahead might be changing it.
     let unchanging = graph::follows_own_kernel(launcher.device).unwrap_or(matrix.packed.is_some());
-    let params = LinearParams {
+    Ok(LinearParams {
         weights: [
             launcher.read(&matrix.data)?,
             part.up.map_or(Ok(0), |up| launcher.read(&up.data))?,
@@ -187,8 +202,12 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         teams: plan.teams as u32,
         layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
         ..common
-    };
+    })
+}
 
+fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParams) -> Result<()> {
+    let (matrix, params) = (part.matrix, describe(launcher, part, plan, common)?);
+    let is_wide = plan.block_tokens == WIDEST_BATCH as usize;
     let (dtype, codes) = (part.x.dtype().as_str(), codes_name(matrix));
     let mapped = if params.map.tiles == 0 { "" } else { "_mapped" };
     let typed = || format!("{dtype}_{codes}");
@@ -201,6 +220,15 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         (Kernel::Product, _) => (kernels::PRODUCT, typed()),
         (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes + mapped),
+        (Kernel::Batch, None) if is_wide && launcher.gpu.has_wgmma() => {
+            return launch_hopper_batch(
+                launcher,
+                part,
+                (plan, &format!("{dtype}{mapped}")),
+                params,
+            );
+        }
+        (Kernel::Batch, None) if is_wide => (kernels::BATCH, typed() + "_wide" + mapped),
         (Kernel::Batch, None) => (kernels::BATCH, typed() + mapped),
         (Kernel::Batch, _) => {
             let suffix = format!("{codes}_{}{mapped}", plan.block_tokens);
@@ -210,7 +238,7 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
     launch_as_planned(launcher, kernels, &suffix, plan, &params)
 }
 
-fn launch_as_planned<P: Copy>(
+pub fn launch_as_planned<P: Copy>(
     launcher: &Launcher,
     kernels: Kernels<P>,
     suffix: &str,
@@ -231,6 +259,38 @@ fn launch_as_planned<P: Copy>(
     launcher.launch(&kernel, grid, params)
 }
 
+/// A matrix of halves for the copy engine, in boxes of `box_rows` by 64 columns.
+fn in_boxes(
+    data: Ptr,
+    [rows, columns]: [usize; 2],
+    stride: u64,
+    box_rows: usize,
+) -> Result<TensorMap> {
+    let (sizes, corner) =
+        ([columns as u64, rows as u64, 1, 1], [RECORD_COLUMNS as u32, box_rows as u32, 1, 1]);
+    tensor_map::of_halves(data, sizes, [stride, 0, 0], corner)
+        .context("linear: the driver cannot describe a matrix to the copy engine")
+}
+
+fn launch_hopper_batch(
+    launcher: &Launcher,
+    part: &Part,
+    (plan, suffix): (&Plan, &str),
+    linear: LinearParams,
+) -> Result<()> {
+    // With a row map, these are all of the experts' rows.
+    let shape @ [_, columns] = part.matrix.data.dims2()?.into();
+    let half = |which: usize| {
+        in_boxes(linear.weights[which], shape, linear.weight_strides[which], plan.block_rows / 2)
+    };
+    let params = HopperBatchParams {
+        x_map: in_boxes(linear.x, [part.tokens(), columns], linear.x_stride, plan.block_tokens)?,
+        weight_maps: [half(0)?, half(part.up.is_some().into())?],
+        linear,
+    };
+    launch_as_planned(launcher, kernels::HOPPER_BATCH, suffix, plan, &params)
+}
+
 fn launch_packed_batch(
     launcher: &Launcher,
     part: &Part,
@@ -240,12 +300,8 @@ fn launch_packed_batch(
     let (gpu, matrix) = (launcher.gpu, part.matrix);
     let mut batch = BatchParams { linear: params, ..BatchParams::default() };
     if gpu.has_wgmma() {
-        let sizes = [matrix.columns as u64, part.tokens() as u64, 1, 1];
-        let corner = [RECORD_COLUMNS as u32, plan.block_tokens as u32, 1, 1];
-        match tensor_map::of_halves(params.x, sizes, [params.x_stride, 0, 0], corner) {
-            Some(map) => batch.x_map = map,
-            None => bail!("linear: the driver cannot describe x to the copy engine"),
-        }
+        let shape = [part.tokens(), matrix.columns];
+        batch.x_map = in_boxes(params.x, shape, params.x_stride, plan.block_tokens)?;
     }
     let kernels = match part.x.dtype() {
         DType::F16 => kernels::PACKED_BATCH_F16,

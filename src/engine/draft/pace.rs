@@ -50,6 +50,12 @@ impl Pace {
             && self.untimed_steps < MAX_UNTIMED_STEPS
     }
 
+    /// Whether it is sure not to speculate for some steps.
+    #[cfg(feature = "cuda")]
+    pub fn is_resting(&self) -> bool {
+        self.balance < 0. && self.stake == 0.
+    }
+
     pub fn record(&mut self, lap: Lap) {
         self.untimed_steps += 1;
         if lap.is_plain {

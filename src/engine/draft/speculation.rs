@@ -44,6 +44,11 @@ impl Speculation {
         self.pace.as_mut().is_none_or(|pace| pace.should_speculate(sequences))
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn is_resting(&self) -> bool {
+        self.pace.as_ref().is_some_and(Pace::is_resting)
+    }
+
     /// A list for each request, of tokens that it has room for and that the model knows.
     pub fn propose(&mut self, requests: &[Draft], vocab: usize) -> Result<Vec<Vec<u32>>> {
         if requests.is_empty() {

@@ -1,6 +1,6 @@
-use super::launch::{Grid, Queue};
 use crate::abi::experts::{ROUTE_THREADS, RouteParams};
 use crate::abi::kernels;
+use crate::cuda::launch::{Grid, Queue};
 use crate::dispatch::run_on_cuda;
 use crate::spec::router::{RouteCall, Routing};
 use candle_core::{Context, DType, Result};
@@ -27,7 +27,15 @@ pub fn route(call @ &RouteCall { router, logits, tokens }: &RouteCall) -> Result
             scale: router.scale,
         };
         let grid = Grid::new(tokens.div_ceil(ROUTE_THREADS as usize / 32), ROUTE_THREADS);
-        launcher.run(kernels::ROUTE, "", grid, &params)?;
+        let kernel = queue.gpu.kernel(
+            kernels::ROUTE,
+            &logits.dim(1)?.next_power_of_two().max(128).to_string(),
+            ROUTE_THREADS,
+            0,
+        )?;
+        // One token's stands between two GEMVs.
+        let grid = if tokens == 1 { grid.paired(&queue.gpu, &kernel) } else { grid };
+        launcher.launch(&kernel, grid, &params)?;
         drop(launcher);
         Ok(weights)
     })?;

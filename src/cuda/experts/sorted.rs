@@ -1,15 +1,18 @@
-//! A mixture of experts: sort the tokens' choices by expert, gather, multiply twice, and add up.
+//! Many tokens' experts: sort their choices by expert, gather, multiply twice, and add up.
 
-use super::launch::{Grid, Launcher, Queue};
-use super::linear::mapped::MappedProduct;
-use super::views::{self, Packing, activation_code};
+use super::{describe_gating, gating_biases};
 use crate::abi::experts::*;
 use crate::abi::kernels::{self, Kernels};
 use crate::abi::{Divisor, MAP_THREADS, Ptr};
+use crate::cuda::launch::{Grid, Launcher, Queue};
+use crate::cuda::linear::mapped::MappedProduct;
+use crate::cuda::views::{self, Packing};
 use crate::dispatch::run_on_cuda;
-use crate::spec::activation::Activation;
-use crate::spec::experts::{ExpertsCall, Gating};
+use crate::spec::experts::ExpertsCall;
 use candle_core::{DType, Result, Tensor};
+
+/// Each of them reads every pair, so more gain nothing.
+const MAX_SORT_BLOCKS: usize = 32;
 
 /// The words of a [`Sorted`].
 struct Map {
@@ -44,19 +47,24 @@ impl Map {
                 tiles: tiles as i32,
                 tile_rows: tile_rows as i32,
             };
-            launcher.run(kernels::SORT_PAIRS, "", Grid::new(1, SORT_THREADS), &params)?;
+            launcher.run(
+                kernels::SORT_PAIRS,
+                "",
+                Grid::new(pairs.div_ceil(SORT_THREADS as usize).min(MAX_SORT_BLOCKS), SORT_THREADS),
+                &params,
+            )?;
             drop(launcher);
             Ok(result)
         })?;
         Ok(Self { words, tiles, pairs })
     }
 
-    /// Runs one of the kernels that have a thread for each pack of a `[rows, width]` result.
+    /// Runs one of the kernels that have a thread for each pack in `grid_rows` rows of a `[rows, width]` result.
     fn each_pack<P: Copy>(
         &self,
         kernels: Kernels<P>,
         (packing, dtype): (Packing, DType),
-        shape @ [rows, width]: [usize; 2],
+        (grid_rows, shape @ [rows, width]): (usize, [usize; 2]),
         tensors: &[&Tensor],
         describe: impl FnOnce(&mut Launcher, PackGrid, Sorted, Ptr) -> Result<P>,
     ) -> Result<Tensor> {
@@ -64,12 +72,14 @@ impl Map {
             let (queue, in_row) = (Queue::new(inputs, &self.words)?, width / packing.size());
             let mut result = queue.allocate(dtype, rows * width)?;
             let mut launcher = queue.launcher(inputs);
-            let grid =
-                PackGrid { packs: (rows * in_row) as u64, packs_per_row: Divisor::new(in_row) };
+            let grid = PackGrid {
+                packs: (grid_rows * in_row) as u64,
+                packs_per_row: Divisor::new(in_row),
+            };
             let sorted = sorted_at(launcher.read(&self.words)?, self.tiles, self.pairs);
             let out = launcher.output(&mut result)?;
             let params = describe(&mut launcher, grid, sorted, out)?;
-            let grid = Grid::new((rows * in_row).div_ceil(MAP_THREADS as usize), MAP_THREADS);
+            let grid = Grid::new((grid_rows * in_row).div_ceil(MAP_THREADS as usize), MAP_THREADS);
             launcher.run(kernels, &packing.suffix(), grid, &params)?;
             drop(launcher);
             Ok(result)
@@ -87,48 +97,35 @@ impl Map {
         if packing.wide && !by_token {
             return Ok(x.clone());
         }
+        let choices = (self.pairs / x.dim(0)?) as i32;
         let tensors = Vec::from_iter(orders.into_iter().chain([x]));
         self.each_pack(
             kernels::GATHER_ROWS,
             (packing, dtype),
-            shape,
+            (if packing.wide { x.dim(0)? } else { self.pairs }, shape),
             &tensors,
             |launcher, grid, sorted, out| {
                 let orders = orders.map_or(Ok(0), |orders| launcher.read(orders))?;
                 let (x, columns, by_token) =
                     (launcher.numbers(x)?, columns as i32, by_token.into());
-                Ok(GatherRowsParams { grid, sorted, x, orders, out, columns, by_token })
+                Ok(GatherRowsParams { grid, sorted, x, orders, out, columns, choices, by_token })
             },
         )
     }
 
     fn gate(&self, call: &ExpertsCall, [gate, up]: [&Tensor; 2]) -> Result<Tensor> {
-        let biases = [0, 1].map(|which| call.bank.biases.as_ref().map(|all| &all[which]));
-        let tensors = Vec::from_iter(biases.into_iter().flatten().chain([gate, up]));
+        let tensors = Vec::from_iter(gating_biases(call.bank).chain([gate, up]));
         let (mut packing, shape) = (Packing::new(gate.dtype()), gate.dims2()?.into());
         packing.tensors(tensors.iter().copied());
-        let (activation, alpha, limit) = match call.bank.gating {
-            Gating::Plain(activation) => (activation, 0., 0.),
-            Gating::Clamped { alpha, limit } => (Activation::Sum, alpha, limit),
-        };
         self.each_pack(
             kernels::EXPERT_GATE,
             (packing, gate.dtype()),
-            shape,
+            (self.pairs, shape),
             &tensors,
             |launcher, grid, sorted, out| {
                 let products = [launcher.numbers(gate)?, launcher.numbers(up)?];
-                let biases = [launcher.numbers(biases[0])?, launcher.numbers(biases[1])?];
-                Ok(ExpertGateParams {
-                    grid,
-                    sorted,
-                    products,
-                    biases,
-                    out,
-                    activation: activation_code(activation),
-                    alpha,
-                    limit,
-                })
+                let (gating, activation) = describe_gating(launcher, call.bank)?;
+                Ok(ExpertGateParams { grid, sorted, products, gating, out, activation })
             },
         )
     }
@@ -145,7 +142,7 @@ impl Map {
         self.each_pack(
             kernels::COMBINE,
             (packing, products.dtype()),
-            shape,
+            (tokens, shape),
             &tensors,
             |launcher, grid, sorted, out| {
                 Ok(CombineParams {
@@ -168,25 +165,22 @@ impl Map {
 pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
     let ([gate, up, down], [tokens, choices]) = (&call.bank.matrices, call.pairs());
     let card = Queue::on(call.x.device().as_cuda_device()?)?.gpu.card;
-    let product =
-        |matrices, up| MappedProduct::new(matrices, up, (tokens * choices, call.x.dtype()), &card);
-    let (first, up) = match call.bank.fused_activation() {
-        Some(activation) => (product(gate, Some((up, activation))), None),
-        None => (product(gate, None), Some(product(up, None))),
+    let product = |matrices, gated| {
+        MappedProduct::new(matrices, gated, (tokens * choices, call.x.dtype()), &card)
     };
+    let first = product(gate, call.bank.alike.then_some(call.bank));
+    let up = (!call.bank.alike).then(|| product(up, None));
     let down = product(down, None);
     let tile_rows =
         up.iter().chain([&first]).map(MappedProduct::tile_rows).fold(down.tile_rows(), usize::min);
 
     let map = Map::new(call, tile_rows)?;
     let tiles = map.words.narrow(0, 0, 4 * map.tiles)?;
-    let rows = map.rows_for(&first, call.x, true)?;
-    let mut hidden = first.run(&rows, &tiles)?;
-    if let Some(up) = up {
-        let same_rows = call.bank.alike && up.input_dtype() == first.input_dtype();
-        let own = if same_rows { rows.clone() } else { map.rows_for(&up, call.x, true)? };
-        hidden = map.gate(call, [&hidden, &up.run(&own, &tiles)?])?;
+    let of_tokens =
+        |product| MappedProduct::run(product, &map.rows_for(product, call.x, true)?, &tiles);
+    let mut hidden = of_tokens(&first)?;
+    if let Some(up) = &up {
+        hidden = map.gate(call, [&hidden, &of_tokens(up)?])?;
     }
-    drop(rows);
     map.combine(call, &down.run(&map.rows_for(&down, &hidden, false)?, &tiles)?)
 }

@@ -1,0 +1,59 @@
+//! Giving each request its tokens, and its reader their events.
+
+use super::generation::{Event, Outcome};
+use super::logits::{Requests, Rows};
+use super::{ModelInfo, text_stream::Spelling};
+use crate::{Choice, scheduler::Plan};
+
+/// What a step did for one request.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub generated: usize,
+    /// Of its proposals.
+    pub accepted: usize,
+    pub has_ended: bool,
+}
+
+#[derive(Default)]
+pub struct Answers {
+    pub active: Requests,
+    /// The latest step's events. Waking their readers takes long enough to leave a GPU idle, so they
+    /// wait until the next graph has been launched.
+    outgoing: Vec<(async_channel::Sender<Outcome>, Outcome)>,
+}
+
+impl Answers {
+    pub fn send(&mut self) {
+        for (events, outcome) in self.outgoing.drain(..) {
+            // If its reader has gone, a cancellation is on its way.
+            events.try_send(outcome).ok();
+        }
+    }
+
+    /// Takes each entry's choices for as long as its proposals were right.
+    pub fn accept(
+        &mut self,
+        (plan, rows): (&Plan, &Rows),
+        choices: &[Choice],
+        info: &ModelInfo,
+        spelling: Option<&Spelling>,
+    ) -> Vec<Progress> {
+        let mut all = vec![Progress::default(); plan.entries().len()];
+        for (index, (entry, progress)) in plan.entries().iter().zip(&mut all).enumerate() {
+            let Some(active) = self.active.get_mut(&entry.request) else { continue };
+            for choice in rows.sampled(index).map(|row| choices[row].clone()) {
+                let was_proposed =
+                    plan.proposals(entry).get(progress.generated) == Some(&choice.sample.token);
+                let outcome = active.accept(choice, info, spelling);
+                progress.generated += 1;
+                progress.accepted += usize::from(was_proposed);
+                progress.has_ended = !matches!(outcome, Ok(Event { finish: None, .. }));
+                self.outgoing.push((active.events.clone(), outcome));
+                if !was_proposed || progress.has_ended || active.must_restart(info.rescaling) {
+                    break;
+                }
+            }
+        }
+        all
+    }
+}
