@@ -53,6 +53,9 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     // Before the weights load, which may take minutes.
     let listener = TcpListener::bind((&*args.host, args.port))
         .with_context(|| format!("cannot listen on {}:{}", args.host, args.port))?;
+    // std's backlog is 128, and a client that finds it full tries again only after a second. The
+    // system lowers this to its own limit.
+    socket2::SockRef::from(&listener).listen(i32::MAX)?;
 
     let (device, pretrained) = (hardware::device(&args.model)?, launch::open(&args.model)?);
     let tokenizer =

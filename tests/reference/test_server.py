@@ -262,6 +262,17 @@ def test_a_full_queue_and_clients_that_stall_or_leave(model):
         assert server.metric("generated_tokens_total") < CONTEXT
 
 
+def test_a_burst_of_clients_connects_while_the_server_is_busy(model):
+    with serving(model) as server:
+        # It accepts nobody, so all of them wait in the listen backlog.
+        server.process.send_signal(signal.SIGSTOP)
+        clients = [server.connect({"prompt": "Hi", "max_tokens": 1}) for _ in range(512)]
+        server.process.send_signal(signal.SIGCONT)
+        for client in clients:
+            with client:
+                assert client.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+
+
 def test_ten_thousand_requests_leave_nothing_behind(model):
     def visit(number):
         prompt = [number % 251, number % 239] * 9
