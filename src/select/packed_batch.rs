@@ -52,7 +52,12 @@ pub fn in_chains(
     chains: usize,
     card: &Card,
 ) -> Option<Plan> {
-    Problem { chains: Some(chains), ..Problem::new(product, encoding, card) }.solve()
+    let problem = Problem { chains: Some(chains), ..Problem::new(product, encoding, card) };
+    problem.solve().or_else(|| {
+        // Where one block has no room for so many teams, a wider tile gives each chain a block.
+        let block_tokens = BATCH_TOKENS.into_iter().find(|&n| n > abi::MAX_TEAM_TOKENS as usize)?;
+        Problem { block_tokens, ..problem }.solve()
+    })
 }
 
 /// For one tile of `block_tokens` that has its own matrix.
