@@ -21,18 +21,30 @@ def prompts(lengths: list[int], answer: int, seed: int) -> list[Body]:
     return [{"prompt": rng.choices(range(100, 200), k=length), **settings} for length in lengths]
 
 
-async def stream(port: int, body: Body, delay: float = 0) -> list[float]:
+class Client(asyncio.Protocol):
+    """Notes when each token comes, and no more: one thread must keep up with a GPU's tokens."""
+
+    def __init__(self) -> None:
+        self.times, self.closed = [time.perf_counter()], asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        # HTTP/1.0 has no chunks, and the server ends its header's lines with CRLF.
+        self.times += [time.perf_counter()] * (data.count(b"\n") - data.count(b"\r"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+async def stream(port: int, body: Body, delay: float) -> list[float]:
     """When the request was sent, and when each token came."""
     await asyncio.sleep(delay)
-    text, times = json.dumps(body | {"stream": True}), [time.perf_counter()]
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    # HTTP/1.0 has no chunks, so the events come as plain lines.
+    text, loop = json.dumps(body | {"stream": True}), asyncio.get_running_loop()
+    connection, client = await loop.create_connection(Client, "127.0.0.1", port)
     head = f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n"
-    writer.write((head + text).encode())
-    async for line in reader:
-        if line.startswith(b"data: {"):
-            times.append(time.perf_counter())
-    writer.close()
+    connection.write((head + text).encode())
+    await client.closed.wait()
+    # An event has two lines, and the last is [DONE].
+    times = client.times[:-2:2]
     if len(times) != 1 + body["max_tokens"]:
         raise SystemExit("an answer was refused or cut short")
     return times
@@ -65,9 +77,10 @@ def main() -> None:
     parser.add_argument("llama_serve", help="the example's program")
     parser.add_argument("llama_paged", help="the same")
     parser.add_argument("--interval", type=float, default=1, help="seconds between arrivals")
+    parser.add_argument("--answer", type=int, default=32, help="tokens for each of the 256 clients")
     args, flags = parser.parse_known_args()
 
-    crowd = prompts([8] * 256, answer=32, seed=0)
+    crowd = prompts([8] * 256, answer=args.answer, seed=0)
     print(f"the engine alone: {engine_rate([args.llama_paged, *flags], crowd):.1f} tokens/s")
     command = [args.llama_serve, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
