@@ -8,19 +8,9 @@
 #include "common/reduce.cuh"
 #include "linear/row_map.cuh"
 
-DEVICE MappedTile await_own_tile(const LinearParams &p) {
-  if (p.map.tiles) return MappedTile(p.map);
-  const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
-  MappedTile tile;
-  tile.row_block = blockIdx.x / token_tiles;
-  tile.first_token = blockIdx.x % token_tiles * GENERAL_TOKENS;
-  tile.tokens = min(GENERAL_TOKENS, p.tokens - tile.first_token);
-  await_previous_kernel();
-  return tile;
-}
-
 template <class T> DEVICE void dense_general(const LinearParams &p) {
-  const MappedTile tile = await_own_tile(p);
+  const MappedTile tile = p.map.tiles ? MappedTile(p.map) : MappedTile(p, GENERAL_TOKENS);
+  await_previous_kernel();
   const int row = tile.row_block * (GENERAL_THREADS / WARP) + warp_id();
   if (tile.tokens == 0 || row >= p.rows) return;
   // Lane t gets token t's.

@@ -87,7 +87,7 @@ DEVICE void packed_batch(const BatchParams &params) {
   const ScalePlaces places(p.layout);
   __syncthreads();
   if (idle) return;
-  if (p.weights_settled) await_previous_kernel();
+  if (p.weights_settled) p.follows_in_stack ? release_next_kernel() : await_previous_kernel();
   tokens.fill();
 
   float sums[TOKENS / 8][4] = {};
@@ -121,6 +121,8 @@ DEVICE void packed_batch(const BatchParams &params) {
 #endif
   });
   share.finish<T, MAPPED>(p, sums, shared, team.index);
+  // The next kernel waits for a stack's last launch alone, so that must not end before the others.
+  if (p.follows_in_stack && blockIdx.x == 0) await_previous_kernel();
 }
 
 // With few tokens there is room for the next kernel's block too, so that it can start early.

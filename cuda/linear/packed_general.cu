@@ -14,18 +14,13 @@ constexpr int WARPS = GENERAL_THREADS / WARP;
 template <class Codes, bool MAPPED> DEVICE void packed_general(const LinearParams &p) {
   __shared__ float sums_of_warp[WARPS][GENERAL_TOKENS][TILE_ROWS];
   const int warp = warp_id(), lane = lane_id(), team_warps = WARPS >> is_gated(p);
-  MappedTile mapped;
-  if constexpr (MAPPED) {
-    mapped = MappedTile(p.map);
-    if (mapped.tokens == 0) return;
-  }
-  const int token_tiles = ceil_div(p.tokens, GENERAL_TOKENS);
-  const int first_output = (MAPPED ? mapped.row_block : blockIdx.x / token_tiles) * TILE_ROWS;
-  const int first_token = MAPPED ? mapped.first_token : blockIdx.x % token_tiles * GENERAL_TOKENS;
-  const int tokens = MAPPED ? mapped.tokens : min(GENERAL_TOKENS, p.tokens - first_token);
+  const MappedTile mapped = MAPPED ? MappedTile(p.map) : MappedTile(p, GENERAL_TOKENS);
+  const int first_output = mapped.row_block * TILE_ROWS, first_token = mapped.first_token;
+  const int tokens = mapped.tokens;
+  if (MAPPED && tokens == 0) return;
   const Address tile =
       weight_address<TILE_ROWS>(p, first_output, TILE_ROWS, warp / team_warps * TILE_ROWS) +
-      mapped.offset(p, warp >= team_warps);
+      (MAPPED ? mapped.offset(p, warp >= team_warps) : 0);
   const auto prefetch = [&](uint64_t block) {
     for (uint64_t at = block * p.layout.bytes + lane * LINE_BYTES;
          at < min((block + 1) * p.layout.bytes, p.weight_strides[0]); at += WARP * LINE_BYTES)

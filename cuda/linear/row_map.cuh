@@ -22,6 +22,13 @@ struct MappedTile {
     expert = tile.x, first_token = tile.y, tokens = tile.z;
   }
 
+  // Without a map, where a tile has up to `most` neighbouring tokens. This doesn't wait.
+  DEVICE MappedTile(const LinearParams &p, int most) {
+    const int token_tiles = ceil_div(p.tokens, most);
+    row_block = blockIdx.x / token_tiles, first_token = blockIdx.x % token_tiles * most;
+    tokens = min(most, p.tokens - first_token);
+  }
+
   // From the first expert's matrix to this one's.
   DEVICE uint64_t offset(const LinearParams &p, bool up) const {
     return uint64_t(expert) * p.map.pitch * (up ? p.weight_strides[1] : p.weight_strides[0]);

@@ -125,6 +125,9 @@ shared_structs! {
         splits: u32,
         /// Whether no kernel that may still run writes the weights, so they may be read early.
         weights_settled: u32,
+        /// A stack of mixed types takes several launches, which read the same x and write different
+        /// rows. This says that an earlier one has waited for the kernel ahead, before it let this start.
+        follows_in_stack: u32,
         /// For packed weights: the most rows of a block, and the stages of its rings.
         block_rows: i32,
         weight_stages: i32,

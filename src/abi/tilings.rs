@@ -107,7 +107,7 @@ pub const PREFILL: &[Tiling] = &[
     prefill(512, 256, 64, 16),
 ];
 pub const HOPPER_PREFILL: &[Tiling] = &[
-    hopper(64, 64, 3, 128, 3),
+    hopper(64, 64, 3, 128, 4),
     hopper(128, 128, 2, 128, 3),
     hopper(192, 128, 2, 128, 2),
     hopper(256, 256, 2, 64, 2),

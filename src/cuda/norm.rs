@@ -5,7 +5,6 @@ use super::views::{Packing, width};
 use crate::abi::kernels::{self, Kernels};
 use crate::abi::{self, NormParams, NormWeight, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
 use crate::inputs::Inputs;
-use crate::spec::invariance;
 use crate::spec::norm::{Added, NormCall, SoftmaxCall};
 use candle_core::{CudaStorage, Result, Tensor};
 
@@ -32,10 +31,7 @@ impl Plan {
         let fewest = packs.div_ceil(thread_packs as usize);
         let (most, max_cluster) = (most_threads as usize, abi::MAX_CLUSTER as usize);
         let clustered = queue.gpu.has_clusters() && fewest <= most * max_cluster;
-        let is_brief = rows <= queue.gpu.multiprocessors && !invariance::is_wanted();
         let threads = match fewest {
-            // With few rows, time is latency: a thread then takes as few packs as it can.
-            _ if is_brief && packs <= most => packs,
             _ if fewest <= most => fewest.max(packs.min(MIN_ROW_THREADS)),
             // A block of a cluster has one row.
             _ if clustered => fewest.div_ceil(max_cluster).max(BLOCK_THREADS),

@@ -150,7 +150,10 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
             (launcher.norm_weight(Some(step.norm))?, launcher.read(step.residual)?);
         common.norm_add = NormAdd { norm, residual, out: common.out + common.out_stride };
     }
-    for (part, plan) in call.parts.iter().zip(&plans) {
+    // A one-token kernel lets the next start before it has waited.
+    let all_batch = plans.iter().all(|plan| plan.kernel == Kernel::Batch);
+    for (index, (part, plan)) in call.parts.iter().zip(&plans).enumerate() {
+        common.follows_in_stack = (index > 0 && all_batch).into();
         let order = part.matrix.order.as_ref().filter(|_| call.raw);
         common.column_order = order.map_or(Ok(0), |order| launcher.read(&order.sort))?;
         launch(&mut launcher, part, plan, common)?;
