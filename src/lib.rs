@@ -11,7 +11,7 @@
 //! | [`Linear`], [`GatedLinear`] | Linear layers fused with their norm, activation, residual or gate |
 //! | [`experts`] | A mixture of experts, and its router |
 //! | [`gguf`], [`safetensors`], [`Quantization`], [`lowbit`] | [`Weight`]s of 1 to 8 bits, and the files that hold them |
-//! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
+//! | [`DecodeGraphs`], [`sample()`], [`sample_steered`], [`sample_speculative`], [`scheduler`] | CUDA graphs, sampling and continuous batching |
 //! | [`parallel`] | One model on several GPUs, with the feature `nccl`, or on several CPUs |
 //! | [`batch_invariant`] | The same bits for a token in any batch |
 //! | [`mod@reference`] | Every op as plain tensor math |
@@ -68,7 +68,7 @@ pub use latent::LatentAttention;
 pub use layers::{Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias};
 pub use ops::layer_norm::{layer_norm_no_bias, load_layer_norm as layer_norm};
 pub use ops::norm::load_rms_norm as rms_norm;
-pub use sample::{sample, sample_steered};
+pub use sample::{sample, sample_speculative, sample_steered};
 pub use spec::attention::{AttentionOptions, KernelTier};
 pub use spec::invariance::batch_invariant;
 pub use spec::layer_norm::LayerNorm;

@@ -1,8 +1,12 @@
 use crate::spec::Check;
-use crate::spec::sample::{Sample, SampleCall, Sampling, Task};
+use crate::spec::sample::{Proposal, REJECTED, Sample, SampleCall, Sampling, Task};
 use crate::spec::steering::{Choice, Steering};
 use crate::{dispatch, ops::kernel};
 use candle_core::{DType, Device, Result, Tensor};
+
+const CHECK: Check = Check("sample");
+/// Each row looks at all the proposals before it.
+const MAX_PROPOSALS: usize = 1024;
 
 kernel!(SampleCall<'_>, sample::sample, |call| [&call.logits].into_iter().chain(&call.uploaded));
 
@@ -21,7 +25,7 @@ kernel!(SampleCall<'_>, sample::sample, |call| [&call.logits].into_iter().chain(
 /// ```
 pub fn sample(logits: &Tensor, settings: &[Sampling]) -> Result<Vec<Sample>> {
     let tasks = settings.iter().map(|sampling| Task::Choose(sampling, None)).collect();
-    Ok(draw(logits, tasks)?.read()?.into_iter().map(|choice| choice.sample).collect())
+    Ok(draw(logits, tasks, &[])?.read()?.into_iter().map(|choice| choice.sample).collect())
 }
 
 /// [`sample()`], with a [`Steering`] for each row too. A row that isn't steered gets the same bits.
@@ -41,29 +45,74 @@ pub fn sample_steered(
     settings: &[Sampling],
     steering: &[&Steering],
 ) -> Result<Vec<Choice>> {
-    draw_steered(logits, settings, steering)?.read()
+    draw_steered(logits, settings, steering, &[])?.read()
+}
+
+/// [`sample_steered`] for a step of speculative decoding. Returns each sequence's new tokens: the
+/// proposals that it would have chosen anyway, and one more.
+///
+/// A sequence with `n` proposals, at most 1,024, has `n + 1` rows in turn: the logits before each, and
+/// those after the last. Each row's settings must be as they would be had the proposals before it been
+/// generated. On CUDA, the device compares the tokens too.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// use candle_fused::{Sampling, Steering, sample_speculative};
+/// let logits = Tensor::new(&[[0f32, 9., 0.], [9., 0., 0.], [0., 0., 9.]], &Device::Cpu)?;
+/// let runs = sample_speculative(&logits, &[Sampling::greedy(); 3], &[&Steering::new(); 3], &[&[1, 2]])?;
+/// assert_eq!(Vec::from_iter(runs[0].iter().map(|choice| choice.sample.token)), [1, 0]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn sample_speculative(
+    logits: &Tensor,
+    settings: &[Sampling],
+    steering: &[&Steering],
+    proposals: &[&[u32]],
+) -> Result<Vec<Vec<Choice>>> {
+    let mut of_rows = Vec::new();
+    for run in proposals {
+        let limit = format_args!("at most {MAX_PROPOSALS}");
+        CHECK.that(run.len() <= MAX_PROPOSALS, "the number of proposals", run.len(), limit)?;
+        let linked = (of_rows.len()..).zip(*run).map(|(after, &token)| Proposal { after, token });
+        of_rows.extend([None].into_iter().chain(linked.map(Some)));
+    }
+    let expected = format_args!("{}, one for each sequence and each proposal", of_rows.len());
+    CHECK.that(settings.len() == of_rows.len(), "the number of rows", settings.len(), expected)?;
+    let mut choices = draw_steered(logits, settings, steering, &of_rows)?.read()?.into_iter();
+    let kept = |run: &&[u32]| choices.by_ref().take(run.len() + 1).filter(is_accepted).collect();
+    Ok(proposals.iter().map(kept).collect())
+}
+
+/// Whether no wrong proposal came before it.
+pub(crate) fn is_accepted(choice: &Choice) -> bool {
+    choice.sample.logprob != REJECTED
 }
 
 pub(crate) fn draw_steered(
     logits: &Tensor,
     settings: &[Sampling],
     steering: &[&Steering],
+    proposals: &[Option<Proposal>],
 ) -> Result<Drawn> {
     let (count, expected) = (steering.len(), format_args!("{}, one a row", settings.len()));
-    Check("sample").that(count == settings.len(), "the number of steerings", count, expected)?;
+    CHECK.that(count == settings.len(), "the number of steerings", count, expected)?;
     let steering = steering.iter().map(|&steering| Some(steering));
-    draw(logits, settings.iter().zip(steering).map(|(a, b)| Task::Choose(a, b)).collect())
+    draw(
+        logits,
+        settings.iter().zip(steering).map(|(a, b)| Task::Choose(a, b)).collect(),
+        proposals,
+    )
 }
 
 /// The log-probability of one token in each row of `[rows, vocab]` logits.
 pub(crate) fn log_probabilities(logits: &Tensor, tokens: &[u32]) -> Result<Vec<f32>> {
-    let choices = draw(logits, tokens.iter().copied().map(Task::Score).collect())?.read()?;
+    let choices = draw(logits, tokens.iter().copied().map(Task::Score).collect(), &[])?.read()?;
     Ok(choices.iter().map(|choice| choice.sample.logprob).collect())
 }
 
-fn draw(logits: &Tensor, tasks: Vec<Task>) -> Result<Drawn> {
+fn draw(logits: &Tensor, tasks: Vec<Task>, proposals: &[Option<Proposal>]) -> Result<Drawn> {
     let _span = tracing::trace_span!("sample").entered();
-    let mut call = SampleCall::new(logits, tasks)?;
+    let mut call = SampleCall { proposals, ..SampleCall::new(logits, tasks)? };
     if call.tasks.is_empty() {
         return Tensor::zeros((0, 2), DType::U32, &Device::Cpu).map(Drawn);
     }

@@ -1,10 +1,12 @@
 // Chooses each row's next token. src/spec/sample.rs and steering.rs define the distribution.
 //
-// Contract: `summarize`, then `choose`, with the same parameters. A row with NaN or without a
-// finite maximum gives token 0 and a log-probability of NaN.
+// Contract: `summarize`, then `choose`, and with proposals `accept`, all with the same parameters.
+// A row with NaN or without a finite maximum gives token 0 and a log-probability of NaN. A row that
+// comes after a wrong proposal gets one of infinity.
 // Tiling: `summarize` gives each slice of a row a block, which also applies the slice's steering.
 // `choose` gives each row one, which for a greedy row only merges the summaries. If the likeliest
-// tokens are wanted, a second block for each row finds those meanwhile.
+// tokens are wanted, a second block for each row finds those meanwhile. `accept` gives each row a
+// thread.
 #include "sample/cut_off.cuh"
 
 constexpr int EACH = SAMPLE_SLICE / MAP_THREADS;
@@ -160,6 +162,22 @@ template <class T> DEVICE void choose(const SampleParams &p) {
   } else if (threadIdx.x == 0) {
     finish(logits.task.forced ? logits.task.forced - 1 : token_of(row.best_steered));
   }
+}
+
+// It reads tokens and writes log-probabilities, so no thread waits for another.
+extern "C" __global__ void __launch_bounds__(MAP_THREADS)
+    accept(const __grid_constant__ SampleParams p) {
+  const uint32_t own = blockIdx.x * MAP_THREADS + threadIdx.x;
+  const auto choice = [&](uint64_t row) { return &global<uint2>(p.out, row * (1 + p.most_top)); };
+  await_previous_kernel();
+  if (own >= p.rows) return;
+  for (uint32_t row = own;;) {
+    const SampleTask &task = global<SampleTask>(p.tasks, row);
+    if (!task.proposed_after) return;
+    row = task.proposed_after - 1;
+    if (choice(row)->x != task.proposal) break;
+  }
+  choice(own)->y = __float_as_uint(INFINITY);
 }
 
 #define SAMPLE_KERNEL(NAME, T, THREADS)                                                            \

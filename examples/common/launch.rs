@@ -91,18 +91,18 @@ fn load(
     Ok(pretrained.max_context(context).load(dtype, device)?)
 }
 
-/// Loads the weights, with a cache for sequences of up to these lengths.
+/// Loads the weights, with a cache for sequences of up to these lengths. The flags add to `config`.
 pub fn start(
     flags: &ModelFlags,
     mut pretrained: Pretrained,
-    mut lens: Vec<usize>,
+    (config, mut lens): (EngineConfig, Vec<usize>),
     (device, ranks): (&Device, &mut Ranks),
 ) -> Result<Engine> {
     if let count @ 2.. = flags.split.all_ranks() {
         pretrained.check_ranks(count)?;
         pretrained = pretrained.split(&ranks::summing_on(ranks.meet(&flags.split)?, device)?)?;
     }
-    let mut config = EngineConfig::new()
+    let mut config = config
         .cache_dtype(flags.kv_dtype.map(Into::into))
         .block_size(flags.block_size)
         .num_blocks(flags.num_blocks)

@@ -11,7 +11,10 @@ mod terminal;
 
 use anyhow::{Result, anyhow};
 use args::Args;
-use candle_fused::{engine::Engine, text::Tokenizer};
+use candle_fused::{
+    engine::{Engine, EngineConfig},
+    text::Tokenizer,
+};
 use clap::Parser;
 use common::launch::{self, start};
 use common::{hardware, hub, messages::note, ranks::Ranks};
@@ -59,12 +62,20 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
         let pool_tokens = flags.num_blocks.map(|blocks| blocks.saturating_mul(flags.block_size));
         let len = pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS));
         return serve(
-            start(flags, pretrained, vec![len.min(context)], (device, ranks))?,
+            start(
+                flags,
+                pretrained,
+                (EngineConfig::new(), vec![len.min(context)]),
+                (device, ranks),
+            )?,
             |engine| chat.run(engine),
         );
     }
     let batch = answers::Batch::new(args, prompts, tokenizer, context)?;
-    serve(start(flags, pretrained, batch.lengths(), (device, ranks))?, |engine| batch.run(engine))
+    serve(
+        start(flags, pretrained, (EngineConfig::new(), batch.lengths()), (device, ranks))?,
+        |engine| batch.run(engine),
+    )
 }
 
 fn main() -> ExitCode {

@@ -11,6 +11,7 @@ mod routes;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::serve::ListenerExt;
+use candle_fused::engine::EngineConfig;
 use clap::Parser;
 use common::flags::{ModelFlags, positive};
 use common::{hardware, launch, messages::note, ranks::Ranks};
@@ -64,7 +65,8 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
     ensure!(context <= most, "--context is {context}, and the model's is {most}");
     let lens = vec![context; MAX_RUNNING.min(args.max_queue as usize)];
-    let engine = launch::start(&args.model, pretrained, lens, (&device, ranks))?;
+    let config = EngineConfig::new().capture_ahead(true);
+    let engine = launch::start(&args.model, pretrained, (config, lens), (&device, ranks))?;
     let server = Server::new(engine, tokenizer, &args.model.name, api_key, args.max_queue);
 
     // Tokenizing takes much memory, so few threads do it.

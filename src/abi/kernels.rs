@@ -39,6 +39,7 @@ kernels! {
     SOFTMAX: SoftmaxParams = "softmax", "softmax";
     SUMMARIZE: SampleParams = "sample", "summarize";
     CHOOSE: SampleParams = "sample", "choose";
+    ACCEPT: SampleParams = "sample", "accept";
 
     GENERAL_ATTENTION: AttentionParams = "general", "general";
     MERGE: AttentionParams = "merge", "merge";

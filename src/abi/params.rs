@@ -336,6 +336,9 @@ shared_structs! {
         /// A bit for each token that is allowed, as far as `mask_words` reach.
         mask_at: u32,
         mask_words: u32,
+        /// If this row's token is a proposal: one more than the row that should have chosen it.
+        proposed_after: u32,
+        proposal: u32,
     }
 
     /// Each row's are in the order of their tokens.

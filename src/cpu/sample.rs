@@ -1,7 +1,7 @@
 use super::math::{exp, finite_max, sum, vectorized};
 use super::rows::Rows;
 use crate::inputs::Inputs;
-use crate::spec::sample::{SampleCall, Sampling, Task};
+use crate::spec::sample::{REJECTED, SampleCall, Sampling, Task};
 use crate::spec::steering::{Edit, Steering};
 use candle_core::{CpuStorage, Result};
 use rayon::prelude::*;
@@ -130,6 +130,13 @@ pub fn sample(call: &SampleCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
             || run_task(logits.row(row, &mut vec![0.; vocab]), call.tasks[row], out),
         )
     });
+    let at = |row: usize| row * (1 + call.most_top);
+    for (row, &own) in call.proposals.iter().enumerate() {
+        let mut run = std::iter::successors(own, |later| call.proposals[later.after]);
+        if run.any(|proposal| out[at(proposal.after)][0] != proposal.token) {
+            out[at(row)][1] = REJECTED.to_bits();
+        }
+    }
     Ok(CpuStorage::U32(out.into_flattened()))
 }
 

@@ -47,16 +47,21 @@ unsafe fn as_words<T>(items: &[T]) -> &[u32] {
     unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), items.len() * words_of::<T>()) }
 }
 
-/// The tasks, then their bounds and masks, and last the edits. `None` if all are plainly greedy.
+/// The tasks, then their bounds and masks, and last the edits. `None` if all are plainly greedy, with no
+/// proposals.
 pub fn upload_tasks(call: &SampleCall) -> Result<Option<Tensor>> {
     let is_plain = |task: &Task| {
         let greedy = matches!(task, Task::Choose(settings, _) if settings.is_greedy());
         greedy && task.steering().is_none_or(Steering::is_idle)
     };
-    if call.tasks.iter().all(is_plain) {
+    if call.tasks.iter().all(is_plain) && !call.has_proposals() {
         return Ok(None);
     }
     let mut tasks: Vec<_> = call.tasks.iter().map(describe).collect();
+    for (task, proposal) in tasks.iter_mut().zip(call.proposals) {
+        (task.proposed_after, task.proposal) =
+            proposal.map_or((0, 0), |proposal| (proposal.after as u32 + 1, proposal.token));
+    }
     let mut words = vec![0; tasks.len() * words_of::<SampleTask>()];
     let mut edits = Vec::<LogitEdit>::with_capacity(edit_count(call));
     for (task, steering) in tasks.iter_mut().zip(call.tasks.iter().map(changing)) {
@@ -113,6 +118,10 @@ pub fn sample(call: &SampleCall, inputs: &Inputs<CudaStorage>) -> Result<Output>
     let threads = if call.uploaded.is_some() { SAMPLE_THREADS } else { 32 };
     let blocks = if call.most_top > 0 { 2 * rows } else { rows };
     launcher.run(kernels::CHOOSE, dtype, Grid::new(blocks, threads), &params)?;
+    if call.has_proposals() {
+        let grid = Grid::new(rows.div_ceil(MAP_THREADS as usize), MAP_THREADS);
+        launcher.run(kernels::ACCEPT, "", grid, &params)?;
+    }
     drop(launcher);
     Ok(result)
 }

@@ -96,9 +96,9 @@ impl Active {
         }
     }
 
-    pub fn draft(&self, most: usize) -> Draft<'_> {
+    pub fn draft(&self, most: usize, replays: bool) -> Draft<'_> {
         let longest = self.tokens.len() + (self.max_tokens - self.generated - 1);
-        Draft { id: self.ticket, tokens: &self.tokens, most, longest, salt: &self.salt }
+        Draft { id: self.ticket, tokens: &self.tokens, most, longest, salt: &self.salt, replays }
     }
 
     pub fn count_proposals(&mut self, proposed: usize, accepted: usize) {

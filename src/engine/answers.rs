@@ -3,7 +3,7 @@
 use super::generation::{Event, Outcome};
 use super::logits::{Requests, Rows};
 use super::{ModelInfo, text_stream::Spelling};
-use crate::{Choice, scheduler::Plan};
+use crate::{Choice, sample::is_accepted, scheduler::Plan};
 
 /// What a step did for one request.
 #[derive(Clone, Copy, Default)]
@@ -30,7 +30,7 @@ impl Answers {
         }
     }
 
-    /// Takes each entry's choices for as long as its proposals were right.
+    /// Takes those of each entry's choices that the sampler has accepted.
     pub fn accept(
         &mut self,
         (plan, rows): (&Plan, &Rows),
@@ -41,15 +41,18 @@ impl Answers {
         let mut all = vec![Progress::default(); plan.entries().len()];
         for (index, (entry, progress)) in plan.entries().iter().zip(&mut all).enumerate() {
             let Some(active) = self.active.get_mut(&entry.request) else { continue };
-            for choice in rows.sampled(index).map(|row| choices[row].clone()) {
-                let was_proposed =
-                    plan.proposals(entry).get(progress.generated) == Some(&choice.sample.token);
+            let mut run = rows
+                .sampled(index)
+                .map(|row| choices[row].clone())
+                .take_while(is_accepted)
+                .peekable();
+            while let Some(choice) = run.next() {
                 let outcome = active.accept(choice, info, spelling);
                 progress.generated += 1;
-                progress.accepted += usize::from(was_proposed);
+                progress.accepted += usize::from(run.peek().is_some());
                 progress.has_ended = !matches!(outcome, Ok(Event { finish: None, .. }));
                 self.outgoing.push((active.events.clone(), outcome));
-                if !was_proposed || progress.has_ended || active.must_restart(info.rescaling) {
+                if progress.has_ended || active.must_restart(info.rescaling) {
                     break;
                 }
             }

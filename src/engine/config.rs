@@ -1,8 +1,8 @@
 //! An engine's settings, and the size of its cache.
 
 use super::{Model, ModelInfo, text_stream::Spelling};
-use crate::DecodeGraphs;
 use crate::cache::{CacheLayout, MIN_STATES, PagedKvCache};
+use crate::{DecodeGraphs, graph::Suspended, spec::invariance};
 use candle_core::{DType, Device, Result, bail};
 
 /// The most that a cache on the CPU takes by default.
@@ -10,8 +10,8 @@ const HOST_CACHE_BYTES: usize = 2 << 30;
 /// Recurrent states that are kept for each sequence: one in its prompt, and one in its answer.
 const SAVED_STATES: usize = 2;
 /// Larger steps run eagerly.
-const MAX_GRAPH_BATCH: usize = 256;
-const MAX_GRAPH_CONTEXT: usize = 1 << 17;
+pub(super) const MAX_GRAPH_BATCH: usize = 256;
+pub(super) const MAX_GRAPH_CONTEXT: usize = 1 << 17;
 
 /// How an [`Engine`](super::Engine) batches, and how large its cache is.
 ///
@@ -26,7 +26,8 @@ pub struct EngineConfig {
     lengths: Vec<usize>,
     max_batch_tokens: Option<usize>,
     pub(super) max_sequences: usize,
-    graphs: bool,
+    pub(super) graphs: bool,
+    capture_ahead: bool,
     pub(super) batch_invariant: bool,
     pub(super) always_draft: bool,
     pub(super) spelling: Option<Spelling>,
@@ -44,6 +45,7 @@ pub(super) struct SentConfig {
     max_batch_tokens: Option<usize>,
     max_sequences: usize,
     graphs: bool,
+    capture_ahead: bool,
     batch_invariant: bool,
     always_draft: bool,
     #[serde(skip)]
@@ -61,6 +63,7 @@ impl Default for EngineConfig {
             max_batch_tokens,
             max_sequences: 256,
             graphs: true,
+            capture_ahead: false,
             batch_invariant: false,
             always_draft: false,
             spelling,
@@ -126,6 +129,13 @@ impl EngineConfig {
         Self { graphs: replay, ..self }
     }
 
+    /// Captures the graph of every batch size while the engine is made, as suits a server. By default
+    /// each is captured when it first comes up, which holds up that step.
+    #[must_use]
+    pub fn capture_ahead(self, wanted: bool) -> Self {
+        Self { capture_ahead: wanted, ..self }
+    }
+
     /// Runs the model [batch-invariantly](crate::batch_invariant), so that a request's tokens and
     /// log-probabilities are the same bits however it is served.
     #[must_use]
@@ -153,6 +163,21 @@ impl EngineConfig {
             .max_batch(if self.graphs { self.max_sequences.min(MAX_GRAPH_BATCH) } else { 0 })
             .max_context(info.context.min(MAX_GRAPH_CONTEXT))
             .in_group(info.group.clone())
+    }
+
+    /// The graphs that an engine starts with, for [`graphs_for`](Self::graphs_for).
+    pub(super) fn first_graphs(
+        &self,
+        model: &dyn Model,
+        info: &ModelInfo,
+        cache: &mut PagedKvCache,
+    ) -> Result<Suspended> {
+        let (mut graphs, mut first) = (self.graphs_for(model, info), Suspended::default());
+        if self.capture_ahead && info.device.is_cuda() {
+            invariance::with(self.batch_invariant, || graphs.capture_all(cache))?;
+        }
+        graphs.swap(&mut first);
+        Ok(first)
     }
 
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]

@@ -3,6 +3,7 @@
 use super::active::Active;
 use crate::sample::{Drawn, draw_steered, log_probabilities};
 use crate::scheduler::{Entry, Plan, RequestId};
+use crate::spec::sample::Proposal;
 use crate::{Sampling, Steering};
 use candle_core::{Result, Tensor, bail};
 use std::{borrow::Cow, collections::HashMap, ops::Range};
@@ -46,10 +47,15 @@ impl<'a> Rows<'a> {
 
         let idle = Steering::new();
         let mut settings = vec![(Sampling::greedy(), Cow::Borrowed(&idle)); entries.len()];
+        let mut proposed = vec![None; self.tokens.len()];
         for (row, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.wants_token) {
             // A request can end after its next step has been launched.
             let Some(active) = requests.get(&entry.request) else { continue };
             let proposals = self.plan.proposals(entry);
+            let pairs = self.sampled(row).zip(self.sampled(row).skip(1));
+            for ((after, later), &token) in pairs.zip(proposals) {
+                proposed[later] = Some(Proposal { after, token });
+            }
             settings[row] = active.settings_after(proposals);
             settings.extend(
                 (0..proposals.len()).map(|count| active.settings_after(&proposals[..count])),
@@ -57,7 +63,8 @@ impl<'a> Rows<'a> {
         }
         let (sampling, steering): (Vec<_>, Vec<_>) =
             settings.iter().map(|(sampling, steering)| (*sampling, &**steering)).unzip();
-        draw_steered(&logits.narrow(0, 0, settings.len())?, &sampling, &steering)
+        let rows = settings.len();
+        draw_steered(&logits.narrow(0, 0, rows)?, &sampling, &steering, &proposed[..rows])
     }
 
     /// The rows that are sampled for an entry, in the order of their tokens.

@@ -187,12 +187,16 @@ impl Engine {
         drafter.iter().try_for_each(|drafter| drafter.check(&info))?;
         info.dtype = config.cache_dtype.unwrap_or(info.dtype);
         let (commands, inbox) = mpsc::channel();
-        let cache = match &info.group {
+        let (cache, graphs) = match &info.group {
             Some(group) => {
-                let (cache, wake) = (ranks::lead(group, &model, &info, &config)?, commands.clone());
-                group.on_failure(move || drop(wake.send(Command::Stop))).map(|()| cache)?
+                let (both, wake) = (ranks::lead(group, &model, &info, &config)?, commands.clone());
+                group.on_failure(move || drop(wake.send(Command::Stop))).map(|()| both)?
             }
-            None => config.cache(&model, &info)?,
+            None => {
+                let mut cache = config.cache(&model, &info)?;
+                let graphs = config.first_graphs(&model, &info, &mut cache)?;
+                (cache, graphs)
+            }
         };
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;
@@ -212,8 +216,9 @@ impl Engine {
         let (failure, warning) = Default::default();
         let report = Arc::new(Report { stats: Mutex::new(stats), failure, warning });
         let shared_report = report.clone();
-        let work =
-            move || worker::run(&model, drafter, info, &config, cache, &inbox, &shared_report);
+        let work = move || {
+            worker::run(&model, drafter, info, &config, (cache, graphs), &inbox, &shared_report)
+        };
         let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);
         Ok(Self(Arc::new(Shared {
             commands,

@@ -2,6 +2,7 @@
 
 use super::{EngineConfig, Model, ModelInfo};
 use crate::cache::journal::Change;
+use crate::graph::Suspended;
 use crate::{DecodeGraphs, PagedKvCache, SeqId, Step, parallel::Group, spec::invariance};
 use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
@@ -66,13 +67,13 @@ pub fn send_step(
     group.send(&Order { changes: cache.take_changes(), batch, open })
 }
 
-/// Has the other ranks make their caches, and returns that of rank 0.
+/// Has the other ranks make their caches and first graphs, and returns those of rank 0.
 pub fn lead(
     group: &Group,
     model: &dyn Model,
     info: &ModelInfo,
     config: &EngineConfig,
-) -> Result<PagedKvCache> {
+) -> Result<(PagedKvCache, Suspended)> {
     if group.rank() > 0 {
         bail!("only rank 0 has an engine, and this is rank {}: call engine::follow", group.rank());
     }
@@ -82,8 +83,9 @@ pub fn lead(
         let setup = Setup { config, vocab, context, cache_dtype: dtype.as_str().into() };
         group.send(&setup)?;
         let mut cache = equal_cache(group, model, info, &setup.config)?;
+        let graphs = setup.config.first_graphs(model, info, &mut cache)?;
         cache.take_changes();
-        Ok(cache)
+        Ok((cache, graphs))
     })
 }
 
@@ -124,6 +126,7 @@ pub fn follow(model: impl Model) -> Result<()> {
         (info.context, info.dtype) = (context, cache_dtype.parse().map_err(Error::wrap)?);
         let mut cache = equal_cache(&group, &model, &info, &config)?;
         let mut graphs = config.graphs_for(&model, &info);
+        graphs.swap(&mut config.first_graphs(&model, &info, &mut cache)?);
         while let Some(order) = group.next()? {
             invariance::with(config.batch_invariant, || obey(order, &group, (&model, &mut graphs), &mut cache))?;
         }

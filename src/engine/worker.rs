@@ -6,6 +6,7 @@ use super::logits::Rows;
 use super::model::Rescaling;
 use super::ranks::{self, Open};
 use super::{EngineConfig, Model, ModelInfo, Report, active::Active};
+use crate::graph::Suspended;
 use crate::sample::Drawn;
 use crate::scheduler::{Entry, Plan, RequestId, Scheduler};
 use crate::spec::{invariance, without_backtrace};
@@ -46,11 +47,12 @@ pub fn run(
     drafter: Option<Box<dyn Drafter>>,
     info: ModelInfo,
     config: &EngineConfig,
-    cache: PagedKvCache,
+    (cache, mut first_graphs): (PagedKvCache, Suspended),
     inbox: &Receiver<Command>,
     report: &Report,
 ) {
-    let graphs = config.graphs_for(model, &info);
+    let mut graphs = config.graphs_for(model, &info);
+    graphs.swap(&mut first_graphs);
     let scheduler =
         Scheduler::new(config.batch_tokens(&info.device)).max_sequences(config.max_sequences);
     let (answers, by_ticket) = Default::default();
@@ -198,7 +200,8 @@ impl Worker<'_> {
         let mut room = Vec::from_iter(requests().map(Active::wanted_proposals));
         self.scheduler.fit_proposals(&self.cache, plan, &mut room)?;
         let asked = requests().zip(&room).filter(|&(_, &most)| most > 0);
-        let asked = Vec::from_iter(asked.map(|(active, &most)| active.draft(most)));
+        let asked =
+            Vec::from_iter(asked.map(|(active, &most)| active.draft(most, self.config.graphs)));
         let mut answers = speculation.propose(&asked, self.info.vocab)?.into_iter();
         let each = room
             .iter()

@@ -5,7 +5,7 @@ use crate::cache::{CacheError, PagedKvCache, SeqId, Step, Upload, sequences::Inp
 use crate::cuda::graph::{self, Arena, Captured};
 use crate::parallel::Group;
 use candle_core::{CudaDevice, Result, Tensor};
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Instant};
 
 /// The arena is made for batches of up to this many sequences at first, if graphs may have as many.
 const USUAL_MAX_BATCH: usize = 256;
@@ -97,6 +97,7 @@ impl Buckets {
             Some(Some((captured, _))) if captured.is_intact() => return Ok(true),
             _ => self.by_size.remove(&padding),
         };
+        let since = Instant::now();
         let (all, device, rows) = (&cache.sequences, &self.device, padding.tokens);
         // A sequence can be longer than the pool only if it gives blocks back.
         let longest =
@@ -117,6 +118,7 @@ impl Buckets {
         let body = &mut || Arena::output(device, forward(&step)?);
         let captured = Captured::new(device, &mut self.arena, body)?;
         self.by_size.insert(padding, Some((captured, inputs)));
+        super::CAPTURE_TIME.set(super::CAPTURE_TIME.get() + since.elapsed());
         Ok(true)
     }
 

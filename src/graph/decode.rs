@@ -40,6 +40,10 @@ pub struct DecodeGraphs<'a> {
     group: Option<Group>,
 }
 
+/// The graphs of a [`DecodeGraphs`] without its forward pass, so that one owner can hold the model too.
+#[derive(Default)]
+pub struct Suspended(#[cfg(feature = "cuda")] Option<Buckets>);
+
 /// Steps with proposals get graphs up to these tokens, in all and of one sequence. Larger ones take so
 /// long that the host keeps up.
 #[cfg(feature = "cuda")]
@@ -92,6 +96,25 @@ impl<'a> DecodeGraphs<'a> {
     /// For a forward pass that sums over these ranks, each of which takes the same steps.
     pub(crate) fn in_group(self, group: Option<Group>) -> Self {
         Self { group, ..self }
+    }
+
+    /// On CUDA, captures every size of decode step, as far as that works.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        for batch in 1..=self.max_batch {
+            if self.prepare(cache, Padding { tokens: padded(batch), longest: 1 })?.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Trades its graphs for `other`, which are of the same forward pass and limits.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub(crate) fn swap(&mut self, other: &mut Suspended) {
+        #[cfg(feature = "cuda")]
+        std::mem::swap(&mut self.buckets, &mut other.0);
     }
 
     /// How many graphs have been captured.
@@ -149,6 +172,25 @@ impl<'a> DecodeGraphs<'a> {
         run_eagerly(cache, batch, &mut self.forward)
     }
 
+    /// The same where a few tokens of a sequence are worth a graph too. The next step may overwrite the
+    /// result.
+    pub(crate) fn short_step(
+        &mut self,
+        cache: &mut PagedKvCache,
+        batch: &Batch,
+    ) -> std::result::Result<Tensor, CacheError> {
+        if batch.iter().all(|(_, tokens)| tokens.len() == 1) {
+            return self.step_with(cache, batch, |output| Ok(output.clone()));
+        }
+        let last_tokens = batch.iter().scan(0, |end, (_, tokens)| {
+            *end += tokens.len() as u32;
+            Some(*end - 1)
+        });
+        let (output, step) = self.verify(cache, batch, &Vec::from_iter(last_tokens))?;
+        step.commit();
+        Ok(output)
+    }
+
     /// Runs a step in which some sequences have proposals, and leaves it open. The result has a row for
     /// each token of `rows`, and the next step may overwrite it.
     pub(crate) fn verify<'c>(
@@ -187,8 +229,9 @@ impl DecodeGraphs<'_> {
         let tokens = padded(real);
         match real == batch.len() {
             true => Some(Padding { tokens, longest: 1 }),
+            // Fewer tokens would be no faster, and take more captures.
             false => (tokens <= MAX_VERIFIED.tokens)
-                .then(|| Padding { tokens, longest: tokens.min(MAX_VERIFIED.longest) }),
+                .then(|| Padding { tokens: tokens.max(MAX_VERIFIED.longest), ..MAX_VERIFIED }),
         }
     }
 
@@ -233,16 +276,6 @@ impl DecodeGraphs<'_> {
         let (buckets, padding) =
             candle_core::Context::context(size, "internal error: a step has no graph")?;
         buckets.replay(cache, Replay { padding, batch, rows: None, tokens: Some(tokens) })
-    }
-
-    /// Captures every size that will be used, as far as that works.
-    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
-        for batch in 1..=self.max_batch {
-            if self.prepare(cache, Padding { tokens: padded(batch), longest: 1 })?.is_err() {
-                break;
-            }
-        }
-        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@ mod buckets;
 mod decode;
 
 pub use decode::DecodeGraphs;
+pub(crate) use decode::Suspended;
 
 #[cfg(feature = "cuda")]
 use crate::cuda::{
@@ -12,6 +13,12 @@ use crate::cuda::{
     memory::Pool,
 };
 use candle_core::{Device, Result, Tensor};
+use std::{cell::Cell, time::Duration};
+
+thread_local! {
+    /// What this thread has spent on capturing steps.
+    pub(crate) static CAPTURE_TIME: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
 
 /// Any work on fixed tensors, captured once. For a model's decode step, see [`DecodeGraphs`].
 ///

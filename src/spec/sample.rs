@@ -101,12 +101,24 @@ pub enum Task<'a> {
     Score(u32),
 }
 
+/// Says of a row that its logits are those after a proposed `token`, which row `after` had to choose.
+#[derive(Clone, Copy)]
+pub struct Proposal {
+    pub after: usize,
+    pub token: u32,
+}
+
+/// The log-probability of a row that comes after a wrong proposal.
+pub const REJECTED: f32 = f32::INFINITY;
+
 /// The result is `[rows, 1 + most_top, 2]` words: a row's own token and then its likeliest, each with
 /// the bits of its log-probability. Places beyond a row's own count or its finite logits hold NaN.
 pub struct SampleCall<'a> {
     pub check: Check,
     pub logits: Tensor,
     pub tasks: Vec<Task<'a>>,
+    /// Of each row, or empty. They form no cycle.
+    pub proposals: &'a [Option<Proposal>],
     pub most_top: usize,
     /// `tasks` as `sample.cu` reads them, where they have been uploaded.
     pub uploaded: Option<Tensor>,
@@ -137,7 +149,19 @@ impl<'a> SampleCall<'a> {
         }
         let tops = tasks.iter().filter_map(Task::steering).map(|steering| steering.top_logprobs);
         let most_top = tops.max().unwrap_or(0);
-        Ok(Self { check: CHECK, logits: logits.detach(), tasks, most_top, uploaded: None })
+        Ok(Self {
+            check: CHECK,
+            logits: logits.detach(),
+            tasks,
+            proposals: &[],
+            most_top,
+            uploaded: None,
+        })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn has_proposals(&self) -> bool {
+        self.proposals.iter().any(Option::is_some)
     }
 
     pub fn row_words(&self) -> usize {

@@ -1,7 +1,7 @@
 //! Sampling, against the exact distribution.
 
 use crate::support::*;
-use candle_fused::{Sampling, sample};
+use candle_fused::{Sampling, Steering, sample, sample_speculative, sample_steered};
 
 /// The definition, by sorting.
 fn distribution(logits: &[f64], temperature: f64, top_k: usize, top_p: f64) -> Vec<f64> {
@@ -32,6 +32,29 @@ on_each_device! {
                 let logprob = -row.iter().map(|logit| (logit - max).exp()).sum::<f64>().ln();
                 assert!((f64::from(chosen.logprob) - logprob).abs() < 1e-5);
             }
+        }
+    }
+
+    fn a_run_ends_with_its_first_wrong_proposal(device) {
+        // Each sequence's proposals, and which of them is wrong. There are rows for two blocks.
+        let cases = [(0, None), (7, None), (7, Some(0)), (300, Some(290)), (1, Some(0)), (5, Some(2))];
+        let rows = cases.iter().map(|case| case.0 + 1).sum();
+        let logits = Random::new(2).tensor(&[rows, 99], 2., DType::BF16)?.to_device(device)?;
+        for (temperature, steering) in [(0., Steering::new()), (1., Steering::new().top_logprobs(3))] {
+            let settings = Vec::from_iter((0..rows).map(|row| Sampling::random(temperature, row as u64)));
+            let steering = vec![&steering; rows];
+            let mut plain = sample_steered(&logits, &settings, &steering)?.into_iter();
+            let (mut proposals, mut wanted) = (Vec::new(), Vec::new());
+            for (count, wrong) in cases {
+                let own = Vec::from_iter(plain.by_ref().take(count + 1));
+                let spoiled = |i: usize| own[i].sample.token + u32::from(wrong == Some(i));
+                proposals.push(Vec::from_iter((0..count).map(spoiled)));
+                wanted.push(own[..=wrong.unwrap_or(count)].to_vec());
+            }
+            let proposals = Vec::from_iter(proposals.iter().map(Vec::as_slice));
+            assert_eq!(sample_speculative(&logits, &settings, &steering, &proposals)?, wanted);
+            assert_error(sample_speculative(&logits, &settings, &steering, &proposals[1..]), &["rows", "each proposal"]);
+            assert_error(sample_speculative(&logits, &settings, &steering, &[&[0; 1025]]), &["proposals", "1024"]);
         }
     }
 

@@ -5,6 +5,7 @@ use crate::invariance::{MODELS, load, models, requests};
 use crate::support::*;
 use candle_fused::engine::*;
 use rand::{Rng, rngs::StdRng};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 /// Knows the answers of a batch, and spoils some of its proposals.
@@ -111,6 +112,20 @@ fn a_drafter_that_loses_a_request_is_named() -> Result<()> {
     Ok(())
 }
 
+/// A model that counts its forward passes. A replay is none.
+struct Counted<M>(M, AtomicUsize);
+
+impl<M: Model> Model for Counted<M> {
+    fn info(&self) -> ModelInfo {
+        self.0.info()
+    }
+
+    fn forward(&self, step: &candle_fused::Step) -> candle_core::Result<Tensor> {
+        self.1.fetch_add(1, Relaxed);
+        self.0.forward(step)
+    }
+}
+
 on_each_device! {
     own_gpu:
 
@@ -157,6 +172,30 @@ on_each_device! {
             assert_eq!(tokens(&engine)?, tokens(&Engine::new(model, config)?)?);
             let stats = engine.stats();
             assert!(stats.accepted_tokens == stats.proposed_tokens && stats.accepted_tokens > 70, "{name}: {stats:?}");
+        }
+    }
+
+    fn graphs_stand_in_for_forward_passes(device) {
+        let model = load(("tiny-llama3", DType::F16), device)?;
+        let passes = |config: EngineConfig, drafts: bool, earlier_answers: u32| {
+            let (counted, config) = (Arc::new(Counted(model.clone(), 0.into())), config.max_sequences(3));
+            let engine = match drafts {
+                true => Engine::with_drafter(model.clone(), DraftModel::new(counted.clone(), &[60])?, config)?,
+                false => Engine::new(counted.clone(), config)?,
+            };
+            let answer = |token| events(&engine, [Request::new(vec![token; 3]).max_tokens(20)]);
+            (0..earlier_answers).try_for_each(|token| answer(token).map(drop))?;
+            let before = counted.1.load(Relaxed);
+            let events = answer(9)?;
+            anyhow::Ok((counted.1.load(Relaxed) - before, events))
+        };
+        let (eager, wanted) = passes(exact().graphs(false), false, 0)?;
+        assert_eq!(eager, 20);
+        assert!(passes(exact().capture_ahead(true), false, 0)? == (if device.is_cuda() { 1 } else { 20 }, wanted.clone()));
+        for graphs in [false, true] {
+            let (count, events) = passes(exact().graphs(graphs), true, 3)?;
+            // The size for one token may still be new, and its capture takes two passes.
+            assert!(events == wanted && (count <= 2) == (graphs && device.is_cuda()), "{count} passes");
         }
     }
 }

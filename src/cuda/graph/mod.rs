@@ -103,6 +103,10 @@ pub struct Captured {
     foreign: Vec<Allocation>,
 }
 
+// SAFETY: CUDA lets any thread use a graph, one at a time. Whoever moves it waits for its launches
+// first, as another thread has another stream.
+unsafe impl Send for Captured {}
+
 /// Ends a capture however its body ends, so that the stream stays usable.
 struct Capture(Arc<CudaStream>);
 

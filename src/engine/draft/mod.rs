@@ -51,4 +51,6 @@ pub struct Draft<'a> {
     /// The most tokens that its sequence can come to hold.
     pub(super) longest: usize,
     pub(super) salt: &'a [u8],
+    /// Whether the engine uses graphs.
+    pub(super) replays: bool,
 }

@@ -1,8 +1,10 @@
 //! Drafts with a smaller model, which has a cache of its own.
 
 use super::{Draft, Drafter, MAX_PROPOSALS};
+use crate::engine::config::{MAX_GRAPH_BATCH, MAX_GRAPH_CONTEXT};
 use crate::engine::{EngineConfig, Model, ModelInfo};
-use crate::{CacheLayout, PagedKvCache, Sample, Sampling, SeqId, sample};
+use crate::graph::Suspended;
+use crate::{CacheLayout, DecodeGraphs, PagedKvCache, Sample, Sampling, SeqId, sample};
 use candle_core::{Result, bail};
 use std::collections::HashMap;
 
@@ -15,6 +17,9 @@ const MIN_LIKELIHOOD: f32 = 0.4;
 pub struct DraftModel {
     model: Box<dyn Model>,
     info: ModelInfo,
+    graphs: Suspended,
+    /// The most sequences in a graph.
+    graph_batch: usize,
     cache: PagedKvCache,
     step_tokens: usize,
     /// The most tokens of one sequence.
@@ -61,8 +66,18 @@ impl DraftModel {
         let cache = PagedKvCache::with_layout(&layout, info.dtype, &info.device)?;
         // The engine's thread has another CUDA stream.
         info.device.synchronize()?;
-        let (model, seats) = (Box::new(model), HashMap::new());
-        Ok(Self { model, info, cache, step_tokens, longest, seats, spare_seats, spare_blocks })
+        Ok(Self {
+            model: Box::new(model),
+            info,
+            graphs: Suspended::default(),
+            graph_batch: spare_seats.min(MAX_GRAPH_BATCH),
+            cache,
+            step_tokens,
+            longest,
+            seats: HashMap::new(),
+            spare_seats,
+            spare_blocks,
+        })
     }
 
     fn seat(&mut self, request: &Draft) -> Option<Seat> {
@@ -90,14 +105,19 @@ impl DraftModel {
     }
 
     /// Returns each sequence's next token.
-    fn step(&mut self, batch: &[(SeqId, &[u32])]) -> Result<Vec<Sample>> {
+    fn step(&mut self, batch: &[(SeqId, &[u32])], replays: bool) -> Result<Vec<Sample>> {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
-        let step = self.cache.begin_token_step(batch)?;
-        let logits = self.model.forward(&step)?;
-        step.commit();
-        sample(&logits, &vec![Sampling::greedy(); batch.len()])
+        // A change of RoPE needs an eager step.
+        let unscaled = self.info.rescaling.map_or(usize::MAX, |rescaling| rescaling.past);
+        let mut graphs = DecodeGraphs::new(|step| self.model.forward(step))
+            .max_batch(if replays { self.graph_batch } else { 0 })
+            .max_context(self.longest.min(unscaled).min(MAX_GRAPH_CONTEXT));
+        graphs.swap(&mut self.graphs);
+        let logits = graphs.short_step(&mut self.cache, batch);
+        graphs.swap(&mut self.graphs);
+        sample(&logits?, &vec![Sampling::greedy(); batch.len()])
     }
 }
 
@@ -128,7 +148,7 @@ impl Drafter for DraftModel {
                 self.unread(request).filter(|(_, unread)| unread.len() > MAX_PROPOSALS + 1);
             if let Some((seq, [known @ .., _])) = behind {
                 for chunk in known.chunks(self.step_tokens) {
-                    self.step(&[(seq, chunk)])?;
+                    self.step(&[(seq, chunk)], false)?;
                 }
             }
         }
@@ -147,7 +167,8 @@ impl Drafter for DraftModel {
             }
         }
         let (mut proposals, mut branches) = (vec![Vec::new(); requests.len()], Vec::new());
-        let mut next = self.step(&batch)?;
+        let replays = requests.iter().all(|request| request.replays);
+        let mut next = self.step(&batch, replays)?;
         while !next.is_empty() {
             for ((index, mut seq, logprob), chosen) in
                 std::mem::take(&mut going).into_iter().zip(next)
@@ -166,7 +187,7 @@ impl Drafter for DraftModel {
             let latest = |&(index, seq, _): &(usize, _, _)| {
                 (seq, &proposals[index][proposals[index].len() - 1..])
             };
-            next = self.step(&Vec::from_iter(going.iter().map(latest)))?;
+            next = self.step(&Vec::from_iter(going.iter().map(latest)), replays)?;
         }
         branches.into_iter().try_for_each(|branch| self.cache.free(branch))?;
         Ok(proposals)

@@ -28,7 +28,7 @@ pub struct Lap {
 
 #[derive(Debug, Default)]
 pub struct Pace {
-    /// The last two plain steps of each batch size. Either may have been held up, by a capture for one.
+    /// The last two plain steps of each batch size. Either may have been held up.
     plain_steps: HashMap<usize, [f64; 2]>,
     untimed_steps: usize,
     stake: f64,

@@ -2,6 +2,7 @@
 
 use super::pace::{Lap, Pace};
 use super::{Draft, Drafter, MAX_PROPOSALS};
+use crate::graph::CAPTURE_TIME;
 use candle_core::{Result, bail};
 use std::time::Instant;
 
@@ -16,6 +17,12 @@ pub fn next_proposals(most: usize, proposed: usize, accepted: usize) -> usize {
     }
 }
 
+/// A clock that stands still while a graph is captured. That takes as long as many steps, but only
+/// once, so it says nothing of whether drafting pays.
+fn now() -> Instant {
+    Instant::now() - CAPTURE_TIME.get()
+}
+
 pub struct Speculation {
     pub drafter: Box<dyn Drafter>,
     /// `None` if it never backs off.
@@ -26,21 +33,17 @@ pub struct Speculation {
 
 impl Speculation {
     pub fn new(drafter: Box<dyn Drafter>, backs_off: bool) -> Self {
-        Self {
-            drafter,
-            pace: backs_off.then(Pace::default),
-            lap: Lap::default(),
-            since: Instant::now(),
-        }
+        Self { drafter, pace: backs_off.then(Pace::default), lap: Lap::default(), since: now() }
     }
 
     fn split_time(&mut self) -> f64 {
-        std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64()
+        let earlier = std::mem::replace(&mut self.since, now());
+        (self.since - earlier).as_secs_f64()
     }
 
     /// Begins a decode step, and returns whether it should have proposals.
     pub fn begin(&mut self, sequences: usize) -> bool {
-        (self.lap, self.since) = (Lap { sequences, ..Lap::default() }, Instant::now());
+        (self.lap, self.since) = (Lap { sequences, ..Lap::default() }, now());
         self.pace.as_mut().is_none_or(|pace| pace.should_speculate(sequences))
     }
 
