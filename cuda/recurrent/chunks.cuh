@@ -40,17 +40,28 @@ struct alignas(16) Factors {
   float decay_of_chunk;
 };
 
+// Calls `visit(place, offset, inside)` for each of this thread's chunks of a tile. `place` is in
+// shared memory, and `offset` within a matrix of `rows` by `columns`, if the chunk is inside that.
+template <int COLUMNS, class Visit>
+DEVICE void each_own_chunk(Tile<TOKENS, COLUMNS> tile, uint64_t row_stride, int rows, int columns,
+                           Visit visit) {
+  constexpr int ROW_CHUNKS = COLUMNS / CHUNK, PASS_ROWS = CHUNK_THREADS / ROW_CHUNKS;
+  const int own_row = threadIdx.x / ROW_CHUNKS, chunk = threadIdx.x % ROW_CHUNKS;
+  UNROLL for (int row = 0; row < TOKENS; row += PASS_ROWS) {
+    const bool inside = own_row + row < rows && chunk * CHUNK < columns;
+    const uint64_t offset = (own_row + row) * row_stride + chunk * 16;
+    visit(tile.at(own_row, chunk % 8, row, chunk / 8 * 8), offset, inside);
+  }
+}
+
 // Rows from `rows` on and columns from `columns` on become zeros.
 template <int COLUMNS>
 DEVICE void fetch(Tile<TOKENS, COLUMNS> tile, Address from, uint64_t row_stride, int rows,
                   int columns) {
-  constexpr int ROW_CHUNKS = COLUMNS / CHUNK, PASS_ROWS = CHUNK_THREADS / ROW_CHUNKS;
-  const int own_row = threadIdx.x / ROW_CHUNKS, chunk = threadIdx.x % ROW_CHUNKS;
-  UNROLL for (int row = 0; row < TOKENS; row += PASS_ROWS) {
-    const bool read = own_row + row < rows && chunk * CHUNK < columns;
-    const Address at = from + (read ? (own_row + row) * row_stride + chunk * 16 : 0);
-    copy_chunk_async(tile.at(own_row, chunk % 8, row, chunk / 8 * 8), at, read);
-  }
+  each_own_chunk(tile, row_stride, rows, columns,
+                 [&](uint32_t place, uint64_t offset, bool inside) {
+                   copy_chunk_async(place, from + (inside ? offset : 0), inside);
+                 });
 }
 
 DEVICE void fetch_keys(const DeltaParams &p, KeyTile tile, const Heads &source, int token, int head,
@@ -63,13 +74,11 @@ DEVICE void fetch_keys(const DeltaParams &p, KeyTile tile, const Heads &source, 
 template <int COLUMNS>
 DEVICE void write_back(Tile<TOKENS, COLUMNS> tile, Address to, uint64_t row_stride, int rows,
                        int columns) {
-  constexpr int ROW_CHUNKS = COLUMNS / CHUNK, PASS_ROWS = CHUNK_THREADS / ROW_CHUNKS;
-  const int own_row = threadIdx.x / ROW_CHUNKS, chunk = threadIdx.x % ROW_CHUNKS;
-  UNROLL for (int row = 0; row < TOKENS; row += PASS_ROWS) {
-    const uint4 words = load_chunk(tile.at(own_row, chunk % 8, row, chunk / 8 * 8));
-    if (own_row + row < rows && chunk * CHUNK < columns)
-      store_16_bytes(to + (own_row + row) * row_stride + chunk * 16, words);
-  }
+  each_own_chunk(tile, row_stride, rows, columns,
+                 [&](uint32_t place, uint64_t offset, bool inside) {
+                   const uint4 words = load_chunk(place);
+                   if (inside) store_16_bytes(to + offset, words);
+                 });
 }
 
 // Where a token's part of the scratch begins, counted in parts.
