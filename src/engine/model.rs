@@ -92,4 +92,9 @@ impl ModelInfo {
     pub fn group(self, group: &Group) -> Self {
         Self { group: Some(group.clone()), ..self }
     }
+
+    /// The length beyond which RoPE changes, or `usize::MAX` if it never does.
+    pub(super) fn rescales_past(&self) -> usize {
+        self.rescaling.map_or(usize::MAX, |rescaling| rescaling.past)
+    }
 }

@@ -2,8 +2,8 @@
 
 use super::{EngineConfig, Model, ModelInfo};
 use crate::cache::journal::Change;
-use crate::graph::Suspended;
-use crate::{DecodeGraphs, PagedKvCache, SeqId, Step, parallel::Group, spec::invariance};
+use crate::graph::{Batch, Suspended};
+use crate::{DecodeGraphs, PagedKvCache, Step, parallel::Group, spec::invariance};
 use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 
@@ -34,18 +34,7 @@ pub struct Open {
     pub prompt_lens: Option<Vec<usize>>,
 }
 
-type Batch<'a> = [(SeqId, &'a [u32])];
-
-/// Commits the step, and returns logits that must be sampled before the next overwrites them.
-pub fn run_step(
-    graphs: &mut DecodeGraphs,
-    cache: &mut PagedKvCache,
-    batch: &Batch,
-) -> Result<Tensor> {
-    Ok(graphs.step_with(cache, batch, |logits| Ok(logits.clone()))?)
-}
-
-/// The same, but the step stays open.
+/// Returns logits that must be sampled before the next step overwrites them, and the step, still open.
 pub fn run_open_step<'a>(
     (model, graphs): (&dyn Model, &mut DecodeGraphs),
     cache: &'a mut PagedKvCache,
@@ -144,7 +133,7 @@ fn obey(
     let batch = Vec::from_iter(
         batch.iter().map(|(number, tokens)| (cache.sequences.numbered(*number), &tokens[..])),
     );
-    let Some(open) = open else { return run_step(runner.1, cache, &batch).map(drop) };
+    let Some(open) = open else { return Ok(runner.1.step_in_place(cache, &batch).map(drop)?) };
     run_open_step(runner, cache, &batch, open)?.1.commit_without(&group.share(Vec::new())?);
     Ok(())
 }

@@ -53,7 +53,7 @@ impl Rehearsal<'_> {
             (info.device.as_cuda_device()?, wanted.saturating_mul(layout.tokens_in_block()));
         let tokens = config.batch_tokens(&info.device).clamp(1, held);
         // Equal prompts, short enough to be rotated as usual.
-        let longest = info.rescaling.map_or(info.context, |r| r.past.min(info.context));
+        let longest = info.rescales_past().min(info.context);
         let most = config.max_sequences.min(states).max(1);
         let prompt = vec![0; tokens.div_ceil(most).min(longest)];
         let seqs = tokens.div_ceil(prompt.len()).min(most);

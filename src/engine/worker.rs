@@ -241,7 +241,7 @@ impl Worker<'_> {
         // A sum that was aborted leaves noise, and no error.
         let check = || group.as_ref().map_or(Ok(()), Group::check);
         let Some(open) = open else {
-            let run = || ranks::run_step(&mut self.graphs, &mut self.cache, &batch);
+            let run = || self.graphs.step_in_place(&mut self.cache, &batch);
             let logits = logits.map_or_else(run, Ok)?;
             self.answers.send();
             let drawn = rows.draw(&logits, self.info.vocab, &mut self.answers.active)?;
@@ -292,7 +292,7 @@ impl Worker<'_> {
     /// Other ranks and a drafter need the tokens first, and a change of RoPE needs an eager step.
     #[cfg(feature = "cuda")]
     fn continuation(&self, plan: &Plan) -> Option<Plan> {
-        let past = self.info.rescaling.map_or(usize::MAX, |rescaling| rescaling.past);
+        let past = self.info.rescales_past();
         let is_free = self.info.group.is_none()
             && self.speculation.as_ref().is_none_or(Speculation::is_resting)
             && plan.entries().iter().all(|entry| entry.start + 2 <= past);

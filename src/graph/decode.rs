@@ -49,7 +49,7 @@ pub struct Suspended(#[cfg(feature = "cuda")] Option<Buckets>);
 #[cfg(feature = "cuda")]
 const MAX_VERIFIED: Padding = Padding { tokens: 64, longest: 8 };
 
-type Batch<'a> = [(SeqId, &'a [u32])];
+pub type Batch<'a> = [(SeqId, &'a [u32])];
 type Forward<'a> = Box<dyn FnMut(&Step) -> Result<Tensor> + 'a>;
 
 impl std::fmt::Debug for DecodeGraphs<'_> {
@@ -102,8 +102,8 @@ impl<'a> DecodeGraphs<'a> {
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
         #[cfg(feature = "cuda")]
-        for batch in 1..=self.max_batch {
-            if self.prepare(cache, Padding { tokens: padded(batch), longest: 1 })?.is_err() {
+        for tokens in std::collections::BTreeSet::from_iter((1..=self.max_batch).map(padded)) {
+            if self.prepare(cache, Padding { tokens, longest: 1 })?.is_err() {
                 break;
             }
         }
@@ -141,9 +141,18 @@ impl<'a> DecodeGraphs<'a> {
         self.step_with(cache, batch, Tensor::force_contiguous)
     }
 
+    /// The same, with no copy of a graph's result. The next step may overwrite it.
+    pub(crate) fn step_in_place(
+        &mut self,
+        cache: &mut PagedKvCache,
+        batch: &Batch,
+    ) -> std::result::Result<Tensor, CacheError> {
+        self.step_with(cache, batch, |output| Ok(output.clone()))
+    }
+
     /// `detach` gets a graph's own result, which the next step overwrites.
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-    pub(crate) fn step_with(
+    fn step_with(
         &mut self,
         cache: &mut PagedKvCache,
         batch: &[(SeqId, &[u32])],
@@ -172,15 +181,14 @@ impl<'a> DecodeGraphs<'a> {
         run_eagerly(cache, batch, &mut self.forward)
     }
 
-    /// The same where a few tokens of a sequence are worth a graph too. The next step may overwrite the
-    /// result.
+    /// [`step_in_place`](Self::step_in_place), where a few tokens of a sequence are worth a graph too.
     pub(crate) fn short_step(
         &mut self,
         cache: &mut PagedKvCache,
         batch: &Batch,
     ) -> std::result::Result<Tensor, CacheError> {
         if batch.iter().all(|(_, tokens)| tokens.len() == 1) {
-            return self.step_with(cache, batch, |output| Ok(output.clone()));
+            return self.step_in_place(cache, batch);
         }
         let last_tokens = batch.iter().scan(0, |end, (_, tokens)| {
             *end += tokens.len() as u32;

@@ -5,7 +5,7 @@ mod buckets;
 mod decode;
 
 pub use decode::DecodeGraphs;
-pub(crate) use decode::Suspended;
+pub(crate) use decode::{Batch, Suspended};
 
 #[cfg(feature = "cuda")]
 use crate::cuda::{

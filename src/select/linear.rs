@@ -88,21 +88,17 @@ impl Plan {
 
 /// `None` leaves the product to cuBLAS.
 pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
-    let tuned = product.half && card.has_mma() && product.columns.is_multiple_of(8);
+    let tuned = product.suits_mma(card);
     match (product.encoding, product.tokens) {
         (None, _) if !tuned => None,
         (None, _) => (product.dense_vector(card))
             .or_else(|| product.dense_batch(card))
             .or_else(|| product.dense_few()),
         (Some(_), _) if !tuned => product.general(),
-        // Kernels count within a tile in 32 bits.
-        (Some(encoding), _) if encoding.tile_bytes(product.columns) >> 31 > 0 => None,
+        (Some(_), _) if !product.is_countable() => None,
         (Some(encoding), 1) => product.packed_vector(encoding, card),
-        (Some(encoding), _) => match card.built_for {
-            // That build's module runs on Hopper alone.
-            90 if !card.has_wgmma() => product.general(),
-            _ => packed_batch::choose(product, encoding, card),
-        },
+        (Some(_), _) if !product.suits_batch(card) => product.general(),
+        (Some(encoding), _) => packed_batch::choose(product, encoding, card),
     }
 }
 
@@ -146,12 +142,19 @@ impl Product {
         self.rows.div_ceil(block_rows / self.matrices)
     }
 
+    fn suits_mma(&self, card: &Card) -> bool {
+        self.half && card.has_mma() && self.columns.is_multiple_of(8)
+    }
+
+    /// Kernels count within a tile in 32 bits.
+    fn is_countable(&self) -> bool {
+        self.encoding.is_none_or(|of| of.tile_bytes(self.columns) >> 31 == 0)
+    }
+
     fn suits_batch(&self, card: &Card) -> bool {
-        // Kernels count within a tile in 32 bits.
-        let countable = self.encoding.is_none_or(|of| of.tile_bytes(self.columns) >> 31 == 0);
         // That build's modules run on Hopper alone.
         let loadable = card.built_for != 90 || card.has_wgmma();
-        self.half && card.has_mma() && self.columns.is_multiple_of(8) && countable && loadable
+        self.suits_mma(card) && self.is_countable() && loadable
     }
 
     /// As many runs of columns as a few tokens need to fill the card. Without clusters, a prefill's

@@ -110,7 +110,7 @@ impl DraftModel {
             return Ok(Vec::new());
         }
         // A change of RoPE needs an eager step.
-        let unscaled = self.info.rescaling.map_or(usize::MAX, |rescaling| rescaling.past);
+        let unscaled = self.info.rescales_past();
         let mut graphs = DecodeGraphs::new(|step| self.model.forward(step))
             .max_batch(if replays { self.graph_batch } else { 0 })
             .max_context(self.longest.min(unscaled).min(MAX_GRAPH_CONTEXT));
