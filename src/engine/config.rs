@@ -29,6 +29,7 @@ pub struct EngineConfig {
     pub(super) graphs: bool,
     capture_ahead: bool,
     pub(super) batch_invariant: bool,
+    pub(super) has_drafter: bool,
     pub(super) always_draft: bool,
     pub(super) spelling: Option<Spelling>,
 }
@@ -47,6 +48,7 @@ pub(super) struct SentConfig {
     graphs: bool,
     capture_ahead: bool,
     batch_invariant: bool,
+    has_drafter: bool,
     always_draft: bool,
     #[serde(skip)]
     spelling: Option<Spelling>,
@@ -65,6 +67,7 @@ impl Default for EngineConfig {
             graphs: true,
             capture_ahead: false,
             batch_invariant: false,
+            has_drafter: false,
             always_draft: false,
             spelling,
         }
@@ -129,7 +132,7 @@ impl EngineConfig {
         Self { graphs: replay, ..self }
     }
 
-    /// Captures the graph of every batch size while the engine is made, as suits a server. By default
+    /// Captures the model's graph of every size while the engine is made, as suits a server. By default
     /// each is captured when it first comes up, which holds up that step.
     #[must_use]
     pub fn capture_ahead(self, wanted: bool) -> Self {
@@ -174,7 +177,7 @@ impl EngineConfig {
     ) -> Result<Suspended> {
         let (mut graphs, mut first) = (self.graphs_for(model, info), Suspended::default());
         if self.capture_ahead && info.device.is_cuda() {
-            invariance::with(self.batch_invariant, || graphs.capture_all(cache))?;
+            invariance::with(self.batch_invariant, || graphs.capture_all(cache, self.has_drafter))?;
         }
         graphs.swap(&mut first);
         Ok(first)

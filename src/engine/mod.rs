@@ -175,8 +175,9 @@ impl Engine {
     fn start(
         model: impl Model,
         drafter: Option<Box<dyn Drafter>>,
-        config: EngineConfig,
+        mut config: EngineConfig,
     ) -> candle_core::Result<Self> {
+        config.has_drafter = drafter.is_some();
         let mut info = model.info();
         let ranks = info.group.as_ref().map_or(1, |group| group.ranks());
         if config.batch_invariant && ranks > 2 && !info.device.is_cpu() {

@@ -68,7 +68,7 @@ impl Rehearsal<'_> {
             model.forward(&step.for_engine(&vec![0; logits], Vec::new())?).map(drop)
         })?;
         let mut graphs = config.graphs_for(model, info);
-        graphs.capture_all(&mut cache)?;
+        graphs.capture_all(&mut cache, config.has_drafter)?;
         let own = cache.usage();
         let free =
             free_bytes(device)? + blocks * own.block_bytes + own.total_states * own.state_bytes;

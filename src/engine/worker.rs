@@ -161,8 +161,11 @@ impl Worker<'_> {
         let decoding = plan.entries().iter().all(decodes);
         let wants_proposals =
             |speculation: &mut Speculation| speculation.begin(plan.entries().len());
-        if decoding && self.speculation.as_mut().is_some_and(wants_proposals) && logits.is_none() {
-            self.add_proposals(&mut plan)?;
+        if decoding && self.speculation.as_mut().is_some_and(wants_proposals) {
+            match logits {
+                None => self.add_proposals(&mut plan)?,
+                Some(_) => self.poll_drafter(&plan)?,
+            }
         }
         let progress =
             invariance::with(self.config.batch_invariant, || self.advance(&plan, logits))?;
@@ -208,6 +211,17 @@ impl Worker<'_> {
             .map(|&most| (most > 0).then(|| answers.next()).flatten().unwrap_or_default());
         plan.add_proposals(&Vec::from_iter(each));
         Ok(())
+    }
+
+    /// The step is running already, so it can take no proposals. But if there are any, the next waits
+    /// for them.
+    fn poll_drafter(&mut self, plan: &Plan) -> Result<()> {
+        let Some(speculation) = &mut self.speculation else { return Ok(()) };
+        let requests =
+            plan.entries().iter().filter_map(|entry| self.answers.active.get(&entry.request));
+        let asked = requests.filter(|active| active.wanted_proposals() > 0);
+        let asked = Vec::from_iter(asked.map(|active| active.draft(1, self.config.graphs)));
+        speculation.propose(&asked, self.info.vocab).map(drop)
     }
 
     /// What the step must stay open for, if anything.

@@ -98,12 +98,13 @@ impl<'a> DecodeGraphs<'a> {
         Self { group, ..self }
     }
 
-    /// On CUDA, captures every size of decode step, as far as that works.
+    /// On CUDA, captures every size of decode step, and of those with proposals if it `verifies`, as far
+    /// as that works.
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache) -> Result<()> {
+    pub(crate) fn capture_all(&mut self, cache: &mut PagedKvCache, verifies: bool) -> Result<()> {
         #[cfg(feature = "cuda")]
-        for tokens in std::collections::BTreeSet::from_iter((1..=self.max_batch).map(padded)) {
-            if self.prepare(cache, Padding { tokens, longest: 1 })?.is_err() {
+        for padding in self.sizes(verifies) {
+            if self.prepare(cache, padding)?.is_err() {
                 break;
             }
         }
@@ -233,14 +234,17 @@ impl DecodeGraphs<'_> {
         };
         let applies = cache.device().is_cuda() && (1..=self.max_batch).contains(&batch.len());
         (applies && batch.iter().all(fits)).then_some(())?;
-        let real: usize = batch.iter().map(|(_, tokens)| tokens.len()).sum();
-        let tokens = padded(real);
-        match real == batch.len() {
-            true => Some(Padding { tokens, longest: 1 }),
-            // Fewer tokens would be no faster, and take more captures.
-            false => (tokens <= MAX_VERIFIED.tokens)
-                .then(|| Padding { tokens: tokens.max(MAX_VERIFIED.longest), ..MAX_VERIFIED }),
-        }
+        let tokens: usize = batch.iter().map(|(_, tokens)| tokens.len()).sum();
+        if tokens == batch.len() { Some(plain_size(tokens)) } else { verified_size(tokens) }
+    }
+
+    /// All that [`padding_for`](Self::padding_for) can give, in an order that the ranks share.
+    fn sizes(&self, verifies: bool) -> Vec<Padding> {
+        let most = if verifies { self.max_batch.saturating_mul(MAX_VERIFIED.longest) } else { 0 };
+        let verified = (1..=most).map_while(verified_size);
+        let mut sizes = Vec::from_iter((1..=self.max_batch).map(plain_size).chain(verified));
+        sizes.dedup();
+        sizes
     }
 
     /// The graphs, if they have one of this size. The inner error is a capture's, which an eager step
@@ -285,6 +289,18 @@ impl DecodeGraphs<'_> {
             candle_core::Context::context(size, "internal error: a step has no graph")?;
         buckets.replay(cache, Replay { padding, batch, rows: None, tokens: Some(tokens) })
     }
+}
+
+#[cfg(feature = "cuda")]
+fn plain_size(sequences: usize) -> Padding {
+    Padding { tokens: padded(sequences), longest: 1 }
+}
+
+#[cfg(feature = "cuda")]
+fn verified_size(tokens: usize) -> Option<Padding> {
+    // Fewer tokens would be no faster, and take more captures.
+    let tokens = padded(tokens).max(MAX_VERIFIED.longest);
+    (tokens <= MAX_VERIFIED.tokens).then_some(Padding { tokens, ..MAX_VERIFIED })
 }
 
 /// The other ranks may be in the middle of their capture, so this one cannot do without.

@@ -160,6 +160,22 @@ on_each_device! {
         assert!(preemptions > 0);
     }
 
+    fn proposals_change_no_bit_after_a_long_silence(device) {
+        struct Late(Oracle);
+        impl Drafter for Late {
+            fn propose(&mut self, requests: &[Draft]) -> candle_core::Result<Vec<Vec<u32>>> {
+                let mut proposals = self.0.propose(requests)?;
+                proposals.iter_mut().zip(requests).filter(|(_, of)| of.tokens.len() < 30).for_each(|(own, _)| own.clear());
+                Ok(proposals)
+            }
+        }
+        let (model, request) = (load(("tiny-llama3", DType::F16), device)?, Request::new(vec![5; 3]).max_tokens(200));
+        let wanted = events(&Engine::new(model.clone(), exact())?, [request.clone()])?;
+        let engine = Engine::with_drafter(model, Late(Oracle::new(&wanted, &[3], 0.)), exact().always_draft(false))?;
+        assert!(events(&engine, [request])? == wanted);
+        assert!(engine.stats().accepted_tokens > 0);
+    }
+
     fn a_model_that_drafts_for_itself_is_right(device) {
         for name in ["tiny-llama3", "tiny-gemma3", "tiny-qwen3.5"] {
             let model = load((name, DType::F32), device)?;
@@ -192,6 +208,11 @@ on_each_device! {
         let (eager, wanted) = passes(exact().graphs(false), false, 0)?;
         assert_eq!(eager, 20);
         assert!(passes(exact().capture_ahead(true), false, 0)? == (if device.is_cuda() { 1 } else { 20 }, wanted.clone()));
+        let (counted, config) = (Arc::new(Counted(model.clone(), 0.into())), exact().max_sequences(3).capture_ahead(true));
+        let engine = Engine::with_drafter(counted.clone(), Oracle::new(&wanted, &[3], 0.), config)?;
+        let before = counted.1.load(Relaxed);
+        assert!(events(&engine, vec![Request::new(vec![9; 3]).max_tokens(20); 3])? == [&wanted[..]; 3].concat());
+        assert_eq!(counted.1.load(Relaxed) - before == 1, device.is_cuda());
         for graphs in [false, true] {
             let (count, events) = passes(exact().graphs(graphs), true, 3)?;
             // The size for one token may still be new, and its capture takes two passes.

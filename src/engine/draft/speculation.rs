@@ -27,13 +27,16 @@ pub struct Speculation {
     pub drafter: Box<dyn Drafter>,
     /// `None` if it never backs off.
     pace: Option<Pace>,
+    /// Whether the drafter had nothing to propose when it was last asked.
+    is_silent: bool,
     lap: Lap,
     since: Instant,
 }
 
 impl Speculation {
     pub fn new(drafter: Box<dyn Drafter>, backs_off: bool) -> Self {
-        Self { drafter, pace: backs_off.then(Pace::default), lap: Lap::default(), since: now() }
+        let pace = backs_off.then(Pace::default);
+        Self { drafter, pace, is_silent: false, lap: Lap::default(), since: now() }
     }
 
     fn split_time(&mut self) -> f64 {
@@ -47,9 +50,10 @@ impl Speculation {
         self.pace.as_mut().is_none_or(|pace| pace.should_speculate(sequences))
     }
 
+    /// Whether the next step may be launched without waiting for proposals.
     #[cfg(feature = "cuda")]
     pub fn is_resting(&self) -> bool {
-        self.pace.as_ref().is_some_and(Pace::is_resting)
+        self.pace.as_ref().is_some_and(|pace| pace.is_resting() || self.is_silent)
     }
 
     /// A list for each request, of tokens that it has room for and that the model knows.
@@ -72,6 +76,7 @@ impl Speculation {
             let known = own.iter().take_while(|&&token| (token as usize) < vocab).count();
             own.truncate(known.min(request.most));
         }
+        self.is_silent = proposals.iter().all(Vec::is_empty);
         Ok(proposals)
     }
 
