@@ -54,16 +54,29 @@ DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// What is read only once should leave the L2 cache first, and not displace what the next layer uses
+// again (sm_80).
+DEVICE uint64_t eviction_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Has the copy engine bring a multiple of 16 bytes, and arrives at `landed` expecting them (sm_90).
 // The whole warp calls this, with the same arguments. A branch to one lane would stop the compiler
 // from keeping the caller's counters in uniform registers.
-DEVICE void copy_bytes_async(uint32_t to, Address from, uint32_t bytes, Barrier &landed) {
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
-               "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
-               "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1], %2, [%3];\n}" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(shared_address(&landed))
-               : "memory");
+DEVICE void copy_bytes_async(uint32_t to, Address from, uint32_t bytes, Barrier &landed,
+                             uint64_t policy) {
+  asm volatile(
+      "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+      "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+      "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;\n}" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
 }
 
 // Whether the caller is the last of `arrivals` at a counter in shared memory, which is then zero

@@ -77,7 +77,7 @@ DEVICE void packed_batch(const BatchParams &params) {
 
   const bool idle = TOKENS == WIDEST_BATCH && warp >= team_warps;
 
-  WeightRing weights(p, codebook + p.layout.codebook_bytes, warp);
+  WeightRing weights(p, codebook + p.layout.codebook_bytes, warp, TOKENS < WIDEST_BATCH);
   if (!p.weights_settled) await_previous_kernel();
 #pragma unroll 1
   for (int i = 0; i < min(p.weight_stages, end_block - first_block) && !idle; ++i)

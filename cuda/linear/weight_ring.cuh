@@ -26,13 +26,16 @@ class WeightRing {
   const LinearParams &p;
   Barrier *const landed;
   char *const slots;
+  const bool read_once;
   int stage = 0;
   uint32_t parity = 0;
 
 public:
-  // The rings of all warps lie together from `rings` on.
-  DEVICE WeightRing(const LinearParams &p, char *rings, int warp)
-      : p(p), landed(barriers(warp)), slots(rings + warp * p.weight_stages * p.layout.bytes) {
+  // The rings of all warps lie together from `rings` on. Weights are `read_once` unless blocks with
+  // other tokens need them too.
+  DEVICE WeightRing(const LinearParams &p, char *rings, int warp, bool read_once = true)
+      : p(p), landed(barriers(warp)), slots(rings + warp * p.weight_stages * p.layout.bytes),
+        read_once(read_once) {
 #pragma unroll 1
     for (int i = 0; i < p.weight_stages; ++i) {
       if (lane_id() == 0) landed[i].init(__CUDA_ARCH__ >= 900 ? 1 : WARP);
@@ -51,7 +54,7 @@ public:
     const uint32_t to = shared_address(slots) + into * p.layout.bytes;
     const uint32_t bytes = min(block.bytes_left, p.layout.bytes);
 #if __CUDA_ARCH__ >= 900
-    copy_bytes_async(to, block.at, bytes, landed[into]);
+    copy_bytes_async(to, block.at, bytes, landed[into], eviction_policy(read_once));
 #else
     for (uint32_t i = 16 * lane_id(); i < bytes; i += 16 * WARP)
       copy_chunk_async(to + i, block.at + i, true);
