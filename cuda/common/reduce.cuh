@@ -118,13 +118,17 @@ template <int PACKS> struct RowShare {
     };
     if (tiling.phase == PHASE_APPLY) return merge_all<Statistic>(tiling.slices, recorded);
 
-    mine = mine.over_lanes(threads);
-    if (threads > WARP) {
+    if (threads <= WARP) {
+      mine = mine.over_lanes(threads);
+    } else {
+      // A constant count of lanes leaves no branches between the shuffles.
+      mine = mine.over_lanes(WARP);
       __shared__ Statistic of_warp[ROW_MAX_THREADS / WARP];
       if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
       __syncthreads();
       const int first_warp = (threadIdx.x & -threads) / WARP;
-      mine = of_warp[first_warp + (lane_id() & threads / WARP - 1)].over_lanes(threads / WARP);
+      const bool has_warp = lane_id() < threads / WARP;
+      mine = (has_warp ? of_warp[first_warp + lane_id()] : Statistic::empty()).over_lanes(WARP);
     }
     if (tiling.phase == PHASE_MEASURE) {
       if (threadIdx.x == 0) recorded(slice) = mine;
