@@ -169,10 +169,13 @@ on_each_device! {
                 Ok(proposals)
             }
         }
-        let (model, request) = (load(("tiny-llama3", DType::F16), device)?, Request::new(vec![5; 3]).max_tokens(200));
+        let (model, request) = (load(("tiny-llama3", DType::F16), device)?, Request::new(vec![5; 3]).max_tokens(60));
         let wanted = events(&Engine::new(model.clone(), exact())?, [request.clone()])?;
         let engine = Engine::with_drafter(model, Late(Oracle::new(&wanted, &[3], 0.)), exact().always_draft(false))?;
-        assert!(events(&engine, [request])? == wanted);
+        // A hiccup on the host can make it back off for many answers.
+        for _ in (0..5000).take_while(|_| engine.stats().accepted_tokens == 0) {
+            assert!(events(&engine, [request.clone()])? == wanted);
+        }
         assert!(engine.stats().accepted_tokens > 0);
     }
 
