@@ -41,7 +41,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// A turn in any role that the model's template knows.
+    /// A turn in any role that the model's template knows. One that it would leave out is an error.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into() }
     }

@@ -1,13 +1,16 @@
 //! Chat templates, in the environment that `transformers` gives them.
 
 use super::{Message, tojson::tojson};
-use candle_core::{Error, Result};
+use candle_core::{Error, Result, bail};
 use minijinja::{Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const NAME: &str = "chat template";
 /// Instructions that one rendering may take, so that no template runs for ever.
 const FUEL: u64 = 100_000_000;
+const USUAL_ROLES: [&str; 3] = ["system", "user", "assistant"];
+/// Each role beyond the usual ones costs a rendering.
+const MAX_OTHER_ROLES: usize = 8;
 
 pub struct Template {
     source: String,
@@ -22,7 +25,29 @@ impl Template {
         Self { compiled: compile(source.clone(), named_tokens), source }
     }
 
+    /// Many templates skip a role that they don't know, and the model would never see its messages.
+    /// That is an error here. It shows when other words in that role leave the text as it was.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
+        let roles = messages.iter().map(|turn| turn.role.as_str());
+        let others = BTreeSet::from_iter(roles.filter(|role| !USUAL_ROLES.contains(role)));
+        if others.len() > MAX_OTHER_ROLES {
+            bail!("a conversation may have {MAX_OTHER_ROLES} roles besides {USUAL_ROLES:?}");
+        }
+        let text = self.run(messages)?;
+        for role in others {
+            let mut altered = messages.to_vec();
+            altered
+                .iter_mut()
+                .filter(|turn| turn.role == role)
+                .for_each(|turn| turn.content += ".");
+            if self.run(&altered).is_ok_and(|altered| altered == text) {
+                bail!("the chat template leaves out the role {role:?}: use one of {USUAL_ROLES:?}");
+            }
+        }
+        Ok(text)
+    }
+
+    fn run(&self, messages: &[Message]) -> Result<String> {
         let failure = |error: &_| Error::Msg(format!("the chat template failed: {error}"));
         let turn = |Message { role, content }: &Message| {
             context! { role => role.as_str(), content => content.as_str() }
@@ -43,7 +68,7 @@ impl Template {
         ];
         let rendered = conversations.map(|roles| {
             let messages: Vec<_> = roles.iter().map(|&role| Message::new(role, "a")).collect();
-            self.render(&messages).unwrap_or_default()
+            self.run(&messages).unwrap_or_default()
         });
         rendered.concat() + &self.source
     }

@@ -18,6 +18,24 @@ fn sentencepiece(template: &str) -> Result<(Tokenizer, Contents)> {
 const TURNS: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}";
 
 #[test]
+fn a_role_that_the_template_leaves_out_is_refused() -> Result<()> {
+    let (picky, _) = sentencepiece(
+        "{% for m in messages if m.role in ['user', 'tool'] %}{{ m.content }}{% endfor %}",
+    )?;
+    let after_user = |role: &str| [Message::user("x"), Message::new(role, "x")];
+    assert_eq!(picky.render_chat(&after_user("tool"))?, "xx");
+    for role in ["human", "User", "user ", "developer", ""] {
+        assert_error(picky.encode_chat(&after_user(role)), &["leaves out", &format!("{role:?}")]);
+    }
+
+    let (any_role, _) = sentencepiece("{% for m in messages %}{{ m.content }}{% endfor %}")?;
+    let speakers = Vec::from_iter((0..9).map(|n| Message::new(format!("speaker {n}"), "x")));
+    assert_eq!(any_role.render_chat(&speakers[..8])?, "x".repeat(8));
+    assert_error(any_role.render_chat(&speakers), &["8 roles"]);
+    Ok(())
+}
+
+#[test]
 fn sentencepiece_merges_and_falls_back_to_bytes() -> Result<()> {
     let (tokenizer, file) = sentencepiece(TURNS)?;
     let want = ["<s>", "▁x", "old", "<0x0A>", "</s>", "▁", "y"].map(|token| file.id(token));
