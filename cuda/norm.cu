@@ -40,7 +40,7 @@ DEVICE void normalize(const NormParams &p) {
     if (share.has(i))
       to = Values::load(row + share.first_pack * step + uint32_t(i * share.threads) * step);
   };
-  // With few rows, no other has brought the weight from memory.
+  // With few rows, no other block has brought the weight into the cache yet.
   if (share.row == 0 && p.weight.data) {
     UNROLL for (int i = 0; i < PACKS; ++i) {
       if (share.has(i))
@@ -111,6 +111,7 @@ DEVICE void normalize(const NormParams &p) {
 NORM(rms_norm, ROW_MAX_THREADS, NONE, false)
 NORM(add_rms_norm, ROW_MAX_THREADS, BEFORE, false)
 NORM(rms_norm_add, ROW_MAX_THREADS, AFTER, false)
-// Bounded as for three usual blocks in one, so that three fit a multiprocessor.
+// The launch bound is three times the usual block's size, which limits registers so that three
+// blocks fit a multiprocessor.
 NORM(layer_norm, 3 * LAYER_NORM_THREADS / 2, NONE, true)
 NORM(add_layer_norm, ROW_MAX_THREADS, BEFORE, true)

@@ -124,8 +124,8 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
   }
   if (!stores) return;
 
-  // COMMON is a whole, rotated unit of every head, staying in T. Without branches between them, the
-  // heads' instructions fill each other's latencies.
+  // COMMON is the usual case: every head has a whole unit that is rotated, and is stored as T.
+  // Without branches between them, the heads' instructions fill each other's latencies.
   const auto finish = [&](auto common, bool interleaved) {
     constexpr bool COMMON = decltype(common)::value;
     float gains[2 * N];
@@ -167,5 +167,6 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
     prefetch_line(p.table + uint64_t(later_position.low) * part.rotary_dim * 4 + lane * LINE_BYTES);
 }
 
-// Bounded as for four blocks in one, so that four fit a multiprocessor.
+// The launch bound is four times the block's size, which limits registers so that four blocks fit a
+// multiprocessor.
 PACKED_KERNELS(qkv, QkvParams, 4 * QKV_THREADS)

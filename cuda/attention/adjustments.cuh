@@ -3,7 +3,8 @@
 #pragma once
 #include "attention/schedule.cuh"
 
-// A lane's row in one half of a slab. Rows past the end of the work stand in for its last.
+// A lane's row in the upper or lower half of a slab of 16 rows. A row past the end of the work
+// repeats the last row.
 DEVICE QueryRow row_of(const AttentionParams &p, const Work &work, int first, int half) {
   return QueryRow(p, work, min(first + lane_id() / 4 + 8 * half, work.rows - 1));
 }
@@ -29,7 +30,7 @@ template <int KEYS> struct KeyMask {
     });
   }
 
-  // What it adds to every key, or NaN if they differ.
+  // The value that the mask adds to every key of the tile, or NaN if the values differ.
   DEVICE float common() const {
     const float first = __shfl_sync(ALL_LANES, of_key[0], 0);
     bool varies = false;
@@ -76,10 +77,10 @@ DEVICE void add_alibi(const AttentionParams &p, const Work &work, int first_row,
   });
 }
 
-// Those of one tile. Make it before the scores are ready, as it may wait for memory. Without
-// ANY_MASK, a mask must be the same for all rows.
+// The adjustments of one tile. Construct this before the scores are ready, so that its loads
+// overlap their product. Without ANY_MASK, a mask must be the same for all rows.
 template <int KEYS, bool ANY_MASK> struct Adjustments {
-  // What the mask adds to every score, or NaN if they differ.
+  // The value that the mask adds to every score, or NaN if the values differ.
   float common = 0.f;
 
   Adjustments() = default;
@@ -87,7 +88,7 @@ template <int KEYS, bool ANY_MASK> struct Adjustments {
     if (p.mask.data) common = is_by_key(p) ? KeyMask<KEYS>(p, work, first_key).common() : NAN;
   }
 
-  // Returns what the scores are still to be multiplied by.
+  // Returns the factor that the caller must still apply to the scores.
   DEVICE float apply(const AttentionParams &p, const Work &work, int first_row, int first_key,
                      float (&scores)[KEYS / 8][4]) const {
     if (common == 0.f && !p.soft_cap && !p.alibi_slopes.data) return p.scale;

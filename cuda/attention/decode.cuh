@@ -35,7 +35,7 @@ DEVICE void merge_warps(const AttentionParams &p, const Work &work, const char *
 
 // One warp's share of a Work's keys.
 template <class Shape, bool FP8> struct WarpKeys {
-  // Two codes take one column, so the same ring has more stages.
+  // Two FP8 codes fit one 16-bit column, so the same memory holds more stages.
   using KeyTile = Tile<WARP_KEYS, Shape::KEY_DIM / (1 + FP8)>;
   using ValueTile = Tile<WARP_KEYS, Shape::VALUE_DIM / (1 + FP8)>;
   static constexpr int BLOCK_BYTES = Shape::STAGES * (Tile<Shape::KEYS, Shape::KEY_DIM>::BYTES +
@@ -96,7 +96,7 @@ template <class Shape, bool FP8> struct WarpKeys {
       else
         multiply<T>(out, probabilities, values);
       __syncwarp();
-      // A load returns only after the copies before it, so the look-up goes first.
+      // A load waits behind earlier asynchronous copies, so the block table is read first.
       const KeyPlace place = next_place;
       next_place = look_up(step + STAGES + 1);
       fetch(step + STAGES, stage, place);
@@ -145,8 +145,8 @@ private:
   }
 };
 
-// With half the bytes to a key, adjusting the scores would show. So there is NAME_..._plain_fp8
-// too.
+// An FP8 cache halves the memory traffic, so the arithmetic for adjusting scores is no longer
+// hidden. NAME_..._plain_fp8 leaves it out.
 #define DECODE_KERNELS(NAME, PARAMS, RESIDENT, INDEX, ...)                                         \
   ATTENTION_KERNELS(NAME, PARAMS, RESIDENT, INDEX, __VA_ARGS__)                                    \
   ATTENTION_KERNEL(NAME, PARAMS, RESIDENT, f16, INDEX, plain_fp8, false, true, __VA_ARGS__)        \

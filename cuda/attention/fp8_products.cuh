@@ -1,8 +1,9 @@
 // A warp's products with 16 keys and values that lie in shared memory as FP8 codes.
 //
 // Codes become f16 in registers, and so the queries are f16 too. A tile of codes is loaded as if it
-// had half as many columns of 16 bits, which deals them to the lanes in another order than the
-// tensor cores expect. The queries' columns are put in that order, and the result's are left in it.
+// had half as many columns of 16 bits, which distributes them over the lanes in another order than
+// the tensor cores expect. The queries' columns are put in that order, and the result's are left in
+// it.
 #pragma once
 #include "common/fp8.cuh"
 #include "common/mma.cuh"

@@ -1,9 +1,9 @@
 // Attention for everything that the tensor-core kernels decline, in f32 arithmetic.
 //
 // Contract: AttentionParams on either schedule, with any dtypes, head sizes and strides.
-// Tiling: a block has 16 rows, dealt to its four warps in turn, and steps through 32 keys at a
-// time. Q, K and V pass through shared memory as f32, 128 columns at a time. In Q K^T a lane owns a
-// key; in P V it owns four columns.
+// Tiling: a block has 16 rows, assigned round-robin to its four warps, and steps through 32 keys at
+// a time. Q, K and V pass through shared memory as f32, 128 columns at a time. In Q K^T a lane owns
+// a key; in P V it owns four columns.
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
 #include "attention/results.cuh"

@@ -10,11 +10,11 @@ struct HeadSource {
   int kv_head, first_column, dim;
 };
 
-// Does a warp's quarter of the ring's fill n, once the buffer is free. Lane l has the place of key
-// l % (KEYS / 4) of that quarter.
+// Copies this warp's quarter of the ring's n-th tile, once its buffer is free. Lane l has the place
+// of key l % (KEYS / 4) of that quarter.
 //
-// TMA takes boxes of neighbouring keys for an instruction each. Rows that need a
-// stand-in, boxes that would cross pages, and FP8 codes are left to the threads.
+// TMA takes boxes of neighbouring keys for an instruction each. Rows that are absent or out of
+// range, boxes that would cross pages, and FP8 codes are left to the threads.
 template <class T, bool FP8, class Ring, int KEYS, int COLUMNS>
 DEVICE void fetch_keys(const HopperParams &params, const HeadSource &source, KeyPlace place,
                        Ring &ring, uint32_t n, Tile<KEYS, COLUMNS> tile) {

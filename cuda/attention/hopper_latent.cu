@@ -1,6 +1,6 @@
 // Latent attention, with wgmma (sm_90a).
 //
-// Contract: as latent.cu, with no mask but one of keys alone.
+// Contract: as latent.cu, but a mask must be the same for all queries, as a padding mask is.
 // Tiling: a block has 64 rows and two buffers of 64 keys. One warpgroup copies.
 // The output is too wide for one warpgroup's registers, so two share it: the left one also
 // does Q K^T and the softmax, and hands the probabilities to the right one through shared memory.

@@ -1,10 +1,10 @@
 // Attention for many query rows, with wgmma (sm_90a).
 //
-// Contract: as prefill.cu, with no mask but one of keys alone.
-// Tiling: blocks are persistent, and take turns at items or draw them from a counter. One warpgroup
-// finds the work and fetches Q, K and V, running ahead into the next item. Each of the others owns
-// 64 rows. These take turns to start their products, so that one's softmax runs under another's,
-// and each also overlaps its softmax with its own previous P V.
+// Contract: as prefill.cu, but a mask must be the same for all queries, as a padding mask is.
+// Tiling: blocks are persistent, and take work items round-robin or from an atomic counter. One
+// warpgroup finds the work and fetches Q, K and V, running ahead into the next item. Each of the
+// others owns 64 rows. These take turns to start their products, so that one's softmax runs under
+// another's, and each also overlaps its softmax with its own previous P V.
 #include "attention/hopper_fetch.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/results.cuh"
@@ -24,8 +24,8 @@ template <class Shape> struct Shared {
   char value_bytes[Shape::STAGES][ValueTile::BYTES];
   Ring<QUERY_STAGES, WARP> queries;
   Ring<Shape::STAGES> keys, values;
-  // The consumers still read one while the producer writes the next. They are done with item n once
-  // they release the queries of item n + 1. No rows means no more work.
+  // Work items are double-buffered: the consumers read one while the producer writes the next. They
+  // are done with item n once they release the queries of item n + 1. No rows means no more work.
   Work works[2 * QUERY_STAGES];
   Barrier works_ready[QUERY_STAGES];
   uint32_t drawn[2];
@@ -124,7 +124,8 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
     const Work &work = shared.work(works);
     if (work.rows <= 0) break;
     const int first_key = work.first_key, end_key = work.end_key;
-    // With no rows of its own, a warpgroup only keeps the buffers and the turns going round.
+    // A warpgroup without rows still releases its buffers and passes on its turn, or the others
+    // would wait for it.
     if (64 * consumer >= work.rows) {
       shared.queries.await_full(works);
       shared.queries.release(works);
@@ -204,7 +205,8 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
     softmax.totals(p, totals);
     store_accumulator<T, false>(p, work, first_row, first_value_column<Shape>(work), out, totals);
   }
-  // Takes up the turn that was passed last, so that no barrier is left half reached.
+  // Waits for the turn that was passed last, so that every arrival at a barrier is matched by a
+  // wait.
   if (consumer == 0) await_turn();
 }
 

@@ -4,7 +4,7 @@
 // Tiling: a block has 16 rows, and its teams take turns at tiles of 16 keys. A row is too wide for
 // one warp's registers, so each of a team's three warps owns a third of the columns: it holds those
 // of Q, copies those of K through a ring of its own, and sums those of V. Only the partial scores
-// are traded, and each warp then does the same softmax.
+// are exchanged, and each warp then does the same softmax.
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
 #include "attention/results.cuh"
@@ -23,7 +23,7 @@ template <class Shape> struct WarpShared {
       ExpSum totals[2][WARP];
     } result;
   };
-  // Two sets, so that one barrier a step is enough.
+  // The partial scores are double-buffered, so that one barrier a step is enough.
   float4 scores[2][SCORE_TILES][WARP];
 
   DEVICE Strip strip(int stage) const { return {shared_address(ring[stage])}; }
@@ -134,7 +134,7 @@ DEVICE void latent(const AttentionParams &p) {
     to_fragments<T>(probabilities[0], scores);
     multiply<T>(out, probabilities, keys);
     __syncwarp();
-    // A load returns only after the copies before it, so the look-up goes first.
+    // A load waits behind earlier asynchronous copies, so the block table is read first.
     const KeyPlace place = next_place;
     next_place = look_up(step + STAGES + 1);
     fetch(step + STAGES, stage, place);

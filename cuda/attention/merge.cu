@@ -13,12 +13,13 @@ constexpr int WARPS = MERGE_THREADS / WARP;
 template <int COLUMNS, int BATCH, int RUN> DEVICE void merge_parts(const AttentionParams &p) {
   constexpr int LANE_COLUMNS = COLUMNS / WARP;
   using Partial = ::Partial<LANE_COLUMNS>;
-  // The lengths were ready before the kernel ahead began, so they are read while it runs.
+  // The lengths were ready before the previous kernel began, so they are read while it runs.
   const Splits::Found found = Splits(p).find<true>(blockIdx.x / p.merge_blocks);
   const Sequence sequence = load_sequence(p, found.seq);
   const int heads = p.heads, slices = ceil_div(p.value_dim, COLUMNS);
   const int strips = found.parts ? sequence.query_len * heads * slices : 0;
-  // One block always waits, or this kernel could end before that one and release the next.
+  // At least one block must wait for the previous kernel. Otherwise this kernel could end first,
+  // and the next would start on unfinished results.
   if (strips == 0 && blockIdx.x > 0) return;
 
   const int warp = warp_id(), lane = lane_id(), block_strips = WARPS / p.merge_warps;
@@ -31,7 +32,7 @@ template <int COLUMNS, int BATCH, int RUN> DEVICE void merge_parts(const Attenti
     const int token = strip / slices / heads, head = strip / slices % heads;
     const int first_column = strip % slices * COLUMNS + lane * RUN;
     const Address out = head_address(p.out, found.seq, sequence.first_token + token, head);
-    // As late as can be: the divisions above are a good part of this kernel's time.
+    // The wait comes as late as possible, so that the divisions above overlap the previous kernel.
     asm volatile("" ::"l"(out), "r"(first_column));
     if (strip < stride) await_previous_kernel();
     Partial mine = Partial::empty();

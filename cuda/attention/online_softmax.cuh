@@ -14,12 +14,13 @@ template <bool ADJUSTED> struct OnlineSoftmax {
   static constexpr float SLACK = 8.f;
 
   float reference[2] = {-FLT_MAX, -FLT_MAX};
-  // Over this lane's columns alone.
+  // The sums cover only this lane's columns.
   float sum[2] = {};
-  // What the latest step asks the output to be multiplied by.
+  // The factor by which the output must be rescaled after the latest step.
   float factor[2];
 
-  // Replaces scores by probabilities. Returns, alike in the whole warp, whether `factor` matters.
+  // Replaces scores by probabilities. Returns whether any row of the warp must be rescaled by
+  // `factor`.
   template <int TILES>
   DEVICE bool step(const AttentionParams &p, const Work &work, int first_row, int first_key,
                    float (&scores)[TILES][4]) {
@@ -37,7 +38,8 @@ template <bool ADJUSTED> struct OnlineSoftmax {
   template <int TILES, class Adjustments>
   DEVICE bool step(const AttentionParams &p, const Work &work, int first_row, int first_key,
                    float (&scores)[TILES][4], Adjustments adjustments) {
-    // From a score to the references' units, and from those to an exponent.
+    // The factors that convert a score to the references' units, and those units to a base-2
+    // exponent.
     float gain = ADJUSTED ? adjustments.apply(p, work, first_row, first_key, scores) : 1.f;
     const float to_exponent = ADJUSTED ? LOG2_E : p.scale * LOG2_E;
     if (first_key < work.first_common_key || first_key + 8 * TILES > work.end_common_key)

@@ -25,9 +25,9 @@ struct KeyPlace {
   DEVICE bool in_range(const AttentionParams &p) const { return block.below(p.blocks); }
 };
 
-// Stand-in rows for the tensor-core kernels, which then need no other special case. Unused slots
-// may hold NaN, which even a weight of zero would spread, so absent rows read zeros. Rows in a
-// block that doesn't exist read all ones, which is NaN in f16, bf16 and E4M3 alike.
+// Dummy rows for the tensor-core kernels, which then need no other special case. Unused slots may
+// hold NaN, which even a weight of zero would spread, so absent rows read zeros. Rows in a block
+// that doesn't exist read all ones, which is NaN in f16, bf16 and E4M3 alike.
 struct alignas(128) FilledRow {
   uint16_t bits[MAX_TUNED_HEAD];
 

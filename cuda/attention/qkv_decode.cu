@@ -3,19 +3,20 @@
 // Contract: as decode.cu, with one query for each sequence and a group of at most 16 heads. A
 // sequence's new token is the last of its context. Its Q and K are optionally normalised and
 // rotated, and its K and V are stored. No kernel that may still run writes the tables, the lengths,
-// the RoPE table or the older keys, so those are read while the kernels ahead work.
+// the positions, the RoPE table or the older keys, so those are read while the previous kernels
+// work.
 // Tiling: see decode.cuh. Each block prepares the heads that it needs, a unit (see rotary.cuh) to a
 // thread. The new K and V go straight into their tile, without a trip through the cache.
 #include "attention/decode.cuh"
 #include "common/rotary.cuh"
 
-// Below the queries lie the new K and V.
+// The tile's first 16 rows hold the queries, and the next two hold the new K and V.
 constexpr int KEY_ROW = 16, VALUE_ROW = 17;
 template <class Shape> using HeadTile = Tile<QKV_DECODE_TILE_ROWS, Shape::KEY_DIM>;
 
-// What a thread can know of the new token before the kernel ahead ends.
+// What a thread can know of the new token before the previous kernel ends.
 template <class Shape> struct NewToken {
-  // Threads to a head.
+  // The number of threads that prepare one head.
   static constexpr int LANES = Shape::KEY_DIM <= 64 ? 4 : Shape::KEY_DIM <= 128 ? 8 : 16;
   const KeyPlace place;
   // Which columns are rotated depends on the table alone, and is the same for Q and K.
@@ -23,16 +24,17 @@ template <class Shape> struct NewToken {
   using UnitAngles = Angles<f32, CHUNK>;
   UnitAngles angles = UnitAngles::unknown();
 
-  DEVICE NewToken(const QkvDecodeParams &params, const Work &work, int position)
-      : place(params.attention, work, position),
+  DEVICE NewToken(const QkvDecodeParams &params, const Work &work, int key)
+      : place(params.attention, work, key),
         unit(params.parts[0], threadIdx.x % LANES, params.interleaved) {
     const uint32_t rotary_dim = params.parts[0].rotary_dim;
-    if (unit.rotated && uint32_t(position) < params.table_positions)
+    const uint32_t position = params.table ? global<uint32_t>(params.positions, work.seq) : 0;
+    if (unit.rotated && position < params.table_positions)
       angles = UnitAngles::load(params.table, rotary_dim, position, threadIdx.x % LANES);
   }
 };
 
-// Waits for the kernel ahead, and fills the tile. The block that has the new key also stores it.
+// Waits for the previous kernel, and fills the tile. The block that has the new key also stores it.
 template <class T, class Shape, bool FP8>
 DEVICE void prepare_heads(const QkvDecodeParams &params, const Work &work,
                           const NewToken<Shape> &token, HeadTile<Shape> tile) {
@@ -102,7 +104,8 @@ DEVICE void qkv_decode(const QkvDecodeParams &params) {
 
   release_next_kernel();
   const Work work = short_work(p, blockIdx.x, Shape::ROWS, WARP_KEYS);
-  // An idle block holds its place until the next kernel's have theirs: see `Grid::paired`.
+  // An idle block stays resident until the next kernel's blocks have been placed: see
+  // `Grid::paired`.
   if (work.rows <= 0) return await_previous_kernel();
   const int new_key = work.sequence.context_len - 1;
   WarpKeys<Shape, FP8> keys(p, work, shared + HeadTile<Shape>::BYTES, min(work.end_key, new_key));

@@ -11,7 +11,7 @@ DEVICE uint64_t partial_row(const AttentionParams &p, int slot, int token, int h
 // One row's destination.
 struct ResultRow {
   Address address;
-  // What a weighted sum of values is multiplied by on its way out.
+  // The factor that turns a weighted sum of values into the output.
   float scale;
   bool partial;
 
@@ -20,7 +20,8 @@ struct ResultRow {
       : partial(work.slot != UNSPLIT) {
     const QueryRow query(p, work, row);
     scale = p.value_scale;
-    // A sink is one more key, with a value of zero. A split context's first part has it.
+    // A sink is one more key, with a value of zero. In a split context, only the first part counts
+    // it.
     if (p.sinks.data && (!partial || work.slot == work.first_slot)) {
       const ExpSum with_sink = softmax.merged({of_head(p.sinks, query.head), 1.f});
       scale *= softmax.factor_to(with_sink.max), softmax = with_sink;
@@ -75,7 +76,7 @@ DEVICE void store_accumulator(const AttentionParams &p, const Work &work, int fi
       }
       continue;
     }
-    // A lane holds 4 bytes of each tile; trading within the quad gives it 16 bytes of one.
+    // A lane holds 4 bytes of each tile; exchanging them within the quad gives it 16 bytes of one.
     UNROLL for (int t = 0; t < TILES; t += 4) {
       Pack<T, 8> pack;
       UNROLL for (int w = 0; w < 4; ++w) {

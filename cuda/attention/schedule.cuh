@@ -57,7 +57,7 @@ constexpr int UNSPLIT = -1;
 struct Work {
   Sequence sequence;
   int seq, kv_head, value_slice;
-  // No rows, no work.
+  // Zero if the block has no work.
   int first_row, rows;
   int first_key, end_key;
   // Keys before this one may have left the cache.
@@ -77,7 +77,8 @@ struct Work {
     first_common_key = sequence.first_key(p, last_token);
     end_common_key = sequence.end_key(p, first_token);
     slot = UNSPLIT, first_held_key = first_key;
-    // A key's tile then depends on its position alone.
+    // Under batch invariance, tiles start at fixed positions, so a key's tile doesn't depend on the
+    // query.
     if (p.invariant)
       first_key -= (first_key - (p.packed ? sequence.first_token : 0)) % INVARIANT_KEYS;
   }
@@ -114,7 +115,7 @@ struct Splits {
     if (p.split_slots == 0) return;
     float total = 0.f;
     int longest = 0;
-    // Most batches fit these, which are loaded together and not again.
+    // The first lengths are loaded together and kept in registers. Most batches have no more.
     UNROLL for (int round = 0; round < KEPT_ROUNDS; ++round) {
       const int seq = round * WARP + lane_id();
       spans[round] = span(min(seq, p.seqs - 1));
@@ -145,8 +146,8 @@ struct Splits {
   // Zero for a context that stays whole.
   DEVICE int parts_of(int keys) const {
     int parts = min(int(keys * slots_per_key), divide(keys, p.min_split_keys));
-    // Where one block merges them all, that should take no longer than a part does. A row of a part
-    // has as many bytes as a key and its value.
+    // Where one block merges all the parts, merging should take no longer than computing one part.
+    // A row of a part has as many bytes as a key and its value.
     if (p.arrivals) parts = min(parts, int(fast_sqrt(divide(keys, p.group))));
     return parts > 1 ? parts : 0;
   }
@@ -248,8 +249,8 @@ DEVICE Work long_work(const AttentionParams &p, int item, int tile_rows) {
   return work;
 }
 
-// Waits for the kernel ahead, and finds this block's work on either schedule. No key can move until
-// the lengths and then the table are read, so those start on their way before the wait.
+// Waits for the previous kernel, and finds this block's work on either schedule. No key can move
+// until the lengths and then the table are read, so those start on their way before the wait.
 DEVICE Work await_work(const AttentionParams &p, int tile_rows, int key_step) {
   const uint32_t index = threadIdx.x * (LINE_BYTES / sizeof(uint32_t));
   if (p.block_tables.data && threadIdx.x < WARP) {

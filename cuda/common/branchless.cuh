@@ -3,7 +3,8 @@
 #pragma once
 #include "common/numeric.cuh"
 
-// Has a value made here and kept, and not made again at each use.
+// Makes the compiler compute a value here and keep it in a register, instead of recomputing it at
+// each use.
 DEVICE void hold(uint32_t &value) { asm volatile("" : "+r"(value)); }
 
 DEVICE float max_or_nan(float a, float b) {
@@ -11,7 +12,7 @@ DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
-// It is not moved out of a loop.
+// The same, and the compiler may not hoist it out of a loop.
 DEVICE uint32_t zero_unless_equal(uint32_t value, int a, int b) {
   asm volatile("{\n.reg .pred equal;\nsetp.eq.s32 equal, %1, %2;\nselp.b32 %0, %0, 0, equal;\n}"
                : "+r"(value)

@@ -70,7 +70,7 @@ struct alignas(8) ExpSum {
 
   static DEVICE ExpSum empty() { return {-FLT_MAX, 0.f}; }
 
-  // What turns a term measured from this maximum into one measured from `larger`.
+  // The factor that rescales a term from this maximum to the `larger` one.
   DEVICE float factor_to(float larger) const { return fast_exp(max - larger); }
 
   DEVICE ExpSum merged(ExpSum other) const {
@@ -127,8 +127,8 @@ template <int PACKS> struct RowShare {
       if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
       __syncthreads();
       const int first_warp = (threadIdx.x & -threads) / WARP;
-      const bool has_warp = lane_id() < threads / WARP;
-      mine = (has_warp ? of_warp[first_warp + lane_id()] : Statistic::empty()).over_lanes(WARP);
+      const int warps = min(threads / WARP, WARP);
+      mine = merge_all<Statistic>(warps, [&](int i) { return of_warp[first_warp + i]; });
     }
     if (tiling.phase == PHASE_MEASURE) {
       if (threadIdx.x == 0) recorded(slice) = mine;

@@ -1,5 +1,5 @@
-// Ordering between kernels, warps and the blocks of a cluster. Before sm_90 there are neither
-// overlapping launches nor clusters, and their functions do nothing.
+// Ordering between kernels, warps and the blocks of a cluster. Before sm_90 there is neither
+// programmatic dependent launch (PDL) nor are there clusters, and their functions do nothing.
 #pragma once
 #include "common/numeric.cuh"
 
@@ -16,7 +16,8 @@ DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  // Only now, so that the next kernel may read early whatever this one has waited for.
+  // The next kernel is released only after the wait, so that it may read early whatever this kernel
+  // has waited for.
   release_next_kernel();
 }
 

@@ -1,4 +1,4 @@
-// Trading words between lanes, so that each can load or store 16 bytes in one piece.
+// Exchanging words between lanes, so that each can load or store 16 bytes in one piece.
 #pragma once
 #include "common/index.cuh"
 

@@ -6,7 +6,8 @@
 class ChosenMatrices {
   const ChosenParams &params;
   const LinearParams &p;
-  // Of choice number `lane_id()`. An expert out of range becomes the first, with a weight of NaN.
+  // Each lane holds the choice with its own number. An expert out of range becomes the first, with
+  // a weight of NaN.
   uint32_t expert = 0;
   float weight = 0.f;
 
@@ -14,7 +15,8 @@ class ChosenMatrices {
   DEVICE uint32_t expert_of(int choice) const { return __shfl_sync(ALL_LANES, expert, choice); }
   DEVICE float weight_of(int choice) const { return __shfl_sync(ALL_LANES, weight, choice); }
 
-  // Leaves a step, or a tile, counted within its expert's matrix, and returns the choice.
+  // Converts a step's or a tile's index, in place, to one within its expert's matrix, and returns
+  // which choice that expert is.
   DEVICE int split_choice(int &number) const {
     int choice = number;
     number = split_off(choice, params.each);
@@ -52,7 +54,8 @@ public:
     return {p.x + choice * p.x_stride, step * VECTOR_STEP, params.sums ? weight_of(choice) : 1.f};
   }
 
-  // What is added to an output's products: the gate's and up's biases, or all else of the sum.
+  // What is added to an output's products: the gate's and up's biases, or for down, its bias, the
+  // shared expert and the residual.
   template <class T, class Share> DEVICE float2 addends(const Share &share) const {
     if (warp_id() * WARP >= share.outputs) return {};
     const int output = share.first_output + min(int(threadIdx.x), share.outputs - 1);

@@ -11,7 +11,7 @@
 #include "experts/gating.cuh"
 
 constexpr uint32_t NONE = UINT32_MAX;
-// How many a thread starts to load before it waits for any.
+// The number of loads that a thread has in flight at once.
 constexpr int PAIRS_AT_ONCE = 8, CHOICES_AT_ONCE = 4;
 static_assert(MAX_EXPERTS <= SORT_THREADS && SORT_THREADS == WARP * WARP);
 
@@ -35,8 +35,8 @@ DEVICE void running_sums(uint2 own, uint2 &before, uint2 &all) {
 
 extern "C" __global__ void __launch_bounds__(SORT_THREADS)
     sort_pairs(const __grid_constant__ SortParams p) {
-  // Each expert's pairs before the block's share, which then becomes its next free row, and the
-  // rest.
+  // For each expert, two counts: its pairs before this block's share, and its other pairs. The
+  // first then becomes the expert's next free row.
   __shared__ uint32_t counters[2][SORT_THREADS];
   const uint32_t own = threadIdx.x;
   counters[0][own] = counters[1][own] = 0;

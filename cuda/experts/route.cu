@@ -12,8 +12,7 @@ static_assert(MAX_CHOICES <= WARP && MAX_EXPERT_GROUPS <= WARP && MAX_EXPERTS ==
 
 DEVICE float without_nan(float key) { return isnan(key) ? -INFINITY : key; }
 
-// An integer that compares as the key does, and is above CLOSED. Adding zero makes one of the two
-// zeros.
+// An integer that compares as the key does, and is above CLOSED. Adding zero turns -0 into +0.
 constexpr int CLOSED = INT_MIN;
 DEVICE int order_of(float key) {
   const int bits = __float_as_int(without_nan(key) + 0.f);
@@ -59,7 +58,7 @@ template <int SLOTS> DEVICE void route(const RouteParams &p) {
   __shared__ float all_scores[WARPS][SLOTS * WARP], all_keys[WARPS][SLOTS * WARP];
   const int warp = warp_id(), lane = lane_id(), token = blockIdx.x * WARPS + warp;
   float *const scores = all_scores[warp], *const keys = all_keys[warp];
-  // One token's idle blocks hold their places until the next kernel's have theirs: see
+  // With one token, idle blocks stay resident until the next kernel's blocks have been placed: see
   // `Grid::paired`.
   if (p.tokens == 1) release_next_kernel();
   await_previous_kernel();

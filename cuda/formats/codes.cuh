@@ -32,7 +32,8 @@ template <class T> constexpr uint32_t MAGIC_BYTE = IS_F16<T> ? 0x64 : 0x43;
 template <class T> DEVICE constexpr uint32_t magic_plus(int n) {
   return (MAGIC_BYTE<T> * 256 + n) * 0x10001u;
 }
-// A permutation takes one constant. If it can see this one, the compiler spends a move on each.
+// A byte permutation takes only one immediate operand. If the compiler knew this value, it would
+// spend a move instruction on each permutation.
 __constant__ uint32_t MAGIC_BYTES = MAGIC_BYTE<f16> << 8 | MAGIC_BYTE<bf16>;
 
 template <class T> DEVICE uint32_t raise_bytes(uint32_t bytes, int low, int high) {

@@ -20,7 +20,7 @@ DEVICE Address weight_address(const LinearParams &p, int first_output, int outpu
 
 // One element of the result. Making it starts to load its addends, so do that early.
 template <class T> struct Output {
-  // Converting these at once would wait for them.
+  // They stay as loaded, because converting them here would wait for the loads.
   T bias = {}, residual = {};
 
   Output() = default;

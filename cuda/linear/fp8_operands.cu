@@ -20,8 +20,8 @@ extern "C" __global__ void __launch_bounds__(MAP_THREADS)
   const uint32_t tile = index / blocks, block = index - tile * blocks;
   const int g = lane_id() / 4, c = lane_id() % 4, columns = p.columns - block * BLOCK_COLUMNS;
   const uint64_t row = tile * TILE_ROWS + g;
-  // `fp8_tokens` is the kernel ahead, and has waited for all that this one reads. So only one block
-  // waits, that this kernel may not end before that one.
+  // The previous kernel is `fp8_tokens`, which has already waited for all that this one reads. One
+  // block still waits, so that this kernel cannot end before it.
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
   if (row >= p.rows) return;
 

@@ -1,7 +1,7 @@
-// What the two one-token kernels share.
+// What the two GEMV kernels share.
 //
 // Each warp streams its weights through a ring of its own in shared memory, and the rings fill
-// while the kernel ahead still runs. Unlike loads into registers, they don't depend on the L1
+// while the previous kernel still runs. Unlike loads into registers, they don't depend on the L1
 // cache, which an attention kernel leaves at its smallest.
 //
 // A multiprocessor holds two blocks, of this launch and of the next: see `Grid::paired`.
@@ -13,8 +13,8 @@
 
 constexpr int WARPS = VECTOR_THREADS / WARP;
 
-// A block's even share of the outputs, a thread to each. Its weight rows come in units of UNIT
-// rows, and gated, runs of RUN rows of the gate and of up alternate.
+// A block's even share of the outputs, with one thread for each output. Its weight rows come in
+// units of UNIT rows, and gated, runs of RUN rows of the gate and of up alternate.
 template <int UNIT, int RUN> struct BlockShare {
   const LinearParams &p;
   const bool gated = is_gated(p);
@@ -44,7 +44,7 @@ template <int UNIT, int RUN> struct BlockShare {
   }
 };
 
-// Waits for the kernel ahead only if that may be writing the weights.
+// Waits for the previous kernel only if that may be writing the weights.
 DEVICE void await_weights(const LinearParams &p, uint32_t yield_ns = 0) {
   const Address norm = blockIdx.x == 0 ? p.norm.data : blockIdx.x == 1 ? p.norm_add.norm.data : 0;
   if (norm && threadIdx.x * LINE_BYTES < 2 * p.columns)
@@ -56,7 +56,7 @@ DEVICE void await_weights(const LinearParams &p, uint32_t yield_ns = 0) {
   if (__CUDA_ARCH__ >= 900 && yield_ns && p.weights_settled) __nanosleep(yield_ns);
 }
 
-// Calls `fetch` for each stage and then `meanwhile`, and waits for the kernel ahead if
+// Calls `fetch` for each stage and then `meanwhile`, and waits for the previous kernel if
 // `await_weights` hasn't.
 template <class Fetch, class Work>
 DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanwhile) {
@@ -66,7 +66,7 @@ DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanw
   if (p.weights_settled) await_previous_kernel();
 }
 
-// What RMSNorm multiplies by, from each warp's sum of squares.
+// RMSNorm's factor, from each warp's sum of squares.
 DEVICE float norm_factor(const NormWeight &norm, int columns,
                          const float (&squares_of_warp)[WARPS]) {
   float quarters[4] = {};

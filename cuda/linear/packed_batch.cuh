@@ -1,11 +1,11 @@
-// A packed linear layer for any number of tokens (sm_80, and wgmma on Hopper).
+// A split-K GEMM: a packed linear layer for any number of tokens (sm_80, and wgmma on Hopper).
 //
 // Contract: as product.cu. Weights are rounded to T on their way into the tensor cores. The kernels
 // that end in `mapped` follow a `RowMap`.
 // Tiling: a block has up to TOKENS tokens, and a warp a tile of 16 weight rows. The taller a block,
 // the less often x is read, but a matrix has few that tall, so teams of warps or whole blocks share
 // out the columns: see tile_sums.cuh. A warp streams its tile through its own ring, which fills
-// while the kernel ahead still runs, and decodes it into left operands. A team shares a ring of
+// while the previous kernel still runs, and decodes it into left operands. A team shares a ring of
 // tokens.
 #pragma once
 #include "common/mma.cuh"
@@ -48,7 +48,7 @@ DEVICE void multiply_steps(float (&sums)[TILES][4], const Fragment (&a)[STEPS], 
 
 template <class T, class Codes, int TOKENS, bool MAPPED>
 DEVICE void packed_batch(const BatchParams &params) {
-  // Files have MXFP4 for their experts alone.
+  // Published files use MXFP4 only for experts, so only the mapped kernels have its faster decoder.
   if constexpr (MAPPED && std::is_same_v<Codes, Table> && !IS_F16<T>) {
     if (Number(params.linear.layout.scale) == Number::Power)
       return packed_batch<T, Fp4, TOKENS, MAPPED>(params);

@@ -8,8 +8,8 @@ public:
   DEVICE explicit WholeMatrix(const LinearParams &p) : p(p) {}
 
   DEVICE void read_choices() {}
-  // A block starts about when the kernel ahead asks for x, which would queue behind this one's
-  // weights.
+  // A block starts at about the time when the previous kernel loads its x. A short delay keeps that
+  // load from queueing behind this kernel's weights.
   DEVICE uint32_t yield_ns() const { return 400; }
   DEVICE int steps() const { return ceil_div(p.columns, VECTOR_STEP); }
   DEVICE uint32_t place_of(int step, uint32_t block_bytes) const { return step * block_bytes; }
@@ -32,7 +32,8 @@ template <class T, class Codes, bool NORM_ADD = false> DEVICE void whole(const L
   packed_vector<T, Codes, NORM_ADD>(p, WholeMatrix(p));
 }
 
-// As a branch, the `NormAdd` would make the others spill. The models that have one overflow f16.
+// `NormAdd` has kernels of its own, as a branch for it would make the others spill registers. They
+// are bf16 only, because the models that use it overflow f16.
 #define KERNELS(CODES)                                                                             \
   ONE_TOKEN_KERNEL(vector_f16_##CODES, LinearParams, whole<f16, CODES>)                            \
   ONE_TOKEN_KERNEL(vector_bf16_##CODES, LinearParams, whole<bf16, CODES>)                          \

@@ -1,4 +1,4 @@
-// A packed linear layer for one token, with its norm and its order of columns (sm_80).
+// A GEMV: a packed linear layer for one token, with its norm and its order of columns (sm_80).
 //
 // Contract: as vector.cu, for packed weights. Weights are not rounded, and x is rounded as the
 // `Step` says. In f32 there is no norm and no order. The kernels that end in `norm_add` do a
@@ -18,7 +18,7 @@ static_assert(VECTOR_STEP == BLOCK_COLUMNS && WARPS <= MAX_BATCH_WARPS);
 
 // A lane's four pairs of a step, from `column` on, of x and of the norm's weight.
 template <class T, class Codes> struct Elements {
-  // Only GPTQ's codes do.
+  // Only weights with GPTQ's codes can have an order of columns.
   static constexpr bool MAY_HAVE_ORDER =
       sizeof(T) == 2 && (std::is_same_v<Codes, Int4> || std::is_same_v<Codes, Int8>);
   Pack<T, 8> token = {}, norm = {};
@@ -31,7 +31,7 @@ template <class T, class Codes> struct Elements {
     };
     const auto load = [&](Pack<T, 8> &to, Address from) {
       if constexpr (sizeof(T) == 2) {
-        // Eight neighbours, which `sort` trades for this lane's pairs.
+        // Eight neighbouring elements, which `sort` exchanges for this lane's pairs.
         const int at = first_neighbour(column);
         if (at < p.columns) to = Pack<T, 8>::load(from + 2 * at);
       } else {

@@ -4,7 +4,7 @@
 
 struct StepByRecords {
   using Ring = WeightRing;
-  // Lanes trade x by shuffles, and so need no shared memory.
+  // Lanes exchange x by shuffles, and so need no shared memory.
   struct Exchange {};
   // Between the four lanes that share 32 columns of x.
   static constexpr int LANES_APART = 1;

@@ -136,7 +136,7 @@ public:
 
   DEVICE Stage current() const { return {slots + stage * Stage::BYTES}; }
 
-  // The barrier in `next` has seen to it.
+  // Nothing is left to do: the barrier in `next` already keeps the stage from being refilled early.
   DEVICE void leave_previous() const {}
 };
 #endif

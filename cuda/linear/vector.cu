@@ -1,4 +1,4 @@
-// A dense linear layer for one token, with its norm (sm_80).
+// A GEMV: a dense linear layer for one token, with its norm (sm_80).
 //
 // Contract: as product.cu, where x may be normalised first.
 // Tiling: a unit is two rows; gated, the gate's and up's. Teams of `splits` warps take turns at
@@ -64,7 +64,8 @@ struct Source {
   }
 };
 
-// Where the rings must wait for the kernel ahead, as much goes to the L2 cache meanwhile.
+// If the rings cannot be filled until the previous kernel ends, the same bytes are prefetched into
+// the L2 cache meanwhile.
 DEVICE void prefetch_units(const LinearParams &p, int first_unit, int units) {
   constexpr int LINES = VECTOR_RING_BYTES / LINE_BYTES / 2;
   if (warp_id() >= units) return;

@@ -14,8 +14,7 @@ struct Block {
       : at(tile + offset), bytes_left(uint32_t(p.weight_strides[0]) - offset) {}
 };
 
-// A step of the one-token kernel: its row of x, its first column there, and a factor on its
-// products.
+// A step of the GEMV: its row of x, its first column there, and a factor on its products.
 struct Stretch {
   Address x;
   int first_column;
@@ -49,7 +48,7 @@ public:
   DEVICE int stages() const { return p.weight_stages; }
   DEVICE uint32_t block_bytes() const { return p.layout.bytes; }
 
-  // Every stage, and then every `pop`, is followed by this or by `skip`.
+  // Call this or `skip` once for each stage at the start, and then once after each `pop`.
   DEVICE void fetch(int into, Block block) const {
     const uint32_t to = shared_address(slots) + into * p.layout.bytes;
     const uint32_t bytes = min(block.bytes_left, p.layout.bytes);

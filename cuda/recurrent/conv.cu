@@ -36,7 +36,7 @@ template <class T, int N> DEVICE void conv(const ConvParams &p) {
     }
   };
 
-  // Both are by age: entry n is for the token n before the current one.
+  // In both arrays, entry n belongs to the token n places before the current one.
   float weights[TAPS][N] = {}, window[TAPS][N] = {};
   UNROLL for (int age = 0; age < TAPS; ++age) {
     if (age > kept) break;
@@ -46,7 +46,7 @@ template <class T, int N> DEVICE void conv(const ConvParams &p) {
   }
   if (run.offset == 0) {
     const Slot to(p.conv.states, p.members.write_slots, run.seq);
-    // In place, a row moves up to one that has been read already.
+    // When the state is updated in place, each row overwrites one that has already been read.
 #pragma unroll 1
     for (int row = 0; row < kept; ++row) {
       float values[N];

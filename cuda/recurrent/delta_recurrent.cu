@@ -22,14 +22,14 @@ DEVICE float groups_sum(float x) {
 
 // One element of Q, K or V. A block's are ROWS of Q, ROWS of K, and then its columns of V.
 template <class T, int ROWS> class Input {
-  // That of token 0. Padding reads a head's last column, and gives zero.
+  // The address for token 0. Padding reads a head's last column, and gives zero.
   Address first;
   uint64_t token_stride;
   bool present;
-  // In the convolution. Of the blocks that share a key head, one stores its channels.
+  // Its channel in the convolution. Of the blocks that share a key head, one stores its channels.
   int channel;
   bool stores;
-  // By age, as in conv.cu.
+  // Entry n belongs to the token n places before the current one.
   float window[FEW_CONV_TAPS], weights[FEW_CONV_TAPS];
 
 public:
@@ -101,8 +101,8 @@ template <class T, int N> struct GatedNorm {
   }
 };
 
-// Starts to bring a block's part of a state into the L2 cache, while the kernel ahead still runs. A
-// stale slot would only waste that.
+// Starts to bring a block's part of a state into the L2 cache, while the previous kernel still
+// runs. A stale slot would only waste that.
 template <int COLUMNS>
 DEVICE void prefetch_state(const DeltaParams &p, int seq, int head, int first_column) {
   constexpr int LINE_COLUMNS = LINE_BYTES / sizeof(float), LINES = COLUMNS / LINE_COLUMNS;
@@ -118,7 +118,7 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
   constexpr int COLUMNS = RECURRENT_PACKS * N, INPUTS = 2 * ROWS + COLUMNS,
                 OWN_ROWS = ROWS / GROUPS;
   constexpr int ROUNDS = ceil_div(INPUTS, RECURRENT_THREADS);
-  // Tokens take turns at the two, which spares each a second barrier.
+  // Tokens alternate between the two buffers, so each needs only one barrier.
   __shared__ __align__(16) float staged[2][INPUTS];
   int seq = blockIdx.x;
   const int first_column = split_off(seq, p.slices) * COLUMNS, head = split_off(seq, p.heads);
@@ -128,7 +128,7 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
   // Runs of four, so that a lane reads its keys 16 bytes at a time.
   const auto row_of = [&](int r) { return (r / 4 * GROUPS + group) * 4 + r % 4; };
   const auto is_inside = [&](int r) { return row_of(r) < p.key_dim && column < p.value_dim; };
-  // One token's idle blocks hold their places until the next kernel's have theirs: see
+  // With one token, idle blocks stay resident until the next kernel's blocks have been placed: see
   // `Grid::paired`.
   const bool reads_early = LAYER && p.settled;
   if (reads_early && p.members.seqs == 1) release_next_kernel();

@@ -53,7 +53,7 @@ struct Products {
     mma<T>(with_keys[t], rows, keys[0], keys[1]), mma<T>(with_keys[t + 1], rows, keys[2], keys[3]);
   }
 
-  // What scales each row to a length of `length`.
+  // The factor that scales each row to a length of `length`.
   DEVICE void store_scales(float *to, float length) const {
     const int g = lane_id() / 4;
     UNROLL for (int t = 0; t < 2; ++t) {
@@ -154,7 +154,7 @@ template <class T> DEVICE void delta_solve(const DeltaParams &p) {
   extern __shared__ __align__(128) char shared[];
   __shared__ TokenTerms terms;
   const KeyTile keys{shared_address(shared)}, queries{keys.base + KeyTile::BYTES};
-  // It takes the queries' place.
+  // This reuses the queries' shared memory.
   const TriangleTile triangles{queries.base};
   const Matrix a = reinterpret_cast<Matrix>(shared + 2 * KeyTile::BYTES);
   static_assert(2 * KeyTile::BYTES + TOKENS * sizeof(*a) == SOLVE_SHARED_BYTES);

@@ -46,7 +46,8 @@ struct Slot {
   const States &states;
   // Zero if there is no such slot.
   Address start;
-  // What is read then: zero for a new sequence, and NaN for a slot out of range.
+  // The value to use when there is no slot to read: zero for a new sequence, and NaN for a slot out
+  // of range.
   float filler;
 
   DEVICE Slot(const States &states, const Indices &slots, int seq, int head = 0) : states(states) {
@@ -75,12 +76,12 @@ struct Gates {
   float log_decay, beta;
 };
 
-// Making these only starts their loads.
+// The constructor only starts the loads, and doesn't wait for them.
 struct RawGates {
   float log_decay, beta, a_log, dt_bias;
 
   DEVICE RawGates(const DeltaParams &p, int token, int head) {
-    // Without weights, any address will do.
+    // Without weights the value is unused, so any readable address will do.
     const auto own = [&](const PerHead &of) {
       return load_as_f32(of.data ? of.data + head * of.stride : p.beta.data,
                          of.data ? of.dtype : p.beta.dtype);
@@ -96,5 +97,5 @@ struct RawGates {
   }
 };
 
-// What scales a query or a key to length 1.
+// The factor that scales a query or a key to length 1.
 DEVICE float unit_scale(float squares) { return rsqrtf(squares + 1e-6f); }

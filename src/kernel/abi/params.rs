@@ -314,6 +314,8 @@ shared_structs! {
         parts: [QkvPart; 3],
         /// As in `QkvParams`.
         table: Ptr,
+        /// A contiguous `u32` for each sequence: the position by which its new token is rotated.
+        positions: Ptr,
         table_positions: u32,
         interleaved: u32,
     }

@@ -78,6 +78,7 @@ impl CacheKernel for QkvDecode<'_> {
                 attention,
                 parts,
                 table: table.map_or(Ok(0), |table| launcher.read(&table.angles))?,
+                positions: qkv.rotation.map_or(Ok(0), |by| launcher.read(by.positions))?,
                 table_positions: table.map_or(0, |table| table.positions() as u32),
                 interleaved: table.is_some_and(|table| table.interleaved).into(),
             };
