@@ -49,10 +49,7 @@ pub mod safetensors;
 #[path = "engine/scheduler/mod.rs"]
 pub mod scheduler;
 
-pub use cache::{
-    BiasedStep, CacheConfig, CacheError, CacheLayer, CacheLayout, CacheUsage, PagedKvCache, SeqId,
-    Step,
-};
+pub use cache::{CacheConfig, CacheError, CacheLayer, CacheUsage, PagedKvCache, SeqId, Step};
 pub use candle_nn::LayerNormConfig;
 pub use graph::{DecodeGraphs, Graph, free_memory, keep_freed_memory};
 pub use kernel::call::attention::{AttentionOptions, KernelTier};
@@ -62,7 +59,6 @@ pub use kernel::call::norm::RmsNorm;
 pub use kernel::call::packed::PackedSequences;
 pub use kernel::call::rope_table::{RopeConfig, RopeTable, Yarn};
 pub use kernel::call::sample::{Sample, Sampling};
-pub use kernel::call::score_bias::ScoreBias;
 pub use kernel::call::steering::{Choice, Steering};
 pub use kernel::call::workspace::Workspace;
 pub use kernel::reference;

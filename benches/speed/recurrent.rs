@@ -5,7 +5,7 @@ use crate::models::dtype_on;
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use candle_fused::recurrent::{GatedDeltaNet, RecurrentBatch, gated_delta_rule};
-use candle_fused::{CacheConfig, CacheLayout, PagedKvCache, RmsNorm};
+use candle_fused::{CacheConfig, PagedKvCache, RmsNorm};
 
 const KEY_HEADS: usize = 16;
 const HEADS: usize = 32;
@@ -51,9 +51,9 @@ fn layer(bench: &Bench, name: &str, seqs: usize, len: usize) -> Result<()> {
     let layer = GatedDeltaNet::new(KEY_HEADS, conv, a_log?, dt_bias?, norm)?;
     let copies = bench.copies(bytes(seqs, len));
     let shapes = (0..copies).flat_map(|_| layer.state_shapes()).collect();
-    let layout = CacheLayout::from(CacheConfig::gqa(1, 1, 8)).states(shapes);
+    let layout = CacheConfig::gqa(1, 1, 8).states(shapes);
     let layout = layout.num_blocks(seqs * (len + 1)).num_states(2 * seqs);
-    let mut cache = PagedKvCache::with_layout(&layout, dtype, &bench.device)?;
+    let mut cache = PagedKvCache::new(layout, dtype, &bench.device)?;
     let batch: Vec<_> = (0..seqs).map(|_| (cache.add_sequence(), len)).collect();
     // A new sequence would read no state.
     let first = cache.begin_step(&batch)?;

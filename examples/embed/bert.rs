@@ -50,8 +50,7 @@ impl Bert {
         // With a scale of zero, attention gives each token the mean of its sequence.
         let (all, evenly) = (hidden.unsqueeze(1)?, AttentionOptions::new(0.));
         let unused = all.narrow(2, 0, 1)?;
-        let means =
-            ops::sdpa_packed(&unused, &unused, &all, sequences, &evenly, None)?.squeeze(1)?;
+        let means = ops::sdpa_packed(&unused, &unused, &all, sequences, &evenly)?.squeeze(1)?;
         let firsts =
             Tensor::from_iter(sequences.rows().map(|rows| rows.start as u32), ids.device())?;
         let means = Weight::dense(means)?.embed(&firsts, DType::F32)?;
@@ -92,8 +91,7 @@ impl Layer {
         let qkv = self.qkv.forward(hidden)?.reshape((hidden.dim(0)?, 3 * self.heads, ()))?;
         let [q, k, v] = [0, 1, 2].map(|part| qkv.narrow(1, part * self.heads, self.heads));
         let options = AttentionOptions::new((qkv.dim(2)? as f32).powf(-0.5));
-        let attended =
-            ops::sdpa_packed(&q?, &k?, &v?, sequences, &options, None)?.flatten_from(1)?;
+        let attended = ops::sdpa_packed(&q?, &k?, &v?, sequences, &options)?.flatten_from(1)?;
         let hidden = self.output.1.forward(&self.output.0.forward_residual(&attended, hidden)?)?;
         self.down.1.forward(&self.down.0.forward_residual(&self.up.forward(&hidden)?, &hidden)?)
     }

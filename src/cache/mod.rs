@@ -15,11 +15,11 @@ mod storage;
 mod table;
 
 pub use config::CacheConfig;
+pub(crate) use config::MIN_STATES;
 pub use error::CacheError;
-pub(crate) use layout::MIN_STATES;
-pub use layout::{CacheLayer, CacheLayout};
+pub use layout::CacheLayer;
 pub use sequences::SeqId;
-pub use step::{BiasedStep, Step};
+pub use step::Step;
 
 use crate::kernel::call::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
@@ -55,7 +55,7 @@ use storage::Storage;
 #[derive(Debug)]
 pub struct PagedKvCache {
     pub(crate) sequences: Sequences,
-    pub(crate) layout: CacheLayout,
+    pub(crate) config: CacheConfig,
     journal: Option<Vec<Change>>,
     /// Before `storage`, as dropping it waits for other threads' work on that.
     workspace: Workspace,
@@ -80,7 +80,7 @@ pub struct CacheUsage {
     pub block_bytes: usize,
     /// Sequences that have been added and not freed.
     pub sequences: usize,
-    /// Slots for [recurrent states](CacheLayout::states).
+    /// Slots for [recurrent states](CacheConfig::states).
     pub total_states: usize,
     /// Those that some sequence holds.
     pub used_states: usize,
@@ -93,21 +93,12 @@ type Result<T> = std::result::Result<T, CacheError>;
 impl PagedKvCache {
     /// Allocates the whole pool. `dtype` is f32, f16, bf16 or `F8E4M3`, and need not be the activations'.
     pub fn new(config: CacheConfig, dtype: DType, device: &Device) -> Result<Self> {
-        Self::with_layout(&config.into(), dtype, device)
-    }
-
-    /// [`new`](Self::new), for layers that differ, have sliding windows or are recurrent.
-    pub fn with_layout(layout: &CacheLayout, dtype: DType, device: &Device) -> Result<Self> {
-        let storage = Storage::new(layout, dtype, device)?;
-        let sequences = Sequences::new(
-            [storage.blocks, storage.slots],
-            layout.planes.block_size,
-            layout.windows.clone(),
-        );
+        let storage = Storage::new(&config, dtype, device)?;
+        let sequences = Sequences::new(&config, storage.capacity);
         let workspace = Workspace::new();
         workspace.enter(device)?;
         workspace.leave();
-        Ok(Self { sequences, layout: layout.clone(), journal: None, workspace, storage })
+        Ok(Self { sequences, config, journal: None, workspace, storage })
     }
 
     /// Starts an empty sequence, which takes no block yet.
@@ -223,15 +214,15 @@ impl PagedKvCache {
             free_blocks: pool.free(),
             cached_blocks: pool.cached(),
             peak_blocks: pool.peak(),
-            block_bytes: self.storage.block_bytes,
+            block_bytes: self.storage.capacity.block_bytes,
             sequences: self.sequences.count(),
-            total_states: self.storage.slots,
+            total_states: self.storage.capacity.states,
             used_states: self
                 .sequences
                 .states
                 .as_ref()
                 .map_or(0, |slots| slots.total() - slots.free()),
-            state_bytes: self.storage.state_bytes,
+            state_bytes: self.storage.capacity.state_bytes,
         }
     }
 }

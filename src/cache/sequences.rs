@@ -1,6 +1,7 @@
 //! Sequences and their block tables. Nothing here knows a tensor.
 
 use super::CacheError;
+use super::config::{CacheConfig, Capacity};
 use super::history::History;
 use super::parts::{Parts, Skipped};
 use super::pool::Pool;
@@ -144,17 +145,13 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    pub fn new(
-        [blocks, slots]: [usize; 2],
-        block_size: usize,
-        windows: Arc<[Option<usize>]>,
-    ) -> Self {
+    pub(super) fn new(config: &CacheConfig, Capacity { blocks, states, .. }: Capacity) -> Self {
         let id = RandomState::new().hash_one(());
         Self {
             pool: Pool::new(blocks),
-            states: (slots > 0).then(|| Pool::new(slots)),
-            block_size,
-            windows,
+            states: (states > 0).then(|| Pool::new(states)),
+            block_size: config.block_size,
+            windows: config.windows.clone(),
             entries: Vec::new(),
             vacant: Vec::new(),
             id,

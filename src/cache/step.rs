@@ -8,7 +8,6 @@ use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::qkv::{QkvCall, Rotation, Store};
 use crate::kernel::call::recurrent::RecurrentBatch;
 use crate::kernel::call::rope_table::RopeTable;
-use crate::kernel::call::score_bias::ScoreBias;
 use crate::ops::{attention, unpack};
 use crate::paged::{self, PagedBatch};
 use candle_core::{Result, Tensor};
@@ -187,7 +186,11 @@ impl<'a> Step<'a> {
         v: &Tensor,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        BiasedStep { step: self, bias: None }.attend(layer, q, k, v, options)
+        let _span = trace_span!("attend").entered();
+        let (index, layer) = (layer, self.head_layer(layer)?);
+        let store = self.store(layer);
+        let (qkv, call) = (QkvCall::store(k, v, store)?, self.attention(layer, q, options)?);
+        self.extending(index, || attention::store_and_run(&qkv, store, call))
     }
 
     /// [`attend`](Self::attend) from a packed projection, with QK-norm and RoPE in the same launch
@@ -200,12 +203,13 @@ impl<'a> Step<'a> {
         rope: &RopeTable,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        BiasedStep { step: self, bias: None }.attend_qkv(layer, qkv, norms, rope, options)
-    }
-
-    /// For a layer that attends with sinks or ALiBi.
-    pub fn with_bias<'b>(&'b self, bias: impl Into<Option<&'b ScoreBias>>) -> BiasedStep<'b> {
-        BiasedStep { step: self, bias: bias.into() }
+        let _span = trace_span!("attend_qkv").entered();
+        let (index, layer) = (layer, self.head_layer(layer)?);
+        let (store, rotation) =
+            (self.store(layer), Rotation { table: rope, positions: self.positions() });
+        let qkv = QkvCall::packed(qkv, norms, rotation, store)?;
+        let call = self.attention(layer, &qkv.parts[0].source, options)?;
+        self.extending(index, || attention::store_and_run(&qkv, store, call))
     }
 
     /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares
@@ -216,7 +220,8 @@ impl<'a> Step<'a> {
         q: &Tensor,
         options: &AttentionOptions,
     ) -> Result<Tensor> {
-        BiasedStep { step: self, bias: None }.attend_stored(layer, q, options)
+        let _span = trace_span!("attend_stored").entered();
+        self.attend_to_stored(layer, &self.attention(self.head_layer(layer)?, q, options)?)
     }
 
     /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
@@ -249,13 +254,10 @@ impl<'a> Step<'a> {
         options: &AttentionOptions,
     ) -> Result<Tensor> {
         let _span = trace_span!("attend_latent").entered();
-        self.attend_to_stored(
-            layer,
-            &self.attention(self.latent_layer(layer)?.0, q, options, None)?,
-        )
+        self.attend_to_stored(layer, &self.attention(self.latent_layer(layer)?.0, q, options)?)
     }
 
-    /// The `[slots, ..]` tensor for one of [the layout's shapes](crate::CacheLayout::states). Advance
+    /// The `[slots, ..]` tensor for one of [the config's shapes](crate::CacheConfig::states). Advance
     /// every one with [`recurrent_batch`](Self::recurrent_batch) before the commit.
     pub fn states(&self, index: usize) -> Result<&Tensor> {
         self.cache.workspace.enter(self.cache.device())?;
@@ -270,7 +272,7 @@ impl<'a> Step<'a> {
     /// it reads, so running an op twice does no harm.
     pub fn recurrent_batch(&self) -> Result<RecurrentBatch<'_>> {
         let Some([read_slots, write_slots]) = &self.metadata.state_slots else {
-            return Err(CHECK.error("recurrent layers need a cache from CacheLayout::states"));
+            return Err(CHECK.error("recurrent layers need a cache from CacheConfig::states"));
         };
         let (starts, step_lens) =
             (self.metadata.query_starts.as_ref(), Some(&self.growth.counts[..]));
@@ -309,7 +311,6 @@ impl<'a> Step<'a> {
         layer: &Layer,
         q: &Tensor,
         options: &AttentionOptions,
-        bias: Option<&'b ScoreBias>,
     ) -> Result<AttentionCall<'b>> {
         let Metadata { groups, context_lens, query_starts, positions, .. } = &self.metadata;
         if q.dims().first() != Some(&positions.elem_count()) {
@@ -325,7 +326,6 @@ impl<'a> Step<'a> {
             ..PagedBatch::new(&groups[layer.group].block_tables, context_lens)
                 .workspace(&self.cache.workspace)
                 .cache_scales(layer.scales)
-                .bias(bias)
         };
         let kept = self.cache.sequences.windows[layer.group];
         if let Some((wanted, kept)) =
@@ -337,7 +337,7 @@ impl<'a> Step<'a> {
                 format_args!("at most the layer's {kept}"),
             ));
         }
-        let options = options.sliding_window(options.window.or(kept));
+        let options = options.clone().sliding_window(options.window.or(kept));
         AttentionCall::paged(q, [&layer.keys, &layer.values], &batch, &options)
     }
 
@@ -365,62 +365,6 @@ impl<'a> Step<'a> {
             layer,
             rope_keys.ok_or_else(|| CHECK.error("latents need a cache from CacheConfig::mla"))?,
         ))
-    }
-}
-
-/// A [`Step`]'s ways to attend, [with sinks or ALiBi](Step::with_bias).
-#[derive(Clone, Copy, Debug)]
-pub struct BiasedStep<'a> {
-    step: &'a Step<'a>,
-    bias: Option<&'a ScoreBias>,
-}
-
-impl BiasedStep<'_> {
-    /// See [`Step::attend`].
-    pub fn attend(
-        self,
-        layer: usize,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend").entered();
-        let (Self { step, bias }, index, layer) = (self, layer, self.step.head_layer(layer)?);
-        let store = step.store(layer);
-        let qkv = QkvCall::store(k, v, store)?;
-        let call = step.attention(layer, q, options, bias)?;
-        step.extending(index, || attention::store_and_run(&qkv, store, call))
-    }
-
-    /// See [`Step::attend_qkv`].
-    pub fn attend_qkv(
-        self,
-        layer: usize,
-        qkv: &Tensor,
-        norms: Option<(&RmsNorm, &RmsNorm)>,
-        rope: &RopeTable,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend_qkv").entered();
-        let (Self { step, bias }, index, layer) = (self, layer, self.step.head_layer(layer)?);
-        let (store, rotation) =
-            (step.store(layer), Rotation { table: rope, positions: step.positions() });
-        let qkv = QkvCall::packed(qkv, norms, rotation, store)?;
-        let call = step.attention(layer, &qkv.parts[0].source, options, bias)?;
-        step.extending(index, || attention::store_and_run(&qkv, store, call))
-    }
-
-    /// See [`Step::attend_stored`].
-    pub fn attend_stored(
-        self,
-        layer: usize,
-        q: &Tensor,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend_stored").entered();
-        let Self { step, bias } = self;
-        step.attend_to_stored(layer, &step.attention(step.head_layer(layer)?, q, options, bias)?)
     }
 }
 

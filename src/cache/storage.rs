@@ -1,8 +1,8 @@
 //! The tensors that hold the pool.
 
 use super::CacheError;
-use super::config::{CacheConfig, TokenLayout};
-use super::layout::{CacheLayout, Place};
+use super::config::{CacheConfig, Capacity, TokenLayout};
+use super::layout::Place;
 use crate::kernel::call::Check;
 use crate::kernel::call::qkv::check_scales;
 use candle_core::{DType, Device, Result, Tensor};
@@ -24,23 +24,20 @@ pub struct Storage {
     /// The whole tensors, of which the layers are views.
     planes: Vec<Layer>,
     pub layers: Vec<Layer>,
-    /// One for each of the layout's shapes, with a slot in its first dimension.
+    /// One for each of the config's shapes, with a slot in its first dimension.
     pub states: Vec<Tensor>,
-    pub slots: usize,
-    pub state_bytes: usize,
-    pub blocks: usize,
-    pub block_bytes: usize,
+    pub capacity: Capacity,
     pub device: Device,
 }
 
 impl Storage {
     pub fn new(
-        layout @ CacheLayout { places, fp8_scales, state_shapes, .. }: &CacheLayout,
+        config @ CacheConfig { places, fp8_scales, state_shapes, .. }: &CacheConfig,
         dtype: DType,
         device: &Device,
     ) -> std::result::Result<Self, CacheError> {
-        let ((config, slots), state_bytes) = (layout.divide(dtype)?, layout.state_bytes()?);
-        let (blocks, block_bytes) = config.resolve(dtype)?;
+        let capacity @ Capacity { blocks, block_bytes, states: slots, state_bytes } =
+            config.capacity(dtype)?;
         let bytes = (blocks * block_bytes).saturating_add(slots * state_bytes);
         let and_states = if slots > 0 { format!(" and {slots} states") } else { String::new() };
         let too_large = |cause: &dyn std::fmt::Display| {
@@ -57,8 +54,8 @@ impl Storage {
             std::hint::black_box(&probe);
         }
         let plane =
-            |_| Layer::new(&config, blocks, dtype, device).map_err(|cause| too_large(&cause));
-        let planes = (0..config.layers).map(plane).collect::<std::result::Result<Vec<_>, _>>()?;
+            |_| Layer::new(config, blocks, dtype, device).map_err(|cause| too_large(&cause));
+        let planes = (0..config.planes).map(plane).collect::<std::result::Result<Vec<_>, _>>()?;
         let mut layers: Vec<_> = match places {
             Some(places) => {
                 places.iter().map(|place| planes[place.plane].part(place)).collect::<Result<_>>()?
@@ -73,16 +70,7 @@ impl Storage {
                 .map_err(|cause| too_large(&cause))
         };
         let states = state_shapes.iter().map(in_slots).collect::<std::result::Result<_, _>>()?;
-        Ok(Self {
-            planes,
-            layers,
-            states,
-            slots,
-            state_bytes,
-            blocks,
-            block_bytes,
-            device: device.clone(),
-        })
+        Ok(Self { planes, layers, states, capacity, device: device.clone() })
     }
 
     pub fn copy_block(&self, from: u32, to: u32) -> Result<()> {
@@ -104,7 +92,7 @@ impl Storage {
 }
 
 fn set_scales(layers: &mut [Layer], scales: &[[f32; 2]]) -> Result<()> {
-    let (check, expected) = (Check("CacheLayout"), format_args!("{}, one a layer", layers.len()));
+    let (check, expected) = (Check("CacheConfig"), format_args!("{}, one a layer", layers.len()));
     check.that(scales.len() == layers.len(), "the number of FP8 scales", scales.len(), expected)?;
     for (layer, &[keys, values]) in layers.iter_mut().zip(scales) {
         layer.scales = [keys, if layer.rope_keys.is_some() { keys } else { values }];
@@ -134,7 +122,7 @@ impl Layer {
     }
 
     fn new(config: &CacheConfig, blocks: usize, dtype: DType, device: &Device) -> Result<Self> {
-        match config.layout {
+        match config.token {
             TokenLayout::Heads { kv_heads, head_dim } => {
                 let both = Tensor::zeros(
                     (2, blocks, config.block_size, kv_heads, head_dim),

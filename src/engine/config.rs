@@ -2,7 +2,7 @@
 
 use super::{Model, ModelInfo, text_stream::Tokenizer};
 use crate::DecodeGraphs;
-use crate::cache::{CacheLayout, MIN_STATES, PagedKvCache};
+use crate::cache::{CacheConfig, MIN_STATES, PagedKvCache};
 use crate::graph::Suspended;
 use crate::kernel::call::invariance;
 use candle_core::{DType, Device, Result, bail};
@@ -190,7 +190,7 @@ impl EngineConfig {
         if info.vocab == 0 || info.context == 0 {
             bail!("the model has a vocabulary of {} and a context of {}", info.vocab, info.context);
         }
-        let layout = self.block_size.into_iter().fold(info.cache.clone(), CacheLayout::block_size);
+        let layout = self.block_size.into_iter().fold(info.cache.clone(), CacheConfig::block_size);
         let (block_bytes, state_bytes) = (layout.block_bytes(info.dtype)?, layout.state_bytes()?);
         let blocks_for =
             |len: usize| layout.blocks_for(len.min(info.context), self.batch_tokens(&info.device));
@@ -227,7 +227,7 @@ impl EngineConfig {
         let budget = room.saturating_sub(states.saturating_mul(state_bytes)) / block_bytes;
         let allocate = |blocks| {
             let sized = layout.clone().num_blocks(blocks).num_states(states);
-            PagedKvCache::with_layout(&sized, info.dtype, &info.device)
+            PagedKvCache::new(sized, info.dtype, &info.device)
         };
         Ok(match needs.first() {
             _ if self.num_blocks.is_some() => allocate(blocks),

@@ -1,7 +1,7 @@
 //! What the engine asks of a model.
 
 use super::text_stream::Tokenizer;
-use crate::cache::{CacheLayout, Step};
+use crate::cache::{CacheConfig, Step};
 use crate::parallel::Group;
 use candle_core::{DType, Device, Result, Tensor};
 use std::sync::Arc;
@@ -44,7 +44,7 @@ impl<M: Model + Sync + ?Sized> Model for Arc<M> {
 #[derive(Clone, Debug)]
 pub struct ModelInfo {
     /// The layers of its cache, with no size.
-    pub cache: CacheLayout,
+    pub cache: CacheConfig,
     /// The number of logits in a row.
     pub vocab: usize,
     /// The longest sequence that it takes.
@@ -73,10 +73,10 @@ pub(crate) struct Rescaling {
 }
 
 impl ModelInfo {
-    /// `cache` is a `CacheConfig` or a `CacheLayout`, and needs no size. `context` is the longest sequence that the model takes, and `dtype`
-    /// is the cache's.
+    /// `cache` needs no size. `context` is the longest sequence that the model takes, and `dtype` is
+    /// the cache's.
     pub fn new(
-        cache: impl Into<CacheLayout>,
+        cache: CacheConfig,
         vocab: usize,
         context: usize,
         dtype: DType,
@@ -84,7 +84,7 @@ impl ModelInfo {
     ) -> Self {
         let (device, end_tokens) = (device.clone(), Vec::new());
         Self {
-            cache: cache.into(),
+            cache,
             vocab,
             context,
             dtype,

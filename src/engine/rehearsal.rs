@@ -2,7 +2,7 @@
 
 use super::shortage::RESERVE_BYTES;
 use super::{EngineConfig, Model, ModelInfo};
-use crate::cache::{CacheLayout, MIN_STATES, PagedKvCache};
+use crate::cache::{CacheConfig, MIN_STATES, PagedKvCache};
 use crate::kernel::cuda::memory::{free_bytes, peak_bytes};
 use crate::scheduler::MAX_SCORED_TOKENS;
 use candle_core::{Result, bail};
@@ -14,7 +14,7 @@ pub struct Rehearsal<'a> {
     pub model: &'a dyn Model,
     pub info: &'a ModelInfo,
     pub config: &'a EngineConfig,
-    pub layout: &'a CacheLayout,
+    pub layout: &'a CacheConfig,
 }
 
 impl Rehearsal<'_> {
@@ -52,7 +52,7 @@ impl Rehearsal<'_> {
     fn room(&self, wanted: usize, states: usize) -> Result<usize> {
         let Self { model, info, config, layout } = *self;
         let (device, held) =
-            (info.device.as_cuda_device()?, wanted.saturating_mul(layout.tokens_in_block()));
+            (info.device.as_cuda_device()?, wanted.saturating_mul(layout.block_size));
         let tokens = config.batch_tokens(&info.device).clamp(1, held);
         // Equal prompts, short enough to be rotated as usual.
         let longest = info.rescales_past().min(info.context);
@@ -61,7 +61,7 @@ impl Rehearsal<'_> {
         let seqs = tokens.div_ceil(prompt.len()).min(most);
         let blocks = seqs * layout.blocks_for(prompt.len(), tokens);
         let layout = layout.clone().num_blocks(blocks).num_states(seqs.max(MIN_STATES));
-        let mut cache = PagedKvCache::with_layout(&layout, info.dtype, &info.device)?;
+        let mut cache = PagedKvCache::new(layout, info.dtype, &info.device)?;
 
         let batch: Vec<_> = (0..seqs).map(|_| (cache.add_sequence(), &prompt[..])).collect();
         let logits = (seqs + MAX_SCORED_TOKENS).min(seqs * prompt.len());

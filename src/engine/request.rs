@@ -2,7 +2,7 @@
 
 use super::{EngineConfig, EngineError, ModelInfo};
 use crate::kernel::call::without_backtrace;
-use crate::{CacheLayout, PagedKvCache, Sampling, Steering};
+use crate::{CacheConfig, PagedKvCache, Sampling, Steering};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -115,7 +115,7 @@ pub(super) struct Limits {
     vocab: usize,
     context: usize,
     blocks: usize,
-    layout: CacheLayout,
+    layout: CacheConfig,
     step_tokens: usize,
     has_text: bool,
 }
@@ -126,7 +126,7 @@ impl Limits {
             vocab: info.vocab,
             context: info.context,
             blocks: cache.usage().total_blocks,
-            layout: cache.layout.clone(),
+            layout: cache.config.clone(),
             step_tokens: config.batch_tokens(&info.device),
             has_text: config.tokenizer.is_some(),
         }

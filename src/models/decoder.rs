@@ -12,7 +12,7 @@ use super::blocks::{Ends, FeedForward, Residual};
 use super::config::{Config, check_layer};
 use super::tensors::Tensors;
 use super::{Blueprint, Network};
-use crate::{CacheConfig, CacheLayer, CacheLayout, RmsNorm, Step, Weight};
+use crate::{CacheConfig, CacheLayer, RmsNorm, Step, Weight};
 use candle_core::{DType, Result, Tensor, bail};
 
 impl Blueprint for Config {
@@ -115,20 +115,20 @@ impl Config {
         &self,
         Kept { windows, mut scales, states }: Kept,
         kv_heads: usize,
-    ) -> Result<CacheLayout> {
+    ) -> Result<CacheConfig> {
         let head_dim = self.attention.head_dim;
         // Blocks name the prefixes, so there is a layer of them even if none attends.
         let layers = windows.len().max(1);
         scales.resize(layers, [1.; 2]);
         let layout = match &self.latent {
-            Some(latent) => CacheConfig::mla(layers, latent.latent, latent.rotated).into(),
+            Some(latent) => CacheConfig::mla(layers, latent.latent, latent.rotated),
             None if self.frees_windows => {
                 let each = windows
                     .into_iter()
                     .map(|keys| CacheLayer::gqa(kv_heads, head_dim).window(keys));
-                CacheLayout::new(&each.collect::<Vec<_>>())?
+                CacheConfig::new(&each.collect::<Vec<_>>())?
             }
-            None => CacheConfig::gqa(layers, kv_heads, head_dim).into(),
+            None => CacheConfig::gqa(layers, kv_heads, head_dim),
         };
         Ok(layout.fp8_scales(scales).states(states))
     }
@@ -156,11 +156,11 @@ struct Llama {
     rope: Rope,
     head_scales: Option<Weight>,
     dtype: DType,
-    cache: CacheLayout,
+    cache: CacheConfig,
 }
 
 impl Network for Llama {
-    fn cache(&self) -> CacheLayout {
+    fn cache(&self) -> CacheConfig {
         self.cache.clone()
     }
 

@@ -16,7 +16,7 @@ pub use config::sampling::SamplingDefaults;
 pub use pretrained::Pretrained;
 
 use crate::engine::{Model, ModelInfo};
-use crate::{CacheLayout, Step};
+use crate::{CacheConfig, Step};
 use candle_core::{Result, Tensor};
 use config::Config;
 use std::fmt::Debug;
@@ -39,7 +39,7 @@ trait Blueprint: Debug + Send {
 }
 
 trait Network: Debug + Send + Sync {
-    fn cache(&self) -> CacheLayout;
+    fn cache(&self) -> CacheConfig;
 
     fn forward(&self, step: &Step) -> Result<Tensor>;
 }

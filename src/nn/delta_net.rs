@@ -21,14 +21,14 @@ const MAX_CHANNELS: usize = 1 << 24;
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
-/// use candle_fused::{CacheConfig, CacheLayout, PagedKvCache, RmsNorm, recurrent::GatedDeltaNet};
+/// use candle_fused::{CacheConfig, PagedKvCache, RmsNorm, recurrent::GatedDeltaNet};
 /// let random = |dims: &[usize]| Tensor::randn(0f32, 1., dims, &Device::Cpu);
 /// // One key head and two value heads, all of 8.
 /// let norm = RmsNorm::new(random(&[8])?, 1e-6);
 /// let layer = GatedDeltaNet::new(1, random(&[32, 4])?, random(&[2])?, random(&[2])?, norm)?;
 ///
-/// let layout = CacheLayout::from(CacheConfig::gqa(1, 1, 8)).states(layer.state_shapes().into());
-/// let mut cache = PagedKvCache::with_layout(&layout.memory_budget(1 << 20), DType::F32, &Device::Cpu)?;
+/// let layout = CacheConfig::gqa(1, 1, 8).states(layer.state_shapes().into());
+/// let mut cache = PagedKvCache::new(layout.memory_budget(1 << 20), DType::F32, &Device::Cpu)?;
 /// let seq = cache.add_sequence();
 /// let step = cache.begin_step(&[(seq, 20)])?;
 /// let projected = random(&[20, 32 + 16 + 2 + 2])?;

@@ -17,7 +17,7 @@ pub struct LatentAttention {
     key_weights: Tensor,
     value_weights: Tensor,
     norm: RmsNorm,
-    scale: f32,
+    options: AttentionOptions,
 }
 
 /// Contiguous, and on the CPU at least in f32, as candle's product has no bf16 there. Weights that are
@@ -60,8 +60,14 @@ impl LatentAttention {
             key_weights: part(0, plain)?,
             value_weights: part(plain, both - plain)?,
             norm,
-            scale,
+            options: AttentionOptions::new(scale),
         })
+    }
+
+    /// Attends with these, whose scale takes the place of the one that it was made with.
+    #[must_use]
+    pub fn with_options(self, options: AttentionOptions) -> Self {
+        Self { options, ..self }
     }
 
     /// Stores the step's tokens in `layer`, and attends.
@@ -108,7 +114,7 @@ impl LatentAttention {
         let key = Tensor::cat(&[expand(&self.key_weights)?, shared], 2)?.contiguous()?;
         let [q, k, v] =
             [query, &key, &expand(&self.value_weights)?].map(|t| t.transpose(0, 1)?.unsqueeze(0));
-        ops::sdpa(&q?, &k?, &v?, None, true, self.scale, 1.)?.squeeze(0)?.transpose(0, 1)
+        ops::sdpa_with(&q?, &k?, &v?, None, true, &self.options)?.squeeze(0)?.transpose(0, 1)
     }
 
     /// The expansion is absorbed into the queries and the results, so attention reads the latents as
@@ -117,8 +123,7 @@ impl LatentAttention {
         let plain = self.key_weights.dim(1)?;
         let absorbed = per_head(&query.narrow(2, 0, plain)?, &for_products(&self.key_weights)?)?;
         let query = Tensor::cat(&[absorbed, query.narrow(2, plain, query.dim(2)? - plain)?], 2)?;
-        let latents =
-            step.attend_latent(layer, &query.contiguous()?, &AttentionOptions::new(self.scale))?;
+        let latents = step.attend_latent(layer, &query.contiguous()?, &self.options)?;
         per_head(&latents, &for_products(&self.value_weights)?.t()?)
     }
 }

@@ -2,7 +2,7 @@
 //! gated delta rule. [`GatedDeltaNet`] joins them into Qwen3.5's layer.
 //!
 //! States are f32, one in each *slot* of a tensor, and are changed in place. They may be your own, or
-//! [a cache's](crate::CacheLayout::states). The sequences of a [`RecurrentBatch`] lie one after
+//! [a cache's](crate::CacheConfig::states). The sequences of a [`RecurrentBatch`] lie one after
 //! another, so prefill and decode mix. Indices are `u32`, `i32` or `i64`.
 //!
 //! An index out of range is an error on the CPU, which then writes nothing. On CUDA, a sequence that

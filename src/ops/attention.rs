@@ -3,7 +3,6 @@ use crate::kernel::call::Check;
 use crate::kernel::call::attention::{AttentionCall, AttentionOptions};
 use crate::kernel::call::packed::PackedSequences;
 use crate::kernel::call::qkv::{QkvCall, Store};
-use crate::kernel::call::score_bias::ScoreBias;
 use crate::kernel::inputs::Few;
 use crate::kernel::{dispatch, reference};
 use candle_core::{Result, Tensor};
@@ -76,7 +75,7 @@ pub fn sdpa(
     run(&AttentionCall::dense([q, k, v], mask, do_causal, scale, softcapping)?)
 }
 
-/// [`sdpa`] with a sliding window, sinks or ALiBi. See [`ScoreBias`] for an example.
+/// [`sdpa`] with any of the [options](AttentionOptions), for which candle-nn's signature has no room.
 pub fn sdpa_with(
     q: &Tensor,
     k: &Tensor,
@@ -84,11 +83,10 @@ pub fn sdpa_with(
     mask: Option<&Tensor>,
     do_causal: bool,
     options: &AttentionOptions,
-    bias: Option<&ScoreBias>,
 ) -> Result<Tensor> {
     let _span = trace_span!("sdpa").entered();
-    let options = AttentionOptions { causal: do_causal, ..*options };
-    run(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options, bias)?)
+    let options = AttentionOptions { causal: do_causal, ..options.clone() };
+    run(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options)?)
 }
 
 /// An encoder's attention: each token sees its whole sequence, or a window on both sides.
@@ -101,7 +99,7 @@ pub fn sdpa_with(
 /// use candle_fused::{AttentionOptions, PackedSequences, ops::sdpa_packed};
 /// let sequences = PackedSequences::new(&[2, 3], &Device::Cpu)?;
 /// let v = Tensor::arange(0f32, 5., &Device::Cpu)?.reshape((5, 1, 1))?;
-/// let y = sdpa_packed(&v.zeros_like()?, &v, &v, &sequences, &AttentionOptions::new(1.).sliding_window(2), None)?;
+/// let y = sdpa_packed(&v.zeros_like()?, &v, &v, &sequences, &AttentionOptions::new(1.).sliding_window(2))?;
 /// assert_eq!(y.flatten_all()?.to_vec1::<f32>()?, [0.5, 0.5, 2.5, 3., 3.5]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -111,8 +109,7 @@ pub fn sdpa_packed(
     v: &Tensor,
     sequences: &PackedSequences,
     options: &AttentionOptions,
-    bias: Option<&ScoreBias>,
 ) -> Result<Tensor> {
     let _span = trace_span!("sdpa_packed").entered();
-    run(&AttentionCall::packed([q, k, v], sequences, options, bias)?)
+    run(&AttentionCall::packed([q, k, v], sequences, options)?)
 }

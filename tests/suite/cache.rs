@@ -278,12 +278,12 @@ fn misuse_is_named() -> Result<()> {
 fn sizes_are_worked_out_or_refused() -> Result<()> {
     let new = |config| PagedKvCache::new(config, DType::F16, CPU);
     let config = CacheConfig::gqa(2, 4, 64);
-    let usage = new(config.memory_budget(100_000))?.usage();
+    let usage = new(config.clone().memory_budget(100_000))?.usage();
     assert_eq!((usage.total_blocks, usage.block_bytes), (3, 32_768));
-    assert_error(new(config), &["num_blocks or memory_budget"]);
-    assert_error(new(config.memory_budget(100)), &["32768 bytes"]);
-    assert_error(new(config.block_size(0).num_blocks(1)), &["zero"]);
-    assert_error(new(config.num_blocks(usize::MAX)), &["too large"]);
+    assert_error(new(config.clone()), &["num_blocks or memory_budget"]);
+    assert_error(new(config.clone().memory_budget(100)), &["32768 bytes"]);
+    assert_error(new(config.clone().block_size(0).num_blocks(1)), &["zero"]);
+    assert_error(new(config.clone().num_blocks(usize::MAX)), &["too large"]);
     assert_error(new(CacheConfig::gqa(usize::MAX, 2, 2).num_blocks(1)), &["overflows"]);
     assert_error(PagedKvCache::new(config.num_blocks(1), DType::U8, CPU), &["dtype is u8"]);
     Ok(())

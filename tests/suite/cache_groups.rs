@@ -3,7 +3,7 @@
 use crate::support::*;
 use candle_fused::scheduler::{Request, Scheduler};
 use candle_fused::{
-    AttentionOptions, CacheError, CacheLayer, CacheLayout, DecodeGraphs, PagedKvCache, SeqId, Step,
+    AttentionOptions, CacheConfig, CacheError, CacheLayer, DecodeGraphs, PagedKvCache, SeqId, Step,
 };
 use rand::{Rng, seq::IndexedRandom};
 
@@ -24,11 +24,11 @@ const MIXES: [&[Shape]; 4] = [
     &[(1, 8, Some(3)), (2, 8, Some(8))],
 ];
 
-fn layout(shapes: &[Shape]) -> Result<CacheLayout> {
+fn layout(shapes: &[Shape]) -> Result<CacheConfig> {
     let layers = Vec::from_iter(
         shapes.iter().map(|&(heads, dim, window)| CacheLayer::gqa(heads, dim).window(window)),
     );
-    Ok(CacheLayout::new(&layers)?.block_size(4))
+    Ok(CacheConfig::new(&layers)?.block_size(4))
 }
 
 /// For each token and layer, the mean of the ids that it sees. Layer `n` stores `n + 1` times the id.
@@ -68,7 +68,7 @@ on_each_device! {
     fn random_use_loses_no_token_and_no_block(device) {
         for shapes in MIXES {
             let blocks = 4 * layout(shapes)?.blocks_for(24, 6);
-            let mut cache = PagedKvCache::with_layout(&layout(shapes)?.num_blocks(blocks), DType::F32, device)?;
+            let mut cache = PagedKvCache::new(layout(shapes)?.num_blocks(blocks), DType::F32, device)?;
             let (mut live, Random(mut rng)): (Vec<(SeqId, Vec<u32>)>, _) = (Vec::new(), Random::new(3));
             let (mut full, mut slid, mut reused) = (0, 0, 0);
             for _ in 0..3000 {
@@ -137,7 +137,7 @@ on_each_device! {
         for shapes in MIXES {
             let (layout, Random(mut rng)) = (layout(shapes)?, Random::new(4));
             let blocks = layout.blocks_for(59, 7);
-            let mut cache = PagedKvCache::with_layout(&layout.num_blocks(blocks), DType::F32, device)?;
+            let mut cache = PagedKvCache::new(layout.num_blocks(blocks), DType::F32, device)?;
             let (mut scheduler, mut requests) = (Scheduler::new(7), std::collections::HashMap::new());
             let mut graphs = DecodeGraphs::new(|step| step.last_tokens(&means(step, shapes)?));
             for len in (1..=40).rev().chain([1, 2, 3, 4, 1, 2]) {
@@ -167,16 +167,16 @@ fn gemma_3_12b_keeps_under_a_quarter_at_32768_tokens() -> Result<()> {
         )
     };
     // The tables are the same for narrow heads, which the test can afford.
-    let narrow = CacheLayout::new(&layers(1, 1))?;
-    let mut cache = PagedKvCache::with_layout(
-        &narrow.clone().num_blocks(narrow.blocks_for(32_768, 512)),
+    let narrow = CacheConfig::new(&layers(1, 1))?;
+    let mut cache = PagedKvCache::new(
+        narrow.clone().num_blocks(narrow.blocks_for(32_768, 512)),
         DType::F32,
         CPU,
     )?;
     let seq = cache.add_sequence();
     (0..64).try_for_each(|_| cache.begin_step(&[(seq, 512)]).map(Step::commit))?;
     let held =
-        cache.usage().peak_blocks * CacheLayout::new(&layers(8, 256))?.block_bytes(DType::BF16)?;
+        cache.usage().peak_blocks * CacheConfig::new(&layers(8, 256))?.block_bytes(DType::BF16)?;
     assert!(4 * held <= 32_768 * 48 * 2 * 8 * 256 * 2, "{held}");
     Ok(())
 }
@@ -184,11 +184,8 @@ fn gemma_3_12b_keeps_under_a_quarter_at_32768_tokens() -> Result<()> {
 #[test]
 fn a_prefix_is_reused_though_its_early_windowed_blocks_are_gone() -> Result<()> {
     let layout = layout(MIXES[0])?;
-    let mut cache = PagedKvCache::with_layout(
-        &layout.clone().num_blocks(layout.blocks_for(100, 4)),
-        DType::F32,
-        CPU,
-    )?;
+    let mut cache =
+        PagedKvCache::new(layout.clone().num_blocks(layout.blocks_for(100, 4)), DType::F32, CPU)?;
     let (prompt, (seq, _)) = (Vec::from_iter(0..101), cache.add_sequence_with_prefix(&[], b""));
     prompt[..100]
         .chunks(4)
@@ -207,11 +204,11 @@ fn what_makes_no_sense_is_named_and_changes_nothing() -> Result<()> {
     assert_error(layout(&[(1, 8, None), (1, 8, Some(0))]), &["layer 1", "zero"]);
     assert_error(layout(&[(usize::MAX, 2, None)]), &["layer 0", "too large"]);
     assert_error(layout(&[(1, 65_521, None), (1, 65_519, None)]), &["layer 1", "head size"]);
-    let mut cache = PagedKvCache::with_layout(&layout(MIXES[0])?.num_blocks(9), DType::F32, CPU)?;
+    let mut cache = PagedKvCache::new(layout(MIXES[0])?.num_blocks(9), DType::F32, CPU)?;
     let (seq, x) = (cache.add_sequence(), filled(1., &[1, 1, 8], DType::F32, CPU)?);
     let (step, options) = (cache.begin_step(&[(seq, 1)])?, AttentionOptions::new(1.));
     assert_error(
-        step.attend(0, &x, &x, &x, &options.sliding_window(7)),
+        step.attend(0, &x, &x, &x, &options.clone().sliding_window(7)),
         &["window is 7", "the layer's 6"],
     );
     assert_error(step.attend_stored(3, &x, &options), &["layer is 3"]);

@@ -3,15 +3,15 @@
 use crate::support::*;
 use candle_fused::recurrent::gated_delta_rule;
 use candle_fused::scheduler::{Request, Scheduler};
-use candle_fused::{CacheError, CacheLayer, CacheLayout, DecodeGraphs, PagedKvCache, SeqId, Step};
+use candle_fused::{CacheConfig, CacheError, CacheLayer, DecodeGraphs, PagedKvCache, SeqId, Step};
 use rand::{Rng, seq::IndexedRandom};
 use std::collections::HashMap;
 
 const BETA: f64 = 1. / 64.;
 
-fn layout(window: Option<usize>) -> Result<CacheLayout> {
+fn layout(window: Option<usize>) -> Result<CacheConfig> {
     let layers = [CacheLayer::gqa(1, 8), CacheLayer::gqa(1, 8).window(window)];
-    Ok(CacheLayout::new(&layers)?.block_size(4).states(vec![vec![1, 1, 1]]))
+    Ok(CacheConfig::new(&layers)?.block_size(4).states(vec![vec![1, 1, 1]]))
 }
 
 fn cache(
@@ -19,8 +19,8 @@ fn cache(
     [blocks, states]: [usize; 2],
     device: &Device,
 ) -> Result<PagedKvCache> {
-    Ok(PagedKvCache::with_layout(
-        &layout(window)?.num_blocks(blocks).num_states(states),
+    Ok(PagedKvCache::new(
+        layout(window)?.num_blocks(blocks).num_states(states),
         DType::F32,
         device,
     )?)
@@ -192,7 +192,7 @@ fn a_shared_opening_gets_a_state_and_a_short_prompt_no_further_step() -> Result<
 
 #[test]
 fn states_and_blocks_share_a_budget() -> Result<()> {
-    let sized = |layout: CacheLayout| PagedKvCache::with_layout(&layout, DType::F32, CPU);
+    let sized = |layout: CacheConfig| PagedKvCache::new(layout, DType::F32, CPU);
     let layout = layout(None)?.states(vec![vec![100, 2], vec![50]]).memory_budget(20_000);
     for (layout, states) in [(layout.clone(), 10), (layout.clone().num_states(3), 3)] {
         let usage = sized(layout)?.usage();
@@ -216,7 +216,7 @@ fn states_and_blocks_share_a_budget() -> Result<()> {
 
     let mut plain = sized(layout.clone().states(Vec::new()))?;
     let seq = plain.add_sequence();
-    assert_error(plain.begin_step(&[(seq, 1)])?.recurrent_batch(), &["CacheLayout::states"]);
+    assert_error(plain.begin_step(&[(seq, 1)])?.recurrent_batch(), &["CacheConfig::states"]);
     let (mut cache, mut scheduler) = (sized(layout.num_states(2))?, Scheduler::new(8));
     let seq = cache.add_sequence();
     assert_error(cache.begin_step(&[(seq, 1)])?.states(2), &["index is 2", "less than 2"]);

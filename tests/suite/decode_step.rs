@@ -1,11 +1,11 @@
 //! Steps in which every sequence has one new token. On CUDA those are a kernel of their own.
 
-use crate::support::paged_case::{FP8_SCALES, score_bias};
+use crate::support::paged_case::{FP8_SCALES, biased};
 use crate::support::*;
 use anyhow::Context;
 use candle_fused::{
-    AttentionOptions, CacheConfig, CacheLayout, PagedKvCache, RmsNorm, RopeConfig, RopeTable,
-    SeqId, Step, reference,
+    AttentionOptions, CacheConfig, PagedKvCache, RmsNorm, RopeConfig, RopeTable, SeqId, Step,
+    reference,
 };
 use proptest::{prelude::*, sample::select};
 
@@ -92,13 +92,10 @@ impl Case {
         let device = inputs[0].device();
         let blocks = self.lens.iter().map(|len| (len + STEPS).div_ceil(self.block_size)).sum();
         let config = CacheConfig::gqa(1, self.heads.1, self.dim).block_size(self.block_size);
-        let layout = CacheLayout::from(config).num_blocks(blocks).fp8_scales(vec![FP8_SCALES]);
-        let mut cache = PagedKvCache::with_layout(
-            &layout,
-            if self.fp8 { DType::F8E4M3 } else { self.dtype },
-            device,
-        )?;
-        let bias = score_bias(self.heads.0, [self.biased; 2], device)?;
+        let layout = config.num_blocks(blocks).fp8_scales(vec![FP8_SCALES]);
+        let mut cache =
+            PagedKvCache::new(layout, if self.fp8 { DType::F8E4M3 } else { self.dtype }, device)?;
+        let options = biased(self.options(), self.heads.0, [self.biased; 2], device)?;
         let fill = |cache: &mut PagedKvCache, seq: SeqId, [k, v]: [Tensor; 2]| {
             let step = cache.begin_step(&[(seq, k.dim(0)?)])?;
             step.attend(0, &k, &k, &v, &self.options().sliding_window(1))?;
@@ -118,14 +115,10 @@ impl Case {
         }
         let (norms, table) = (self.norms(inputs), self.table(device)?);
         let attend = |step: &Step, qkv| match (&table, self.split(qkv)?) {
-            (Some(table), _) => step.with_bias(&bias).attend_qkv(
-                0,
-                qkv,
-                norms.as_ref().map(|[q, k]| (q, k)),
-                table,
-                &self.options(),
-            ),
-            (None, [q, k, v]) => step.with_bias(&bias).attend(0, &q, &k, &v, &self.options()),
+            (Some(table), _) => {
+                step.attend_qkv(0, qkv, norms.as_ref().map(|[q, k]| (q, k)), table, &options)
+            }
+            (None, [q, k, v]) => step.attend(0, &q, &k, &v, &options),
         };
         let run = |qkv| {
             let step = cache.begin_step(&batch)?;
@@ -170,14 +163,14 @@ impl Case {
                 let (table, len) =
                     (Tensor::new(&[[0u32]], CPU)?, Tensor::new(&[context[0].dim(0)? as u32], CPU)?);
                 let (keys, values) = (self.stored(&context[0], 0)?, self.stored(&context[1], 1)?);
-                let bias = score_bias(self.heads.0, [self.biased; 2], CPU)?;
-                let batch = candle_fused::paged::PagedBatch::new(&table, &len).bias(&bias);
+                let options = biased(self.options(), self.heads.0, [self.biased; 2], CPU)?;
+                let batch = candle_fused::paged::PagedBatch::new(&table, &len);
                 reference::paged_attention_with(
                     &q.narrow(0, seq, 1)?,
                     &keys,
                     &values,
                     &batch,
-                    &self.options(),
+                    &options,
                 )
             };
             Ok(Tensor::cat(
@@ -227,7 +220,7 @@ on_each_device! {
 
     fn an_fp8_cache_holds_twice_the_tokens_and_forks(device) {
         let config = CacheConfig::gqa(1, 1, 64).memory_budget(1 << 16);
-        let [half, mut cache] = [DType::F16, DType::F8E4M3].map(|dtype| PagedKvCache::new(config, dtype, device).unwrap());
+        let [half, mut cache] = [DType::F16, DType::F8E4M3].map(|dtype| PagedKvCache::new(config.clone(), dtype, device).unwrap());
         assert_eq!(cache.usage().total_blocks, 2 * half.usage().total_blocks);
         let mean_with = |cache: &mut PagedKvCache, seq, value| {
             let (step, v) = (cache.begin_step(&[(seq, 1)])?, filled(value, &[1, 1, 64], DType::F16, device)?);
@@ -240,7 +233,7 @@ on_each_device! {
         let branch = cache.fork(seq)?;
         assert_eq!([mean_with(&mut cache, branch, 2.1)?, mean_with(&mut cache, seq, -448.)?], [225., 0.]);
         for (scales, cause) in [(vec![], "FP8 scales is 0"), (vec![[1., f32::NAN]], "NaN")] {
-            assert_error(PagedKvCache::with_layout(&CacheLayout::from(config).fp8_scales(scales), DType::F8E4M3, device), &[cause]);
+            assert_error(PagedKvCache::new(config.clone().fp8_scales(scales), DType::F8E4M3, device), &[cause]);
         }
     }
 

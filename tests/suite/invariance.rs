@@ -160,9 +160,9 @@ on_each_device! {
         let (mut random, len) = (Random::new(5), if device.is_cpu() { 150 } else { 420 });
         let plain = AttentionOptions::new(0.4);
         for (dim, dtype, options) in [
-            (128, DType::BF16, plain),
-            (64, DType::F16, plain.sliding_window(70)),
-            (256, DType::BF16, plain.sliding_window(140).soft_cap(30.)),
+            (128, DType::BF16, plain.clone()),
+            (64, DType::F16, plain.clone().sliding_window(70)),
+            (256, DType::BF16, plain.clone().sliding_window(140).soft_cap(30.)),
             (40, DType::F32, plain.sliding_window(45)),
         ] {
             let [q, k, v] = [4, 2, 2].map(|heads| random.tensor(&[len, heads, dim], 2., dtype).unwrap().to_device(device).unwrap());

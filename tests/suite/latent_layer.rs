@@ -3,8 +3,10 @@
 #[path = "../../examples/deepseek_mla/layer.rs"]
 mod layer;
 
-use crate::support::*;
-use candle_fused::{PagedKvCache, reference};
+use crate::support::{paged_case::biased, *};
+use candle_fused::{
+    AttentionOptions, LatentAttention, PagedKvCache, RmsNorm, RopeConfig, RopeTable, reference,
+};
 use layer::{LATENT, Layer, PLAIN, ROPE, VALUE};
 use std::collections::HashMap;
 
@@ -46,6 +48,31 @@ fn relative_error(got: &Tensor, want: &Tensor) -> Result<f64> {
 }
 
 on_each_device! {
+    fn sinks_alibi_and_a_window_hold_in_the_absorbed_form_too(device) {
+        let (mut random, dtype) = (Random::new(3), DType::F16);
+        let mut draw = |dims: &[usize], scale| anyhow::Ok(random.tensor(dims, scale, dtype)?.to_device(device)?);
+        let (expand, query) = (draw(&[HEADS, PLAIN + VALUE, LATENT], 0.05)?, draw(&[TOKENS, HEADS, PLAIN + ROPE], 1.)?);
+        let (compressed, norm) = (draw(&[TOKENS, LATENT + ROPE], 1.)?, RmsNorm::new(draw(&[LATENT], 1.)?, 1e-6));
+        let plain = LatentAttention::new(&expand, PLAIN, norm, 0.1)?;
+        let layer = plain.clone().with_options(biased(AttentionOptions::new(0.1).sliding_window(50), HEADS, [true; 2], device)?);
+        let rope = RopeTable::new(&RopeConfig::new(ROPE, 1e4).trailing(), TOKENS, device)?;
+        let run = |layer: &LatentAttention, counts: &[usize]| {
+            let mut cache = PagedKvCache::new(Layer::cache().num_blocks(2), dtype, device)?;
+            let (seq, mut outputs) = (cache.add_sequence(), Vec::new());
+            for &count in counts {
+                let first = cache.sequence_len(seq)?;
+                let step = cache.begin_step(&[(seq, count)])?;
+                outputs.push(layer.attend(&step, 0, &query.narrow(0, first, count)?, &compressed.narrow(0, first, count)?, &rope)?);
+                step.commit();
+            }
+            anyhow::Ok(Tensor::cat(&outputs, 0)?)
+        };
+        // A whole prompt is expanded, and goes through dense attention.
+        let want = run(&layer, &[TOKENS])?;
+        assert!(relative_error(&run(&layer, &[1, 70, 8, 1])?, &want)? < 4e-3);
+        assert!(relative_error(&run(&plain, &[TOKENS])?, &want)? > 0.1);
+    }
+
     fn prefill_then_decode_equals_the_expanded_layer(device) {
         let tensors = fixture()?;
         let want = expanded(&tensors)?;

@@ -1,6 +1,6 @@
 //! Paged attention. On CUDA each case runs on every family of kernels.
 
-use crate::support::paged_case::{PagedCase, score_bias, tiers};
+use crate::support::paged_case::{PagedCase, biased, tiers};
 use crate::support::*;
 use candle_fused::paged::{PagedBatch, paged_attention, paged_attention_with};
 use candle_fused::{AttentionOptions, KernelTier, Workspace};
@@ -296,8 +296,9 @@ on_each_device! {
         let batch = PagedBatch::new(&x[3], &x[4]);
         assert_error(attend(batch.cache_scales([0., 1.])), &["the cache's scale is [0.0, 1.0]"]);
         assert_error(attend(batch.cache_scales([2., 1.])), &["not FP8"]);
-        assert_error(attend(batch.bias(&score_bias(3, [true, false], device)?)), &["sinks has shape [3], expected [8]"]);
-        assert_error(attend(batch.bias(&score_bias(3, [false, true], device)?)), &["ALiBi slopes has shape [3]"]);
+        let of_three = |which| paged_attention_with(&x[0], &x[1], &x[2], &batch, &biased(AttentionOptions::new(1.), 3, which, device)?);
+        assert_error(of_three([true, false]), &["sinks has shape [3], expected [8]"]);
+        assert_error(of_three([false, true]), &["ALiBi slopes has shape [3]"]);
         let none = |tensor: &Tensor| tensor.narrow(0, 0, 0);
         assert_eq!(paged_attention(&none(&x[0])?, &x[1], &x[2], &none(&x[3])?, &none(&x[4])?, 1.)?.dims(), [0, 8, 128]);
     }

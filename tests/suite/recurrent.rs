@@ -4,7 +4,7 @@ use crate::support::delta_case::{DeltaCase, Slots, batch_of, ensure_near};
 use crate::support::*;
 use anyhow::Context;
 use candle_fused::recurrent::{GatedDeltaNet, RecurrentBatch, causal_conv_silu, gated_delta_rule};
-use candle_fused::{CacheConfig, CacheLayout, PagedKvCache, RmsNorm, reference};
+use candle_fused::{CacheConfig, PagedKvCache, RmsNorm, reference};
 
 /// On both sides of a short sequence's 8 tokens, a convolution's run of 32 and a chunk's 64.
 const LENS: [usize; 12] = [1, 9, 64, 8, 65, 2, 63, 129, 31, 1, 33, 32];
@@ -55,12 +55,9 @@ fn layer(
 
 /// The layer on one sequence, in steps of a cache that holds another as well.
 fn in_steps(layer: &GatedDeltaNet, projected: &Tensor, chunk: usize) -> Result<Tensor> {
-    let layout = CacheLayout::from(CacheConfig::gqa(1, 1, 8)).states(layer.state_shapes().into());
-    let mut cache = PagedKvCache::with_layout(
-        &layout.num_blocks(32).num_states(4),
-        DType::F32,
-        projected.device(),
-    )?;
+    let layout = CacheConfig::gqa(1, 1, 8).states(layer.state_shapes().into());
+    let mut cache =
+        PagedKvCache::new(layout.num_blocks(32).num_states(4), DType::F32, projected.device())?;
     let (seq, other, tokens) = (cache.add_sequence(), cache.add_sequence(), projected.dim(0)?);
     let mut run = |first: usize| {
         let own = projected.narrow(0, first, chunk.min(tokens - first))?;

@@ -1,6 +1,6 @@
 //! Dense attention. It shares its kernels with paged attention, whose tests cover their tilings.
 
-use crate::support::{paged_case::score_bias, *};
+use crate::support::{paged_case::biased, *};
 use anyhow::Context;
 use candle_fused::{ops, reference};
 use proptest::{prelude::*, sample::select};
@@ -150,11 +150,11 @@ on_each_device! {
     fn windows_sinks_and_alibi_on_both_sides(device) {
         for (causal, lens, window) in [(false, (300, 300), Some(70)), (false, (2, 900), Some(400)), (false, (90, 40), Some(9)), (false, (70, 150), None), (true, (70, 400), Some(70))] {
             let case = Case { lens, mask: Some([false, false, true, true]), ..PLAIN };
-            let options = candle_fused::AttentionOptions::new(0.1).sliding_window(window);
+            let options = &candle_fused::AttentionOptions::new(0.1).sliding_window(window);
             for operands in [3, 4] {
                 let [fused, plain] = [ops::sdpa_with, reference::sdpa_with].map(|sdpa| move |x: &[Tensor]| {
-                    let bias = score_bias(4, [true; 2], x[0].device())?;
-                    Ok(vec![sdpa(&x[0], &x[1], &x[2], x.get(3), causal, &options, Some(&bias))?])
+                    let options = biased(options.clone(), 4, [true; 2], x[0].device())?;
+                    Ok(vec![sdpa(&x[0], &x[1], &x[2], x.get(3), causal, &options)?])
                 });
                 compare(device, View::Fresh, &case.inputs()?[..operands], fused, plain).with_context(|| format!("{lens:?}"))?;
             }
@@ -225,11 +225,10 @@ fn sinks_and_alibi_are_the_textbook_formulas() -> Result<()> {
         Tensor::zeros((1, 1, 3, 1), DType::F64, CPU)?,
         Tensor::new(&[[[[7f64], [14.], [28.]]]], CPU)?,
     );
-    let bias = candle_fused::ScoreBias::new()
+    let options = candle_fused::AttentionOptions::new(1.)
         .sinks(Tensor::new(&[0f64], CPU)?)
         .alibi(Tensor::new(&[2f64.ln()], CPU)?);
-    let options = candle_fused::AttentionOptions::new(1.);
-    let got = reference::sdpa_with(&zeros, &zeros, &v, None, false, &options, Some(&bias))?;
+    let got = reference::sdpa_with(&zeros, &zeros, &v, None, false, &options)?;
     // Each step away halves a key's weight, and the sink weighs 1.
     let want = Tensor::new(&[[[[21f64 / 2.75], [31.5 / 3.], [36.75 / 2.75]]]], CPU)?;
     ensure_close(&got, &want, &want)
@@ -252,11 +251,11 @@ on_each_device! {
             };
             let (sequences, options) = (PackedSequences::new(&lens, device)?, AttentionOptions::new(0.2).sliding_window(window));
             for packed in [ops::sdpa_packed, reference::sdpa_packed] {
-                compare(device, view, &inputs, |x| Ok(vec![packed(&x[0], &x[1], &x[2], &sequences, &options, None)?]), masked).with_context(|| format!("{window:?}"))?;
+                compare(device, view, &inputs, |x| Ok(vec![packed(&x[0], &x[1], &x[2], &sequences, &options)?]), masked).with_context(|| format!("{window:?}"))?;
             }
         }
         let (x, options) = (filled(1., &[3, 2, 8], DType::F32, device)?, AttentionOptions::new(1.));
-        let attend = |x: &Tensor, lens: &[usize]| ops::sdpa_packed(x, x, x, &PackedSequences::new(lens, device)?, &options, None);
+        let attend = |x: &Tensor, lens: &[usize]| ops::sdpa_packed(x, x, x, &PackedSequences::new(lens, device)?, &options);
         assert_eq!(attend(&x.narrow(0, 0, 0)?, &[0])?.dims(), [0, 2, 8]);
         assert_error(attend(&x, &[2, 2]), &["sdpa_packed", "[3, 2, 8]", "[4, 2, 8]"]);
         assert_error(attend(&x, &[2, usize::MAX]), &["the number of tokens"]);

@@ -1,7 +1,7 @@
 //! A step that leaves a layer out must not let its sequence read what another left in the block.
 
 use crate::support::*;
-use candle_fused::{AttentionOptions, CacheConfig, CacheLayout, DecodeGraphs, PagedKvCache, Step};
+use candle_fused::{AttentionOptions, CacheConfig, DecodeGraphs, PagedKvCache, Step};
 
 /// Stores `value` as V, and returns the mean of the Vs that each token sees.
 fn attend(step: &Step, layer: usize, value: f64) -> candle_core::Result<Tensor> {
@@ -78,8 +78,8 @@ on_each_device! {
     }
 
     fn a_recurrent_state_that_was_left_out_is_an_error(device) {
-        let layout = CacheLayout::from(CacheConfig::gqa(1, 1, 8)).states(vec![vec![4]; 2]).num_blocks(4);
-        let mut cache = PagedKvCache::with_layout(&layout, DType::F32, device)?;
+        let layout = CacheConfig::gqa(1, 1, 8).states(vec![vec![4]; 2]).num_blocks(4);
+        let mut cache = PagedKvCache::new(layout, DType::F32, device)?;
         let seq = cache.add_sequence();
         let step = cache.begin_step(&[(seq, 1)])?;
         step.states(0)?;

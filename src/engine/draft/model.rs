@@ -4,7 +4,7 @@ use super::{Draft, Drafter, MAX_PROPOSALS};
 use crate::engine::config::{MAX_GRAPH_BATCH, MAX_GRAPH_CONTEXT};
 use crate::engine::{EngineConfig, Model, ModelInfo};
 use crate::graph::Suspended;
-use crate::{CacheLayout, DecodeGraphs, PagedKvCache, Sample, Sampling, SeqId, sample};
+use crate::{CacheConfig, DecodeGraphs, PagedKvCache, Sample, Sampling, SeqId, sample};
 use candle_core::{Result, bail};
 use std::collections::HashMap;
 
@@ -38,7 +38,7 @@ struct Seat {
     blocks: usize,
 }
 
-fn blocks_with_fork(layout: &CacheLayout, len: usize, step_tokens: usize) -> usize {
+fn blocks_with_fork(layout: &CacheConfig, len: usize, step_tokens: usize) -> usize {
     let fork = layout.blocks_for(MAX_PROPOSALS, step_tokens) + layout.blocks_for(1, 1);
     layout.blocks_for(len, step_tokens).saturating_add(fork)
 }
@@ -63,7 +63,7 @@ impl DraftModel {
             lengths.iter().map(|&len| blocks_with_fork(layout, len.min(longest), step_tokens));
         let (spare_seats, spare_blocks) = (lengths.len(), each.fold(0, usize::saturating_add));
         let layout = layout.clone().num_blocks(spare_blocks).num_states(STATES_EACH * spare_seats);
-        let cache = PagedKvCache::with_layout(&layout, info.dtype, &info.device)?;
+        let cache = PagedKvCache::new(layout, info.dtype, &info.device)?;
         // The engine's thread has another CUDA stream.
         info.device.synchronize()?;
         Ok(Self {

@@ -224,7 +224,7 @@ impl Scheduler {
         }
         // The last token is never stored.
         let (needed, free) = (
-            cache.layout.blocks_for(request.max_len - 1, self.max_batch_tokens),
+            cache.config.blocks_for(request.max_len - 1, self.max_batch_tokens),
             cache.usage().total_blocks,
         );
         if needed > free {
@@ -304,7 +304,7 @@ impl Scheduler {
         {
             Some((_, request)) => {
                 cache.sequences.check_states(MIN_STATES)?;
-                let needed = cache.layout.blocks_for(request.tokens.len(), self.max_batch_tokens);
+                let needed = cache.config.blocks_for(request.tokens.len(), self.max_batch_tokens);
                 Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
             }
             None => Ok(plan),
@@ -332,7 +332,7 @@ impl Scheduler {
             true => cache.add_sequence_with_prefix(&request.tokens, &request.salt),
             false => (cache.add_sequence(), 0),
         };
-        let most = cache.layout.blocks_for(request.tokens.len(), self.max_batch_tokens);
+        let most = cache.config.blocks_for(request.tokens.len(), self.max_batch_tokens);
         let reclaimed = free - cache.usage().free_blocks;
         let needed = reclaimed + most.saturating_sub(cache.sequences.get(seq)?.held_blocks());
         if promised + needed > free {

@@ -3,7 +3,7 @@
 pub use super::attention_options::{AttentionOptions, KernelTier, PagedBatch};
 
 use super::qkv::{CACHE, check_scales};
-use super::{Check, packed::PackedSequences, score_bias::ScoreBias};
+use super::{Check, invariance, packed::PackedSequences};
 use candle_core::{Result, Tensor};
 use std::ops::Range;
 
@@ -20,11 +20,12 @@ pub struct AttentionCall<'a> {
     pub batch: Option<PagedBatch<'a>>,
     /// With this, all keys are one block, in which a sequence's lie where its queries do.
     pub packed: Option<&'a PackedSequences>,
-    pub bias: Option<&'a ScoreBias>,
     /// Its scale includes that of an FP8 cache's keys.
     pub options: AttentionOptions,
     pub value_scale: f32,
     pub sizes: AttentionSizes,
+    /// Whether the caller wants batch invariance.
+    pub invariant: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -112,8 +113,8 @@ impl<'a> AttentionCall<'a> {
             mask: None,
             batch: Some(*batch),
             packed: None,
-            bias: batch.bias,
-            options: AttentionOptions { scale: options.scale * key_scale, ..*options },
+            invariant: invariance::is_wanted(),
+            options: AttentionOptions { scale: options.scale * key_scale, ..options.clone() },
             value_scale,
             sizes,
         }
@@ -128,7 +129,7 @@ impl<'a> AttentionCall<'a> {
         soft_cap: f32,
     ) -> Result<Self> {
         let options = AttentionOptions::new(scale).soft_cap((soft_cap != 1.).then_some(soft_cap));
-        Self::dense_with(Check("sdpa"), qkv, mask, AttentionOptions { causal, ..options }, None)
+        Self::dense_with(Check("sdpa"), qkv, mask, AttentionOptions { causal, ..options })
     }
 
     /// The tensors are `[tokens, heads, dim]`.
@@ -136,7 +137,6 @@ impl<'a> AttentionCall<'a> {
         qkv: [&Tensor; 3],
         sequences: &'a PackedSequences,
         options: &AttentionOptions,
-        bias: Option<&'a ScoreBias>,
     ) -> Result<Self> {
         let (check, tokens) = (Check("sdpa_packed"), sequences.positions().elem_count());
         for (name, tensor) in ["q", "k", "v"].into_iter().zip(qkv) {
@@ -145,8 +145,8 @@ impl<'a> AttentionCall<'a> {
         }
         check.device("the sequences", &sequences.starts, qkv[0])?;
         let [q, k, v] = qkv.map(|tensor| tensor.transpose(0, 1)?.unsqueeze(0));
-        let options = AttentionOptions { causal: false, ..*options };
-        let whole = Self::dense_with(check, [&q?, &k?, &v?], None, options, bias)?;
+        let options = AttentionOptions { causal: false, ..options.clone() };
+        let whole = Self::dense_with(check, [&q?, &k?, &v?], None, options)?;
         let (seqs, capacity) = (sequences.lens.len(), sequences.longest);
         let sizes = AttentionSizes { seqs, capacity, ..whole.sizes };
         Self { packed: Some(sequences), sizes, ..whole }.checked()
@@ -157,7 +157,6 @@ impl<'a> AttentionCall<'a> {
         [q, k, v]: [&Tensor; 3],
         mask: Option<&Tensor>,
         options: AttentionOptions,
-        bias: Option<&'a ScoreBias>,
     ) -> Result<Self> {
         let meaning = "[batch, heads, seq, dim]";
         let [seqs, heads, tokens, key_dim] = check.dims("q", q, meaning)?;
@@ -186,7 +185,7 @@ impl<'a> AttentionCall<'a> {
             mask: mask.transpose()?,
             batch: None,
             packed: None,
-            bias,
+            invariant: invariance::is_wanted(),
             options,
             value_scale: 1.,
             sizes: AttentionSizes {
@@ -220,8 +219,7 @@ impl<'a> AttentionCall<'a> {
         for count in [sizes.seqs, sizes.blocks, sizes.key_dim, sizes.value_dim] {
             check.countable("a dimension", &[count])?;
         }
-        self.options.check(check)?;
-        self.bias.map_or(Ok(()), |bias| bias.check(check, heads, &self.query))?;
+        self.options.check(check, heads, &self.query)?;
         Ok(self)
     }
 
@@ -240,12 +238,12 @@ impl<'a> AttentionCall<'a> {
         self.batch.and_then(|batch| batch.query_starts).or(self.packed.map(|all| &all.starts))
     }
 
-    pub fn sinks(&self) -> Option<&'a Tensor> {
-        self.bias?.sinks.as_ref()
+    pub fn sinks(&self) -> Option<&Tensor> {
+        self.options.sinks.as_ref()
     }
 
-    pub fn alibi_slopes(&self) -> Option<&'a Tensor> {
-        self.bias?.alibi_slopes.as_ref()
+    pub fn alibi_slopes(&self) -> Option<&Tensor> {
+        self.options.alibi_slopes.as_ref()
     }
 
     /// Whether all sequences have as many queries and as many keys, in tensors of rank 4.

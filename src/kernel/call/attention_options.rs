@@ -1,6 +1,6 @@
 //! What a caller tells attention, beside its tensors.
 
-use super::{Check, score_bias::ScoreBias, workspace::Workspace};
+use super::{Check, workspace::Workspace};
 use candle_core::{Result, Tensor};
 use std::ops::Range;
 
@@ -18,12 +18,16 @@ pub enum KernelTier {
 
 /// How attention turns products into weights. Paged attention is always causal, with a sequence's
 /// queries at the end of its context.
-#[derive(Clone, Copy, Debug)]
+///
+/// A score is scaled, then capped, and then gets ALiBi and any mask.
+#[derive(Clone, Debug)]
 pub struct AttentionOptions {
     pub(crate) scale: f32,
     pub(crate) causal: bool,
     pub(crate) window: Option<usize>,
     pub(crate) soft_cap: Option<f32>,
+    pub(crate) sinks: Option<Tensor>,
+    pub(crate) alibi_slopes: Option<Tensor>,
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(crate) max_tier: Option<KernelTier>,
 }
@@ -31,7 +35,8 @@ pub struct AttentionOptions {
 impl AttentionOptions {
     /// Multiplies each product of a query and a key by `scale`, usually `1 / sqrt(head_dim)`.
     pub fn new(scale: f32) -> Self {
-        Self { scale, causal: true, window: None, soft_cap: None, max_tier: None }
+        let (window, soft_cap, sinks, alibi_slopes, max_tier) = Default::default();
+        Self { scale, causal: true, window, soft_cap, sinks, alibi_slopes, max_tier }
     }
 
     /// Lets a query see only the last `keys` keys, its own included. Where attention is not
@@ -45,6 +50,30 @@ impl AttentionOptions {
     #[must_use]
     pub fn soft_cap(self, cap: impl Into<Option<f32>>) -> Self {
         Self { soft_cap: cap.into(), ..self }
+    }
+
+    /// Gives each head one more score, which takes part in the softmax and has no value, as gpt-oss
+    /// does. `scores` is `[heads]`, in any floating-point dtype, and is neither scaled nor capped.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// use candle_fused::{AttentionOptions, ops::sdpa_with};
+    /// let q = Tensor::zeros((1, 1, 1, 1), DType::F32, &Device::Cpu)?;
+    /// let options = AttentionOptions::new(1.).sinks(Tensor::new(&[0f32], &Device::Cpu)?);
+    /// let y = sdpa_with(&q, &q, &q.ones_like()?, None, true, &options)?;
+    /// assert_eq!(y.flatten_all()?.to_vec1::<f32>()?, [0.5]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn sinks(self, scores: impl Into<Option<Tensor>>) -> Self {
+        Self { sinks: scores.into(), ..self }
+    }
+
+    /// Lowers each score by its head's slope times the distance from the query to the key. `slopes` is
+    /// `[heads]`, in any floating-point dtype.
+    #[must_use]
+    pub fn alibi(self, slopes: impl Into<Option<Tensor>>) -> Self {
+        Self { alibi_slopes: slopes.into(), ..self }
     }
 
     /// Rules out the kernels above `tier`, to compare them or to rule one out as a fault's cause.
@@ -70,7 +99,13 @@ impl AttentionOptions {
         after_own.saturating_sub(reach)..end
     }
 
-    pub(super) fn check(&self, check: Check) -> Result<()> {
+    pub(super) fn check(&self, check: Check, heads: usize, query: &Tensor) -> Result<()> {
+        for (name, tensor) in [("sinks", &self.sinks), ("the ALiBi slopes", &self.alibi_slopes)] {
+            let Some(tensor) = tensor else { continue };
+            check.shape(name, tensor, &[heads])?;
+            check.float(name, tensor)?;
+            check.device(name, tensor, query)?;
+        }
         check.that(self.scale.is_finite(), "scale", self.scale, "a finite number")?;
         check.that(self.window != Some(0), "the sliding window", 0, "at least 1")?;
         let cap = self.soft_cap.unwrap_or(1.);
@@ -88,7 +123,6 @@ pub struct PagedBatch<'a> {
     /// What `query_starts` says, where the host knows it. It saves launches that would be idle.
     pub(crate) known_query_lens: Option<&'a [usize]>,
     pub(crate) workspace: Option<&'a Workspace>,
-    pub(crate) bias: Option<&'a ScoreBias>,
     pub(crate) cache_scales: [f32; 2],
 }
 
@@ -104,7 +138,6 @@ impl<'a> PagedBatch<'a> {
             query_starts: None,
             known_query_lens: None,
             workspace: None,
-            bias: None,
             cache_scales: [1.; 2],
         }
     }
@@ -114,12 +147,6 @@ impl<'a> PagedBatch<'a> {
     #[must_use]
     pub fn query_starts(self, starts: &'a Tensor) -> Self {
         Self { query_starts: Some(starts), ..self }
-    }
-
-    /// Adds sinks or ALiBi.
-    #[must_use]
-    pub fn bias(self, bias: impl Into<Option<&'a ScoreBias>>) -> Self {
-        Self { bias: bias.into(), ..self }
     }
 
     /// What the keys and the values of an FP8 cache were

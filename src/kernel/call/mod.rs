@@ -18,7 +18,6 @@ pub mod rope;
 pub mod rope_table;
 pub mod router;
 pub mod sample;
-pub mod score_bias;
 pub mod steering;
 pub mod workspace;
 

@@ -2,7 +2,6 @@ use super::{norm::softmax_last_dim, read_indices, widened};
 use crate::kernel::call::Check;
 use crate::kernel::call::attention::{AttentionCall, AttentionOptions, PagedBatch, Sequence};
 use crate::kernel::call::packed::PackedSequences;
-use crate::kernel::call::score_bias::ScoreBias;
 use candle_core::{Result, Tensor};
 
 /// One sequence's `[tokens, heads, value_dim]` result.
@@ -109,10 +108,9 @@ pub fn sdpa_with(
     mask: Option<&Tensor>,
     do_causal: bool,
     options: &AttentionOptions,
-    bias: Option<&ScoreBias>,
 ) -> Result<Tensor> {
-    let options = AttentionOptions { causal: do_causal, ..*options };
-    evaluate(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options, bias)?)
+    let options = AttentionOptions { causal: do_causal, ..options.clone() };
+    evaluate(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options)?)
 }
 
 /// Defines [`ops::sdpa_packed`](crate::ops::sdpa_packed).
@@ -122,9 +120,8 @@ pub fn sdpa_packed(
     v: &Tensor,
     sequences: &PackedSequences,
     options: &AttentionOptions,
-    bias: Option<&ScoreBias>,
 ) -> Result<Tensor> {
-    evaluate(&AttentionCall::packed([q, k, v], sequences, options, bias)?)
+    evaluate(&AttentionCall::packed([q, k, v], sequences, options)?)
 }
 
 /// Defines [`paged::paged_attention`](crate::paged::paged_attention).

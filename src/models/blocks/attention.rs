@@ -5,7 +5,7 @@ use super::rope::Rotation;
 use super::{Hidden, Residual};
 use crate::models::share::{Output, Own};
 use crate::models::tensors::{Bias, NormConfig, Tensors};
-use crate::{AttentionOptions, Linear, RmsNorm, ScoreBias, Step, ops};
+use crate::{AttentionOptions, Linear, RmsNorm, Step, ops};
 use candle_core::{DType, Result, Tensor, bail};
 
 #[derive(Clone, Debug)]
@@ -70,7 +70,6 @@ pub struct Attention {
     output: Output,
     residual: Residual,
     options: AttentionOptions,
-    bias: Option<ScoreBias>,
     /// With this rank's heads.
     config: AttentionConfig,
 }
@@ -101,10 +100,9 @@ impl Attention {
     fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
         let AttentionConfig { heads, kv_heads, cache_layer, stores, .. } = self.config;
         let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
-        let biased = step.with_bias(&self.bias);
         let (table, rows) = match rotation {
             Rotation::ByPosition(table) if stores && self.value_eps.is_none() => {
-                return biased.attend_qkv(cache_layer, qkv, norms, table, &self.options);
+                return step.attend_qkv(cache_layer, qkv, norms, table, &self.options);
             }
             Rotation::ByPosition(table) => (*table, step.positions()),
             Rotation::ByToken(table, rows) => (table, rows),
@@ -116,11 +114,11 @@ impl Attention {
             None => ops::qk_rope(&qkv.narrow(1, 0, heads)?, &k, table, rows)?,
         };
         if !stores {
-            return biased.attend_stored(cache_layer, &q, &self.options);
+            return step.attend_stored(cache_layer, &q, &self.options);
         }
         let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
         let v = self.value_eps.map_or(Ok(v.clone()), |eps| ops::rms_norm_no_weight(&v, eps))?;
-        biased.attend(cache_layer, &q, &k, &v, &self.options)
+        step.attend(cache_layer, &q, &k, &v, &self.options)
     }
 
     pub fn load(
@@ -176,14 +174,13 @@ impl Attention {
             heads.of(from.dense(&name("sinks"), &[config.heads], DType::F32, from.device)?, 0)
         });
         Ok(Self {
-            bias: sinks.transpose()?.map(|sinks| ScoreBias::new().sinks(sinks)),
             qkv,
             qk_norms,
             value_eps,
             cache_scales,
             output,
             residual,
-            options,
+            options: options.sinks(sinks.transpose()?),
             config: AttentionConfig {
                 heads: heads.len(),
                 kv_heads: kv_heads.len(),

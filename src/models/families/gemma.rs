@@ -10,7 +10,7 @@ use crate::models::share::{Output, Sum};
 use crate::models::tensors::{Bias, Naming, Tensors};
 use crate::models::{Blueprint, Network};
 use crate::nn::experts::{Experts, Router};
-use crate::{Activation, CacheLayer, CacheLayout, Embedding, Linear, RmsNorm, Step, ops};
+use crate::{Activation, CacheConfig, CacheLayer, Embedding, Linear, RmsNorm, Step, ops};
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 
 /// A part of a name in `transformers`, and in GGUF.
@@ -119,7 +119,7 @@ impl Blueprint for GemmaConfig {
         let storing =
             layers.iter().zip(&self.layers).filter(|(_, (attention, _))| attention.stores);
         let scales = storing.map(|(layer, _)| layer.attention.cache_scales).collect();
-        let cache = CacheLayout::new(&stored.collect::<Vec<_>>())?.fp8_scales(scales);
+        let cache = CacheConfig::new(&stored.collect::<Vec<_>>())?.fp8_scales(scales);
         Ok(Box::new(Gemma { ends, layer_inputs, layers, ropes, soft_cap: self.soft_cap, cache }))
     }
 }
@@ -132,11 +132,11 @@ struct Gemma {
     /// Global, then local.
     ropes: [Rope; 2],
     soft_cap: Option<f64>,
-    cache: CacheLayout,
+    cache: CacheConfig,
 }
 
 impl Network for Gemma {
-    fn cache(&self) -> CacheLayout {
+    fn cache(&self) -> CacheConfig {
         self.cache.clone()
     }
 

@@ -4,27 +4,23 @@ use super::views::BAD_INDEX;
 use super::*;
 use anyhow::Context;
 use candle_fused::paged::{self, PagedBatch};
-use candle_fused::{AttentionOptions, KernelTier, ScoreBias, reference};
+use candle_fused::{AttentionOptions, KernelTier, reference};
 use rand::seq::SliceRandom;
 
 pub const FP8_SCALES: [f32; 2] = [0.7, 3.];
 
 /// Sinks from far below the scores to far above them, and slopes of ALiBi's usual range.
-pub fn score_bias(
+pub fn biased(
+    options: AttentionOptions,
     heads: usize,
     [sinks, alibi]: [bool; 2],
     device: &Device,
-) -> candle_core::Result<ScoreBias> {
-    let mut bias = ScoreBias::new();
-    if sinks {
-        let sinks = (0..heads).map(|head| [5f32, f32::NEG_INFINITY, 2., 12., -3.][head % 5]);
-        bias = bias.sinks(Tensor::from_iter(sinks.map(half::bf16::from_f32), device)?);
-    }
-    if alibi {
-        let slopes = (1..=heads).map(|head| (-8. * head as f32 / heads as f32).exp2());
-        bias = bias.alibi(Tensor::from_iter(slopes, device)?);
-    }
-    Ok(bias)
+) -> candle_core::Result<AttentionOptions> {
+    let scores = (0..heads).map(|head| [5f32, f32::NEG_INFINITY, 2., 12., -3.][head % 5]);
+    let scores = Tensor::from_iter(scores.map(half::bf16::from_f32), device)?;
+    let slopes = (1..=heads).map(|head| (-8. * head as f32 / heads as f32).exp2());
+    let slopes = Tensor::from_iter(slopes, device)?;
+    Ok(options.sinks(sinks.then_some(scores)).alibi(alibi.then_some(slopes)))
 }
 
 #[derive(Clone, Debug)]
@@ -133,8 +129,7 @@ impl PagedCase {
     pub fn run(&self, inputs: &[Tensor], tier: Option<KernelTier>) -> candle_core::Result<Tensor> {
         let [query, keys, values, tables, lens, starts] = inputs else { panic!("six inputs") };
         let values = if self.latent { keys.narrow(3, 0, self.dims.1)? } else { values.clone() };
-        let bias = score_bias(self.heads.0, [self.sinks, self.alibi], query.device())?;
-        let mut batch = PagedBatch::new(tables, lens).bias(&bias);
+        let mut batch = PagedBatch::new(tables, lens);
         // The f64 run has no FP8 cache to scale, and so scales what it has in its place.
         let (mut keys, mut values) = (keys.clone(), values);
         match (self.cache_dtype, keys.dtype()) {
@@ -150,6 +145,7 @@ impl PagedCase {
         }
         let options = AttentionOptions::new((self.dims.0 as f32).powf(-0.5));
         let options = options.sliding_window(self.window).soft_cap(self.soft_cap);
+        let options = biased(options, self.heads.0, [self.sinks, self.alibi], query.device())?;
         match tier {
             Some(tier) => {
                 paged::paged_attention_with(query, &keys, &values, &batch, &options.max_tier(tier))

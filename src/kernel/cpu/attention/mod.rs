@@ -11,7 +11,6 @@ use super::output::{Output, TASK_SIZE};
 use super::rows::{Rows, read_indices};
 use super::simd::with_simd;
 use crate::kernel::call::attention::{AttentionCall, AttentionOptions, AttentionSizes, Sequence};
-use crate::kernel::call::invariance;
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, Result};
 use rayon::prelude::*;
@@ -29,7 +28,7 @@ struct Task<'a> {
 
 struct Attention<'a> {
     sizes: AttentionSizes,
-    options: AttentionOptions,
+    options: &'a AttentionOptions,
     query: Rows<'a>,
     keys: Rows<'a>,
     values: Rows<'a>,
@@ -134,7 +133,7 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
         alibi_slopes: call.alibi_slopes().map(of_heads).transpose()?,
         value_scale: call.value_scale,
         sizes,
-        options: call.options,
+        options: &call.options,
         query: Rows::new(inputs, &call.query)?,
         keys: Rows::new(inputs, &call.keys)?,
         values: Rows::new(inputs, &call.values)?,
@@ -152,7 +151,7 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
         }
     }
     let products: usize = sequences.iter().map(|s| s.tokens.len() * s.context_len).sum();
-    let always_lanes = invariance::is_wanted();
+    let always_lanes = call.invariant;
     let run = |task| {
         with_simd(
             #[inline(always)]
