@@ -1,15 +1,15 @@
 //! What a sequence that takes part in prefix reuse knows of its contents.
 
+use super::origin::Origin;
 use super::parts::Parts;
 use super::pool::{Content, Parent, Pool, PrefixId};
 use super::states::{Saves, find_saved};
 use super::table::{Table, Tables, first_visible_page};
 use smallvec::SmallVec;
-use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub struct History {
-    salt: Arc<[u8]>,
+    origin: Origin,
     block_size: usize,
     /// The tokens of the full blocks, and a prefix for each block.
     full: Vec<u32>,
@@ -20,9 +20,9 @@ pub struct History {
 }
 
 impl History {
-    pub fn new(salt: &[u8], block_size: usize) -> Self {
+    pub fn new(origin: Origin, block_size: usize) -> Self {
         let (full, prefixes, open, saves) = Default::default();
-        Self { salt: salt.into(), block_size, full, prefixes, open, saves }
+        Self { origin, block_size, full, prefixes, open, saves }
     }
 
     pub fn len(&self) -> usize {
@@ -34,8 +34,10 @@ impl History {
         let parent = self
             .prefixes
             .last()
-            .map_or_else(|| Parent::Salt(self.salt.clone()), |&id| Parent::Prefix(id));
-        Content { parent, tokens: tokens.into() }
+            .map_or_else(|| Parent::Salt(self.origin.salt.clone()), |&id| Parent::Prefix(id));
+        let start = self.prefixes.len() * self.block_size;
+        let keys = self.origin.block_keys(start..start + self.block_size);
+        Content { parent, tokens: tokens.iter().copied().chain(keys).collect() }
     }
 
     /// Starts with as much of `prompt` as the pool has on offer, and returns the tables that hold it.

@@ -2,18 +2,15 @@
 //!
 //! A cache chooses its blocks from nothing but the calls that it has had. So do those that copy it.
 
-use super::{PagedKvCache, Result, SeqId};
+use super::{Origin, PagedKvCache, Result};
 use serde::{Deserialize, Serialize};
 
 /// All that a scheduler does.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Change {
-    Add,
-    AddWithPrefix {
-        prompt: Vec<u32>,
-        salt: Vec<u8>,
-    },
-    /// By its [number](SeqId::number).
+    /// With the prompt, if the sequence takes part in prefix reuse.
+    Add(Origin, Option<Vec<u32>>),
+    /// By its [number](super::SeqId::number).
     Free(usize),
 }
 
@@ -30,13 +27,10 @@ impl PagedKvCache {
     }
 
     pub(crate) fn apply(&mut self, change: Change) -> Result<()> {
-        let _: SeqId = match change {
-            Change::Add => self.add_sequence(),
-            Change::AddWithPrefix { prompt, salt } => {
-                self.add_sequence_with_prefix(&prompt, &salt).0
-            }
-            Change::Free(number) => return self.free(self.sequences.numbered(number)),
-        };
+        match change {
+            Change::Add(origin, prompt) => drop(self.add(origin, prompt.as_deref())),
+            Change::Free(number) => self.free(self.sequences.numbered(number))?,
+        }
         Ok(())
     }
 }

@@ -42,6 +42,8 @@ pub struct MetadataShape {
     longest: usize,
     pub tokens: usize,
     pub seqs: usize,
+    /// The tokens that get a row of logits.
+    rows: usize,
     pub pages: usize,
     pub groups: usize,
     pub has_states: bool,
@@ -50,11 +52,12 @@ pub struct MetadataShape {
 impl MetadataShape {
     pub fn new(growth: &Growth, all: &Sequences, padding: Option<Padding>) -> Self {
         let pages = growth.sequences(all).map(|(sequence, _)| sequence.tables[0].blocks.len());
-        let (pages, tokens) = (pages.max().unwrap_or(0), growth.counts.iter().sum());
+        let (pages, tokens) = (pages.max().unwrap_or(0), growth.input.counts.iter().sum());
         match padding {
             Some(padding) => Self::padded(padding, pages, all),
             None => Self {
-                seqs: growth.counts.len(),
+                seqs: growth.input.counts.len(),
+                rows: growth.input.rows.as_ref().map_or(growth.input.counts.len(), Vec::len),
                 ..Self::padded(Padding { tokens, longest: 1 }, pages, all)
             },
         }
@@ -67,6 +70,7 @@ impl MetadataShape {
             longest,
             tokens,
             seqs,
+            rows: tokens,
             pages,
             groups: all.windows.len(),
             has_states: all.states.is_some(),
@@ -74,26 +78,23 @@ impl MetadataShape {
     }
 
     fn section_lens(self) -> [usize; 8] {
-        let Self { tokens, seqs, pages, groups, has_states, .. } = self;
+        let Self { tokens, seqs, rows, pages, groups, has_states, .. } = self;
         let states = if has_states { 2 * seqs } else { 0 };
-        [tokens, tokens, groups * tokens, seqs, seqs, seqs + 1, states, pages * groups * seqs]
+        [tokens, tokens, groups * tokens, rows, seqs, seqs + 1, states, pages * groups * seqs]
     }
 
     pub fn words(self) -> usize {
         self.section_lens().iter().sum()
     }
 
-    /// Padding has token 0 at position 0, no slot, no state and an empty context. `picked` takes the
-    /// place of the sequences' last tokens.
-    pub fn fill(self, growth: &Growth, all: &Sequences, picked: Option<&[u32]>) -> Vec<u32> {
+    /// Padding has token 0 at position 0, no slot, no state and an empty context.
+    pub fn fill(self, growth: &Growth, all: &Sequences) -> Vec<u32> {
         let mut words = vec![0; self.words()];
         let mut rest = &mut words[..];
         let sections = self.section_lens().map(|len| rest.split_off_mut(..len).unwrap_or_default());
         let [token_ids, positions, slots, last_tokens, context_lens, query_starts, states, tables] =
             sections;
-        if let Some(ids) = &growth.token_ids {
-            token_ids[..ids.len()].copy_from_slice(ids);
-        }
+        token_ids[..growth.input.ids().len()].copy_from_slice(growth.input.ids());
         slots.fill(u32::MAX);
         let (mut token, block_size) = (0, all.block_size);
         let rows: Vec<_> = growth.sequences(all).collect();
@@ -111,7 +112,7 @@ impl MetadataShape {
                         slots[group * self.tokens + token] =
                             (table.blocks[page] as usize * block_size + offset) as u32;
                     }
-                    positions[token] = position as u32;
+                    positions[token] = sequence.origin.position(position);
                     token += 1;
                 }
                 (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
@@ -124,7 +125,9 @@ impl MetadataShape {
                 *start = token as u32;
             }
         }
-        picked.inspect(|picked| last_tokens[..picked.len()].copy_from_slice(picked));
+        if let Some(chosen) = &growth.input.rows {
+            last_tokens[..chosen.len()].copy_from_slice(chosen);
+        }
         words
     }
 
@@ -173,7 +176,7 @@ impl MetadataShape {
         Ok(Metadata {
             token_ids: token_ids?,
             positions: positions?,
-            last_tokens: last_tokens?.narrow(0, 0, self.seqs.min(self.tokens))?,
+            last_tokens: last_tokens?,
             context_lens: context_lens?,
             query_starts: (self.tokens != self.seqs).then_some(query_starts?),
             groups: (0..self.groups).map(of_group).collect::<Result<_>>()?,

@@ -1,11 +1,14 @@
 //! A paged KV cache that owns its storage and its tables.
 
+mod attend;
 mod config;
 mod error;
 mod history;
+mod input;
 pub(crate) mod journal;
 mod layout;
 pub(crate) mod metadata;
+pub(crate) mod origin;
 pub(crate) mod parts;
 mod pool;
 pub(crate) mod sequences;
@@ -20,12 +23,13 @@ pub use error::CacheError;
 pub use layout::CacheLayer;
 pub use sequences::SeqId;
 pub use step::Step;
+pub(crate) use {input::StepInput, origin::Origin, step::Pending};
 
 use crate::kernel::call::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
 use journal::Change;
 use metadata::{Metadata, MetadataShape, Padding};
-use sequences::{Growth, Input, Sequences};
+use sequences::{Growth, Sequences};
 use storage::Storage;
 
 /// Keys and values for many sequences, in blocks drawn from one pool.
@@ -63,7 +67,7 @@ pub struct PagedKvCache {
 }
 
 /// How much of a [`PagedKvCache`] is in use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheUsage {
     /// Blocks in the pool.
@@ -103,8 +107,7 @@ impl PagedKvCache {
 
     /// Starts an empty sequence, which takes no block yet.
     pub fn add_sequence(&mut self) -> SeqId {
-        self.note(|| Change::Add);
-        self.sequences.add()
+        self.add(Origin::default(), None).0
     }
 
     /// Starts a sequence that takes part in prefix reuse, and returns how many of `prompt`'s tokens
@@ -114,8 +117,16 @@ impl PagedKvCache {
     /// later sequences with the same `salt`, even once it is freed, until the pool needs them back.
     /// Give each tenant its own salt, or pass an empty one.
     pub fn add_sequence_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
-        self.note(|| Change::AddWithPrefix { prompt: prompt.into(), salt: salt.into() });
-        self.sequences.add_with_prefix(prompt, salt)
+        self.add(Origin::salted(salt), Some(prompt))
+    }
+
+    /// With its prompt, the sequence takes part in prefix reuse.
+    pub(crate) fn add(&mut self, origin: Origin, prompt: Option<&[u32]>) -> (SeqId, usize) {
+        self.note(|| Change::Add(origin.clone(), prompt.map(Vec::from)));
+        match prompt {
+            Some(prompt) => self.sequences.add_with_prefix(prompt, origin),
+            None => (self.sequences.add(origin), 0),
+        }
     }
 
     /// Makes room for a number of new tokens in each sequence, and uploads the step's tables.
@@ -123,29 +134,32 @@ impl PagedKvCache {
     /// The step's tokens are those of the first sequence, then of the second, and so on. If this
     /// fails, as with [`CacheError::OutOfBlocks`], nothing has changed.
     pub fn begin_step(&mut self, batch: &[(SeqId, usize)]) -> Result<Step<'_>> {
-        self.begin(batch.iter().map(|&(seq, count)| (seq, Input::Count(count))).collect(), None)
+        self.begin(StepInput::of_counts(batch), None)
     }
 
     /// [`begin_step`](Self::begin_step) with the tokens themselves, which prefix reuse needs. They
     /// travel in the same upload, and come back as [`Step::token_ids`].
     pub fn begin_token_step(&mut self, batch: &[(SeqId, &[u32])]) -> Result<Step<'_>> {
-        self.begin(Input::of_tokens(batch), None)
+        self.begin(StepInput::of_tokens(batch), None)
     }
 
     /// With `upload`, the metadata goes where that puts it, padded.
-    pub(crate) fn begin(
-        &mut self,
-        batch: Vec<(SeqId, Input)>,
-        upload: Option<Upload>,
-    ) -> Result<Step<'_>> {
-        let growth = self.sequences.grow(&batch)?;
+    pub(crate) fn begin(&mut self, input: StepInput, upload: Option<Upload>) -> Result<Step<'_>> {
+        let growth = self.sequences.grow(input)?;
         self.prepare(growth, upload)
     }
 
-    /// A step of `upload`'s size that is all padding. It reads and writes no block.
+    /// A step of `upload`'s size that is all padding, for capturing a graph. It touches no block.
     #[cfg(feature = "cuda")]
-    pub(crate) fn begin_padding(&mut self, upload: Upload) -> Result<Step<'_>> {
-        self.prepare(Growth::of_padding(upload.padding.longest), Some(upload))
+    pub(crate) fn begin_padding(
+        &mut self,
+        upload: Upload,
+        wants_hidden_states: bool,
+    ) -> Result<Step<'_>> {
+        // Kernels are chosen by the sequences' token counts, so it lists every count that a replay may have.
+        let counts = (1..=upload.padding.longest).collect();
+        let input = StepInput { counts, wants_hidden_states, ..StepInput::default() };
+        self.prepare(Growth { input, ..Growth::default() }, Some(upload))
     }
 
     fn prepare(&mut self, growth: Growth, upload: Option<Upload>) -> Result<Step<'_>> {
@@ -157,7 +171,7 @@ impl PagedKvCache {
                 .try_for_each(|block| self.storage.copy_block(block.original, block.copy))?;
             let shape =
                 MetadataShape::new(&growth, &self.sequences, upload.as_ref().map(|u| u.padding));
-            let words = shape.fill(&growth, &self.sequences, upload.as_ref().and_then(|u| u.rows));
+            let words = shape.fill(&growth, &self.sequences);
             match upload {
                 Some(upload) => (upload.write)(&words),
                 None => shape.views(&Tensor::from_vec(words, shape.words(), self.device())?),
@@ -230,7 +244,5 @@ impl PagedKvCache {
 /// Puts a step's metadata into tensors that exist already.
 pub(crate) struct Upload<'a> {
     pub padding: Padding,
-    /// The tokens that get a row of the result, if not each sequence's last alone.
-    pub rows: Option<&'a [u32]>,
     pub write: &'a dyn Fn(&[u32]) -> candle_core::Result<Metadata>,
 }

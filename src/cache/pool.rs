@@ -22,6 +22,7 @@ pub enum Parent {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Content {
     pub parent: Parent,
+    /// The block's token ids, and then any [further keys](super::origin::Origin::block_keys).
     pub tokens: Arc<[u32]>,
 }
 

@@ -3,6 +3,8 @@
 use super::CacheError;
 use super::config::{CacheConfig, Capacity};
 use super::history::History;
+use super::input::StepInput;
+use super::origin::Origin;
 use super::parts::{Parts, Skipped};
 use super::pool::Pool;
 use super::table::{Table, Tables, first_visible_page};
@@ -40,6 +42,7 @@ pub struct Sequence {
     /// The slot of its recurrent state, once it has tokens.
     pub state: Option<u32>,
     pub skipped: Option<Skipped>,
+    pub origin: Origin,
     /// The token ids that prefix reuse matches on. Recording stops at the first step without ids.
     history: Option<History>,
     /// Set while its last blocks are known to be unshared and not on offer. That spares a decode step
@@ -59,36 +62,13 @@ impl Sequence {
     }
 }
 
-/// A sequence's new tokens.
-#[derive(Clone, Copy)]
-pub enum Input<'a> {
-    Count(usize),
-    Tokens(&'a [u32]),
-}
-
-impl<'a> Input<'a> {
-    pub fn of_tokens(batch: &[(SeqId, &'a [u32])]) -> Vec<(SeqId, Self)> {
-        batch.iter().map(|&(seq, tokens)| (seq, Self::Tokens(tokens))).collect()
-    }
-
-    fn len(self) -> usize {
-        match self {
-            Self::Count(count) => count,
-            Self::Tokens(tokens) => tokens.len(),
-        }
-    }
-}
-
 /// Room that has been made for a step, until it is committed or rolled back.
 #[derive(Debug, Default)]
 pub struct Growth {
-    pub members: Vec<SeqId>,
+    pub input: StepInput,
     pub copies: Vec<BlockCopy>,
-    /// New tokens of each member.
-    pub counts: Vec<usize>,
     /// The slot for each member's next recurrent state, in a cache that has them.
     pub states: Vec<u32>,
-    pub token_ids: Option<Vec<u32>>,
 }
 
 /// A shared last block, and the copy that has replaced it. The original stays held, so that no other
@@ -102,22 +82,12 @@ pub struct BlockCopy {
 }
 
 impl Growth {
-    /// A step with no sequences, for capturing a graph. Kernels are chosen by the sequences' token
-    /// counts, so it lists every count that a replay may have.
-    #[cfg(feature = "cuda")]
-    pub fn of_padding(longest: usize) -> Self {
-        Self { token_ids: Some(Vec::new()), counts: (1..=longest).collect(), ..Self::default() }
-    }
-
     /// Each member, with its number of new tokens.
     pub fn sequences<'a>(
         &'a self,
         all: &'a Sequences,
     ) -> impl Iterator<Item = (&'a Sequence, usize)> {
-        self.members
-            .iter()
-            .map(|member| &all.entries[member.index].sequence)
-            .zip(self.counts.iter().copied())
+        self.input.members().map(|(seq, count)| (&all.entries[seq.index].sequence, count))
     }
 }
 
@@ -188,13 +158,13 @@ impl Sequences {
         SeqId { index, serial: self.last_serial }
     }
 
-    pub fn add(&mut self) -> SeqId {
+    pub fn add(&mut self, origin: Origin) -> SeqId {
         let tables = self.windows.iter().map(|_| Table::default()).collect();
-        self.insert(Sequence { tables, ..Sequence::default() })
+        self.insert(Sequence { tables, origin, ..Sequence::default() })
     }
 
-    pub fn add_with_prefix(&mut self, prompt: &[u32], salt: &[u8]) -> (SeqId, usize) {
-        let mut history = History::new(salt, self.block_size);
+    pub fn add_with_prefix(&mut self, prompt: &[u32], origin: Origin) -> (SeqId, usize) {
+        let mut history = History::new(origin.clone(), self.block_size);
         let (prompt, slots) = (&prompt[..prompt.len().saturating_sub(1)], self.states.as_ref());
         let tables = history.reuse(prompt, &self.windows, &self.pool, slots);
         let (len, state) =
@@ -208,9 +178,17 @@ impl Sequences {
         }
         let of_state = slots.zip(state).and_then(|(slots, slot)| slots.skipped(slot));
         of_state.inspect(|parts| Skipped::add(&mut skipped, parts, len - 1));
-        let history = Some(history);
+        let (history, owns_last_blocks) = (Some(history), false);
         (
-            self.insert(Sequence { tables, len, state, skipped, history, owns_last_blocks: false }),
+            self.insert(Sequence {
+                tables,
+                len,
+                state,
+                skipped,
+                origin,
+                history,
+                owns_last_blocks,
+            }),
             len,
         )
     }
@@ -298,35 +276,35 @@ impl Sequences {
         }
     }
 
-    fn check_step(&self, batch: &[(SeqId, Input)]) -> Result<()> {
+    fn check_step(&self, input: &StepInput) -> Result<()> {
         let invalid = |problem| Err(CacheError::Invalid(format!("begin_step: {problem}")));
         let mut needed = 0usize;
-        for &(seq, input) in batch {
-            needed = needed.saturating_add(self.blocks_needed(self.get(seq)?, input.len()));
-            if input.len() == 0 {
+        for (seq, count) in input.members() {
+            needed = needed.saturating_add(self.blocks_needed(self.get(seq)?, count));
+            if count == 0 {
                 return invalid(format!("{seq:?} has no new tokens"));
             }
         }
-        let mut seqs: Vec<SeqId> = batch.iter().map(|&(seq, _)| seq).collect();
+        let mut seqs = input.sequences.clone();
         seqs.sort_unstable_by_key(|seq| seq.index);
         match seqs.windows(2).find(|pair| pair[0] == pair[1]) {
             Some(pair) => invalid(format!("{:?} is in the batch twice", pair[0])),
-            None if batch.is_empty() => invalid("the batch is empty".into()),
+            None if seqs.is_empty() => invalid("the batch is empty".into()),
             None if needed > self.pool.free() => {
                 Err(CacheError::OutOfBlocks { needed, free: self.pool.free() })
             }
-            None => self.check_states(batch.len()),
+            None => self.check_states(seqs.len()),
         }
     }
 
     /// Gives each sequence blocks of its own for its new tokens, or changes nothing.
-    pub fn grow(&mut self, batch: &[(SeqId, Input)]) -> Result<Growth> {
-        self.check_step(batch)?;
-        let mut growth = Growth::default();
-        for &(seq @ SeqId { index, .. }, input) in batch {
+    pub fn grow(&mut self, input: StepInput) -> Result<Growth> {
+        self.check_step(&input)?;
+        let mut growth = Growth { input, ..Growth::default() };
+        for (SeqId { index, .. }, count) in growth.input.members() {
             let (sequence, pool) = (&mut self.entries[index].sequence, &mut self.pool);
             let open = sequence.open_page(self.block_size);
-            let pages = (sequence.len + input.len()).div_ceil(self.block_size);
+            let pages = (sequence.len + count).div_ceil(self.block_size);
             for (group, Table { blocks, .. }) in sequence.tables.iter_mut().enumerate() {
                 match open.map(|page| &mut blocks[page]) {
                     Some(block) if pool.is_shared(*block) => {
@@ -342,12 +320,7 @@ impl Sequences {
                 }
                 blocks.extend((blocks.len()..pages).filter_map(|_| pool.take()));
             }
-            growth.members.push(seq);
-            growth.counts.push(input.len());
             growth.states.extend(self.states.as_mut().and_then(Pool::take));
-            if let Input::Tokens(tokens) = input {
-                growth.token_ids.get_or_insert_default().extend(tokens);
-            }
         }
         Ok(growth)
     }
@@ -356,7 +329,7 @@ impl Sequences {
     /// so with one a member keeps all or none. The step has not written the parts in `skipped`.
     pub fn commit(&mut self, growth: Growth, dropped: &[usize], skipped: &Parts) {
         let (mut first, mut next_states) = (0, growth.states.iter().copied());
-        for (at, (member, &count)) in growth.members.iter().zip(&growth.counts).enumerate() {
+        for (at, (member, count)) in growth.input.members().enumerate() {
             let sequence = &mut self.entries[member.index].sequence;
             let mut kept = count - dropped.get(at).unwrap_or(&0);
             let mut state = next_states.next().zip(self.states.as_mut());
@@ -372,7 +345,7 @@ impl Sequences {
             }
             let skipped = sequence.skipped.as_ref().map(|skipped| &skipped.parts);
             let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
-            if let Some((history, ids)) = history.zip(growth.token_ids.as_ref()) {
+            if let Some((history, ids)) = history.zip(growth.input.token_ids.as_ref()) {
                 history.record(
                     &ids[first..first + kept],
                     &sequence.tables,
@@ -403,7 +376,12 @@ impl Sequences {
         if let Some(slots) = &mut self.states {
             growth.states.iter().rev().for_each(|&slot| slots.release(slot));
         }
-        growth.members.iter().rev().for_each(|member| self.release_spare_blocks(member.index));
+        growth
+            .input
+            .sequences
+            .iter()
+            .rev()
+            .for_each(|member| self.release_spare_blocks(member.index));
         for BlockCopy { original, copy, index, group } in growth.copies.into_iter().rev() {
             let sequence = &mut self.entries[index].sequence;
             sequence.tables[group].blocks[sequence.len / self.block_size] = original;

@@ -1,18 +1,15 @@
+//! A forward pass as a transaction on the cache, with what the model reads from it and reports to it.
+
+use super::metadata::Metadata;
+use super::origin::Embeddings;
 use super::parts::Parts;
 use super::sequences::{Growth, Sequence};
-use super::{PagedKvCache, SeqId, metadata::Metadata, storage::Layer};
+use super::{PagedKvCache, SeqId};
 use crate::kernel::call::Check;
-use crate::kernel::call::attention::{AttentionCall, AttentionOptions};
-use crate::kernel::call::linear::{Matrix, Selection};
-use crate::kernel::call::norm::RmsNorm;
-use crate::kernel::call::qkv::{QkvCall, Rotation, Store};
-use crate::kernel::call::recurrent::RecurrentBatch;
-use crate::kernel::call::rope_table::RopeTable;
-use crate::ops::{attention, unpack};
-use crate::paged::{self, PagedBatch};
-use candle_core::{Result, Tensor};
-use std::cell::RefCell;
-use tracing::trace_span;
+use crate::ops::unpack::select_rows;
+use candle_core::{Device, Result, Tensor};
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
 
 /// One forward pass over new tokens of several sequences.
 ///
@@ -22,128 +19,111 @@ use tracing::trace_span;
 #[derive(Debug)]
 #[must_use = "a step rolls back unless it is committed"]
 pub struct Step<'a> {
-    cache: &'a mut PagedKvCache,
-    growth: Growth,
-    metadata: Metadata,
-    /// Of each sequence, where the engine knows them.
-    #[cfg_attr(not(feature = "models"), allow(dead_code))]
-    prompt_lens: Vec<usize>,
-    written: RefCell<Parts>,
+    pub(super) cache: &'a mut PagedKvCache,
+    pub(super) growth: Growth,
+    pub(super) metadata: Metadata,
+    pub(super) written: RefCell<Parts>,
     /// What earlier steps of its sequences have left out.
     unreadable: Parts,
+    has_given_embeddings: Cell<bool>,
+    hidden_states: RefCell<Option<Tensor>>,
+    /// Whether a graph ran it. The graph's next launch overwrites the results.
+    pub(crate) is_replayed: bool,
 }
 
-const CHECK: Check = Check("Step");
+/// A step that has run, and is neither committed nor rolled back. Until it is, its cache must not change.
+#[derive(Debug)]
+pub(crate) struct Pending {
+    growth: Growth,
+    skipped: Parts,
+}
+
+pub(super) const CHECK: Check = Check("Step");
 
 impl<'a> Step<'a> {
     pub(super) fn new(cache: &'a mut PagedKvCache, growth: Growth, metadata: Metadata) -> Self {
-        let (prompt_lens, written, mut unreadable) =
-            (Vec::new(), RefCell::default(), Parts::default());
+        let mut unreadable = Parts::default();
         let skipped =
             growth.sequences(&cache.sequences).flat_map(|(sequence, _)| &sequence.skipped);
         skipped.for_each(|skipped| unreadable.extend(&skipped.parts));
-        Self { cache, growth, metadata, prompt_lens, written, unreadable }
-    }
-
-    /// The layers and states that it has written so far.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn written(&self) -> Parts {
-        self.written.borrow().clone()
-    }
-
-    /// Stands in for the calls of a forward pass that a graph replays, which wrote these parts.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn replays(&self, written: &Parts) -> Result<()> {
-        if !self.unreadable.is_empty() {
-            let mut parts = (0..self.part_count()).filter(|&part| written.contains(part));
-            parts.try_for_each(|part| self.check_readable(part))?;
+        let (written, has_given_embeddings, hidden_states, is_replayed) = Default::default();
+        Self {
+            cache,
+            growth,
+            metadata,
+            written,
+            unreadable,
+            has_given_embeddings,
+            hidden_states,
+            is_replayed,
         }
-        self.written.borrow_mut().extend(written);
-        Ok(())
-    }
-
-    fn part_count(&self) -> usize {
-        self.cache.storage.layers.len() + self.cache.storage.states.len()
-    }
-
-    fn check_readable(&self, part: usize) -> Result<()> {
-        if !self.unreadable.contains(part) {
-            return Ok(());
-        }
-        let name = match part.checked_sub(self.cache.storage.layers.len()) {
-            Some(state) => format!("recurrent state {state}"),
-            None => format!("layer {part}"),
-        };
-        Err(CHECK.error(format_args!(
-            "an earlier step of one of these sequences was committed without {name}, which so holds \
-             nothing for its tokens. Use every layer in every step"
-        )))
-    }
-
-    /// Runs `work`, which reads a layer's earlier tokens and writes the step's.
-    fn extending<T>(&self, layer: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.check_readable(layer)?;
-        work().inspect(|_| self.written.borrow_mut().insert(layer))
-    }
-
-    /// Runs a call that reads the step's own tokens from the cache too.
-    fn attend_to_stored(&self, layer: usize, call: &AttentionCall) -> Result<Tensor> {
-        self.check_readable(layer)?;
-        if !self.written.borrow().contains(layer) {
-            return Err(
-                CHECK.error(format_args!("this step has stored nothing in layer {layer} yet"))
-            );
-        }
-        attention::run(call)
-    }
-
-    /// Has [`last_tokens`](Self::last_tokens) pick `rows`, which begin with those that it would.
-    pub(crate) fn for_engine(mut self, rows: &[u32], prompt_lens: Vec<usize>) -> Result<Self> {
-        self.metadata.last_tokens = Tensor::new(rows, self.cache.device())?;
-        self.prompt_lens = prompt_lens;
-        Ok(self)
-    }
-
-    /// Each token's position, and how long its sequence was when the token became known. If the
-    /// engine gave no prompt lengths, each prompt is taken to end with this step.
-    #[cfg(feature = "models")]
-    pub(crate) fn positions_and_lengths(&self) -> impl Iterator<Item = (usize, usize)> {
-        let sequences = self.growth.sequences(&self.cache.sequences).enumerate();
-        sequences.flat_map(|(index, (sequence, count))| {
-            let end = sequence.len + count;
-            let prompt_len = self.prompt_lens.get(index).copied().unwrap_or(end);
-            (sequence.len..end).map(move |position| (position, prompt_len.max(position + 1)))
-        })
-    }
-
-    /// Whether all of its tokens are the first of one sequence.
-    pub(crate) fn is_one_beginning(&self) -> bool {
-        let mut sequences = self.growth.sequences(&self.cache.sequences);
-        let whole = |(sequence, count): (&Sequence, _)| {
-            sequence.len == 0 && count == self.positions().elem_count()
-        };
-        sequences.next().is_some_and(whole)
     }
 
     /// The `[tokens]` ids, if the step was begun with them.
     pub fn token_ids(&self) -> Result<&Tensor> {
-        match self.growth.token_ids {
+        match self.growth.input.token_ids {
             Some(_) => Ok(&self.metadata.token_ids),
             None => Err(CHECK.error("only a step from begin_token_step has token ids")),
         }
     }
 
-    /// Each token's position in its sequence, as `[tokens]`.
+    /// Each token's position for RoPE, as `[tokens]`. That is its index in its sequence, unless its
+    /// request has [positions of its own](crate::engine::Request::positions).
     pub fn positions(&self) -> &Tensor {
         &self.metadata.positions
     }
 
     /// Each sequence, and which of the step's tokens are its own. A graph doesn't replay this.
-    pub fn sequences(&self) -> impl Iterator<Item = (SeqId, std::ops::Range<usize>)> {
-        self.growth.members.iter().zip(&self.growth.counts).scan(0, |end, (&seq, count)| {
+    pub fn sequences(&self) -> impl Iterator<Item = (SeqId, Range<usize>)> {
+        self.growth.input.members().scan(0, |end, (seq, count)| {
             *end += count;
             Some((seq, *end - count..*end))
         })
+    }
+
+    /// The [id](crate::engine::Generation::id) and the salt of the engine's request that a sequence
+    /// serves. After a preemption, a request has another sequence. Whatever the model does differently
+    /// for some requests must show in their salts, or they would share prefixes with the others.
+    pub fn request(&self, seq: SeqId) -> Option<(u64, &[u8])> {
+        let origin = &self.cache.sequences.get(seq).ok()?.origin;
+        Some((origin.request?, &origin.salt))
+    }
+
+    /// `embedded`, which is `[tokens, width]`, with the [embeddings](crate::engine::Request::embeddings)
+    /// that requests have given in place of some rows. Most steps have none, and then this costs nothing.
+    pub fn with_embeddings(&self, embedded: &Tensor) -> Result<Tensor> {
+        let (tokens, width) = self.check_rows("embedded", embedded)?;
+        let (mut pieces, mut end) = (Vec::new(), 0);
+        for (first_row, run, own) in self.given_embeddings() {
+            let given = run.values.len() / run.tokens.len();
+            CHECK.that(width == given, "the embeddings' width", width, given)?;
+            let values = &run.values[own.start * width..own.end * width];
+            let rows = Tensor::from_slice(values, (own.len(), width), &Device::Cpu)?;
+            let rows = rows.to_dtype(embedded.dtype())?.to_device(embedded.device())?;
+            pieces.extend([embedded.narrow(0, end, first_row - end)?, rows]);
+            end = first_row + own.len();
+        }
+        pieces.push(embedded.narrow(0, end, tokens - end)?);
+        pieces.retain(|piece| piece.elem_count() > 0);
+        self.has_given_embeddings.set(true);
+        Tensor::cat(&pieces, 0)
+    }
+
+    /// Hands the engine the `[tokens, width]` hidden states that requests may
+    /// [ask for](crate::engine::Request::hidden_states). `make` is called only if one does.
+    pub fn report_hidden_states(&self, make: impl FnOnce() -> Result<Tensor>) -> Result<()> {
+        if self.growth.input.wants_hidden_states {
+            let states = make()?;
+            self.check_rows("the hidden states", &states)?;
+            self.hidden_states.replace(Some(states));
+        }
+        Ok(())
+    }
+
+    /// Whether the engine will read the forward pass's result. If not, the model may skip its head, and
+    /// return any tensor.
+    pub fn wants_logits(&self) -> bool {
+        self.growth.input.wants_logits
     }
 
     /// Where each sequence's last token is among the step's, as `[seqs]`. When an
@@ -159,212 +139,123 @@ impl<'a> Step<'a> {
         if hidden.dims().first() != Some(&tokens) {
             return Err(CHECK.bad_shape("hidden", hidden, format_args!("[{tokens}, ..]")));
         }
+        let (rows, is_matrix) =
+            (self.last_token_indices(), hidden.rank() == 2 && hidden.elem_count() > 0);
         match self.metadata.query_starts {
             // candle's gather would have the driver compile its PTX, which takes seconds.
-            Some(_)
-                if hidden.rank() == 2 && hidden.dtype().is_float() && hidden.elem_count() > 0 =>
-            {
-                let (rows, shape) = (self.last_token_indices(), [tokens, hidden.dim(1)?]);
-                CHECK.device("hidden", hidden, rows)?;
-                CHECK.countable("a dimension of hidden", &shape[1..])?;
-                let matrix = Matrix::new(hidden.clone(), None, shape);
-                unpack::rows(&matrix, Selection::Ids(rows.clone()), hidden.dtype())
+            Some(_) if is_matrix && hidden.dtype().is_float() => {
+                self.check_rows("hidden", hidden)?;
+                select_rows(hidden, rows, hidden.dtype())
             }
-            Some(_) => hidden.contiguous()?.index_select(self.last_token_indices(), 0),
+            Some(_) => hidden.contiguous()?.index_select(rows, 0),
             None => Ok(hidden.clone()),
         }
     }
 
-    /// Stores `k` and `v` in `layer`, then attends from `q`. All are `[tokens, heads, dim]`.
-    ///
-    /// A layer [with a window](crate::CacheLayer::window) attends with that, or with a narrower one.
-    pub fn attend(
-        &self,
-        layer: usize,
-        q: &Tensor,
-        k: &Tensor,
-        v: &Tensor,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend").entered();
-        let (index, layer) = (layer, self.head_layer(layer)?);
-        let store = self.store(layer);
-        let (qkv, call) = (QkvCall::store(k, v, store)?, self.attention(layer, q, options)?);
-        self.extending(index, || attention::store_and_run(&qkv, store, call))
-    }
-
-    /// [`attend`](Self::attend) from a packed projection, with QK-norm and RoPE in the same launch
-    /// as the store. See [`paged::rope_and_cache`]. On CUDA, all of a decode step is one launch.
-    pub fn attend_qkv(
-        &self,
-        layer: usize,
-        qkv: &Tensor,
-        norms: Option<(&RmsNorm, &RmsNorm)>,
-        rope: &RopeTable,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend_qkv").entered();
-        let (index, layer) = (layer, self.head_layer(layer)?);
-        let (store, rotation) =
-            (self.store(layer), Rotation { table: rope, positions: self.positions() });
-        let qkv = QkvCall::packed(qkv, norms, rotation, store)?;
-        let call = self.attention(layer, &qkv.parts[0].source, options)?;
-        self.extending(index, || attention::store_and_run(&qkv, store, call))
-    }
-
-    /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares
-    /// an earlier one's keys and values, once that has attended in this step.
-    pub fn attend_stored(
-        &self,
-        layer: usize,
-        q: &Tensor,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend_stored").entered();
-        self.attend_to_stored(layer, &self.attention(self.head_layer(layer)?, q, options)?)
-    }
-
-    /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
-    /// [MLA cache](crate::CacheConfig::mla).
-    pub fn store_latent(&self, layer: usize, latent: &Tensor, rope_key: &Tensor) -> Result<()> {
-        let (index, (layer, rope_keys)) = (layer, self.latent_layer(layer)?);
-        let slots = &self.metadata.groups[layer.group].slots;
-        CHECK.shape("latent", latent, &[slots.elem_count(), layer.values.dims()[3]])?;
-        CHECK.shape("rope_key", rope_key, &[slots.elem_count(), rope_keys.dims()[3]])?;
-        paged::reshape_and_cache_scaled(
-            &latent.unsqueeze(1)?,
-            &rope_key.unsqueeze(1)?,
-            &layer.values,
-            rope_keys,
-            slots,
-            layer.scales,
-        )
-        .map(|()| self.written.borrow_mut().insert(index))
-    }
-
-    /// Absorbed attention over what [`store_latent`](Self::store_latent) has stored, this step's
-    /// tokens included.
-    ///
-    /// `q` is `[tokens, heads, latent_dim + rope_dim]`: each head's query multiplied into the latent
-    /// space, then its rotated part. The result is `[tokens, heads, latent_dim]`.
-    pub fn attend_latent(
-        &self,
-        layer: usize,
-        q: &Tensor,
-        options: &AttentionOptions,
-    ) -> Result<Tensor> {
-        let _span = trace_span!("attend_latent").entered();
-        self.attend_to_stored(layer, &self.attention(self.latent_layer(layer)?.0, q, options)?)
-    }
-
-    /// The `[slots, ..]` tensor for one of [the config's shapes](crate::CacheConfig::states). Advance
-    /// every one with [`recurrent_batch`](Self::recurrent_batch) before the commit.
-    pub fn states(&self, index: usize) -> Result<&Tensor> {
-        self.cache.workspace.enter(self.cache.device())?;
-        let all = &self.cache.storage.states;
-        let states = all.get(index).ok_or_else(|| {
-            CHECK.mismatch("the state's index", index, format_args!("less than {}", all.len()))
-        })?;
-        self.extending(self.cache.storage.layers.len() + index, || Ok(states))
-    }
-
-    /// The step's sequences, for the [recurrent ops](crate::recurrent). Each writes another slot than
-    /// it reads, so running an op twice does no harm.
-    pub fn recurrent_batch(&self) -> Result<RecurrentBatch<'_>> {
-        let Some([read_slots, write_slots]) = &self.metadata.state_slots else {
-            return Err(CHECK.error("recurrent layers need a cache from CacheConfig::states"));
-        };
-        let (starts, step_lens) =
-            (self.metadata.query_starts.as_ref(), Some(&self.growth.counts[..]));
-        Ok(RecurrentBatch { read_slots, write_slots, starts, step_lens })
-    }
-
     /// Makes the step's tokens part of their sequences.
-    pub fn commit(self) {
-        self.commit_without(&[]);
+    pub fn commit(mut self) {
+        self.take_pending().commit(self.cache, &[]);
     }
 
-    /// The same for a step whose tokens were known only to the device when it began.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn commit_as(mut self, tokens: Vec<u32>) {
-        self.growth.token_ids = Some(tokens);
-        self.commit();
+    /// Gives the cache back, and leaves the commit for later.
+    pub(crate) fn into_pending(mut self) -> Pending {
+        self.take_pending()
     }
 
-    /// The same but for so many of each sequence's last tokens. A recurrent state cannot be wound
-    /// back, so dropping any of a sequence's tokens drops its whole step.
-    pub(crate) fn commit_without(mut self, dropped: &[usize]) {
+    fn take_pending(&mut self) -> Pending {
         let skipped = self.written.borrow().complement(self.part_count());
-        self.cache.sequences.commit(std::mem::take(&mut self.growth), dropped, &skipped);
+        Pending { growth: std::mem::take(&mut self.growth), skipped }
     }
 
-    fn store<'b>(&'b self, layer: &'b Layer) -> Store<'b> {
-        Store {
-            caches: [&layer.keys, &layer.values],
-            slots: &self.metadata.groups[layer.group].slots,
-            scales: layer.scales,
-        }
+    pub(crate) fn take_hidden_states(&self) -> Option<Tensor> {
+        self.hidden_states.take()
     }
 
-    fn attention<'b>(
-        &'b self,
-        layer: &Layer,
-        q: &Tensor,
-        options: &AttentionOptions,
-    ) -> Result<AttentionCall<'b>> {
-        let Metadata { groups, context_lens, query_starts, positions, .. } = &self.metadata;
-        if q.dims().first() != Some(&positions.elem_count()) {
-            return Err(CHECK.bad_shape(
-                "q",
-                q,
-                format_args!("[{}, heads, dim]", positions.elem_count()),
-            ));
-        }
-        let batch = PagedBatch {
-            query_starts: query_starts.as_ref(),
-            known_query_lens: Some(&self.growth.counts),
-            ..PagedBatch::new(&groups[layer.group].block_tables, context_lens)
-                .workspace(&self.cache.workspace)
-                .cache_scales(layer.scales)
-        };
-        let kept = self.cache.sequences.windows[layer.group];
-        if let Some((wanted, kept)) =
-            options.window.zip(kept).filter(|(wanted, kept)| wanted > kept)
-        {
-            return Err(CHECK.mismatch(
-                "the sliding window",
-                wanted,
-                format_args!("at most the layer's {kept}"),
-            ));
-        }
-        let options = options.clone().sliding_window(options.window.or(kept));
-        AttentionCall::paged(q, [&layer.keys, &layer.values], &batch, &options)
+    /// Takes the place of the placeholders that the step was begun with.
+    pub(crate) fn set_token_ids(&mut self, ids: Tensor) {
+        self.metadata.token_ids = ids;
     }
 
-    fn layer(&self, index: usize) -> Result<&Layer> {
-        self.cache.workspace.enter(self.cache.device())?;
-        let layers = &self.cache.storage.layers;
-        layers.get(index).ok_or_else(|| {
-            CHECK.mismatch("layer", index, format_args!("less than {}", layers.len()))
+    /// Whether a request has given embeddings for this step that the model never took.
+    pub(crate) fn has_unused_embeddings(&self) -> bool {
+        !self.has_given_embeddings.get() && self.given_embeddings().next().is_some()
+    }
+
+    /// Each run of given embeddings in the step: its first row in the step, and which of its rows those are.
+    fn given_embeddings(&self) -> impl Iterator<Item = (usize, &Embeddings, Range<usize>)> {
+        let sequences = self.growth.sequences(&self.cache.sequences).zip(self.sequences());
+        sequences.flat_map(|((Sequence { origin, len, .. }, count), (_, rows))| {
+            origin.embeddings_in(&(*len..len + count)).iter().map(move |run| {
+                let (start, end) = (run.tokens.start.max(*len), run.tokens.end.min(len + count));
+                (rows.start + start - len, run, start - run.tokens.start..end - run.tokens.start)
+            })
         })
     }
 
-    fn head_layer(&self, index: usize) -> Result<&Layer> {
-        match self.layer(index)? {
-            Layer { rope_keys: Some(_), .. } => {
-                Err(CHECK.error("an MLA cache takes store_latent and attend_latent"))
-            }
-            layer => Ok(layer),
-        }
+    /// Checks for a floating-point matrix on the step's device, with a row for each token.
+    fn check_rows(&self, name: &str, matrix: &Tensor) -> Result<(usize, usize)> {
+        let [_, width] = CHECK.dims(name, matrix, "[tokens, width]")?;
+        let tokens = self.positions().elem_count();
+        CHECK.shape(name, matrix, &[tokens, width.max(1)])?;
+        CHECK.countable("a row's width", &[width])?;
+        CHECK.float(name, matrix)?;
+        CHECK.device(name, matrix, self.positions()).map(|()| (tokens, width))
     }
 
-    fn latent_layer(&self, index: usize) -> Result<(&Layer, &Tensor)> {
-        let layer = self.layer(index)?;
-        let rope_keys = layer.rope_keys.as_ref();
-        Ok((
-            layer,
-            rope_keys.ok_or_else(|| CHECK.error("latents need a cache from CacheConfig::mla"))?,
-        ))
+    /// The layers and states that it has written so far.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn written(&self) -> Parts {
+        self.written.borrow().clone()
+    }
+
+    /// Stands in for the calls of a forward pass that a graph replays, which wrote these parts.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn replays(&mut self, written: &Parts, hidden_states: Option<Tensor>) -> Result<()> {
+        if !self.unreadable.is_empty() {
+            let mut parts = (0..self.part_count()).filter(|&part| written.contains(part));
+            parts.try_for_each(|part| self.check_readable(part))?;
+        }
+        self.written.get_mut().extend(written);
+        (self.hidden_states, self.is_replayed) = (hidden_states.into(), true);
+        Ok(())
+    }
+
+    fn part_count(&self) -> usize {
+        self.cache.storage.layers.len() + self.cache.storage.states.len()
+    }
+
+    pub(super) fn check_readable(&self, part: usize) -> Result<()> {
+        if !self.unreadable.contains(part) {
+            return Ok(());
+        }
+        let name = match part.checked_sub(self.cache.storage.layers.len()) {
+            Some(state) => format!("recurrent state {state}"),
+            None => format!("layer {part}"),
+        };
+        Err(CHECK.error(format_args!(
+            "an earlier step of one of these sequences was committed without {name}, which so holds \
+             nothing for its tokens. Use every layer in every step"
+        )))
+    }
+
+    /// Each token's index in its sequence, and how long the sequence was when the token became known.
+    /// If the engine gave no prompt length, the prompt is taken to end with this step.
+    #[cfg(feature = "models")]
+    pub(crate) fn positions_and_lengths(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.growth.sequences(&self.cache.sequences).flat_map(|(sequence, count)| {
+            let end = sequence.len + count;
+            let prompt_len = sequence.origin.prompt_len.unwrap_or(end);
+            (sequence.len..end).map(move |position| (position, prompt_len.max(position + 1)))
+        })
+    }
+
+    /// Whether all of its tokens are the first of one sequence.
+    pub(crate) fn is_one_beginning(&self) -> bool {
+        let mut sequences = self.growth.sequences(&self.cache.sequences);
+        let whole = |(sequence, count): (&Sequence, _)| {
+            sequence.len == 0 && count == self.positions().elem_count()
+        };
+        sequences.next().is_some_and(whole)
     }
 }
 
@@ -374,5 +265,22 @@ impl Drop for Step<'_> {
         self.cache.workspace.enter(self.cache.device()).ok();
         self.cache.workspace.leave();
         self.cache.sequences.roll_back(std::mem::take(&mut self.growth));
+    }
+}
+
+impl Pending {
+    /// Gives the tokens that were only placeholders when the step began.
+    pub fn resolve(&mut self, token_ids: Vec<u32>) {
+        self.growth.input.token_ids = Some(token_ids);
+    }
+
+    /// Keeps all but the last `dropped` tokens of each sequence. A recurrent state cannot be wound back,
+    /// so dropping any of a sequence's tokens drops its whole step.
+    pub fn commit(self, cache: &mut PagedKvCache, dropped: &[usize]) {
+        cache.sequences.commit(self.growth, dropped, &self.skipped);
+    }
+
+    pub fn roll_back(self, cache: &mut PagedKvCache) {
+        cache.sequences.roll_back(self.growth);
     }
 }

@@ -1,184 +1,161 @@
-//! A request that has been accepted, on the engine's side.
+//! A request that has been accepted, with its answer so far.
 
 use super::draft::{self, Draft};
 use super::generation::{Event, Finish, Outcome};
 #[cfg(feature = "grammar")]
-use super::guide::{Guide, MaskJob};
+use super::guide::Guide;
 use super::model::Rescaling;
-use super::{EngineError, ModelInfo, Request, text_stream::TextStream};
-use crate::{Choice, Sampling, Steering, scheduler};
+use super::text_stream::TextStream;
+use super::{EngineError, HiddenStates, ModelInfo, Request};
+use crate::cache::{Origin, origin::Overrides};
+use crate::scheduler::{self, RequestId};
+use crate::{Choice, Sample, Sampling, Steering};
 use std::borrow::Cow;
+use std::sync::Arc;
 
 pub struct Active {
-    pub ticket: u64,
+    /// Each token of the answer is appended to its prompt, and recorded in its steering.
+    pub request: Request,
     pub events: async_channel::Sender<Outcome>,
-    /// The prompt, and then the answer.
-    pub tokens: Vec<u32>,
-    /// How many of those the scheduler was given as a prompt.
-    pub prompt_len: usize,
     pub generated: usize,
-    max_tokens: usize,
-    ignores_end: bool,
-    sampling: Sampling,
-    steering: Steering,
-    /// While they are wanted and not yet sent.
-    pub prompt_logprobs: Option<Vec<f32>>,
+    /// The most that the context and the cache allow too. It is 0 for a prefill alone.
+    pub max_tokens: usize,
+    pub overrides: Option<Arc<Overrides>>,
     /// The prompt's length as it was submitted, before anything was added for a grammar.
-    asked_len: usize,
-    salt: Vec<u8>,
-    text: Option<TextStream>,
+    pub asked_len: usize,
+    /// These two go out with the next event.
+    pub prompt_logprobs: Vec<f32>,
+    pub hidden_states: Vec<Vec<f32>>,
+    pub text: Option<TextStream>,
     #[cfg(feature = "grammar")]
-    guide: Option<Guide>,
-    most_proposals: usize,
+    pub guide: Option<Guide>,
+    pub most_proposals: usize,
 }
 
 impl Active {
-    #[cfg_attr(not(feature = "grammar"), allow(unused_variables))]
-    pub fn new(
-        ticket: u64,
-        request: Request,
-        [asked_len, max_tokens]: [usize; 2],
-        (events, text): (async_channel::Sender<Outcome>, Option<TextStream>),
-        model: &ModelInfo,
-    ) -> Result<Self, EngineError> {
-        let Request { prompt, sampling, mut steering, prompt_logprobs, salt, .. } = request;
-        steering.record_prompt(&prompt);
-        #[cfg(feature = "grammar")]
-        let guide =
-            request.grammar.map(|own| Guide::new(&own, &mut steering, model)).transpose()?;
-        Ok(Self {
-            ticket,
-            events,
-            prompt_len: prompt.len(),
-            tokens: prompt,
-            generated: 0,
-            max_tokens,
-            ignores_end: request.ignores_end,
-            sampling,
-            steering,
-            prompt_logprobs: prompt_logprobs.then(Vec::new),
-            salt,
-            asked_len,
-            text,
-            most_proposals: draft::FIRST_PROPOSALS,
-            #[cfg(feature = "grammar")]
-            guide,
-        })
+    /// The prompt, and then the answer.
+    pub fn tokens(&self) -> &[u32] {
+        &self.request.prompt
     }
 
-    /// What is still to do, with all tokens so far as the prompt.
-    pub fn remainder(&mut self, rescaling: Option<Rescaling>) -> scheduler::Request {
-        self.prompt_len = self.tokens.len();
-        // Keys that were rotated for one length are no prefix for another.
-        let rotated_for = match rescaling {
-            Some(Rescaling { past, once }) if self.prompt_len > past => {
+    /// For a sequence whose prompt is all tokens so far.
+    pub fn origin(&self, id: RequestId, model: &ModelInfo) -> Origin {
+        let len = self.tokens().len();
+        let rescaled_for = match model.rescaling {
+            Some(Rescaling { past, once }) if len > past => {
                 if once {
                     past
                 } else {
-                    self.prompt_len
+                    len
                 }
             }
             _ => 0,
         };
-        scheduler::Request::new(self.tokens.clone(), self.max_tokens - self.generated)
-            .salt([&rotated_for.to_le_bytes(), &self.salt[..]].concat())
-            .scored(self.prompt_logprobs.is_some())
+        let (salt, overrides) = (self.request.salt.clone(), self.overrides.clone());
+        Origin { request: Some(id.0), salt, prompt_len: Some(len), rescaled_for, overrides }
+    }
+
+    pub fn for_scheduler(&self, id: RequestId, model: &ModelInfo) -> scheduler::Request {
+        // A prefill alone is scheduled as if it had one token to generate.
+        let mut request = scheduler::Request::new(self.tokens().into(), self.max_tokens.max(1));
+        request.origin = self.origin(id, model);
+        request.scored = self.request.prompt_logprobs;
+        request.needs_whole_prompt =
+            request.scored || self.request.hidden_states == Some(HiddenStates::All);
+        request
     }
 
     /// Whether all its tokens must be computed again, as its latest one has changed RoPE.
-    pub fn must_restart(&self, rescaling: Option<Rescaling>) -> bool {
-        rescaling.is_some_and(|Rescaling { past, once }| once && self.tokens.len() == past + 1)
+    pub fn must_restart(&self, model: &ModelInfo) -> bool {
+        model
+            .rescaling
+            .is_some_and(|Rescaling { past, once }| once && self.tokens().len() == past + 1)
     }
 
     /// How to choose the token that would follow these proposals.
     pub fn settings_after(&self, proposals: &[u32]) -> (Sampling, Cow<'_, Steering>) {
-        let mut steering = Cow::Borrowed(&self.steering);
+        let mut steering = Cow::Borrowed(&self.request.steering);
         proposals.iter().for_each(|&token| steering.to_mut().record(token));
-        (self.sampling.draw((self.generated + proposals.len()) as u64), steering)
+        (self.request.sampling.draw((self.generated + proposals.len()) as u64), steering)
+    }
+
+    /// Whether its next step may be launched before its latest token is known. A slow mask would not be
+    /// ready for it, and a step that is launched ahead reports no hidden states.
+    pub fn may_run_ahead(&self) -> bool {
+        #[cfg(feature = "grammar")]
+        if self.guide.as_ref().is_some_and(Guide::is_slow) {
+            return false;
+        }
+        self.request.hidden_states.is_none()
     }
 
     /// A step yields a token beyond its proposals, and the answer's last token is never stored.
     pub fn wanted_proposals(&self) -> usize {
-        if self.is_guided() {
-            0
-        } else {
-            self.most_proposals.min(self.max_tokens - self.generated - 1)
+        match self.request.has_grammar() || self.request.hidden_states.is_some() {
+            true => 0,
+            false => self.most_proposals.min(self.max_tokens - self.generated - 1),
         }
     }
 
-    pub fn draft(&self, most: usize, replays: bool) -> Draft<'_> {
-        let longest = self.tokens.len() + (self.max_tokens - self.generated - 1);
-        Draft { id: self.ticket, tokens: &self.tokens, most, longest, salt: &self.salt, replays }
+    pub fn draft(&self, id: RequestId, most: usize, replays: bool) -> Draft<'_> {
+        let longest = self.tokens().len() + (self.max_tokens - self.generated - 1);
+        Draft { id: id.0, tokens: self.tokens(), most, longest, salt: &self.request.salt, replays }
     }
 
     pub fn count_proposals(&mut self, proposed: usize, accepted: usize) {
         self.most_proposals = draft::next_proposals(self.most_proposals, proposed, accepted);
     }
 
-    pub fn accept(&mut self, choice: Choice, model: &ModelInfo) -> Outcome {
-        let Choice { sample: crate::Sample { token, logprob }, top } = choice;
-        let mut prompt_logprobs = self.prompt_logprobs.take().unwrap_or_default();
+    /// A last event that has only what was read from the model since the one before.
+    pub fn readings(&mut self) -> Outcome {
+        let mut prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
         prompt_logprobs.truncate(self.asked_len.saturating_sub(1));
-        if logprob.is_nan() || prompt_logprobs.iter().any(|logprob| logprob.is_nan()) {
+        let hidden_states = std::mem::take(&mut self.hidden_states);
+        if prompt_logprobs.iter().any(|logprob| logprob.is_nan())
+            || hidden_states.iter().flatten().any(|value| !value.is_finite())
+        {
             return Err(EngineError::NotFinite);
         }
-        self.tokens.push(token);
-        self.steering.record(token);
+        let (token, logprob, text, top) = Default::default();
+        Ok(Event {
+            token,
+            logprob,
+            text,
+            top,
+            prompt_logprobs,
+            hidden_states,
+            finish: Some(Finish::Length),
+        })
+    }
+
+    pub fn accept(&mut self, choice: Choice, model: &ModelInfo) -> Outcome {
+        let (Choice { sample: Sample { token, logprob }, top }, readings) =
+            (choice, self.readings()?);
+        if logprob.is_nan() {
+            return Err(EngineError::NotFinite);
+        }
+        self.request.prompt.push(token);
+        self.request.steering.record(token);
         self.generated += 1;
 
-        let is_end = model.end_tokens.contains(&token) && (self.is_guided() || !self.ignores_end);
-        let finish = if is_end {
-            Some(Finish::EndToken)
-        } else if self.completes_grammar(token)? {
-            Some(Finish::Complete)
-        } else {
-            (self.generated == self.max_tokens).then_some(Finish::Length)
-        };
+        let is_end = model.end_tokens.contains(&token)
+            && (self.request.has_grammar() || !self.request.ignores_end);
+        let finish = if is_end { Some(Finish::EndToken) } else { self.finish_after(token)? };
         let spoken =
             |text: &mut TextStream| text.push((!is_end).then_some(token), finish.is_some());
         let (text, stopped) = self.text.as_mut().map(spoken).unwrap_or_default();
         let finish = if stopped { Some(Finish::StopString) } else { finish };
-        Ok(Event { token, logprob, text, top, prompt_logprobs, finish })
-    }
-}
-
-#[cfg(feature = "grammar")]
-impl Active {
-    fn is_guided(&self) -> bool {
-        self.guide.is_some()
+        Ok(Event { token, logprob, text, top, finish, ..readings })
     }
 
-    fn completes_grammar(&mut self, token: u32) -> Result<bool, EngineError> {
-        self.guide.as_mut().map_or(Ok(false), |guide| guide.advance(token, &mut self.steering))
-    }
-
-    /// Whether its next step may have to wait for its mask.
-    #[cfg(feature = "cuda")]
-    pub fn has_slow_masks(&self) -> bool {
-        self.guide.as_ref().is_some_and(Guide::is_slow)
-    }
-
-    pub fn take_mask_job(&mut self) -> Option<MaskJob> {
-        self.guide.as_mut()?.take_job(self.ticket)
-    }
-
-    pub fn finish_mask_job(&mut self, job: MaskJob) -> Result<(), EngineError> {
-        self.guide.as_mut().map_or(Ok(()), |guide| guide.finish_job(job, &mut self.steering))
-    }
-}
-
-#[cfg(not(feature = "grammar"))]
-impl Active {
-    fn is_guided(&self) -> bool {
-        false
-    }
-
-    fn completes_grammar(&mut self, _: u32) -> Result<bool, EngineError> {
-        Ok(false)
-    }
-
-    #[cfg(feature = "cuda")]
-    pub fn has_slow_masks(&self) -> bool {
-        false
+    #[cfg_attr(not(feature = "grammar"), allow(unused_variables))]
+    fn finish_after(&mut self, token: u32) -> Result<Option<Finish>, EngineError> {
+        #[cfg(feature = "grammar")]
+        if let Some(guide) = &mut self.guide
+            && guide.advance(token, &mut self.request.steering)?
+        {
+            return Ok(Some(Finish::Complete));
+        }
+        Ok((self.generated == self.max_tokens).then_some(Finish::Length))
     }
 }

@@ -1,7 +1,7 @@
 //! Giving each request its tokens, and its reader their events.
 
 use super::generation::{Event, Outcome};
-use super::logits::{Requests, Rows};
+use super::rows::{Requests, Rows};
 use super::{EngineError, ModelInfo};
 use crate::Choice;
 use crate::ops::sample::is_accepted;
@@ -32,11 +32,10 @@ impl Answers {
         }
     }
 
-    /// Gives a request an error as its last event, and returns its ticket.
-    pub fn fail(&mut self, id: RequestId, error: EngineError) -> Option<u64> {
-        let active = self.active.get(&id)?;
-        self.outgoing.push((active.events.clone(), Err(error)));
-        Some(active.ticket)
+    /// Gives a request an error as its last event.
+    pub fn fail(&mut self, id: RequestId, error: EngineError) {
+        self.outgoing
+            .extend(self.active.get(&id).map(|active| (active.events.clone(), Err(error))));
     }
 
     /// Takes those of each entry's choices that the sampler has accepted.
@@ -49,6 +48,12 @@ impl Answers {
         let mut all = vec![Progress::default(); plan.entries().len()];
         for (index, (entry, progress)) in plan.entries().iter().zip(&mut all).enumerate() {
             let Some(active) = self.active.get_mut(&entry.request) else { continue };
+            if active.max_tokens == 0 {
+                progress.has_ended = entry.wants_token;
+                self.outgoing
+                    .extend(entry.wants_token.then(|| (active.events.clone(), active.readings())));
+                continue;
+            }
             let mut run = rows
                 .sampled(index)
                 .map(|row| choices[row].clone())
@@ -60,7 +65,7 @@ impl Answers {
                 progress.accepted += usize::from(run.peek().is_some());
                 progress.has_ended = !matches!(outcome, Ok(Event { finish: None, .. }));
                 self.outgoing.push((active.events.clone(), outcome));
-                if progress.has_ended || active.must_restart(info.rescaling) {
+                if progress.has_ended || active.must_restart(info) {
                     break;
                 }
             }

@@ -2,6 +2,7 @@
 
 use super::{Engine, EngineError, worker::Command};
 use crate::Sample;
+use crate::scheduler::RequestId;
 
 pub(super) type Outcome = Result<Event, EngineError>;
 
@@ -35,6 +36,9 @@ pub struct Event {
     /// In the first event, if the request asks: the log-probability of each of the prompt's tokens
     /// from the second on.
     pub prompt_logprobs: Vec<f32>,
+    /// If the request [asks](super::Request::hidden_states): a row for each token that the model has read
+    /// since the last event. The last row is the one that this token was generated from.
+    pub hidden_states: Vec<Vec<f32>>,
     /// Set in the last event.
     pub finish: Option<Finish>,
 }
@@ -47,7 +51,7 @@ pub struct Event {
 #[must_use = "dropping a generation cancels it"]
 pub struct Generation {
     engine: Engine,
-    ticket: u64,
+    id: RequestId,
     events: async_channel::Receiver<Outcome>,
     ended: bool,
 }
@@ -55,10 +59,15 @@ pub struct Generation {
 impl Generation {
     pub(super) fn new(
         engine: Engine,
-        ticket: u64,
+        id: RequestId,
         events: async_channel::Receiver<Outcome>,
     ) -> Self {
-        Self { engine, ticket, events, ended: false }
+        Self { engine, id, events, ended: false }
+    }
+
+    /// The number by which the model and the drafter know this request.
+    pub fn id(&self) -> u64 {
+        self.id.0
     }
 
     /// The next event, on any async runtime. If the future is dropped, no event is lost.
@@ -67,10 +76,10 @@ impl Generation {
             return None;
         }
         let received = self.events.recv().await;
-        Some(self.take(received.ok()))
+        Some(self.settle(received.ok()))
     }
 
-    fn take(&mut self, received: Option<Outcome>) -> Outcome {
+    fn settle(&mut self, received: Option<Outcome>) -> Outcome {
         let failure =
             || self.engine.failure().unwrap_or(EngineError::Stopped("its thread has ended".into()));
         let outcome = received.unwrap_or_else(|| Err(failure()));
@@ -83,14 +92,49 @@ impl Iterator for Generation {
     type Item = Result<Event, EngineError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (!self.ended).then(|| self.take(self.events.recv_blocking().ok()))
+        (!self.ended).then(|| self.settle(self.events.recv_blocking().ok()))
     }
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
         if !self.ended {
-            self.engine.send(Command::Cancel(self.ticket));
+            self.engine.send(Command::Cancel(self.id));
         }
+    }
+}
+
+/// A [prefill](Engine::prefill) on its way. Dropping this cancels it.
+#[derive(Debug)]
+#[must_use = "dropping a prefill cancels it"]
+pub struct Prefill(pub(super) Generation);
+
+/// What was read from the model in a [prefill](Engine::prefill).
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Prefilled {
+    /// See [`Event::prompt_logprobs`].
+    pub prompt_logprobs: Vec<f32>,
+    /// A row for each token that the request [chose](super::Request::hidden_states).
+    pub hidden_states: Vec<Vec<f32>>,
+}
+
+impl Prefill {
+    /// Blocks until the prompt has been computed.
+    pub fn wait(mut self) -> Result<Prefilled, EngineError> {
+        let received = self.0.events.recv_blocking();
+        self.0.settle(received.ok()).map(Prefilled::of)
+    }
+
+    /// The same, on any async runtime.
+    pub async fn recv(mut self) -> Result<Prefilled, EngineError> {
+        let received = self.0.events.recv().await;
+        self.0.settle(received.ok()).map(Prefilled::of)
+    }
+}
+
+impl Prefilled {
+    fn of(Event { prompt_logprobs, hidden_states, .. }: Event) -> Self {
+        Self { prompt_logprobs, hidden_states }
     }
 }

@@ -5,6 +5,7 @@
 
 use super::{EngineError, ModelInfo, worker::Command};
 use crate::Steering;
+use crate::scheduler::RequestId;
 use crate::text::Follower;
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
@@ -23,7 +24,7 @@ pub struct Guide {
 
 /// A mask that the helper is to make, or has made.
 pub struct MaskJob {
-    pub ticket: u64,
+    pub request: RequestId,
     follower: Box<Follower>,
     mask: candle_core::Result<Vec<u32>>,
 }
@@ -70,9 +71,9 @@ impl Guide {
         Ok(false)
     }
 
-    pub fn take_job(&mut self, ticket: u64) -> Option<MaskJob> {
+    pub fn take_job(&mut self, request: RequestId) -> Option<MaskJob> {
         let follower = self.follower.take_if(|_| std::mem::take(&mut self.wants_mask))?;
-        Some(MaskJob { ticket, follower, mask: Ok(Vec::new()) })
+        Some(MaskJob { request, follower, mask: Ok(Vec::new()) })
     }
 
     pub fn finish_job(&mut self, job: MaskJob, steering: &mut Steering) -> Result<(), EngineError> {

@@ -26,37 +26,42 @@
 //! ```
 
 mod active;
+mod admission;
 mod answers;
 mod config;
 mod draft;
 mod generation;
 #[cfg(feature = "grammar")]
 mod guide;
-mod logits;
 mod model;
-mod ranks;
 #[cfg(feature = "cuda")]
-mod rehearsal;
+mod profile;
+mod ranks;
 mod request;
+mod rows;
+mod runner;
 mod shortage;
+mod sizing;
+mod stats;
 mod text_stream;
 mod worker;
 
 pub use config::EngineConfig;
 pub use draft::{Draft, DraftModel, Drafter, Lookup};
-pub use generation::{Event, Finish, Generation};
+pub use generation::{Event, Finish, Generation, Prefill, Prefilled};
 #[cfg(feature = "models")]
 pub(crate) use model::Rescaling;
 pub use model::{Model, ModelInfo};
 pub use ranks::follow;
-pub use request::Request;
+pub use request::{HiddenStates, Request};
+pub use stats::{Stats, Throughput};
 
-use crate::cache::CacheUsage;
-use active::Active;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
-use std::{thread::JoinHandle, time::Duration};
-use worker::Command;
+use crate::scheduler::RequestId;
+use admission::Admission;
+use stats::Report;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use worker::{Command, Handover};
 
 /// Why a request was refused, or didn't finish.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -83,7 +88,7 @@ pub enum EngineError {
         /// In the cache.
         total: usize,
     },
-    /// This request's logits held NaN or infinity, as when f16 overflows. The others go on.
+    /// This request's logits or hidden states held NaN or infinity, as when f16 overflows. The others go on.
     #[error("the model's logits are not finite")]
     NotFinite,
     /// The device had no memory left for a step of even one of this request's tokens. The engine goes
@@ -101,50 +106,6 @@ impl From<EngineError> for candle_core::Error {
     }
 }
 
-/// Tokens, and the time that their steps took.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Throughput {
-    /// All that the steps computed, or in decode, generated.
-    pub tokens: usize,
-    /// With scheduling and sampling.
-    pub time: Duration,
-}
-
-/// Counts since the engine was made, as of its latest step.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Steps that had some prompt in them.
-    pub prefill: Throughput,
-    /// The other steps.
-    pub decode: Throughput,
-    /// Tokens that were sampled.
-    pub generated_tokens: usize,
-    /// Tokens that a [`Drafter`] proposed.
-    pub proposed_tokens: usize,
-    /// Those of them that were then sampled.
-    pub accepted_tokens: usize,
-    /// Requests that have ended, in any way.
-    pub ended_requests: usize,
-    /// Decode steps that a GPU was given before the tokens of the step ahead had been read.
-    pub steps_launched_ahead: usize,
-    /// Steps that ran out of the device's memory, and were rolled back.
-    pub steps_out_of_memory: usize,
-    /// Prefix hits and preemptions.
-    pub scheduler: crate::scheduler::Stats,
-    /// The cache.
-    pub cache: CacheUsage,
-}
-
-/// What the engine's thread tells its handles.
-#[derive(Debug)]
-struct Report {
-    stats: Mutex<Stats>,
-    failure: OnceLock<String>,
-    warning: OnceLock<String>,
-}
-
 /// A handle on a model that runs on a thread of its own. Clones share it, from any thread.
 ///
 /// The thread ends, and the model and its cache are freed, when the last handle and the last
@@ -155,18 +116,17 @@ pub struct Engine(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     commands: mpsc::Sender<Command>,
-    limits: request::Limits,
-    model: ModelInfo,
-    tokenizer: Option<text_stream::Tokenizer>,
+    admission: Admission,
     report: Arc<Report>,
-    submitted: AtomicU64,
+    /// The latest request's id. It stays locked until that is sent, so that ids reach the scheduler in order.
+    submitted: Mutex<u64>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Engine {
     /// Allocates the cache, and starts the thread.
     pub fn new(model: impl Model, config: EngineConfig) -> candle_core::Result<Self> {
-        Self::start(model, None, config)
+        Self::start(Box::new(model), None, config)
     }
 
     /// [`new`](Self::new), with speculative decoding.
@@ -178,76 +138,56 @@ impl Engine {
         drafter: impl Drafter,
         config: EngineConfig,
     ) -> candle_core::Result<Self> {
-        Self::start(model, Some(Box::new(drafter)), config)
+        Self::start(Box::new(model), Some(Box::new(drafter)), config)
     }
 
     fn start(
-        model: impl Model,
+        model: Box<dyn Model>,
         drafter: Option<Box<dyn Drafter>>,
-        mut config: EngineConfig,
+        config: EngineConfig,
     ) -> candle_core::Result<Self> {
-        config.has_drafter = drafter.is_some();
+        let EngineConfig { mut settings, cache_dtype, tokenizer } = config;
+        settings.has_drafter = drafter.is_some();
         let mut info = model.info();
         let ranks = info.group.as_ref().map_or(1, |group| group.ranks());
-        if config.batch_invariant && ranks > 2 && !info.device.is_cpu() {
+        if settings.batch_invariant && ranks > 2 && !info.device.is_cpu() {
             candle_core::bail!(
                 "batch invariance takes at most 2 GPUs, and there are {ranks}: NCCL's order of sums depends on the batch"
             );
         }
         drafter.iter().try_for_each(|drafter| drafter.check(&info))?;
-        info.dtype = config.cache_dtype.unwrap_or(info.dtype);
+        info.dtype = cache_dtype.unwrap_or(info.dtype);
         let (commands, inbox) = mpsc::channel();
-        let (cache, graphs) = match &info.group {
+        let runner = match &info.group {
             Some(group) => {
-                let (both, wake) = (ranks::lead(group, &model, &info, &config)?, commands.clone());
-                group.on_failure(move || drop(wake.send(Command::Stop))).map(|()| both)?
+                let (runner, wake) =
+                    (ranks::lead(group, model, &info, &settings)?, commands.clone());
+                group.on_failure(move || drop(wake.send(Command::Stop))).map(|()| runner)?
             }
-            None => {
-                let mut cache = config.cache(&model, &info)?;
-                let graphs = config.first_graphs(&model, &info, &mut cache)?;
-                (cache, graphs)
-            }
+            None => settings.runner(model, &info)?,
         };
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         info.device.synchronize()?;
-        let (described, tokenizer) = (info.clone(), config.tokenizer.clone());
-        let limits = request::Limits::new(&info, &config, &cache);
-        let (prefill, decode, generated_tokens, ended_requests, scheduler) = Default::default();
-        let stats = Stats {
-            prefill,
-            decode,
-            generated_tokens,
-            proposed_tokens: 0,
-            accepted_tokens: 0,
-            steps_launched_ahead: 0,
-            steps_out_of_memory: 0,
-            ended_requests,
-            scheduler,
-            cache: cache.usage(),
+        let admission =
+            Admission::new(&info, tokenizer, &runner.cache, settings.step_tokens(&info.device));
+        let report = Arc::new(Report::default());
+        report.stats().cache = runner.cache.usage();
+        let handover = Handover {
+            runner,
+            drafter,
+            info,
+            settings,
+            report: report.clone(),
+            commands: commands.clone(),
         };
-        let (failure, warning) = Default::default();
-        let report = Arc::new(Report { stats: Mutex::new(stats), failure, warning });
-        let (shared_report, mailbox) = (report.clone(), (commands.clone(), inbox));
-        let work = move || {
-            worker::run(&model, drafter, info, &config, (cache, graphs), mailbox, &shared_report)
-        };
-        let thread = Some(std::thread::Builder::new().name("engine".into()).spawn(work)?);
-        Ok(Self(Arc::new(Shared {
-            commands,
-            limits,
-            model: described,
-            tokenizer,
-            report,
-            submitted: 0.into(),
-            thread,
-        })))
+        let thread = std::thread::Builder::new().name("engine".into());
+        let thread = Some(thread.spawn(move || worker::run(handover, inbox))?);
+        Ok(Self(Arc::new(Shared { commands, admission, report, submitted: 0.into(), thread })))
     }
 
     /// Queues a request, without waiting. One that is invalid, or could never fit, is refused here.
     pub fn submit(&self, request: Request) -> Result<Generation, EngineError> {
-        let (active, generation) = self.prepare(request)?;
-        self.send(Command::Submit(vec![active]));
-        Ok(generation)
+        self.queue([request], true).remove(0)
     }
 
     /// Queues several at one instant, each with its own result. On an idle engine their steps then
@@ -256,20 +196,18 @@ impl Engine {
         &self,
         requests: impl IntoIterator<Item = Request>,
     ) -> Vec<Result<Generation, EngineError>> {
-        let mut accepted = Vec::new();
-        let prepare = |request| {
-            let (active, generation) = self.prepare(request)?;
-            accepted.push(active);
-            Ok(generation)
-        };
-        let results = requests.into_iter().map(prepare).collect();
-        self.send(Command::Submit(accepted));
-        results
+        self.queue(requests, true)
+    }
+
+    /// Queues a request that generates nothing: for its prompt's hidden states or log-probabilities, or
+    /// to have its prefix cached. Its settings for an answer count for nothing.
+    pub fn prefill(&self, request: Request) -> Result<Prefill, EngineError> {
+        self.queue([request], false).remove(0).map(Prefill)
     }
 
     /// What has been done so far.
     pub fn stats(&self) -> Stats {
-        *self.0.report.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.0.report.stats()
     }
 
     /// Why some steps run more slowly than they might, if a CUDA graph could not be captured or the
@@ -283,23 +221,28 @@ impl Engine {
         self.0.report.failure.get().cloned().map(EngineError::Stopped)
     }
 
-    fn prepare(&self, mut request: Request) -> Result<(Active, Generation), EngineError> {
-        self.failure().map_or(Ok(()), Err)?;
-        let never = self.0.model.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY));
-        request.steering = request.steering.logit_bias(never);
-        let asked_len = request.prompt.len();
-        #[cfg(feature = "grammar")]
-        if let Some(grammar) = &request.grammar {
-            let way = grammar.way_to_answer(&request.prompt);
-            request.prompt.extend(way.map_err(|error| EngineError::Invalid(error.to_string()))?);
-        }
-        let max_tokens = self.0.limits.check(&request)?;
-        let text = self.0.tokenizer.as_ref().map(|own| text_stream::text_stream(&request, own));
-        let ticket = self.0.submitted.fetch_add(1, Ordering::Relaxed);
-        let (sender, events) = async_channel::unbounded();
-        let active =
-            Active::new(ticket, request, [asked_len, max_tokens], (sender, text), &self.0.model)?;
-        Ok((active, Generation::new(self.clone(), ticket, events)))
+    fn queue(
+        &self,
+        requests: impl IntoIterator<Item = Request>,
+        generates: bool,
+    ) -> Vec<Result<Generation, EngineError>> {
+        let admit = |request| {
+            self.failure().map_or(Ok(()), Err)?;
+            let (sender, events) = async_channel::unbounded();
+            Ok((self.0.admission.admit(request, generates, sender)?, events))
+        };
+        let admitted: Vec<Result<_, EngineError>> = requests.into_iter().map(admit).collect();
+
+        let mut submitted = self.0.submitted.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut accepted = Vec::new();
+        let mut number = |(active, events)| {
+            *submitted += 1;
+            accepted.push((RequestId(*submitted), active));
+            Generation::new(self.clone(), RequestId(*submitted), events)
+        };
+        let generations = admitted.into_iter().map(|outcome| outcome.map(&mut number)).collect();
+        self.send(Command::Submit(accepted));
+        generations
     }
 
     /// If the thread has gone, a request's channel closes, and its reader then asks why.

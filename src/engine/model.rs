@@ -2,6 +2,7 @@
 
 use super::text_stream::Tokenizer;
 use crate::cache::{CacheConfig, Step};
+use crate::graph::{GraphLimits, StepGraphs};
 use crate::parallel::Group;
 use candle_core::{DType, Device, Result, Tensor};
 use std::sync::Arc;
@@ -16,6 +17,9 @@ pub trait Model: Send + 'static {
     /// On CUDA, decode steps are replayed, so this follows the rules of
     /// [`DecodeGraphs`](crate::DecodeGraphs).
     fn forward(&self, step: &Step) -> Result<Tensor>;
+
+    /// The request with this [id](Step::request) has ended. It may never have been in a step.
+    fn forget(&self, _request: u64) {}
 }
 
 /// A program can choose its model at run time.
@@ -27,6 +31,10 @@ impl<M: Model + ?Sized> Model for Box<M> {
     fn forward(&self, step: &Step) -> Result<Tensor> {
         M::forward(self, step)
     }
+
+    fn forget(&self, request: u64) {
+        M::forget(self, request)
+    }
 }
 
 /// Several engines can share one model, which may be an `Arc<dyn Model + Sync>`.
@@ -37,6 +45,10 @@ impl<M: Model + Sync + ?Sized> Model for Arc<M> {
 
     fn forward(&self, step: &Step) -> Result<Tensor> {
         M::forward(self, step)
+    }
+
+    fn forget(&self, request: u64) {
+        M::forget(self, request)
     }
 }
 
@@ -55,6 +67,10 @@ pub struct ModelInfo {
     pub device: Device,
     /// The tokens that end an answer.
     pub end_tokens: Vec<u32>,
+    /// The width of the embeddings that it [takes](Self::takes_embeddings), if it takes any.
+    pub embedding_width: Option<usize>,
+    /// Whether it [reports hidden states](Self::reports_hidden_states).
+    pub has_hidden_states: bool,
     /// Tokens that no request may generate.
     pub(crate) suppressed: Vec<u32>,
     pub(crate) rescaling: Option<Rescaling>,
@@ -90,6 +106,8 @@ impl ModelInfo {
             dtype,
             device,
             end_tokens,
+            embedding_width: None,
+            has_hidden_states: false,
             suppressed: Vec::new(),
             rescaling: None,
             tokenizer: None,
@@ -103,11 +121,29 @@ impl ModelInfo {
         Self { end_tokens: tokens, ..self }
     }
 
+    /// Says that the forward pass calls [`Step::with_embeddings`], with rows of this width.
+    #[must_use]
+    pub fn takes_embeddings(self, width: usize) -> Self {
+        Self { embedding_width: Some(width), ..self }
+    }
+
+    /// Says that the forward pass calls [`Step::report_hidden_states`].
+    #[must_use]
+    pub fn reports_hidden_states(self) -> Self {
+        Self { has_hidden_states: true, ..self }
+    }
+
     /// Says that this is one rank's share of a model, whose forward pass [sums](Group::sum) over the
     /// group. Only rank 0's result is read; the others' needs just its number of rows.
     #[must_use]
     pub fn group(self, group: &Group) -> Self {
         Self { group: Some(group.clone()), ..self }
+    }
+
+    /// Graphs for this model, with none captured yet. A change of RoPE needs an eager step.
+    pub(super) fn graphs(&self, limits: GraphLimits) -> StepGraphs {
+        let context = limits.context.min(self.context).min(self.rescales_past());
+        StepGraphs::new(GraphLimits { context, ..limits }, self.group.clone())
     }
 
     /// The length beyond which RoPE changes, or `usize::MAX` if it never does.

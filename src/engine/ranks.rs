@@ -1,96 +1,86 @@
-//! A model that is split: rank 0 tells the others each step, and they run it on caches like its own.
+//! A model that is split: rank 0 sends the others each step, and they run it on caches like its own.
 
-use super::{EngineConfig, Model, ModelInfo};
+use super::config::Settings;
+use super::runner::Runner;
+use super::{Model, ModelInfo};
 use crate::cache::journal::Change;
-use crate::graph::{Batch, Suspended};
-use crate::kernel::call::invariance;
+use crate::cache::{PagedKvCache, SeqId, StepInput};
 use crate::parallel::Group;
-use crate::{DecodeGraphs, PagedKvCache, Step};
-use candle_core::{Error, Result, Tensor, bail};
+use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
 
+/// Rank 0's first message.
 #[derive(Serialize, Deserialize)]
 struct Setup {
-    #[serde(with = "super::config::SentConfig")]
-    config: EngineConfig,
+    settings: Settings,
     vocab: usize,
     context: usize,
     cache_dtype: String,
 }
 
+/// A step, and all that has happened since the last. If the step is tentative, a second message says
+/// how many of each sequence's tokens to drop.
 #[derive(Serialize, Deserialize)]
 struct Order {
+    ended_requests: Vec<u64>,
     changes: Vec<Change>,
-    /// Each sequence's number, and its tokens.
-    batch: Vec<(usize, Vec<u32>)>,
-    /// Then a second message says how many of each sequence's tokens to drop.
-    open: Option<Open>,
+    input: StepInput<usize>,
 }
 
-/// For a step that is committed only once it has been sampled.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Open {
-    /// The tokens that get a row of logits.
-    pub rows: Vec<u32>,
-    /// Absent if the step only has proposals, and so a graph may replay it.
-    pub prompt_lens: Option<Vec<usize>>,
+/// Rank 0's side of the messages.
+pub struct Leader {
+    group: Group,
+    /// The requests that have ended since the last step.
+    pub ended: Vec<u64>,
 }
 
-/// Returns logits that must be sampled before the next step overwrites them, and the step, still open.
-pub fn run_open_step<'a>(
-    (model, graphs): (&dyn Model, &mut DecodeGraphs),
-    cache: &'a mut PagedKvCache,
-    batch: &Batch,
-    Open { rows, prompt_lens }: Open,
-) -> Result<(Tensor, Step<'a>)> {
-    let Some(prompt_lens) = prompt_lens else { return Ok(graphs.verify(cache, batch, &rows)?) };
-    let step = cache.begin_token_step(batch)?.for_engine(&rows, prompt_lens)?;
-    Ok((model.forward(&step)?, step))
+impl Leader {
+    pub fn announce(&mut self, cache: &mut PagedKvCache, input: &StepInput) -> Result<()> {
+        let (ended_requests, changes) = (std::mem::take(&mut self.ended), cache.take_changes());
+        self.group.send(&Order {
+            ended_requests,
+            changes,
+            input: input.clone().renamed(SeqId::number),
+        })
+    }
+
+    pub fn announce_commit(&self, dropped: &[usize]) -> Result<()> {
+        self.group.send(&dropped)
+    }
 }
 
-pub fn send_step(
-    group: &Group,
-    cache: &mut PagedKvCache,
-    batch: &Batch,
-    open: Option<Open>,
-) -> Result<()> {
-    let batch = batch.iter().map(|&(seq, tokens)| (seq.number(), tokens.into())).collect();
-    group.send(&Order { changes: cache.take_changes(), batch, open })
-}
-
-/// Has the other ranks make their caches and first graphs, and returns those of rank 0.
+/// Has the other ranks make their runners, and returns that of rank 0.
 pub fn lead(
     group: &Group,
-    model: &dyn Model,
+    model: Box<dyn Model>,
     info: &ModelInfo,
-    config: &EngineConfig,
-) -> Result<(PagedKvCache, Suspended)> {
+    settings: &Settings,
+) -> Result<Runner> {
     if group.rank() > 0 {
         bail!("only rank 0 has an engine, and this is rank {}: call engine::follow", group.rank());
     }
     group.claim()?;
     group.all_or_none(|| {
-        let (&ModelInfo { vocab, context, dtype, .. }, config) = (info, config.clone());
-        let setup = Setup { config, vocab, context, cache_dtype: dtype.as_str().into() };
-        group.send(&setup)?;
-        let mut cache = equal_cache(group, model, info, &setup.config)?;
-        let graphs = setup.config.first_graphs(model, info, &mut cache)?;
-        cache.take_changes();
-        Ok((cache, graphs))
+        let &ModelInfo { vocab, context, dtype, .. } = info;
+        group.send(&Setup {
+            settings: settings.clone(),
+            vocab,
+            context,
+            cache_dtype: dtype.as_str().into(),
+        })?;
+        let mut runner = settings.runner(model, info)?;
+        runner.cache.take_changes();
+        runner.leader = Some(Leader { group: group.clone(), ended: Vec::new() });
+        Ok(runner)
     })
 }
 
-fn equal_cache(
-    group: &Group,
-    model: &dyn Model,
-    info: &ModelInfo,
-    config: &EngineConfig,
-) -> Result<PagedKvCache> {
-    let cache = config.cache(model, info)?;
+/// Returns once every rank has a cache of the same size.
+pub fn check_equal_caches(group: &Group, cache: &PagedKvCache) -> Result<()> {
     let own = [cache.usage().total_blocks, cache.usage().total_states];
     match group.share(own)? {
-        // Until all are ready, none is.
-        first if first == own => group.least(0).map(|_| cache),
+        // Taking a minimum makes each rank wait for all the others.
+        first if first == own => group.least(0).map(drop),
         first => bail!("its cache has {own:?} blocks and states, and that of rank 0 has {first:?}"),
     }
 }
@@ -106,7 +96,7 @@ pub fn follow(model: impl Model) -> Result<()> {
     };
     group.claim()?;
     group.all_or_none(|| {
-        let Some(Setup { config, vocab, context, cache_dtype }) = group.next()? else { return Ok(()) };
+        let Some(Setup { settings, vocab, context, cache_dtype }) = group.next()? else { return Ok(()) };
         if vocab != info.vocab || context > info.context {
             bail!(
                 "its model has a vocabulary of {} and a context of {}, and that of rank 0 has {vocab} and {context}",
@@ -115,27 +105,16 @@ pub fn follow(model: impl Model) -> Result<()> {
             );
         }
         (info.context, info.dtype) = (context, cache_dtype.parse().map_err(Error::wrap)?);
-        let mut cache = equal_cache(&group, &model, &info, &config)?;
-        let mut graphs = config.graphs_for(&model, &info);
-        graphs.swap(&mut config.first_graphs(&model, &info, &mut cache)?);
-        while let Some(order) = group.next()? {
-            invariance::with(config.batch_invariant, || obey(order, &group, (&model, &mut graphs), &mut cache))?;
+        let mut runner = settings.runner(Box::new(model), &info)?;
+        while let Some(Order { ended_requests, changes, input }) = group.next()? {
+            ended_requests.into_iter().for_each(|request| runner.forget(request));
+            changes.into_iter().try_for_each(|change| runner.cache.apply(change))?;
+            let is_tentative = input.is_tentative;
+            runner.run(input.renamed(|number| runner.cache.sequences.numbered(number)), None)?;
+            if is_tentative {
+                runner.commit(&group.share(Vec::new())?, None)?;
+            }
         }
         info.device.synchronize()
     })
-}
-
-fn obey(
-    Order { changes, batch, open }: Order,
-    group: &Group,
-    runner: (&dyn Model, &mut DecodeGraphs),
-    cache: &mut PagedKvCache,
-) -> Result<()> {
-    changes.into_iter().try_for_each(|change| cache.apply(change))?;
-    let batch = Vec::from_iter(
-        batch.iter().map(|(number, tokens)| (cache.sequences.numbered(*number), &tokens[..])),
-    );
-    let Some(open) = open else { return Ok(runner.1.step_in_place(cache, &batch).map(drop)?) };
-    run_open_step(runner, cache, &batch, open)?.1.commit_without(&group.share(Vec::new())?);
-    Ok(())
 }

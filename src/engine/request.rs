@@ -1,18 +1,28 @@
-//! A request, and the checks that keep a bad one out of everyone's step.
+//! What a caller asks of the engine.
 
-use super::{EngineConfig, EngineError, ModelInfo};
-use crate::kernel::call::without_backtrace;
-use crate::{CacheConfig, PagedKvCache, Sampling, Steering};
+use crate::{Sampling, Steering};
+use candle_core::Tensor;
+use std::sync::Arc;
 
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
+/// Which [hidden states](Request::hidden_states) a request wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HiddenStates {
+    /// Those of the prompt's last token, and then of each token that another is generated from.
+    Last,
+    /// Those of the prompt's other tokens too. The whole prompt is then computed, with no reused prefix.
+    All,
+}
 
 /// A prompt, and how to continue it. By default that is greedy, until an end token comes or the
 /// context or the cache is full.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(super) prompt: Vec<u32>,
-    max_tokens: Option<usize>,
+    pub(super) embeddings: Vec<(usize, Tensor)>,
+    pub(super) positions: Option<Vec<u32>>,
+    pub(super) hidden_states: Option<HiddenStates>,
+    pub(super) max_tokens: Option<usize>,
     pub(super) sampling: Sampling,
     pub(super) steering: Steering,
     pub(super) stops: Vec<String>,
@@ -20,7 +30,7 @@ pub struct Request {
     pub(super) is_chat: Option<bool>,
     pub(super) ignores_end: bool,
     pub(super) prompt_logprobs: bool,
-    pub(super) salt: Vec<u8>,
+    pub(super) salt: Arc<[u8]>,
     #[cfg(feature = "grammar")]
     pub(super) grammar: Option<crate::text::Grammar>,
 }
@@ -29,8 +39,12 @@ impl Request {
     /// Continues these tokens.
     pub fn new(prompt: Vec<u32>) -> Self {
         let (max_tokens, steering, stops, prompt_logprobs, salt) = Default::default();
+        let (embeddings, positions, hidden_states) = Default::default();
         Self {
             prompt,
+            embeddings,
+            positions,
+            hidden_states,
             max_tokens,
             sampling: Sampling::greedy(),
             steering,
@@ -106,71 +120,40 @@ impl Request {
     /// Shares prefixes only with requests of the same salt. Give each tenant its own.
     #[must_use]
     pub fn salt(self, salt: impl Into<Vec<u8>>) -> Self {
-        Self { salt: salt.into(), ..self }
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Limits {
-    vocab: usize,
-    context: usize,
-    blocks: usize,
-    layout: CacheConfig,
-    step_tokens: usize,
-    has_text: bool,
-}
-
-impl Limits {
-    pub fn new(info: &ModelInfo, config: &EngineConfig, cache: &PagedKvCache) -> Self {
-        Self {
-            vocab: info.vocab,
-            context: info.context,
-            blocks: cache.usage().total_blocks,
-            layout: cache.config.clone(),
-            step_tokens: config.batch_tokens(&info.device),
-            has_text: config.tokenizer.is_some(),
-        }
+        Self { salt: salt.into().into(), ..self }
     }
 
-    /// Returns the most tokens that the answer can have.
-    pub fn check(&self, request: &Request) -> Result<usize, EngineError> {
-        let (&Self { context, blocks: total, .. }, tokens) = (self, request.prompt.len());
-        if tokens > context {
-            return Err(EngineError::TooLong { tokens, context });
-        }
-        self.check_settings(request).map_err(EngineError::Invalid)?;
-        // The last token is never stored.
-        let needed =
-            |answer: usize| self.layout.blocks_for(tokens + (answer - 1), self.step_tokens);
-        let mut most = request.max_tokens.unwrap_or(usize::MAX).min(context - tokens + 1);
-        let mut least = 1;
-        while least < most {
-            let middle = most - (most - least) / 2;
-            (least, most) =
-                if needed(middle) <= total { (middle, most) } else { (least, middle - 1) };
-        }
-        match needed(most) {
-            needed if needed > total => Err(EngineError::OutOfBlocks { needed, total }),
-            _ => Ok(most),
-        }
+    /// Gives the model `rows`, which are `[tokens, width]`, in place of the embeddings of the prompt's
+    /// tokens from `start` on. There may be several such runs, which must not overlap.
+    ///
+    /// The model must [take embeddings](super::ModelInfo::takes_embeddings). A prefix is shared past
+    /// `start` only with requests that have the same rows there.
+    #[must_use]
+    pub fn embeddings(mut self, start: usize, rows: Tensor) -> Self {
+        self.embeddings.push((start, rows));
+        self
     }
 
-    fn check_settings(&self, request: &Request) -> Result<(), String> {
-        let (Request { prompt, stops, .. }, vocab) = (request, self.vocab);
-        let that =
-            |holds: bool, problem: &str| if holds { Ok(()) } else { Err(problem.to_owned()) };
-        that(!prompt.is_empty(), "the prompt is empty")?;
-        if let Some(token) = prompt.iter().find(|&&token| token as usize >= vocab) {
-            return Err(format!("token {token} is past the model's vocabulary of {vocab}"));
+    /// Gives each of the prompt's tokens its position for RoPE, which by default is its index. The answer
+    /// goes on from the largest. Which tokens see each other is still decided by their order.
+    #[must_use]
+    pub fn positions(self, of_prompt: Vec<u32>) -> Self {
+        Self { positions: Some(of_prompt), ..self }
+    }
+
+    /// Has [events](super::Event::hidden_states), or a [prefill](super::Engine::prefill), carry the
+    /// model's hidden states. The model must [report them](super::ModelInfo::reports_hidden_states).
+    /// Such a request gets no drafts.
+    #[must_use]
+    pub fn hidden_states(self, which: HiddenStates) -> Self {
+        Self { hidden_states: Some(which), ..self }
+    }
+
+    pub(super) fn has_grammar(&self) -> bool {
+        #[cfg(feature = "grammar")]
+        if self.grammar.is_some() {
+            return true;
         }
-        that(request.max_tokens != Some(0), "max_tokens is 0, expected at least 1")?;
-        that(stops.is_empty() || self.has_text, "stop strings need a tokenizer")?;
-        that(!stops.iter().any(String::is_empty), "a stop string is empty")?;
-        if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-            return Err(format!(
-                "there may be {MAX_STOPS} stop strings, of up to {MAX_STOP_BYTES} bytes"
-            ));
-        }
-        request.sampling.validate().and(request.steering.validate(vocab)).map_err(without_backtrace)
+        false
     }
 }

@@ -1,8 +1,9 @@
 //! A graph for each padded batch size. Only one runs at a time, so they share their memory.
 
+use super::steps::{Forward, GraphLimits};
 use crate::cache::metadata::{Metadata, MetadataShape, Padding};
 use crate::cache::parts::Parts;
-use crate::cache::{CacheError, PagedKvCache, SeqId, Step, Upload, sequences::Input};
+use crate::cache::{CacheError, PagedKvCache, Step, StepInput, Upload};
 use crate::kernel::cuda::graph::{self, Arena, Captured, WaitOnDrop};
 use crate::parallel::Group;
 use candle_core::{CudaDevice, Result, Tensor};
@@ -11,13 +12,69 @@ use std::{collections::HashMap, time::Instant};
 /// The arena is made for batches of up to this many sequences at first, if graphs may have as many.
 const USUAL_MAX_BATCH: usize = 256;
 
+/// Steps with a few tokens of a sequence get graphs up to these tokens, in all and of one sequence.
+/// Larger ones take so long that the host keeps up.
+const MAX_FEW: Padding = Padding { tokens: 64, longest: 8 };
+
+/// All that changes the shape of a graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Size {
+    padding: Padding,
+    has_hidden_states: bool,
+}
+
+impl Size {
+    /// `None` for a step that runs eagerly.
+    pub fn of(cache: &PagedKvCache, input: &StepInput, limits: GraphLimits) -> Option<Self> {
+        let most = if limits.few_tokens_each { MAX_FEW.longest } else { 1 };
+        let fits = |(seq, count)| {
+            cache.sequences.get(seq).is_ok_and(|sequence| {
+                let (origin, tokens) = (&sequence.origin, sequence.len..sequence.len + count);
+                // A prompt's length counts too, as it may have changed RoPE for all of its tokens.
+                (1..=most).contains(&count)
+                    && tokens.end.max(origin.prompt_len.unwrap_or(0)) <= limits.context
+                    && origin.embeddings_in(&tokens).is_empty()
+            })
+        };
+        let (sequences, tokens) = (input.sequences.len(), input.ids().len());
+        let applies = cache.device().is_cuda()
+            && input.wants_logits
+            && (1..=limits.batch).contains(&sequences);
+        (applies && input.members().all(fits)).then_some(())?;
+        let size =
+            if tokens == sequences { Self::one_each(tokens) } else { Self::few_each(tokens)? };
+        Some(Self { has_hidden_states: input.wants_hidden_states, ..size })
+    }
+
+    /// All sizes without hidden states, in an order that the ranks share.
+    pub fn all(limits: GraphLimits) -> Vec<Self> {
+        let most =
+            if limits.few_tokens_each { limits.batch.saturating_mul(MAX_FEW.longest) } else { 0 };
+        let few_each = (1..=most).map_while(Self::few_each);
+        let mut sizes = Vec::from_iter((1..=limits.batch).map(Self::one_each).chain(few_each));
+        sizes.dedup();
+        sizes
+    }
+
+    fn one_each(sequences: usize) -> Self {
+        Self {
+            padding: Padding { tokens: padded(sequences), longest: 1 },
+            has_hidden_states: false,
+        }
+    }
+
+    fn few_each(tokens: usize) -> Option<Self> {
+        // Fewer tokens would be no faster, and take more captures.
+        let padding = Padding { tokens: padded(tokens).max(MAX_FEW.longest), ..MAX_FEW };
+        (padding.tokens <= MAX_FEW.tokens).then_some(Self { padding, has_hidden_states: false })
+    }
+}
+
 /// Powers of two up to 8, and then four sizes to each doubling, at least 8 apart.
-pub fn padded(batch: usize) -> usize {
+fn padded(batch: usize) -> usize {
     let power = batch.next_power_of_two();
     if power <= 8 { power } else { batch.next_multiple_of((power / 8).max(8)) }
 }
-
-type Forward<'a> = &'a mut dyn FnMut(&Step) -> Result<Tensor>;
 
 /// Where a step's metadata goes for a graph to read it.
 struct Inputs {
@@ -37,40 +94,25 @@ struct Bucket {
     inputs: Inputs,
     /// The layers and states that it writes.
     written: Parts,
-}
-
-/// A step for a graph.
-pub struct Replay<'a> {
-    pub padding: Padding,
-    pub batch: &'a [(SeqId, &'a [u32])],
-    /// The tokens that get a row of the result, if not each sequence's last alone.
-    pub rows: Option<&'a [u32]>,
-    /// `[sequences, ..]` on the device, whose first column takes the place of the batch's tokens.
-    pub tokens: Option<&'a Tensor>,
+    hidden_states: Option<Tensor>,
 }
 
 pub struct Buckets {
     device: CudaDevice,
     /// The graphs point into this cache, so they run only when it is at hand.
     cache_id: u64,
-    max_batch: usize,
-    max_context: usize,
+    limits: GraphLimits,
     arena: Arena,
     /// `None` for a size that could not be captured.
-    by_size: HashMap<Padding, Option<Bucket>>,
+    by_size: HashMap<Size, Option<Bucket>>,
     _wait: WaitOnDrop,
 }
 
 impl Buckets {
-    pub fn new(
-        cache: &PagedKvCache,
-        device: &CudaDevice,
-        max_batch: usize,
-        max_context: usize,
-    ) -> Self {
+    pub fn new(cache: &PagedKvCache, device: &CudaDevice, limits: GraphLimits) -> Self {
         let (device, cache_id, arena) = (device.clone(), cache.sequences.id, Arena::default());
         let _wait = WaitOnDrop(device.clone());
-        Self { device, cache_id, max_batch, max_context, arena, by_size: HashMap::new(), _wait }
+        Self { device, cache_id, limits, arena, by_size: HashMap::new(), _wait }
     }
 
     pub fn captures(&self) -> usize {
@@ -84,14 +126,14 @@ impl Buckets {
             .ok_or_else(|| CacheError::Invalid(other()))
     }
 
-    pub fn is_ready(&self, padding: Padding) -> bool {
-        matches!(self.by_size.get(&padding), Some(Some(bucket)) if bucket.captured.is_intact())
+    pub fn is_ready(&self, size: Size) -> bool {
+        matches!(self.by_size.get(&size), Some(Some(bucket)) if bucket.captured.is_intact())
     }
 
     /// Has the next [`prepare`](Self::prepare) capture on all ranks or on none, as capturing runs their sums.
-    pub fn agree(&mut self, group: &Group, padding: Padding) -> Result<()> {
-        if group.least(self.is_ready(padding).into())? == 0 {
-            self.by_size.remove(&padding);
+    pub fn agree(&mut self, group: &Group, size: Size) -> Result<()> {
+        if group.least(self.is_ready(size).into())? == 0 {
+            self.by_size.remove(&size);
         }
         Ok(())
     }
@@ -100,51 +142,58 @@ impl Buckets {
     pub fn prepare(
         &mut self,
         cache: &mut PagedKvCache,
-        padding: Padding,
+        size: Size,
         forward: Forward,
     ) -> std::result::Result<bool, CacheError> {
-        match self.by_size.get(&padding) {
+        match self.by_size.get(&size) {
             Some(None) => return Ok(false),
             Some(Some(bucket)) if bucket.captured.is_intact() => return Ok(true),
-            _ => self.by_size.remove(&padding),
+            _ => self.by_size.remove(&size),
         };
-        let since = Instant::now();
+        let (since, padding) = (Instant::now(), size.padding);
         let (all, device, rows) = (&cache.sequences, &self.device, padding.tokens);
         // A sequence can be longer than the pool only if it gives blocks back.
         let longest =
             if all.windows.contains(&None) { cache.usage().total_blocks } else { usize::MAX };
-        let pages = self.max_context.div_ceil(cache.block_size()).min(longest);
+        let pages = self.limits.context.div_ceil(cache.block_size()).min(longest);
         let shape = MetadataShape::padded(padding, pages, all);
 
         // Sizes beyond the usual get room for a doubling.
-        let largest = self.max_batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();
+        let largest = self.limits.batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();
         self.arena.begin_step(rows, largest);
         let buffer = self.arena.input(device, shape.words())?;
         let inputs = Inputs { metadata: shape.views(&buffer)?, buffer };
-        let step = cache.begin_padding(Upload {
-            padding,
-            rows: None,
-            write: &|words| inputs.write(words),
-        })?;
-        let body = &mut || Arena::output(device, forward(&step)?);
-        let captured = Captured::new(device, &mut self.arena, body)?;
-        self.by_size.insert(padding, Some(Bucket { captured, inputs, written: step.written() }));
+        let upload = Upload { padding, write: &|words| inputs.write(words) };
+        let (step, mut hidden_states) =
+            (cache.begin_padding(upload, size.has_hidden_states)?, None);
+        let body = &mut || {
+            let output = forward(&step)?;
+            // Those of the run before the capture must be freed before the capture begins.
+            hidden_states = step.take_hidden_states().filter(|_| graph::is_recording());
+            Arena::output(device, output)
+        };
+        let (captured, written) = (Captured::new(device, &mut self.arena, body)?, step.written());
+        self.by_size.insert(size, Some(Bucket { captured, inputs, written, hidden_states }));
         super::CAPTURE_TIME.set(super::CAPTURE_TIME.get() + since.elapsed());
         Ok(true)
     }
 
     /// From now on, such batches run eagerly.
-    pub fn give_up(&mut self, padding: Padding) {
-        self.by_size.insert(padding, None);
+    pub fn give_up(&mut self, size: Size) {
+        self.by_size.insert(size, None);
     }
 
     /// Launches a [prepared](Self::prepare) step, and leaves it open. The next overwrites the result.
     pub fn replay<'a>(
         &self,
         cache: &'a mut PagedKvCache,
-        Replay { padding, batch, rows, tokens }: Replay,
+        size @ Size { padding, .. }: Size,
+        input: StepInput,
+        sampled: Option<&Tensor>,
     ) -> std::result::Result<(Tensor, Step<'a>), CacheError> {
-        let Some(Some(Bucket { captured, inputs, written })) = self.by_size.get(&padding) else {
+        let Some(Some(Bucket { captured, inputs, written, hidden_states })) =
+            self.by_size.get(&size)
+        else {
             return Err(CacheError::Invalid("internal error: a step has no graph".into()));
         };
         let shape = captured.output().dims();
@@ -154,11 +203,12 @@ impl Buckets {
                 padding.tokens
             )));
         }
-        let upload = Upload { padding, rows, write: &|words| inputs.write(words) };
-        let step = cache.begin(Input::of_tokens(batch), Some(upload))?;
-        step.replays(written)?;
+        let rows = input.rows.as_ref().map_or(input.sequences.len(), Vec::len);
+        let mut step =
+            cache.begin(input, Some(Upload { padding, write: &|words| inputs.write(words) }))?;
+        step.replays(written, hidden_states.clone())?;
         // The token ids come first in the buffer.
-        tokens.map_or(Ok(()), |tokens| graph::copy_first_column(tokens, &inputs.buffer))?;
-        Ok((captured.launch()?.narrow(0, 0, rows.map_or(batch.len(), <[u32]>::len))?, step))
+        sampled.map_or(Ok(()), |sampled| graph::copy_first_column(sampled, &inputs.buffer))?;
+        Ok((captured.launch()?.narrow(0, 0, rows)?, step))
     }
 }

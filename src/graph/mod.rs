@@ -3,9 +3,10 @@
 #[cfg(feature = "cuda")]
 mod buckets;
 mod decode;
+mod steps;
 
 pub use decode::DecodeGraphs;
-pub(crate) use decode::{Batch, Suspended};
+pub(crate) use steps::{GraphLimits, StepGraphs};
 
 #[cfg(feature = "cuda")]
 use crate::kernel::cuda::graph::{Arena, Captured, WaitOnDrop};

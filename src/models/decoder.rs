@@ -1,185 +1,94 @@
-//! The pre-norm decoder that Llama and its relatives share.
+//! The decoder that every family runs on.
 //!
 //! There is no batch dimension and no mask. A step's tokens, from however many sequences, are the
 //! rows of one matrix, and the step knows whose they are.
 
-use super::blocks::attention::{Attention, AttentionConfig};
-use super::blocks::delta_net::{DeltaNet, DeltaNetConfig};
-use super::blocks::latent::{Latent, LatentConfig};
-use super::blocks::mixture::{self, Mixture};
+use super::blocks::cache_plan::CachePlan;
+use super::blocks::ends::Ends;
+use super::blocks::layer_input::LayerInputs;
 use super::blocks::rope::Rope;
-use super::blocks::{Ends, FeedForward, Residual};
-use super::config::{Config, check_layer};
+use super::blocks::{Hidden, mixture};
+use super::config::{Config, LayerConfig};
+use super::layer::{Inputs, Layer};
 use super::tensors::Tensors;
-use super::{Blueprint, Network};
-use crate::{CacheConfig, CacheLayer, RmsNorm, Step, Weight};
-use candle_core::{DType, Result, Tensor, bail};
+use crate::engine::{Model, ModelInfo};
+use crate::{Step, Weight};
+use candle_core::{Result, Tensor};
 
-impl Blueprint for Config {
-    fn common(&self) -> &Config {
-        self
-    }
-
-    fn check(&self) -> Result<()> {
-        self.check_common()?;
-        self.delta_net.iter().try_for_each(DeltaNetConfig::check)?;
-        self.latent.iter().try_for_each(LatentConfig::check)?;
-        self.attention_of_layers()
-            .try_for_each(|attention| check_layer(&attention, &self.feed_forward, &self.rope))
-    }
-
-    fn attention(&self) -> Vec<AttentionConfig> {
-        vec![self.attention.clone()]
-    }
-
-    fn load(&self, context: usize, from: &mut Tensors) -> Result<Box<dyn Network>> {
-        (self.spell)(from);
-        self.mixture.iter().for_each(|_| mixture::spell(from));
-        let (rope, ends) = (Rope::new(&self.rope, context, from.device)?, Ends::load(self, from)?);
-        let (mut layers, mut kept) = (Vec::new(), Kept::default());
-        for (index, attention) in self.attention_of_layers().enumerate() {
-            let prefix = format!("model.layers.{index}");
-            let mixer = self.load_mixer((index, &prefix), attention, &mut kept, from)?;
-            layers.push((mixer, self.load_block((index, &prefix), from)?));
-        }
-        let AttentionConfig { heads, kv_heads, query_scale, .. } = self.attention;
-        let own_heads = [heads, kv_heads].map(|all| from.share.heads(all).len());
-        let head_scales =
-            query_scale.map_or(Ok(None), |scale| scale.table(context, own_heads, from))?;
-        let cache = self.cache(kept, own_heads[1])?;
-        Ok(Box::new(Llama { ends, layers, rope, head_scales, dtype: from.dtype, cache }))
-    }
-}
-
-/// What the layers keep in the cache.
-#[derive(Default)]
-struct Kept {
-    /// Of each layer that attends.
-    windows: Vec<Option<usize>>,
-    scales: Vec<[f32; 2]>,
-    states: Vec<Vec<usize>>,
-}
-
-impl Config {
-    fn around(&self, norm: &str, from: &mut Tensors) -> Result<(RmsNorm, Residual)> {
-        Ok((from.norm(norm, self.hidden, self.norm)?, Residual::Scaled(self.scales.residual)))
-    }
-
-    fn load_mixer(
-        &self,
-        (index, prefix): (usize, &str),
-        attention: AttentionConfig,
-        kept: &mut Kept,
-        from: &mut Tensors,
-    ) -> Result<Mixer> {
-        let name = |module: &str| format!("{prefix}.{module}");
-        let around = self.around(&name("input_layernorm"), from)?;
-        if let Some(config) = self.delta_net.as_ref().filter(|config| config.in_layer[index]) {
-            let layer =
-                DeltaNet::load(config, &name("linear_attn"), around, kept.states.len(), from)?;
-            kept.states.extend(layer.core.state_shapes());
-            return Ok(Mixer::DeltaNet(layer));
-        }
-        let attention = AttentionConfig { cache_layer: kept.windows.len(), ..attention };
-        kept.windows.push(attention.window);
-        if let Some(latent) = &self.latent {
-            return Latent::load((latent, &attention), &name("self_attn"), around, from)
-                .map(Mixer::Latent);
-        }
-        let layer = Attention::load(&attention, &name("self_attn"), around, self.norm, from)?;
-        kept.scales.push(layer.cache_scales);
-        Ok(Mixer::Attention(layer))
-    }
-
-    fn load_block(&self, (index, prefix): (usize, &str), from: &mut Tensors) -> Result<Block> {
-        let (around, prefix) = (
-            self.around(&format!("{prefix}.post_attention_layernorm"), from)?,
-            format!("{prefix}.mlp"),
-        );
-        let Some(config) =
-            self.mixture.as_ref().filter(|config| !config.dense_layers.contains(&index))
-        else {
-            return FeedForward::load(&self.feed_forward, &prefix, around, from).map(Block::Dense);
-        };
-        if config.shared_width > 0 && self.scales.residual != 1. {
-            bail!("a shared expert together with a scale on the residuals is not supported");
-        }
-        let (logits, router) = config.load_router(&prefix, self.hidden, from)?;
-        let scale = router.scale * self.scales.residual as f32;
-        let experts = config.load(&prefix, self.hidden, self.feed_forward.activation, from)?;
-        let experts = experts.with_router(logits, router.scale(scale)).with_norm(around.0);
-        Ok(Block::Mixture(Mixture { experts, sum: from.share.sum() }.into()))
-    }
-
-    fn cache(
-        &self,
-        Kept { windows, mut scales, states }: Kept,
-        kv_heads: usize,
-    ) -> Result<CacheConfig> {
-        let head_dim = self.attention.head_dim;
-        // Blocks name the prefixes, so there is a layer of them even if none attends.
-        let layers = windows.len().max(1);
-        scales.resize(layers, [1.; 2]);
-        let layout = match &self.latent {
-            Some(latent) => CacheConfig::mla(layers, latent.latent, latent.rotated),
-            None if self.frees_windows => {
-                let each = windows
-                    .into_iter()
-                    .map(|keys| CacheLayer::gqa(kv_heads, head_dim).window(keys));
-                CacheConfig::new(&each.collect::<Vec<_>>())?
-            }
-            None => CacheConfig::gqa(layers, kv_heads, head_dim),
-        };
-        Ok(layout.fp8_scales(scales).states(states))
-    }
-}
-
-/// What carries earlier tokens into a layer.
+/// A [loaded](super::Pretrained::load) model, for an [`Engine`](crate::engine::Engine).
+///
+/// It takes embeddings as its first layer does, so with any scale applied already. Its hidden states are
+/// those after the final norm.
 #[derive(Debug)]
-enum Mixer {
-    Attention(Attention),
-    Latent(Latent),
-    DeltaNet(DeltaNet),
-}
-
-/// What follows that, for each token alone.
-#[derive(Debug)]
-enum Block {
-    Dense(FeedForward),
-    Mixture(Box<Mixture>),
-}
-
-#[derive(Debug)]
-struct Llama {
+pub struct Decoder {
     ends: Ends,
-    layers: Vec<(Mixer, Block)>,
+    layers: Vec<Layer>,
     rope: Rope,
+    local_rope: Option<Rope>,
     head_scales: Option<Weight>,
-    dtype: DType,
-    cache: CacheConfig,
+    layer_inputs: Option<LayerInputs>,
+    pub(super) info: ModelInfo,
 }
 
-impl Network for Llama {
-    fn cache(&self) -> CacheConfig {
-        self.cache.clone()
+impl Decoder {
+    /// For sequences of up to `context` tokens.
+    pub(super) fn load(config: &Config, context: usize, from: &mut Tensors) -> Result<Self> {
+        (config.spell)(from);
+        if config.layers.iter().any(|layer| layer.mlps().1.is_some()) {
+            mixture::spell(from);
+        }
+        let rope = |settings| Rope::new(settings, context, from.device);
+        let (rope, local_rope) =
+            (rope(&config.rope)?, config.local_rope.as_ref().map(rope).transpose()?);
+        let (ends, mut cache) = (Ends::load(config, from)?, CachePlan::default());
+        let layers =
+            (0..config.layers.len()).map(|index| Layer::load(config, index, &mut cache, from));
+        let layers = layers.collect::<Result<_>>()?;
+        let layer_inputs =
+            (config.layer_input > 0).then(|| LayerInputs::load(config, from)).transpose()?;
+        let scaled = config.query_scale.zip(config.layers.iter().find_map(LayerConfig::attention));
+        let head_scales = scaled.map_or(Ok(None), |(scale, attention)| {
+            scale.table(
+                context,
+                [attention.heads, attention.kv_heads].map(|all| from.share.heads(all).len()),
+                from,
+            )
+        })?;
+
+        let mut info =
+            ModelInfo::new(cache.finish()?, config.vocab, context, from.dtype, from.device);
+        info.rescaling = config.rope.rescaling();
+        let info = info.takes_embeddings(config.hidden).reports_hidden_states();
+        Ok(Self { ends, layers, rope, local_rope, head_scales, layer_inputs, info })
+    }
+}
+
+impl Model for Decoder {
+    fn info(&self) -> ModelInfo {
+        self.info.clone()
     }
 
     fn forward(&self, step: &Step) -> Result<Tensor> {
-        let (rotation, mut hidden) = (self.rope.for_step(step)?, self.ends.embed(step)?.into());
-        let of_step = |table: &Weight| table.embed(step.positions(), self.dtype)?.unsqueeze(2);
+        let (embedded, global) = (self.ends.embed(step)?, self.rope.for_step(step)?);
+        let local = self.local_rope.as_ref().map(|rope| rope.for_step(step)).transpose()?;
+        let of_step =
+            |table: &Weight| table.embed(step.positions(), embedded.dtype())?.unsqueeze(2);
         let head_scales = self.head_scales.as_ref().map(of_step).transpose()?;
-        for (mixer, block) in &self.layers {
-            hidden = match mixer {
-                Mixer::Attention(layer) => {
-                    layer.add_to(hidden, step, &rotation, head_scales.as_ref())?
-                }
-                Mixer::Latent(layer) => layer.add_to(hidden, step, &rotation)?,
-                Mixer::DeltaNet(layer) => layer.add_to(hidden, step)?,
+        let of_layers =
+            self.layer_inputs.as_ref().map(|inputs| inputs.of(step, &embedded)).transpose()?;
+
+        let mut hidden = Hidden::from(embedded);
+        for (index, layer) in self.layers.iter().enumerate() {
+            let inputs = Inputs {
+                step,
+                rotation: local.as_ref().filter(|_| layer.is_local).unwrap_or(&global),
+                head_scales: head_scales.as_ref(),
+                own_embedding: of_layers
+                    .as_ref()
+                    .map(|all| all.get_on_dim(1, index))
+                    .transpose()?,
             };
-            hidden = match block {
-                Block::Dense(block) => block.add_to(hidden)?,
-                Block::Mixture(block) => block.add_to(hidden)?,
-            };
+            hidden = layer.add_to(hidden, inputs)?;
         }
         self.ends.logits(step, &hidden.settled()?)
     }

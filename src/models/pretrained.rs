@@ -1,17 +1,17 @@
 //! Opening a model's files, and loading its weights.
 
+use super::config::Config;
 use super::config::gguf::GgufConfig;
 use super::config::json as config_json;
 use super::share::{self, Share};
 use super::tensors::Tensors;
 use super::{
-    Blueprint, Decoder, SamplingDefaults,
+    Decoder, SamplingDefaults,
     families::{from_gguf, from_json},
 };
 use crate::Quantization;
 use crate::checkpoint::keys::{Keys, count, list};
 use crate::checkpoint::{Checkpoint, Contents, GgufParts, Location, Source};
-use crate::engine::ModelInfo;
 use crate::files::{cannot, read_json, read_optional_json};
 use crate::nn::lowbit::Format;
 use crate::nn::weight::slice::STRIP;
@@ -32,7 +32,7 @@ use std::{collections::BTreeMap, path::Path};
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub struct Pretrained {
-    config: Box<dyn Blueprint>,
+    config: Config,
     context: usize,
     weights: Source,
     end_tokens: Vec<u32>,
@@ -83,9 +83,9 @@ impl Pretrained {
         Ok(Self::new(from_json(json)?, Source::Other(Box::new(checkpoint)), end_tokens))
     }
 
-    fn new(config: Box<dyn Blueprint>, weights: Source, end_tokens: Vec<u32>) -> Self {
+    fn new(config: Config, weights: Source, end_tokens: Vec<u32>) -> Self {
         let tokenizer = Err("none was given".into());
-        let context = config.common().context;
+        let context = config.context;
         Self {
             config,
             context,
@@ -151,7 +151,7 @@ impl Pretrained {
 
     /// Vocabularies are padded, and a tokenizer may list tokens for images, but never by much.
     fn check_size(&self, tokenizer: &Tokenizer) -> Result<()> {
-        let (tokens, vocab) = (tokenizer.vocab_size(), self.config.common().vocab);
+        let (tokens, vocab) = (tokenizer.vocab_size(), self.config.vocab);
         if tokens.abs_diff(vocab) > (tokens.min(vocab) / 3).max(256) {
             bail!(
                 "the tokenizer has {tokens} tokens and the model has {vocab}, so it is another model's"
@@ -194,8 +194,7 @@ impl Pretrained {
 
     /// Says why the model cannot be [split](Self::split) among so many ranks, and which numbers would do.
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
-        let (attention, unit) = (self.config.attention(), self.column_unit());
-        let obstacle = |ranks| share::obstacle(self.config.common(), &attention, unit, ranks);
+        let obstacle = |ranks| share::obstacle(&self.config, self.column_unit(), ranks);
         match (ranks, &self.weights) {
             (1, _) => Ok(()),
             (2..=MAX_RANKS, Source::Other(_)) => bail!("only a model that was opened from its files can be split"),
@@ -232,7 +231,7 @@ impl Pretrained {
 
     /// How many tokens the model knows, padding included.
     pub fn vocab_size(&self) -> usize {
-        self.config.common().vocab
+        self.config.vocab
     }
 
     /// The most tokens in a sequence.
@@ -242,7 +241,7 @@ impl Pretrained {
 
     /// Whether its activations outgrow f16, as Gemma's do. Without bf16, it then needs f32.
     pub fn overflows_f16(&self) -> bool {
-        self.config.overflows_f16()
+        self.config.overflows_f16
     }
 
     /// About how much of a GPU's memory the weights of an [opened](Self::open) model will take. Of
@@ -304,15 +303,13 @@ impl Pretrained {
         let share = Share { group, unit: self.column_unit() };
         let mut tensors = Tensors::new(&mut self.weights, share, self.quantization, dtype, device);
         tensors.skip_layers(drafting);
-        let network = self.config.load(self.context, &mut tensors)?;
+        let mut decoder = Decoder::load(&self.config, self.context, &mut tensors)?;
         tensors.check_all_used()?;
-        let mut info =
-            ModelInfo::new(network.cache(), self.vocab_size(), self.context, dtype, device);
-        info.group = self.group.clone();
-        info.rescaling = self.config.common().rope.rescaling();
-        info.tokenizer = self.tokenizer.clone().ok();
-        let known = self.suppressed.iter().filter(|&&token| token < self.vocab_size());
+        let (info, vocab) = (&mut decoder.info, self.config.vocab);
+        (info.group, info.tokenizer, info.end_tokens) =
+            (self.group, self.tokenizer.ok(), self.end_tokens);
+        let known = self.suppressed.iter().filter(|&&token| token < vocab);
         info.suppressed = known.map(|&token| token as u32).collect();
-        Ok(Decoder { network, info: info.end_tokens(self.end_tokens) })
+        Ok(decoder)
     }
 }

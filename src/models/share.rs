@@ -1,7 +1,6 @@
 //! A rank's share of a model that is split, and how the ranks' results become one.
 
-use super::blocks::attention::AttentionConfig;
-use super::config::Config;
+use super::config::{Config, LayerConfig, MixerConfig};
 use super::tensors::{Bias, Tensors};
 use crate::kernel::call::activation::Activation;
 use crate::nn::weight::slice::{self, Runs, STRIP};
@@ -105,34 +104,29 @@ impl Share {
 }
 
 /// What keeps a model from being split among `ranks`, if anything does.
-pub fn obstacle(
-    config: &Config,
-    layers: &[AttentionConfig],
-    unit: usize,
-    ranks: usize,
-) -> Option<String> {
-    let divided = layers.iter().map(|layer| (layer.heads, "heads"));
-    let recurrent = config
-        .delta_net
-        .iter()
-        .map(|net| (net.heads.key_heads, "key heads in its linear attention"));
-    let fits = |heads: usize| heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads);
-    let repeated = layers.iter().map(|layer| (layer.kv_heads, "KV heads"));
-    let mut uneven = (divided.chain(recurrent).filter(|(count, _)| !count.is_multiple_of(ranks)))
-        .chain(repeated.filter(|&(count, _)| !fits(count)));
-    if let Some((count, what)) = uneven.next() {
-        return Some(format!("{count} {what}"));
-    }
-    // Unlike a dense block, an expert cannot be given zeros for columns that it shares with another rank.
-    let experts = config.mixture.iter().flat_map(|mixture| [mixture.width, mixture.shared_width]);
-    let mut widths = experts.map(|width| (width, unit, "experts")).chain([(
-        config.feed_forward.width,
-        STRIP,
-        "feed-forward blocks",
-    )]);
-    let narrow = widths.find(|&(width, unit, _)| width > 0 && width.div_ceil(unit) < ranks);
-    narrow
-        .map(|(width, unit, what)| format!("{what} of {width} columns, which go {unit} at a time"))
+pub fn obstacle(config: &Config, unit: usize, ranks: usize) -> Option<String> {
+    let uneven = |layer: &LayerConfig| match &layer.mixer {
+        MixerConfig::DeltaNet(net) => (!net.heads.key_heads.is_multiple_of(ranks))
+            .then(|| format!("{} key heads in its linear attention", net.heads.key_heads)),
+        MixerConfig::Attention(own) | MixerConfig::Latent(own, _) => {
+            match (own.heads, own.kv_heads) {
+                (heads, _) if !heads.is_multiple_of(ranks) => Some(format!("{heads} heads")),
+                (_, heads) if heads.is_multiple_of(ranks) || ranks.is_multiple_of(heads) => None,
+                (_, heads) => Some(format!("{heads} KV heads")),
+            }
+        }
+    };
+    let narrow = |layer: &LayerConfig| {
+        let (dense, mixture) = layer.mlps();
+        // Unlike a dense block, an expert cannot be given zeros for columns that it shares with another rank.
+        let experts = mixture.into_iter().flat_map(|own| [own.width, own.shared_width]);
+        let dense = dense.map(|own| (own.width, STRIP, "feed-forward blocks"));
+        let mut widths = experts.map(|width| (width, unit, "experts")).chain(dense);
+        let (width, unit, what) =
+            widths.find(|&(width, unit, _)| width > 0 && width.div_ceil(unit) < ranks)?;
+        Some(format!("{what} of {width} columns, which go {unit} at a time"))
+    };
+    config.layers.iter().find_map(uneven).or_else(|| config.layers.iter().find_map(narrow))
 }
 
 /// Adds up the ranks' parts of a block's result.

@@ -14,6 +14,11 @@ pub fn rows(matrix: &Matrix, rows: Selection, dtype: DType) -> Result<Tensor> {
     matrix.order.as_ref().map_or(Ok(sorted.clone()), |order| gather_columns(&sorted, &order.unsort))
 }
 
+/// The rows of a dense matrix at `ids`.
+pub fn select_rows(x: &Tensor, ids: &Tensor, dtype: DType) -> Result<Tensor> {
+    unpack(&Matrix::new(x.clone(), None, x.dims2()?.into()), Selection::Ids(ids.clone()), dtype)
+}
+
 /// `order` is a permutation.
 pub fn gather_columns(x: &Tensor, order: &Tensor) -> Result<Tensor> {
     if x.elem_count() == 0 {

@@ -1,10 +1,12 @@
 //! Drafts with a smaller model, which has a cache of its own.
 
 use super::{Draft, Drafter, MAX_PROPOSALS};
-use crate::engine::config::{MAX_GRAPH_BATCH, MAX_GRAPH_CONTEXT};
-use crate::engine::{EngineConfig, Model, ModelInfo};
-use crate::graph::Suspended;
-use crate::{CacheConfig, DecodeGraphs, PagedKvCache, Sample, Sampling, SeqId, sample};
+use crate::cache::StepInput;
+use crate::engine::config::Settings;
+use crate::engine::runner::Runner;
+use crate::engine::{Model, ModelInfo};
+use crate::graph::GraphLimits;
+use crate::{CacheConfig, PagedKvCache, Sample, Sampling, SeqId, sample};
 use candle_core::{Result, bail};
 use std::collections::HashMap;
 
@@ -15,12 +17,8 @@ const MIN_LIKELIHOOD: f32 = 0.4;
 
 /// A [`Drafter`] that continues each request greedily with a smaller model of the same vocabulary.
 pub struct DraftModel {
-    model: Box<dyn Model>,
+    runner: Runner,
     info: ModelInfo,
-    graphs: Suspended,
-    /// The most sequences in a graph.
-    graph_batch: usize,
-    cache: PagedKvCache,
     step_tokens: usize,
     /// The most tokens of one sequence.
     longest: usize,
@@ -38,9 +36,9 @@ struct Seat {
     blocks: usize,
 }
 
-fn blocks_with_fork(layout: &CacheConfig, len: usize, step_tokens: usize) -> usize {
-    let fork = layout.blocks_for(MAX_PROPOSALS, step_tokens) + layout.blocks_for(1, 1);
-    layout.blocks_for(len, step_tokens).saturating_add(fork)
+fn blocks_with_fork(config: &CacheConfig, len: usize, step_tokens: usize) -> usize {
+    let fork = config.blocks_for(MAX_PROPOSALS, step_tokens) + config.blocks_for(1, 1);
+    config.blocks_for(len, step_tokens).saturating_add(fork)
 }
 
 impl std::fmt::Debug for DraftModel {
@@ -57,21 +55,24 @@ impl DraftModel {
         if info.group.is_some() {
             bail!("a draft model cannot be split among ranks: load it whole, on rank 0");
         }
-        let (layout, step_tokens) = (&info.cache, EngineConfig::new().batch_tokens(&info.device));
+        let (config, step_tokens) = (&info.cache, Settings::default().step_tokens(&info.device));
         let longest = lengths.iter().max().map_or(0, |&len| len.min(info.context));
         let each =
-            lengths.iter().map(|&len| blocks_with_fork(layout, len.min(longest), step_tokens));
+            lengths.iter().map(|&len| blocks_with_fork(config, len.min(longest), step_tokens));
         let (spare_seats, spare_blocks) = (lengths.len(), each.fold(0, usize::saturating_add));
-        let layout = layout.clone().num_blocks(spare_blocks).num_states(STATES_EACH * spare_seats);
-        let cache = PagedKvCache::new(layout, info.dtype, &info.device)?;
+        let config = config.clone().num_blocks(spare_blocks).num_states(STATES_EACH * spare_seats);
+        let cache = PagedKvCache::new(config, info.dtype, &info.device)?;
+        let usual = GraphLimits::default();
+        let limits = GraphLimits {
+            batch: spare_seats.min(usual.batch),
+            context: longest.min(usual.context),
+            few_tokens_each: true,
+        };
         // The engine's thread has another CUDA stream.
         info.device.synchronize()?;
         Ok(Self {
-            model: Box::new(model),
+            runner: Runner::new(Box::new(model), &info, cache, limits, false),
             info,
-            graphs: Suspended::default(),
-            graph_batch: spare_seats.min(MAX_GRAPH_BATCH),
-            cache,
             step_tokens,
             longest,
             seats: HashMap::new(),
@@ -86,7 +87,7 @@ impl DraftModel {
             let blocks = blocks_with_fork(&self.info.cache, len, self.step_tokens);
             (self.spare_seats, self.spare_blocks) =
                 self.spare_seats.checked_sub(1).zip(self.spare_blocks.checked_sub(blocks))?;
-            let seq = self.cache.add_sequence_with_prefix(request.tokens, request.salt).0;
+            let seq = self.runner.cache.add_sequence_with_prefix(request.tokens, request.salt).0;
             self.seats.insert(request.id, Seat { seq, blocks });
         }
         self.seats.get(&request.id).copied()
@@ -99,7 +100,7 @@ impl DraftModel {
             return None;
         }
         let seq = self.seat(request)?.seq;
-        let unread = &request.tokens[self.cache.sequence_len(seq).ok()?..];
+        let unread = &request.tokens[self.runner.cache.sequence_len(seq).ok()?..];
         let is_known = unread.iter().all(|&token| (token as usize) < self.info.vocab);
         (is_known && !unread.is_empty()).then_some((seq, unread))
     }
@@ -121,8 +122,7 @@ impl DraftModel {
             }
         }
         let mut proposals = vec![Vec::new(); requests.len()];
-        let replays = requests.iter().all(|request| request.replays);
-        let mut next = self.step(&batch, replays)?;
+        let mut next = self.step(&batch)?;
         while !next.is_empty() {
             for ((index, mut seq, logprob), chosen) in
                 std::mem::take(&mut going).into_iter().zip(next)
@@ -132,7 +132,7 @@ impl DraftModel {
                 own.push(chosen.token);
                 if own.len() < requests[index].most && logprob.exp() >= MIN_LIKELIHOOD {
                     if own.len() == 1 {
-                        seq = self.cache.fork(seq)?;
+                        seq = self.runner.cache.fork(seq)?;
                         branches.push(seq);
                     }
                     going.push((index, seq, logprob));
@@ -141,25 +141,18 @@ impl DraftModel {
             let latest = |&(index, seq, _): &(usize, _, _)| {
                 (seq, &proposals[index][proposals[index].len() - 1..])
             };
-            next = self.step(&Vec::from_iter(going.iter().map(latest)), replays)?;
+            next = self.step(&Vec::from_iter(going.iter().map(latest)))?;
         }
         Ok(proposals)
     }
 
     /// Returns each sequence's next token.
-    fn step(&mut self, batch: &[(SeqId, &[u32])], replays: bool) -> Result<Vec<Sample>> {
+    fn step(&mut self, batch: &[(SeqId, &[u32])]) -> Result<Vec<Sample>> {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
-        // A change of RoPE needs an eager step.
-        let unscaled = self.info.rescales_past();
-        let mut graphs = DecodeGraphs::new(|step| self.model.forward(step))
-            .max_batch(if replays { self.graph_batch } else { 0 })
-            .max_context(self.longest.min(unscaled).min(MAX_GRAPH_CONTEXT));
-        graphs.swap(&mut self.graphs);
-        let logits = graphs.short_step(&mut self.cache, batch);
-        graphs.swap(&mut self.graphs);
-        sample(&logits?, &vec![Sampling::greedy(); batch.len()])
+        let output = self.runner.run(StepInput::of_tokens(batch), None)?;
+        sample(&output.logits, &vec![Sampling::greedy(); batch.len()])
     }
 }
 
@@ -188,12 +181,15 @@ impl Drafter for DraftModel {
     }
 
     fn catch_up(&mut self, requests: &[Draft]) -> Result<()> {
+        if requests.iter().any(|request| !request.replays) {
+            self.runner.graphs.limits.batch = 0;
+        }
         for request in requests {
             let behind =
                 self.unread(request).filter(|(_, unread)| unread.len() > MAX_PROPOSALS + 1);
             if let Some((seq, [known @ .., _])) = behind {
                 for chunk in known.chunks(self.step_tokens) {
-                    self.step(&[(seq, chunk)], false)?;
+                    self.step(&[(seq, chunk)])?;
                 }
             }
         }
@@ -204,13 +200,13 @@ impl Drafter for DraftModel {
         let mut branches = Vec::new();
         let proposals = self.continue_on_forks(requests, &mut branches);
         // The engine goes on after a step that ran out of memory, so a failure must leave no fork.
-        branches.into_iter().try_for_each(|branch| self.cache.free(branch))?;
+        branches.into_iter().try_for_each(|branch| self.runner.cache.free(branch))?;
         proposals
     }
 
     fn forget(&mut self, id: u64) {
         if let Some(Seat { seq, blocks }) = self.seats.remove(&id) {
-            self.cache.free(seq).ok();
+            self.runner.cache.free(seq).ok();
             self.spare_seats += 1;
             self.spare_blocks += blocks;
         }

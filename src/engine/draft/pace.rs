@@ -51,7 +51,6 @@ impl Pace {
     }
 
     /// Whether it is sure not to speculate for some steps.
-    #[cfg(feature = "cuda")]
     pub fn is_resting(&self) -> bool {
         self.balance < 0. && self.stake == 0.
     }

@@ -51,7 +51,6 @@ impl Speculation {
     }
 
     /// Whether the next step may be launched without waiting for proposals.
-    #[cfg(feature = "cuda")]
     pub fn is_resting(&self) -> bool {
         self.pace.as_ref().is_some_and(|pace| pace.is_resting() || self.is_silent)
     }

@@ -25,12 +25,11 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-#[cfg(feature = "cuda")]
 mod ahead;
 mod proposals;
 mod setbacks;
 
-use crate::cache::{CacheError, MIN_STATES, PagedKvCache, SeqId};
+use crate::cache::{CacheError, MIN_STATES, Origin, PagedKvCache, SeqId, StepInput};
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
 
@@ -45,9 +44,11 @@ pub struct Request {
     /// The prompt, and then what has been generated.
     tokens: Vec<u32>,
     max_len: usize,
-    salt: Vec<u8>,
-    /// Whether the logits of all its tokens are wanted, until the first is generated.
-    scored: bool,
+    pub(crate) origin: Origin,
+    /// Whether every token of the prompt must be computed, so that no prefix may be reused.
+    pub(crate) needs_whole_prompt: bool,
+    /// Whether the logits of all the prompt's tokens are wanted. Both hold until the first token is generated.
+    pub(crate) scored: bool,
     /// It keeps its place and its blocks, and has no part in any step.
     paused: bool,
 }
@@ -56,23 +57,20 @@ impl Request {
     /// Continues `prompt` by at most `max_tokens`.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         let max_len = prompt.len().saturating_add(max_tokens);
-        Self { max_len, tokens: prompt, salt: Vec::new(), scored: false, paused: false }
+        let (origin, needs_whole_prompt, scored, paused) = Default::default();
+        Self { max_len, tokens: prompt, origin, needs_whole_prompt, scored, paused }
     }
 
     /// Shares prefixes only with requests of the same salt.
     #[must_use]
     pub fn salt(self, salt: impl Into<Vec<u8>>) -> Self {
-        Self { salt: salt.into(), ..self }
-    }
-
-    pub(crate) fn scored(self, scored: bool) -> Self {
-        Self { scored, ..self }
+        Self { origin: Origin::salted(&salt.into()), ..self }
     }
 }
 
 /// Names a request. Later ones are greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(u64);
+pub struct RequestId(pub(crate) u64);
 
 /// One request's part in a step.
 #[derive(Clone, Copy, Debug)]
@@ -89,8 +87,8 @@ pub struct Entry {
     pub(crate) scored: bool,
     /// How many of its last tokens are only proposals.
     pub(crate) proposed: usize,
-    /// Where its tokens end among the plan's, if it has proposals.
-    end: usize,
+    /// Where its tokens end among the plan's.
+    pub(crate) end: usize,
     seq: SeqId,
 }
 
@@ -98,7 +96,7 @@ pub struct Entry {
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     entries: Vec<Entry>,
-    tokens: Vec<u32>,
+    pub(crate) input: StepInput,
 }
 
 impl Plan {
@@ -110,11 +108,15 @@ impl Plan {
     /// What to pass to [`DecodeGraphs::step`](crate::DecodeGraphs::step) or
     /// [`PagedKvCache::begin_token_step`].
     pub fn batch(&self) -> Vec<(SeqId, &[u32])> {
-        let mut rest = &self.tokens[..];
+        let mut rest = self.input.ids();
         self.entries
             .iter()
             .map(|entry| (entry.seq, rest.split_off(..entry.tokens).unwrap_or_default()))
             .collect()
+    }
+
+    pub(crate) fn token_count(&self) -> usize {
+        self.input.ids().len()
     }
 }
 
@@ -154,6 +156,7 @@ impl Running {
             self.request.tokens.extend(self.recent.drain(..));
         }
         self.recent.push(token);
+        (self.request.needs_whole_prompt, self.request.scored) = (false, false);
     }
 }
 
@@ -217,6 +220,17 @@ impl Scheduler {
     /// Queues a request. One that the whole pool couldn't hold at its longest is refused with
     /// [`CacheError::OutOfBlocks`].
     pub fn submit(&mut self, cache: &PagedKvCache, request: Request) -> Result<RequestId> {
+        let id = RequestId(self.submitted + 1);
+        self.submit_as(id, cache, request).map(|()| id)
+    }
+
+    /// `id` must be greater than any before it.
+    pub(crate) fn submit_as(
+        &mut self,
+        id: RequestId,
+        cache: &PagedKvCache,
+        request: Request,
+    ) -> Result<()> {
         if request.tokens.is_empty() || request.max_len == request.tokens.len() {
             return Err(CacheError::Invalid(
                 "a request needs a prompt, and at least one token to generate".into(),
@@ -230,9 +244,9 @@ impl Scheduler {
         if needed > free {
             return Err(CacheError::OutOfBlocks { needed, free });
         }
-        self.submitted += 1;
-        self.waiting.insert(RequestId(self.submitted), request);
-        Ok(RequestId(self.submitted))
+        self.submitted = id.0;
+        self.waiting.insert(id, request);
+        Ok(())
     }
 
     /// Chooses the next step, which is sure to fit. It is empty only if the scheduler is idle.
@@ -246,7 +260,7 @@ impl Scheduler {
             self.running.retain(|running| !running.removed);
         }
         let (mut index, mut scored_left) = (0, MAX_SCORED_TOKENS);
-        while plan.tokens.len() < self.step_tokens {
+        while plan.token_count() < self.step_tokens {
             // After a preemption, whoever was let in would be the next to go.
             if index == self.running.len()
                 && (self.stats.preemptions > preemptions || !self.admit(cache, promised)?)
@@ -266,7 +280,7 @@ impl Scheduler {
                 )));
             }
             let (start, scored) = (sequence.len, running.request.scored);
-            let tokens = pending.min(self.step_tokens - plan.tokens.len());
+            let tokens = pending.min(self.step_tokens - plan.token_count());
             let tokens = if scored { tokens.min(scored_left) } else { tokens };
             if tokens == 0 {
                 break;
@@ -286,15 +300,15 @@ impl Scheduler {
                 start,
                 scored,
                 proposed: 0,
-                end: 0,
+                end: plan.token_count() + tokens,
                 seq,
             });
             scored_left -= if scored { tokens } else { 0 };
-            plan.tokens.extend((start..start + tokens).map(|at| running.token(at)));
+            plan.input.push(seq, (start..start + tokens).map(|at| running.token(at)));
             (promised, index) = (promised + needed, index + 1);
         }
         // A prefill may add to the blocked request's prefix.
-        if plan.tokens.len() > plan.entries.len() {
+        if plan.token_count() > plan.entries.len() {
             self.blocked = None;
         }
         match self
@@ -328,10 +342,8 @@ impl Scheduler {
         if still_blocked && !self.running.is_empty() {
             return Ok(false);
         }
-        let (seq, held) = match self.prefix_reuse && !request.scored {
-            true => cache.add_sequence_with_prefix(&request.tokens, &request.salt),
-            false => (cache.add_sequence(), 0),
-        };
+        let reuses = self.prefix_reuse && !request.needs_whole_prompt;
+        let (seq, held) = cache.add(request.origin.clone(), reuses.then_some(&request.tokens));
         let most = cache.config.blocks_for(request.tokens.len(), self.max_batch_tokens);
         let reclaimed = free - cache.usage().free_blocks;
         let needed = reclaimed + most.saturating_sub(cache.sequences.get(seq)?.held_blocks());
@@ -378,7 +390,6 @@ impl Scheduler {
             )));
         };
         running.push(token);
-        running.request.scored = false;
         Ok(running.len() == running.request.max_len && self.remove(cache, id)?)
     }
 

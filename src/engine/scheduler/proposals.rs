@@ -18,7 +18,7 @@ impl Scheduler {
         for entry in &plan.entries {
             blocks_left -= all.blocks_needed(all.get(entry.seq)?, entry.tokens);
         }
-        let mut tokens_left = (self.step_tokens - plan.tokens.len()).min(MAX_SCORED_TOKENS);
+        let mut tokens_left = (self.step_tokens - plan.token_count()).min(MAX_SCORED_TOKENS);
         for (entry, wanted) in plan.entries.iter().zip(wanted) {
             let (sequence, end) = (all.get(entry.seq)?, entry.start + entry.tokens);
             let mut most = tokens_left.min(*wanted);
@@ -40,7 +40,6 @@ impl Scheduler {
         if let Some(index) = self.find_running(id) {
             let running = &mut self.running[index];
             tokens.iter().for_each(|&token| running.push(token));
-            running.request.scored = false;
         }
     }
 }
@@ -56,18 +55,17 @@ impl Entry {
 impl Plan {
     /// Puts each entry's proposals behind its tokens. They must [fit](Scheduler::fit_proposals).
     pub(crate) fn add_proposals(&mut self, proposals: &[Vec<u32>]) {
-        let own = self.batch().into_iter().map(|(_, tokens)| tokens);
-        self.tokens =
-            own.zip(proposals).flat_map(|(own, more)| own.iter().chain(more)).copied().collect();
-        let mut end = 0;
+        let earlier = std::mem::take(&mut self.input);
         for (entry, more) in self.entries.iter_mut().zip(proposals) {
-            entry.tokens += more.len();
-            end += entry.tokens;
-            (entry.proposed, entry.end) = (more.len(), end);
+            let own = &earlier.ids()[entry.end - entry.tokens..entry.end];
+            self.input.push(entry.seq, [own, more].concat().into_iter());
+            (entry.tokens, entry.proposed, entry.end) =
+                (own.len() + more.len(), more.len(), self.input.ids().len());
+            self.input.is_tentative |= !more.is_empty();
         }
     }
 
     pub(crate) fn proposals(&self, entry: &Entry) -> &[u32] {
-        &self.tokens[entry.end - entry.proposed..entry.end]
+        &self.input.ids()[entry.end - entry.proposed..entry.end]
     }
 }

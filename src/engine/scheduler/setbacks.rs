@@ -1,7 +1,7 @@
 //! What the engine asks of the scheduler when a step has failed, or a request is not ready for one.
 
-use super::{Plan, Result, Scheduler};
-use crate::cache::PagedKvCache;
+use super::{Plan, RequestId, Result, Scheduler};
+use crate::cache::{Origin, PagedKvCache};
 
 impl Scheduler {
     /// Keeps steps to fewer tokens than the scheduler was made for, or with `None`, to as many again.
@@ -24,9 +24,26 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Has a running request compute all of its tokens again, as a sequence of another origin.
+    pub(crate) fn restart(
+        &mut self,
+        cache: &mut PagedKvCache,
+        id: RequestId,
+        origin: Origin,
+    ) -> Result<()> {
+        let Some(index) = self.find_running(id) else { return Ok(()) };
+        let running = &mut self.running[index];
+        cache.free(running.seq)?;
+        running.request.tokens.extend(running.recent.drain(..));
+        running.seq =
+            cache.add(origin.clone(), self.prefix_reuse.then_some(&running.request.tokens)).0;
+        running.request.origin = origin;
+        Ok(())
+    }
+
     /// A request that is paused has no part in any plan, so a plan may then be empty.
     #[cfg(any(feature = "grammar", test))]
-    pub(crate) fn pause(&mut self, id: super::RequestId, paused: bool) {
+    pub(crate) fn pause(&mut self, id: RequestId, paused: bool) {
         if let Some(index) = self.find_running(id) {
             self.running[index].request.paused = paused;
         }

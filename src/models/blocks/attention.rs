@@ -1,11 +1,11 @@
 //! A layer's attention, from its norm to its residual.
 
-use super::query_scale::QueryScale;
+use super::cache_plan::CachePlan;
 use super::rope::Rotation;
 use super::{Hidden, Residual};
 use crate::models::share::{Output, Own};
 use crate::models::tensors::{Bias, NormConfig, Tensors};
-use crate::{AttentionOptions, Linear, RmsNorm, Step, ops};
+use crate::{AttentionOptions, CacheLayer, Linear, RmsNorm, Step, ops};
 use candle_core::{DType, Result, Tensor, bail};
 
 #[derive(Clone, Debug)]
@@ -15,7 +15,6 @@ pub struct AttentionConfig {
     pub head_dim: usize,
     /// By default, one over the root of the head size.
     pub scale: Option<f64>,
-    pub query_scale: Option<QueryScale>,
     pub window: Option<usize>,
     pub qk_norm: bool,
     /// Whether each query head is followed by as many rows whose sigmoid gates its result.
@@ -24,9 +23,17 @@ pub struct AttentionConfig {
     pub values: Values,
     pub qkv_bias: Bias,
     pub output_bias: Bias,
-    pub cache_layer: usize,
-    /// If not, it has only queries, and an earlier layer has filled `cache_layer`.
-    pub stores: bool,
+    pub keeps: Keeps,
+}
+
+/// What a layer keeps in the cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Keeps {
+    AllTokens,
+    /// Blocks that leave its sliding window are given back.
+    Window,
+    /// It has only queries, and reads the cache's layer of this number.
+    SharedWith(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,7 +52,6 @@ impl AttentionConfig {
             kv_heads,
             head_dim,
             scale: None,
-            query_scale: None,
             window: None,
             qk_norm: false,
             gated: false,
@@ -53,9 +59,12 @@ impl AttentionConfig {
             values: Values::Plain,
             qkv_bias: bias,
             output_bias: bias,
-            cache_layer: 0,
-            stores: true,
+            keeps: Keeps::AllTokens,
         }
+    }
+
+    pub fn stores(&self) -> bool {
+        !matches!(self.keeps, Keeps::SharedWith(_))
     }
 }
 
@@ -65,8 +74,7 @@ pub struct Attention {
     qk_norms: Option<(RmsNorm, RmsNorm)>,
     /// That of the values' norm, if they have one.
     value_eps: Option<f32>,
-    /// What the checkpoint asks an FP8 cache to divide keys and values by.
-    pub cache_scales: [f32; 2],
+    cache_layer: usize,
     output: Output,
     residual: Residual,
     options: AttentionOptions,
@@ -75,7 +83,7 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// `head_scales` are the step's rows of [`QueryScale::table`], as `[tokens, heads, 1]`.
+    /// `head_scales` are the step's rows of the queries' scale, as `[tokens, heads, 1]`.
     pub fn add_to(
         &self,
         hidden: Hidden,
@@ -98,7 +106,8 @@ impl Attention {
     }
 
     fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
-        let AttentionConfig { heads, kv_heads, cache_layer, stores, .. } = self.config;
+        let AttentionConfig { heads, kv_heads, .. } = self.config;
+        let (cache_layer, stores) = (self.cache_layer, self.config.stores());
         let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
         let (table, rows) = match rotation {
             Rotation::ByPosition(table) if stores && self.value_eps.is_none() => {
@@ -126,9 +135,10 @@ impl Attention {
         prefix: &str,
         (norm, residual): (RmsNorm, Residual),
         head_norm: NormConfig,
+        cache: &mut CachePlan,
         from: &mut Tensors,
     ) -> Result<Self> {
-        let &AttentionConfig { head_dim, values, stores, .. } = config;
+        let (&AttentionConfig { head_dim, values, .. }, stores) = (config, config.stores());
         let [heads, kv_heads] = [config.heads, config.kv_heads].map(|all| from.share.heads(all));
         let (hidden, q, kv) =
             (norm.weight().elem_count(), heads.times(head_dim), kv_heads.times(head_dim));
@@ -167,7 +177,13 @@ impl Attention {
             let names = [format!("{of}_scale"), format!("{of}_proj.{of}_scale"), "kv_scale".into()];
             from.cache_scale(names.map(|module| name(&module)))
         };
-        let cache_scales = [cache_scale("k")?, cache_scale("v")?];
+        let (scales, all) =
+            ([cache_scale("k")?, cache_scale("v")?], CacheLayer::gqa(kv_heads.len(), head_dim));
+        let cache_layer = match config.keeps {
+            Keeps::AllTokens => cache.add_heads(all, scales),
+            Keeps::Window => cache.add_heads(all.window(config.window), scales),
+            Keeps::SharedWith(layer) => layer,
+        };
         let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
         let options = AttentionOptions::new(scale).sliding_window(config.window);
         let sinks = config.sinks.then(|| {
@@ -177,7 +193,7 @@ impl Attention {
             qkv,
             qk_norms,
             value_eps,
-            cache_scales,
+            cache_layer,
             output,
             residual,
             options: options.sinks(sinks.transpose()?),

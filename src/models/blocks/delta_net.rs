@@ -1,5 +1,6 @@
 //! A layer's linear attention, from its norm to its residual.
 
+use super::cache_plan::CachePlan;
 use super::{Hidden, Residual};
 use crate::kernel::call::Check;
 use crate::kernel::call::recurrent::DeltaHeads;
@@ -29,8 +30,6 @@ pub const GGUF_NAMES: [(&str, &str); 11] = [
 pub struct DeltaNetConfig {
     pub heads: DeltaHeads,
     pub taps: usize,
-    /// For each layer, whether it has this in place of attention.
-    pub in_layer: Vec<bool>,
 }
 
 impl DeltaNetConfig {
@@ -43,7 +42,7 @@ impl DeltaNetConfig {
 #[derive(Debug)]
 pub struct DeltaNet {
     input: Linear,
-    pub core: GatedDeltaNet,
+    core: GatedDeltaNet,
     output: Output,
     residual: Residual,
     /// Its two states are the cache's from this one on.
@@ -59,10 +58,10 @@ impl DeltaNet {
     }
 
     pub fn load(
-        &DeltaNetConfig { heads: sizes, taps, .. }: &DeltaNetConfig,
+        &DeltaNetConfig { heads: sizes, taps }: &DeltaNetConfig,
         prefix: &str,
         (norm, residual): (RmsNorm, Residual),
-        first_state: usize,
+        cache: &mut CachePlan,
         from: &mut Tensors,
     ) -> Result<Self> {
         let (hidden, device, is_gguf) =
@@ -108,11 +107,11 @@ impl DeltaNet {
             from.norm(&name("norm"), sizes.value_dim, head_norm)?,
         )?;
         Ok(Self {
+            first_state: cache.add_states(core.state_shapes()),
             input: from.linear(&projections, hidden, Bias::No)?.with_norm(norm),
             core: if sizes.tiled { core.with_tiled_heads() } else { core },
             output: Output::load(&name("out_proj"), hidden, &values, Bias::No, from)?,
             residual,
-            first_state,
         })
     }
 }

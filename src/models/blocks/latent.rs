@@ -1,6 +1,7 @@
 //! A layer's latent attention, from its norm to its residual.
 
 use super::attention::AttentionConfig;
+use super::cache_plan::CachePlan;
 use super::rope::Rotation;
 use super::{Hidden, Residual};
 use crate::models::config::check_sizes;
@@ -76,11 +77,11 @@ impl Latent {
         (config, attention): (&LatentConfig, &AttentionConfig),
         prefix: &str,
         (norm, residual): (RmsNorm, Residual),
+        cache: &mut CachePlan,
         from: &mut Tensors,
     ) -> Result<Self> {
         let &LatentConfig { query_rank, latent, plain, rotated, value, .. } = config;
-        let &AttentionConfig { heads, head_dim, scale, qkv_bias, output_bias, cache_layer, .. } =
-            attention;
+        let &AttentionConfig { heads, head_dim, scale, qkv_bias, output_bias, .. } = attention;
         let (hidden, name) =
             (norm.weight().elem_count(), |module: &str| format!("{prefix}.{module}"));
         let own = from.share.heads(heads);
@@ -124,7 +125,7 @@ impl Latent {
             )?,
             output: Output::load(&name("o_proj"), hidden, &own.times(value), output_bias, from)?,
             residual,
-            cache_layer,
+            cache_layer: cache.add_latent(latent, rotated),
         })
     }
 }

@@ -6,7 +6,7 @@ use crate::models::config::check_sizes;
 use crate::models::share::{Own, Sum};
 use crate::models::tensors::{Bias, Naming, Tensors};
 use crate::nn::experts::{Experts, Router};
-use crate::{Activation, GatedLinear, Linear, Weight};
+use crate::{Activation, GatedLinear, Linear, RmsNorm, Weight};
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 
 type Renames = &'static [(&'static str, &'static str)];
@@ -71,15 +71,14 @@ pub struct MixtureConfig {
     /// Of the shared expert, or 0.
     pub shared_width: usize,
     pub shared_gate: bool,
-    /// Layers that have a plain feed-forward block in its place.
-    pub dense_layers: Vec<usize>,
+    pub activation: Activation,
 }
 
 impl MixtureConfig {
     /// With the softmax over the chosen experts as their weights.
     pub fn new(count: usize, choices: usize, width: usize) -> Self {
         let router = Router::softmax(choices).renormalized(true);
-        let (clamped, shared_width, shared_gate, dense_layers) = Default::default();
+        let (clamped, shared_width, shared_gate) = Default::default();
         Self {
             count,
             width,
@@ -88,7 +87,7 @@ impl MixtureConfig {
             clamped,
             shared_width,
             shared_gate,
-            dense_layers,
+            activation: Activation::Silu,
         }
     }
 
@@ -112,7 +111,7 @@ impl MixtureConfig {
                     from.dense(&name(of), &[count, dims[0], dims[1]], from.dtype, &Device::Cpu)
                 };
                 let ([gate, up], down) = (
-                    parted(&read("gate_up", [hidden, 2 * width])?)?,
+                    deinterleave(&read("gate_up", [hidden, 2 * width])?)?,
                     read("down", [width, hidden])?,
                 );
                 [(gate, 2), (up, 2), (down, 1)].map(|(stored, dim)| {
@@ -147,7 +146,7 @@ impl MixtureConfig {
         };
         let [gate, up] = match is_gguf {
             true => [read("gate", self.width)?, read("up", self.width)?],
-            false => parted(&read("gate_up", 2 * self.width)?)?,
+            false => deinterleave(&read("gate_up", 2 * self.width)?)?,
         };
         let (down, own) = (read("down", hidden)?, from.share.columns(self.width));
         let down = if from.share.is_first() { down } else { down.zeros_like()? };
@@ -157,14 +156,9 @@ impl MixtureConfig {
     }
 
     /// The layer, without its router.
-    pub fn load(
-        &self,
-        prefix: &str,
-        hidden: usize,
-        activation: Activation,
-        from: &mut Tensors,
-    ) -> Result<Experts> {
+    pub fn load(&self, prefix: &str, hidden: usize, from: &mut Tensors) -> Result<Experts> {
         let name = |module: &str| format!("{prefix}.{module}");
+        let activation = self.activation;
         let [gate, up, down] = self.weights(&name("experts"), hidden, from)?;
         let mut experts = Experts::new(self.count, gate, up, down)?.with_activation(activation);
         if self.clamped {
@@ -212,7 +206,7 @@ fn only_own(down: Weight, own: &Own, prefix: &str) -> Result<Weight> {
 }
 
 /// The even columns of a tensor on the CPU, and the odd ones.
-fn parted(both: &Tensor) -> Result<[Tensor; 2]> {
+fn deinterleave(both: &Tensor) -> Result<[Tensor; 2]> {
     let last = both.rank();
     let pairs =
         both.reshape([&both.dims()[..last - 1], &[both.dims()[last - 1] / 2, 2]].concat())?;
@@ -228,11 +222,29 @@ fn never_quantized(module: &str, shape: [usize; 2], from: &mut Tensors) -> Resul
 /// From its norm to its residual.
 #[derive(Debug)]
 pub struct Mixture {
-    pub experts: Experts,
-    pub sum: Sum,
+    experts: Experts,
+    sum: Sum,
 }
 
 impl Mixture {
+    /// The block's output is multiplied by `residual_scale`.
+    pub fn load(
+        config: &MixtureConfig,
+        prefix: &str,
+        norm: RmsNorm,
+        residual_scale: f64,
+        from: &mut Tensors,
+    ) -> Result<Self> {
+        if config.shared_width > 0 && residual_scale != 1. {
+            bail!("a shared expert together with a scale on the residuals is not supported");
+        }
+        let hidden = norm.weight().elem_count();
+        let (logits, router) = config.load_router(prefix, hidden, from)?;
+        let scale = router.scale * residual_scale as f32;
+        let experts = config.load(prefix, hidden, from)?.with_router(logits, router.scale(scale));
+        Ok(Self { experts: experts.with_norm(norm), sum: from.share.sum() })
+    }
+
     pub fn add_to(&self, hidden: Hidden) -> Result<Hidden<'_>> {
         let state = hidden.settled()?;
         let x = &state;

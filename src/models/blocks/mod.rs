@@ -1,21 +1,20 @@
-//! The blocks that families share. This file has the MLP, the residual stream and the model's two ends.
+//! The blocks that families share. This file has the residual stream and the dense MLP.
 
 pub mod attention;
+pub mod cache_plan;
 pub mod delta_net;
+pub mod ends;
 pub mod latent;
+pub mod layer_input;
 pub mod mixture;
 pub mod query_scale;
 pub mod rope;
+pub mod side_experts;
 
-use super::config::{Config, Scales};
 use super::share::Output;
 use super::tensors::{Bias, Tensors};
-use crate::{Activation, Embedding, GatedLinear, Linear, RmsNorm, Step, ops};
+use crate::{Activation, GatedLinear, Linear, RmsNorm, ops};
 use candle_core::{Module, Result, Tensor};
-
-fn scaled(x: Tensor, scale: f64) -> Result<Tensor> {
-    if scale == 1. { Ok(x) } else { x * scale }
-}
 
 /// How a block's output joins the hidden state.
 #[derive(Debug)]
@@ -81,46 +80,6 @@ impl Hidden<'_> {
             Some((output, norm)) => fused(layer, &output, &self.state, norm),
             None => Ok((layer.forward(&self.state)?, self.state)),
         }
-    }
-}
-
-/// The embedding, and the head with the final norm.
-#[derive(Debug)]
-pub struct Ends {
-    embedding: Embedding,
-    /// Only the rank that samples has one.
-    head: Option<Linear>,
-    scales: Scales,
-}
-
-impl Ends {
-    pub fn embed(&self, step: &Step) -> Result<Tensor> {
-        scaled(self.embedding.forward(step.token_ids()?)?, self.scales.embedding)
-    }
-
-    pub fn logits(&self, step: &Step, hidden: &Tensor) -> Result<Tensor> {
-        let last = step.last_tokens(hidden)?;
-        let Some(head) = &self.head else { return Ok(last) };
-        scaled(head.forward(&last)?, self.scales.logits)
-    }
-
-    pub fn load(config: &Config, from: &mut Tensors) -> Result<Self> {
-        let &Config { vocab, hidden, norm, tied_head, head_bias, scales, .. } = config;
-        let [input, output] = ["model.embed_tokens", "lm_head"];
-        let only_head = tied_head && from.has(output) && !from.has(input);
-        let embedding = from.matrix(if only_head { output } else { input }, [vocab, hidden])?;
-        let mut head = None;
-        if from.share.is_first() {
-            let weight = match tied_head && !from.has(output) {
-                true => embedding.clone(),
-                false => from.matrix(output, [vocab, hidden])?,
-            };
-            let layer = Linear::new(weight).with_bias(from.bias(output, vocab, head_bias)?);
-            head = Some(layer.with_norm(from.norm("model.norm", hidden, norm)?));
-        } else {
-            [output, "model.norm"].into_iter().for_each(|module| from.skip_module(module));
-        }
-        Ok(Self { embedding: Embedding::from_weight(embedding, from.dtype), head, scales })
     }
 }
 

@@ -1,13 +1,13 @@
 //! What the families' GGUF keys have in common.
 
-use super::{Config, Scales, without_windows};
+use super::Config;
 use crate::checkpoint::keys::{Keys, count, flag, list, real};
 use crate::checkpoint::{Checkpoint, GgufParts};
 use crate::models::blocks::FeedForwardConfig;
 use crate::models::blocks::attention::AttentionConfig;
 use crate::models::blocks::mixture::MixtureConfig;
 use crate::models::blocks::rope::{Beyond, RopeSettings};
-use crate::models::tensors::{Bias, NormConfig};
+use crate::models::tensors::Bias;
 use crate::{Activation, RopeConfig, Yarn, gguf::Value};
 use candle_core::{DType, Device, Result, bail};
 use std::ops::Range;
@@ -65,9 +65,16 @@ impl<'a> GgufConfig<'a> {
     /// A decoder with no scale or window, and with whatever biases are stored. llama.cpp gives Llama
     /// and its relatives no window, whatever their keys say.
     pub fn plain_decoder(&mut self, pairs: Pairs) -> Result<Config> {
+        let (mut config, mixture) = (self.dense_decoder(pairs)?, self.mixture()?);
+        config.set_experts(|_, _| mixture.clone());
+        Ok(config)
+    }
+
+    /// The same without the file's [experts](Self::mixture).
+    pub fn dense_decoder(&mut self, pairs: Pairs) -> Result<Config> {
         let config = self.decoder_like_first_layer(pairs)?;
         for key in ["feed_forward_length", "attention.head_count", "attention.head_count_kv"] {
-            for layer in 1..config.windows.len() {
+            for layer in 1..config.layers.len() {
                 if self.of_layer(key, layer)? != self.of_layer(key, 0)? {
                     bail!("{key} differs between the layers, which this family doesn't support");
                 }
@@ -90,38 +97,27 @@ impl<'a> GgufConfig<'a> {
         let head_dim = keys.get("attention.key_length", count)?.unwrap_or(hidden / heads.max(1));
         let kv_heads = self.of_layer("attention.head_count_kv", 0)?.unwrap_or(heads);
         let context = keys.need("context_length", count)?;
-        Ok(Config {
-            vocab,
-            hidden,
-            context,
-            norm: NormConfig {
-                eps: keys.need("attention.layer_norm_rms_epsilon", real)?,
-                unit_offset: false,
-            },
-            attention: AttentionConfig::new(heads, kv_heads, head_dim, Bias::IfStored),
-            feed_forward: FeedForwardConfig {
-                width: match (keys.get("feed_forward_length", at(0))?, &mixture) {
-                    (None | Some(0), Some(mixture)) => mixture.width,
-                    _ => keys.need("feed_forward_length", at(0))?,
-                },
-                activation: Activation::Silu,
-                joined: false,
-                bias: Bias::IfStored,
-            },
-            windows: without_windows(self.drafting_layers()?.start)?,
-            tied_head: true,
-            head_bias: Bias::IfStored,
-            scales: Scales::NONE,
-            delta_net: None,
-            latent: None,
-            mixture,
-            frees_windows: false,
-            spell: |_| {},
-            rope: self.rope(pairs, head_dim, context)?,
-        })
+        let eps = keys.need("attention.layer_norm_rms_epsilon", real)?;
+        let width = match (keys.get("feed_forward_length", at(0))?, &mixture) {
+            (None | Some(0), Some(mixture)) => mixture.width,
+            _ => keys.need("feed_forward_length", at(0))?,
+        };
+        let attention = AttentionConfig::new(heads, kv_heads, head_dim, Bias::IfStored);
+        let feed_forward = FeedForwardConfig {
+            width,
+            activation: Activation::Silu,
+            joined: false,
+            bias: Bias::IfStored,
+        };
+        let (sizes, rope) = (
+            [vocab, hidden, context, self.drafting_layers()?.start],
+            self.rope(pairs, head_dim, context)?,
+        );
+        let plain = Config::plain(sizes, eps, rope, attention, feed_forward)?;
+        Ok(Config { tied_head: true, head_bias: Bias::IfStored, ..plain })
     }
 
-    fn mixture(&self) -> Result<Option<MixtureConfig>> {
+    pub fn mixture(&self) -> Result<Option<MixtureConfig>> {
         let keys = self.keys();
         let Some(experts @ 1..) = keys.get("expert_count", count)? else { return Ok(None) };
         let own_width = keys.get("expert_feed_forward_length", at(0))?.filter(|&width| width > 0);

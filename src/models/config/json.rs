@@ -1,12 +1,12 @@
 //! What the families' `config.json` files have in common.
 
+use super::Config;
 use super::rope_json::{Partial, RopeJson};
-use super::{Config, Scales, without_windows};
 use crate::Activation;
 use crate::models::blocks::FeedForwardConfig;
 use crate::models::blocks::attention::AttentionConfig;
 use crate::models::blocks::rope::RopeSettings;
-use crate::models::tensors::{Bias, NormConfig};
+use crate::models::tensors::Bias;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
@@ -132,34 +132,21 @@ impl ConfigJson {
         let (hidden, heads) = (common.hidden_size, common.num_attention_heads);
         let head_dim = common.head_dim.unwrap_or(hidden / heads.max(1));
         let (rope, context) = json.read::<RopeJson>()?.settings(head_dim, partial)?;
-        Ok(Config {
-            vocab: common.vocab_size,
-            hidden,
-            context,
-            norm: NormConfig { eps: common.rms_norm_eps, unit_offset: false },
-            attention: AttentionConfig::new(
-                heads,
-                common.num_key_value_heads.unwrap_or(heads),
-                head_dim,
-                Bias::No,
-            ),
-            feed_forward: FeedForwardConfig {
-                width: common.intermediate_size,
-                activation,
-                joined: false,
-                bias: Bias::No,
-            },
-            windows: without_windows(common.num_hidden_layers)?,
-            rope,
-            tied_head: common.tie_word_embeddings,
-            head_bias: Bias::No,
-            scales: Scales::NONE,
-            delta_net: None,
-            latent: None,
-            mixture: None,
-            frees_windows: false,
-            spell: |_| {},
-        })
+        let attention = AttentionConfig::new(
+            heads,
+            common.num_key_value_heads.unwrap_or(heads),
+            head_dim,
+            Bias::No,
+        );
+        let feed_forward = FeedForwardConfig {
+            width: common.intermediate_size,
+            activation,
+            joined: false,
+            bias: Bias::No,
+        };
+        let sizes = [common.vocab_size, hidden, context, common.num_hidden_layers];
+        let plain = Config::plain(sizes, common.rms_norm_eps, rope, attention, feed_forward)?;
+        Ok(Config { tied_head: common.tie_word_embeddings, ..plain })
     }
 }
 

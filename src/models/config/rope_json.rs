@@ -4,7 +4,7 @@ use super::json::parse;
 use crate::models::blocks::rope::{Beyond, RopeSettings};
 use crate::{RopeConfig, Yarn};
 use candle_core::{Error, Result, bail};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 /// More than any head has, and few enough pairs to make a list of.
@@ -56,15 +56,28 @@ fn need<T>(value: Option<T>, key: &str) -> Result<T> {
 }
 
 impl RopeJson {
+    /// The older key, unless it is empty, replaces the whole of the newer.
+    fn given(&self) -> &Map<String, Value> {
+        if self.rope_scaling.is_empty() { &self.rope_parameters } else { &self.rope_scaling }
+    }
+
+    /// Reads a family's own keys among RoPE's parameters.
+    pub fn parameters<T: DeserializeOwned>(&self) -> Result<T> {
+        parse(&self.given().clone().into())
+    }
+
+    /// The length that the model was trained for before its RoPE was scaled.
+    pub fn original_context(&self) -> Result<usize> {
+        let inner = self.parameters::<Parameters>()?.original_max_position_embeddings;
+        Ok(self.original_max_position_embeddings.or(inner).unwrap_or(self.max_position_embeddings))
+    }
+
     /// Also returns the context's length, which a scaling may stretch.
     pub fn settings(self, head_dim: usize, partial: Partial) -> Result<(RopeSettings, usize)> {
-        // The older key, unless it is empty, replaces the whole of the newer.
-        let given =
-            if self.rope_scaling.is_empty() { self.rope_parameters } else { self.rope_scaling };
-        if let Some((key, _)) = given.iter().find(|(_, value)| value.is_object()) {
+        if let Some((key, _)) = self.given().iter().find(|(_, value)| value.is_object()) {
             bail!("RoPE parameters for each kind of layer, such as \"{key}\", are not supported");
         }
-        let own: Parameters = parse(&given.into())?;
+        let own: Parameters = self.parameters()?;
         let kind = match own.rope_type.as_deref().or(own.r#type.as_deref()).unwrap_or("default") {
             "su" | "yarn" if partial == Partial::Phi3 => "longrope",
             kind => kind,
@@ -80,9 +93,7 @@ impl RopeJson {
         };
         let theta = own.rope_theta.or(self.rope_theta).unwrap_or(10_000.);
         let (plain, context) = (RopeConfig::new(dim, theta), self.max_position_embeddings);
-        let original =
-            self.original_max_position_embeddings.or(own.original_max_position_embeddings);
-        let original = original.unwrap_or(context);
+        let original = self.original_context()?;
         let stretched = |len: usize, factor: f64| context.max((len as f64 * factor) as usize);
         let implied_factor = own.factor.unwrap_or(context as f64 / original as f64);
 

@@ -2,17 +2,18 @@
 
 use crate::checkpoint::keys::{count, real};
 use crate::gguf::Value as Key;
+use crate::models::blocks::attention::AttentionConfig;
 use crate::models::blocks::latent::{self, LatentConfig};
 use crate::models::blocks::mixture::MixtureConfig;
-use crate::models::config::Config;
 use crate::models::config::gguf::{GgufConfig, Pairs};
 use crate::models::config::json::ConfigJson;
-use crate::models::config::rope_json::Partial;
+use crate::models::config::rope_json::{Partial, RopeJson};
+use crate::models::config::{Config, MixerConfig};
 use crate::models::tensors::{Bias, Naming, NormConfig, Tensors};
 use crate::nn::experts::Router;
 use candle_core::{Result, bail};
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 #[derive(Deserialize)]
 struct DeepSeek {
@@ -35,10 +36,14 @@ struct DeepSeek {
     rope_interleave: bool,
     #[serde(default)]
     attention_bias: bool,
-    #[serde(default)]
-    rope_scaling: Map<String, Value>,
-    #[serde(default)]
-    rope_parameters: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+struct RopeKeys {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    factor: Option<f64>,
+    mscale_all_dim: Option<f64>,
 }
 
 /// YaRN's correction, which here goes into the scores.
@@ -59,13 +64,25 @@ fn with_latent(mut config: Config, latent: LatentConfig, magnitude: f64) -> Resu
         bail!("DeepSeek with dynamic RoPE or LongRoPE is not supported");
     }
     let head_dim = latent.plain.saturating_add(latent.rotated);
-    (config.attention.head_dim, config.attention.kv_heads) = (head_dim, 1);
-    config.attention.scale = Some(magnitude * magnitude / (head_dim as f64).sqrt());
+    let scale = Some(magnitude * magnitude / (head_dim as f64).sqrt());
+    for layer in &mut config.layers {
+        if let MixerConfig::Attention(plain) = layer.mixer.clone() {
+            layer.mixer = MixerConfig::Latent(
+                AttentionConfig { head_dim, kv_heads: 1, scale, ..plain },
+                latent.clone(),
+            );
+        }
+    }
     config.rope.base = config.rope.base.trailing();
-    Ok(Config { latent: Some(latent), spell, ..config })
+    Ok(Config { spell, ..config })
 }
 
 pub fn from_json(json: ConfigJson) -> Result<Config> {
+    with_sparse_layers(json, None)
+}
+
+/// `listed` says which layers have experts. Without it, all do but the first few.
+pub fn with_sparse_layers(json: ConfigJson, listed: Option<&[bool]>) -> Result<Config> {
     let json = json.or(json!({
         "vocab_size": 129_280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61,
         "num_attention_heads": 128, "max_position_embeddings": 4096, "moe_intermediate_size": 2048,
@@ -73,26 +90,28 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
         "num_experts_per_tok": 8, "first_k_dense_replace": 3, "norm_topk_prob": true, "q_lora_rank": 1536,
         "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "rope_interleave": true,
     }));
-    let own: DeepSeek = json.read()?;
+    let (own, rope): (DeepSeek, RopeKeys) = (json.read()?, json.read::<RopeJson>()?.parameters()?);
     let mut config =
         json.with(json!({ "head_dim": own.qk_rope_head_dim })).plain_decoder(Partial::No)?;
     if own.rope_interleave {
         config.rope.base = config.rope.base.interleaved();
     }
-    config.attention.qkv_bias = own.attention_bias.into();
-    config.attention.output_bias = own.attention_bias.into();
+    config.set_attention_bias(own.attention_bias);
     let router = Router::sigmoid(own.num_experts_per_tok).renormalized(own.norm_topk_prob);
-    config.mixture = Some(MixtureConfig {
+    let mixture = MixtureConfig {
         router: router.groups(own.n_group, own.topk_group).scale(own.routed_scaling_factor),
         selection_bias: Bias::Yes,
         shared_width: own.moe_intermediate_size.saturating_mul(own.n_shared_experts),
-        dense_layers: (0..own.first_k_dense_replace.min(config.windows.len())).collect(),
         ..MixtureConfig::new(
             own.n_routed_experts,
             own.num_experts_per_tok,
             own.moe_intermediate_size,
         )
-    });
+    };
+    let is_sparse = |layer| {
+        listed.map_or(layer >= own.first_k_dense_replace, |all| all.get(layer) == Some(&true))
+    };
+    config.set_experts(|layer, _| is_sparse(layer).then(|| mixture.clone()));
 
     let latent = LatentConfig {
         query_rank: own.q_lora_rank,
@@ -103,11 +122,9 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
         // These two norms don't take `rms_norm_eps`.
         norm: NormConfig { eps: 1e-6, ..config.norm },
     };
-    let rope = if own.rope_scaling.is_empty() { own.rope_parameters } else { own.rope_scaling };
-    let is_scaled =
-        rope.get("rope_type").or(rope.get("type")).is_some_and(|kind| kind != "default");
-    let number = |key| rope.get(key).and_then(Value::as_f64).filter(|_| is_scaled).unwrap_or(0.);
-    with_latent(config, latent, magnitude(number("factor"), number("mscale_all_dim")))
+    let is_scaled = rope.rope_type.or(rope.r#type).is_some_and(|kind| kind != "default");
+    let mscale = rope.mscale_all_dim.filter(|_| is_scaled).unwrap_or(0.);
+    with_latent(config, latent, magnitude(rope.factor.unwrap_or(1.), mscale))
 }
 
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
@@ -127,10 +144,10 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
         file.adjust_yarn = Box::new(|yarn| yarn.attention_factor(1.));
     }
 
-    let (mut config, keys) = (file.plain_decoder(Pairs::Neighbours)?, file.keys());
-    if let Some(mixture) = &mut config.mixture {
+    let (mut config, keys) = (file.dense_decoder(Pairs::Neighbours)?, file.keys());
+    if let Some(mut mixture) = file.mixture()? {
         let dense =
-            keys.get("leading_dense_block_count", count)?.unwrap_or(0).min(config.windows.len());
+            keys.get("leading_dense_block_count", count)?.unwrap_or(0).min(config.layers.len());
         let router = match keys.get("expert_gating_func", count)? {
             // The first files of GLM-4.7-Flash lack the key.
             None if config.vocab == super::glm4_moe_lite::VOCAB_SIZE => Router::sigmoid,
@@ -151,7 +168,8 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
             .scale(mixture.router.scale);
         mixture.shared_width =
             mixture.width.saturating_mul(keys.need("expert_shared_count", count)?);
-        (mixture.selection_bias, mixture.dense_layers) = (Bias::IfStored, (0..dense).collect());
+        mixture.selection_bias = Bias::IfStored;
+        config.set_experts(|layer, _| (layer >= dense).then(|| mixture.clone()));
     }
     // Older files state a head's sizes, where newer ones state the cache's.
     let size = |key: &str| {

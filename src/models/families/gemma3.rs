@@ -1,12 +1,14 @@
-//! Gemma 3's settings. Of a multimodal checkpoint, this runs the text model.
+//! Gemma 3: a norm on both sides of each block, and local and global layers, each with their own RoPE.
+//! Of a multimodal checkpoint, this runs the text model.
 
-use super::gemma::GemmaConfig;
 use crate::checkpoint::keys::{count, real};
-use crate::models::Blueprint;
-use crate::models::config::Config;
+use crate::models::blocks::attention::Keeps;
+use crate::models::blocks::rope::RopeSettings;
 use crate::models::config::gguf::{GgufConfig, Pairs};
 use crate::models::config::json::{ConfigJson, LayerType, patterned, windows_by_type};
 use crate::models::config::rope_json::Partial;
+use crate::models::config::{Config, Norms};
+use crate::models::tensors::{Naming, Tensors};
 use crate::{Activation, RopeConfig};
 use candle_core::{Result, bail};
 use serde::Deserialize;
@@ -14,6 +16,21 @@ use serde_json::{Map, Value, json};
 
 /// Of this many layers, the last is global.
 pub const PATTERN: usize = 6;
+
+/// A part of a name in `transformers`, and in GGUF.
+const GGUF_NAMES: [(&str, &str); 11] = [
+    ("model.embed_tokens_per_layer", "per_layer_token_embd"),
+    ("model.per_layer_model_projection", "per_layer_model_proj"),
+    ("model.per_layer_projection_norm", "per_layer_proj_norm"),
+    ("post_attention_layernorm", "post_attention_norm"),
+    ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+    ("pre_feedforward_layernorm", "ffn_norm"),
+    ("post_feedforward_layernorm", "post_ffw_norm"),
+    ("per_layer_input_gate", "inp_gate"),
+    ("per_layer_projection", "proj"),
+    ("post_per_layer_input_norm", "post_norm"),
+    ("layer_scalar", "layer_output_scale.weight"),
+];
 
 /// The keys that Gemma 4 has too.
 #[derive(Deserialize)]
@@ -47,6 +64,23 @@ pub struct RopeByType<T> {
     pub sliding_attention: T,
 }
 
+fn spell(from: &mut Tensors) {
+    match from.naming {
+        Naming::Gguf => from.rename_first(&GGUF_NAMES),
+        Naming::Transformers => from.enter_text_model(),
+    }
+}
+
+/// Gives plain layers what every Gemma's have.
+fn gemma(mut config: Config, local_rope: RopeSettings, logit_cap: Option<f64>) -> Config {
+    config
+        .attention()
+        .for_each(|attention| (attention.qk_norm, attention.keeps) = (true, Keeps::Window));
+    config.layers.iter_mut().for_each(|layer| layer.norms = Norms::Around);
+    config.scales.embedding = (config.hidden as f64).sqrt();
+    Config { local_rope: Some(local_rope), logit_cap, overflows_f16: true, spell, ..config }
+}
+
 pub fn with_shared_defaults(json: ConfigJson) -> ConfigJson {
     json.or(json!({
         "hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8, "num_key_value_heads": 4,
@@ -57,7 +91,7 @@ pub fn with_shared_defaults(json: ConfigJson) -> ConfigJson {
 
 impl Shared {
     /// With no windows yet, and RoPE for the local layers' head size.
-    pub fn config(&self, json: &ConfigJson, rope: RopeByType<Value>) -> Result<GemmaConfig> {
+    pub fn config(&self, json: &ConfigJson, rope: RopeByType<Value>) -> Result<Config> {
         // Among images alone, it changes nothing here.
         if self.use_bidirectional_attention.as_ref().is_some_and(|how| how == true || how == "all")
         {
@@ -67,30 +101,15 @@ impl Shared {
             let keys = json!({ "rope_parameters": rope, "rope_scaling": null, "hidden_act": self.hidden_activation });
             json.clone().with(keys).plain_decoder(Partial::No)
         };
-        let mut common = with(rope.full_attention)?;
+        let mut config = with(rope.full_attention)?;
         // The global layers' scaling is counted in it already.
-        common.context = self.max_position_embeddings;
-        common.attention.qkv_bias = self.attention_bias.into();
-        common.attention.output_bias = self.attention_bias.into();
-        let local = with(rope.sliding_attention)?.rope;
-        Ok(GemmaConfig {
-            soft_cap: self.final_logit_softcapping,
-            ..GemmaConfig::new(common, local)
-        })
-    }
-
-    pub fn set_windows(&self, config: &mut GemmaConfig, types: &[LayerType]) -> Result<()> {
-        let windows = windows_by_type(types, config.layers.len(), self.sliding_window)?;
-        config
-            .layers
-            .iter_mut()
-            .zip(windows)
-            .for_each(|((attention, _), window)| attention.window = window);
-        Ok(())
+        config.context = self.max_position_embeddings;
+        config.set_attention_bias(self.attention_bias);
+        Ok(gemma(config, with(rope.sliding_attention)?.rope, self.final_logit_softcapping))
     }
 }
 
-pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
+pub fn from_json(json: ConfigJson) -> Result<Config> {
     let json = with_shared_defaults(json).or(json!({
         "vocab_size": 262_208, "num_hidden_layers": 26, "query_pre_attn_scalar": 256, "sliding_window": 4096,
         "sliding_window_pattern": PATTERN, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
@@ -117,38 +136,40 @@ pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
         .layer_types
         .clone()
         .unwrap_or(patterned(config.layers.len(), own.sliding_window_pattern));
-    shared.set_windows(&mut config, &types)?;
-    config.common.norm.unit_offset = true;
-    for (attention, _) in &mut config.layers {
-        attention.scale = Some(own.query_pre_attn_scalar.powf(-0.5));
-    }
-    Ok(Box::new(config))
+    config.set_windows(windows_by_type(&types, config.layers.len(), shared.sliding_window)?);
+    config.norm.unit_offset = true;
+    config
+        .attention()
+        .for_each(|attention| attention.scale = Some(own.query_pre_attn_scalar.powf(-0.5)));
+    Ok(config)
 }
 
 /// The multimodal class puts no soft cap on its logits.
-pub fn from_multimodal_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
+pub fn from_multimodal_json(json: ConfigJson) -> Result<Config> {
     from_json(json.text_config()?.with(json!({ "final_logit_softcapping": null })))
 }
 
 /// What Gemma 4's files share with these. Their norms have the 1 added already.
-pub fn gguf_config(file: &GgufConfig, mut common: Config, local_dim: usize) -> Result<GemmaConfig> {
+pub fn gguf_config(file: &GgufConfig, mut config: Config, local_dim: usize) -> Result<Config> {
     let keys = file.keys();
-    common.windows = file.windows(common.windows.len(), PATTERN)?;
-    common.feed_forward.activation = Activation::GeluTanh;
+    config.set_windows(file.windows(config.layers.len(), PATTERN)?);
+    config.feed_forward().for_each(|mlp| mlp.activation = Activation::GeluTanh);
     let local_dim = keys.get("rope.dimension_count_swa", count)?.unwrap_or(local_dim);
     let local = RopeConfig::new(local_dim, keys.get("rope.freq_base_swa", real)?.unwrap_or(1e4))
         .times(keys.get("rope.scaling.attn_factor", real)?.unwrap_or(1.));
     let soft_cap = keys.get("final_logit_softcapping", real)?.filter(|&cap| cap != 0.);
-    Ok(GemmaConfig { soft_cap, ..GemmaConfig::new(common, local.into()) })
+    Ok(gemma(config, local.into(), soft_cap))
 }
 
-pub fn from_gguf(file: &mut GgufConfig) -> Result<Box<dyn Blueprint>> {
-    let mut common = file.plain_decoder(Pairs::Halves)?;
+pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
+    let mut config = file.dense_decoder(Pairs::Halves)?;
     // No key has the scale, and only the 27B model's is not the usual one.
-    if common.windows.len() == 62 {
-        common.attention.scale =
-            Some(((common.hidden / common.attention.heads.max(1)) as f64).powf(-0.5));
+    if config.layers.len() == 62 {
+        let hidden = config.hidden;
+        config
+            .attention()
+            .for_each(|own| own.scale = Some(((hidden / own.heads.max(1)) as f64).powf(-0.5)));
     }
-    let local_dim = common.rope.dim();
-    Ok(Box::new(gguf_config(file, common, local_dim)?))
+    let local_dim = config.rope.dim();
+    gguf_config(file, config, local_dim)
 }

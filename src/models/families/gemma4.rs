@@ -1,14 +1,13 @@
-//! Gemma 4's settings. Its global layers have wider heads, its last layers may read earlier
+//! Gemma 4: Gemma 3 with more. Its global layers have wider heads, its last layers may read earlier
 //! ones' keys and values, and each layer may get an embedding of its own, and experts beside its feed-forward block.
 
-use super::gemma::GemmaConfig;
 use super::gemma3::{PATTERN, RopeByType, Shared, gguf_config, with_shared_defaults};
 use crate::checkpoint::keys::count;
-use crate::models::Blueprint;
-use crate::models::blocks::attention::{AttentionConfig, Values};
+use crate::models::blocks::attention::{AttentionConfig, Keeps, Values};
 use crate::models::blocks::mixture::MixtureConfig;
 use crate::models::config::gguf::{GgufConfig, Pairs};
-use crate::models::config::json::{ConfigJson, LayerType, patterned};
+use crate::models::config::json::{ConfigJson, LayerType, patterned, windows_by_type};
+use crate::models::config::{Config, MlpConfig};
 use candle_core::{Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -48,7 +47,7 @@ struct Heads {
     num_key_value_heads: Option<usize>,
 }
 
-pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
+pub fn from_json(json: ConfigJson) -> Result<Config> {
     let json = with_shared_defaults(json).or(json!({
         "vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512, "global_head_dim": 512,
         "vocab_size_per_layer_input": 262_144, "hidden_size_per_layer_input": 256,
@@ -61,21 +60,17 @@ pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
     let global_rope =
         json!({ "rope_parameters": own.rope_parameters.full_attention, "rope_scaling": null });
     let mut config = shared.config(&json, own.rope_parameters)?;
-    if own.enable_moe_block {
-        let Mixture { num_experts, top_k_experts, moe_intermediate_size } = json.read()?;
-        config.common.mixture =
-            Some(MixtureConfig::new(num_experts, top_k_experts, moe_intermediate_size));
-    }
     let mut types = shared.layer_types.clone().unwrap_or(patterned(config.layers.len(), PATTERN));
     types.last_mut().into_iter().for_each(|last| *last = LayerType::FullAttention);
-    shared.set_windows(&mut config, &types)?;
+    config.set_windows(windows_by_type(&types, config.layers.len(), shared.sliding_window)?);
 
     let global = Heads {
         head_dim: Some(own.global_head_dim),
         num_key_value_heads: own.num_global_key_value_heads.filter(|_| own.attention_k_eq_v),
     };
     let listed = own.per_layer_config.map(|all| by_layer(all, config.layers.len())).transpose()?;
-    for (index, (attention, _)) in config.layers.iter_mut().enumerate() {
+    let mut global_dim = 0;
+    for (index, attention) in config.attention().enumerate() {
         let is_global = attention.window.is_none();
         let heads = match &listed {
             Some(listed) => listed.get(&index).copied(),
@@ -86,20 +81,24 @@ pub fn from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
         attention.kv_heads = heads.num_key_value_heads.unwrap_or(attention.kv_heads);
         attention.values =
             if is_global && own.attention_k_eq_v { Values::NormedKeys } else { Values::Normed };
+        // The last layer is always a global one.
+        global_dim = attention.head_dim;
     }
-    let global_dim = config.layers[config.layers.len() - 1].0.head_dim;
-    config.common.rope = json.with(global_rope).rope(global_dim)?;
+    config.rope = json.clone().with(global_rope).rope(global_dim)?;
 
     config.layer_input = own.hidden_size_per_layer_input;
-    if config.layer_input > 0 && own.vocab_size_per_layer_input != config.common.vocab {
+    if config.layer_input > 0 && own.vocab_size_per_layer_input != config.vocab {
         bail!("a \"vocab_size_per_layer_input\" other than \"vocab_size\" is not supported");
     }
-    finish(&mut config, own.num_kv_shared_layers)?;
-    for (_, feed_forward) in config.layers.iter_mut().filter(|(attention, _)| !attention.stores) {
-        feed_forward.width =
-            feed_forward.width.saturating_mul(1 + usize::from(own.use_double_wide_mlp));
+    let first_sharing = config.layers.len().saturating_sub(own.num_kv_shared_layers);
+    for mlp in config.feed_forward().skip(first_sharing).filter(|_| own.use_double_wide_mlp) {
+        mlp.width = mlp.width.saturating_mul(2);
     }
-    Ok(Box::new(config))
+    let mixture = own.enable_moe_block.then(|| json.read::<Mixture>()).transpose()?;
+    let mixture = mixture.map(|own| {
+        MixtureConfig::new(own.num_experts, own.top_k_experts, own.moe_intermediate_size)
+    });
+    finish(config, own.num_kv_shared_layers, mixture)
 }
 
 /// `transformers` pads the layers' numbers with zeros, as in "05".
@@ -114,23 +113,24 @@ fn by_layer(listed: BTreeMap<String, Heads>, layers: usize) -> Result<BTreeMap<u
 }
 
 /// The text model of Gemma 4 12B has no experts and no embeddings for its layers.
-pub fn unified_from_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
+pub fn unified_from_json(json: ConfigJson) -> Result<Config> {
     let json = json.or(json!({ "sliding_window": 1024, "max_position_embeddings": 262_144 }));
     from_json(json.with(json!({ "hidden_size_per_layer_input": 0, "enable_moe_block": false })))
 }
 
-pub fn from_multimodal_json(json: ConfigJson) -> Result<Box<dyn Blueprint>> {
+pub fn from_multimodal_json(json: ConfigJson) -> Result<Config> {
     from_json(json.text_config()?)
 }
 
-pub fn from_gguf(file: &mut GgufConfig) -> Result<Box<dyn Blueprint>> {
-    let common = file.decoder_like_first_layer(Pairs::Halves)?;
+pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
+    let plain = file.decoder_like_first_layer(Pairs::Halves)?;
     let keys = file.keys();
     let local_dim = keys.need("attention.key_length_swa", count)?;
-    let mut config = gguf_config(file, common, local_dim)?;
-    for (index, (attention, feed_forward)) in config.layers.iter_mut().enumerate() {
-        feed_forward.width =
-            file.of_layer("feed_forward_length", index)?.unwrap_or(feed_forward.width);
+    let mut config = gguf_config(file, plain, local_dim)?;
+    for (index, mlp) in config.feed_forward().enumerate() {
+        mlp.width = file.of_layer("feed_forward_length", index)?.unwrap_or(mlp.width);
+    }
+    for (index, attention) in config.attention().enumerate() {
         attention.heads = file.of_layer("attention.head_count", index)?.unwrap_or(attention.heads);
         attention.kv_heads =
             file.of_layer("attention.head_count_kv", index)?.unwrap_or(attention.kv_heads);
@@ -140,24 +140,32 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Box<dyn Blueprint>> {
         attention.values = if has_values { Values::Normed } else { Values::NormedKeys };
     }
     config.layer_input = keys.need("embedding_length_per_layer_input", count)?;
-    finish(&mut config, keys.get("attention.shared_kv_layers", count)?.unwrap_or(0))?;
-    Ok(Box::new(config))
+    finish(config, keys.get("attention.shared_kv_layers", count)?.unwrap_or(0), file.mixture()?)
 }
 
 /// Scores are not scaled, and each of the last `sharing` layers reads the last other one of its kind.
-fn finish(config: &mut GemmaConfig, sharing: usize) -> Result<()> {
-    config.layers.iter_mut().for_each(|(attention, _)| attention.scale = Some(1.));
+fn finish(mut config: Config, sharing: usize, mixture: Option<MixtureConfig>) -> Result<Config> {
+    let kind =
+        |attention: &AttentionConfig| (attention.window, attention.head_dim, attention.kv_heads);
     let first = config.layers.len().saturating_sub(sharing);
-    let (storing, sharing) = config.layers.split_at_mut(first);
-    for ((attention, _), index) in sharing.iter_mut().zip(first..) {
-        let alike = |other: &AttentionConfig| {
-            (other.window, other.head_dim, other.kv_heads)
-                == (attention.window, attention.head_dim, attention.kv_heads)
-        };
-        let Some(source) = storing.iter().rposition(|(other, _)| alike(other)) else {
-            bail!("layer {index} shares keys and values, and no earlier layer of its kind has any")
-        };
-        (attention.cache_layer, attention.stores) = (source, false);
+    let storing = Vec::from_iter(config.attention().take(first).map(|attention| kind(attention)));
+    for (index, attention) in config.attention().enumerate() {
+        attention.scale = Some(1.);
+        match storing.iter().rposition(|&other| other == kind(attention)) {
+            _ if index < first => {}
+            Some(source) => attention.keeps = Keeps::SharedWith(source),
+            None => bail!(
+                "layer {index} shares keys and values, and no earlier layer of its kind has any"
+            ),
+        }
     }
-    Ok(())
+    for layer in &mut config.layers {
+        if let (MlpConfig::Dense(dense), Some(mixture)) = (&layer.mlp, mixture.clone()) {
+            layer.mlp = MlpConfig::Both(
+                dense.clone(),
+                MixtureConfig { activation: dense.activation, ..mixture },
+            );
+        }
+    }
+    Ok(config)
 }

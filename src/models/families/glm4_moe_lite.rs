@@ -29,14 +29,16 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
         "q_lora_rank": 768, "v_head_dim": 256, "qk_nope_head_dim": 192, "n_group": 1, "topk_group": 1,
         "num_experts_per_tok": 4, "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5,
     }));
-    let own: Glm = json.read()?;
-    let mut config = deepseek::from_json(json)?;
-    let layers = config.windows.len();
-    if let (Some(types), Some(mixture)) = (own.mlp_layer_types, &mut config.mixture) {
-        if types.len() != layers {
-            bail!("\"mlp_layer_types\" has {} entries for {layers} layers", types.len());
-        }
-        mixture.dense_layers = (0..layers).filter(|&at| types[at] == MlpType::Dense).collect();
+    let types = json.read::<Glm>()?.mlp_layer_types;
+    let listed =
+        types.map(|types| Vec::from_iter(types.iter().map(|kind| *kind == MlpType::Sparse)));
+    let config = deepseek::with_sparse_layers(json, listed.as_deref())?;
+    if let Some(listed) = listed.filter(|listed| listed.len() != config.layers.len()) {
+        bail!(
+            "\"mlp_layer_types\" has {} entries for {} layers",
+            listed.len(),
+            config.layers.len()
+        );
     }
     Ok(config)
 }

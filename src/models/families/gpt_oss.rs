@@ -1,6 +1,7 @@
 //! gpt-oss: clamped experts with biases, attention sinks, and a window in every other layer.
 
 use crate::checkpoint::keys::real;
+use crate::models::blocks::attention::Keeps;
 use crate::models::blocks::mixture::MixtureConfig;
 use crate::models::config::Config;
 use crate::models::config::gguf::{GgufConfig, Pairs};
@@ -28,10 +29,18 @@ fn spell(from: &mut Tensors) {
     }
 }
 
-fn finish(mut config: Config, windows: Vec<Option<usize>>) -> Config {
-    config.attention.sinks = true;
-    config.mixture.iter_mut().for_each(|mixture| mixture.clamped = true);
-    Config { windows, frees_windows: true, spell, ..config }
+/// `experts` gets the width of the dense MLP.
+fn finish(
+    mut config: Config,
+    windows: Vec<Option<usize>>,
+    experts: impl Fn(usize) -> Option<MixtureConfig>,
+) -> Config {
+    config.set_windows(windows);
+    config
+        .attention()
+        .for_each(|attention| (attention.sinks, attention.keeps) = (true, Keeps::Window));
+    config.set_experts(|_, dense| Some(MixtureConfig { clamped: true, ..experts(dense.width)? }));
+    Config { spell, ..config }
 }
 
 pub fn from_json(json: ConfigJson) -> Result<Config> {
@@ -44,27 +53,24 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
     }));
     let own: GptOss = json.read()?;
     let mut config = json.plain_decoder(Partial::No)?;
-    config.attention.qkv_bias = own.attention_bias.into();
-    config.attention.output_bias = own.attention_bias.into();
-    config.mixture = Some(MixtureConfig::new(
-        own.num_local_experts,
-        own.num_experts_per_tok,
-        config.feed_forward.width,
-    ));
-    let layers = config.windows.len();
+    config.set_attention_bias(own.attention_bias);
+    let experts =
+        |width| Some(MixtureConfig::new(own.num_local_experts, own.num_experts_per_tok, width));
+    let layers = config.layers.len();
     let types = own.layer_types.unwrap_or(patterned(layers, PATTERN));
-    Ok(finish(config, windows_by_type(&types, layers, own.sliding_window)?))
+    Ok(finish(config, windows_by_type(&types, layers, own.sliding_window)?, experts))
 }
 
 /// The model was trained with YaRN's range unrounded. llama.cpp rounds it, and we don't.
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
     file.adjust_yarn = Box::new(|yarn| yarn.truncate(false));
-    let (config, keys) = (file.plain_decoder(Pairs::Halves)?, file.keys());
+    let (config, keys) = (file.dense_decoder(Pairs::Halves)?, file.keys());
     let (local, global) =
         (keys.get("rope.freq_base_swa", real)?, keys.get("rope.freq_base", real)?);
     if local.is_some() && local != global {
         bail!("rope.freq_base_swa differs from rope.freq_base, which this family doesn't support");
     }
-    let windows = file.windows(config.windows.len(), PATTERN)?;
-    Ok(finish(config, windows))
+    let windows = file.windows(config.layers.len(), PATTERN)?;
+    let mixture = file.mixture()?;
+    Ok(finish(config, windows, |_| mixture.clone()))
 }

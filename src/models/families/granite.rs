@@ -23,7 +23,7 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
     }));
     let own: Granite = json.read()?;
     let mut config = llama::from_json(json)?;
-    config.attention.scale = Some(own.attention_multiplier);
+    config.attention().for_each(|attention| attention.scale = Some(own.attention_multiplier));
     let (embedding, residual) = (own.embedding_multiplier, own.residual_multiplier);
     Ok(Config { scales: Scales { embedding, residual, logits: 1. / own.logits_scaling }, ..config })
 }
@@ -42,7 +42,8 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
     }
     // Zero stands for none.
     let scale = |key| Result::Ok(keys.get(key, real)?.filter(|&scale| scale != 0.));
-    config.attention.scale = scale("attention.scale")?;
+    let of_scores = scale("attention.scale")?;
+    config.attention().for_each(|attention| attention.scale = of_scores);
     let scales = Scales {
         embedding: scale("embedding_scale")?.unwrap_or(1.),
         residual: scale("residual_scale")?.unwrap_or(1.),

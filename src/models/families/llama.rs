@@ -16,9 +16,8 @@ struct Llama {
 pub fn from_json(json: ConfigJson) -> Result<Config> {
     let own: Llama = json.read()?;
     let mut config = json.plain_decoder(Partial::No)?;
-    config.attention.qkv_bias = own.attention_bias.into();
-    config.attention.output_bias = own.attention_bias.into();
-    config.feed_forward.bias = own.mlp_bias.into();
+    config.set_attention_bias(own.attention_bias);
+    config.feed_forward().for_each(|mlp| mlp.bias = own.mlp_bias.into());
     Ok(config)
 }
 

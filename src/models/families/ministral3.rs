@@ -6,24 +6,14 @@ use crate::models::blocks::query_scale::QueryScale;
 use crate::models::config::Config;
 use crate::models::config::gguf::{GgufConfig, Pairs};
 use crate::models::config::json::ConfigJson;
+use crate::models::config::rope_json::RopeJson;
 use candle_core::Result;
 use serde::Deserialize;
 use serde_json::json;
 
 #[derive(Deserialize)]
-struct Ministral3 {
-    original_max_position_embeddings: Option<usize>,
-    max_position_embeddings: usize,
-    rope_scaling: Option<RopeKeys>,
-    rope_parameters: Option<RopeKeys>,
-}
-
-#[derive(Default, Deserialize, PartialEq)]
 struct RopeKeys {
     llama_4_scaling_beta: Option<f64>,
-    original_max_position_embeddings: Option<usize>,
-    rope_type: Option<String>,
-    r#type: Option<String>,
 }
 
 pub fn from_json(json: ConfigJson) -> Result<Config> {
@@ -35,14 +25,12 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
             "mscale": 1., "mscale_all_dim": 1., "llama_4_scaling_beta": 0.1,
         },
     }));
-    let own: Ministral3 = json.read()?;
-    let older = own.rope_scaling.filter(|keys| *keys != RopeKeys::default());
-    let rope = older.or(own.rope_parameters).unwrap_or_default();
-    let period = own.original_max_position_embeddings.or(rope.original_max_position_embeddings);
-    let period = period.unwrap_or(own.max_position_embeddings);
-    let mut config = mistral::from_json(json)?;
-    config.attention.query_scale = QueryScale::new(rope.llama_4_scaling_beta, period)?;
-    Ok(config)
+    let rope: RopeJson = json.read()?;
+    let query_scale = QueryScale::new(
+        rope.parameters::<RopeKeys>()?.llama_4_scaling_beta,
+        rope.original_context()?,
+    )?;
+    Ok(Config { query_scale, ..mistral::from_json(json)? })
 }
 
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
@@ -59,7 +47,5 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
     let slow = given("rope.scaling.yarn_beta_slow")?.unwrap_or(1.);
     file.adjust_yarn = Box::new(move |yarn| yarn.betas(fast, slow).attention_factor(magnitude));
 
-    let mut config = file.plain_decoder(Pairs::Neighbours)?;
-    config.attention.query_scale = query_scale;
-    Ok(config)
+    Ok(Config { query_scale, ..file.plain_decoder(Pairs::Neighbours)? })
 }

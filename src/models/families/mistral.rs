@@ -19,13 +19,14 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
         "sliding_window": 4096,
     }));
     let own: Mistral = json.read()?;
-    let config = json.plain_decoder(Partial::No)?;
-    let layers = config.windows.len();
+    let mut config = json.plain_decoder(Partial::No)?;
+    let layers = config.layers.len();
     let windows = match own.layer_types {
         Some(types) => windows_by_type(&types, layers, own.sliding_window)?,
         None => vec![own.sliding_window; layers],
     };
-    Ok(Config { windows, ..config })
+    config.set_windows(windows);
+    Ok(config)
 }
 
 /// The text model of `mistral3`. The outer config decides whether the head is tied.
@@ -50,7 +51,7 @@ pub fn mixtral_from_json(json: ConfigJson) -> Result<Config> {
 }
 
 /// Mixtral's keys for them, which Granite has too.
-pub fn with_experts(config: Config, json: &ConfigJson) -> Result<Config> {
+pub fn with_experts(mut config: Config, json: &ConfigJson) -> Result<Config> {
     #[derive(serde::Deserialize)]
     struct Mixture {
         #[serde(alias = "num_experts")]
@@ -60,8 +61,6 @@ pub fn with_experts(config: Config, json: &ConfigJson) -> Result<Config> {
     let own: Mixture = json.read()?;
     let (count, choices) =
         (own.num_local_experts.unwrap_or(8), own.num_experts_per_tok.unwrap_or(2));
-    Ok(Config {
-        mixture: Some(MixtureConfig::new(count, choices, config.feed_forward.width)),
-        ..config
-    })
+    config.set_experts(|_, dense| Some(MixtureConfig::new(count, choices, dense.width)));
+    Ok(config)
 }

@@ -19,13 +19,13 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
     }));
     let own: Phi3 = json.read()?;
     let mut config = json.plain_decoder(Partial::Phi3)?;
-    config.windows.fill(own.sliding_window);
-    config.feed_forward.joined = true;
+    config.attention().for_each(|attention| attention.window = own.sliding_window);
+    config.feed_forward().for_each(|mlp| mlp.joined = true);
     Ok(config)
 }
 
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
     let mut config = file.plain_decoder(Pairs::Halves)?;
-    config.feed_forward.joined = true;
+    config.feed_forward().for_each(|mlp| mlp.joined = true);
     Ok(config)
 }

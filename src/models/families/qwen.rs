@@ -27,28 +27,28 @@ fn from_json(json: ConfigJson) -> Result<(Config, Qwen)> {
         "max_position_embeddings": 32768, "sliding_window": 4096,
     }));
     let own: Qwen = json.read()?;
-    let config = json.plain_decoder(Partial::No)?;
+    let mut config = json.plain_decoder(Partial::No)?;
     let (layers, window) =
-        (config.windows.len(), own.sliding_window.filter(|_| own.use_sliding_window));
+        (config.layers.len(), own.sliding_window.filter(|_| own.use_sliding_window));
     let first = own.max_window_layers.unwrap_or(28);
     let windows = match &own.layer_types {
         Some(types) => windows_by_type(types, layers, window)?,
         None => (0..layers).map(|layer| window.filter(|_| layer >= first)).collect(),
     };
-    Ok((Config { windows, ..config }, own))
+    config.set_windows(windows);
+    Ok((config, own))
 }
 
 pub fn qwen2_from_json(json: ConfigJson) -> Result<Config> {
     let (mut config, _) = from_json(json)?;
-    config.attention.qkv_bias = Bias::Yes;
+    config.attention().for_each(|attention| attention.qkv_bias = Bias::Yes);
     Ok(config)
 }
 
 pub fn qwen3_from_json(json: ConfigJson) -> Result<Config> {
     let (mut config, own) = from_json(json.or(json!({ "head_dim": 128 })))?;
-    config.attention.qk_norm = true;
-    config.attention.qkv_bias = own.attention_bias.into();
-    config.attention.output_bias = own.attention_bias.into();
+    config.attention().for_each(|attention| attention.qk_norm = true);
+    config.set_attention_bias(own.attention_bias);
     Ok(config)
 }
 
@@ -71,7 +71,7 @@ pub fn qwen3_mixture_from_json(json: ConfigJson) -> Result<Config> {
     }));
     let own: Mixture = json.read()?;
     // A window holds in every layer.
-    let config =
+    let mut config =
         qwen3_from_json(json.with(json!({ "max_window_layers": 0, "layer_types": null })))?;
     let mut mixture = MixtureConfig::new(
         own.num_experts.unwrap_or(128),
@@ -79,10 +79,11 @@ pub fn qwen3_mixture_from_json(json: ConfigJson) -> Result<Config> {
         own.moe_intermediate_size,
     );
     mixture.router = mixture.router.renormalized(own.norm_topk_prob);
-    let between =
-        (0..config.windows.len()).filter(|layer| (layer + 1) % own.decoder_sparse_step > 0);
-    mixture.dense_layers = between.chain(own.mlp_only_layers).collect();
-    Ok(Config { mixture: Some(mixture).filter(|mixture| mixture.count > 0), ..config })
+    let is_sparse = |layer: usize| {
+        (layer + 1) % own.decoder_sparse_step == 0 && !own.mlp_only_layers.contains(&layer)
+    };
+    config.set_experts(|layer, _| (mixture.count > 0 && is_sparse(layer)).then(|| mixture.clone()));
+    Ok(config)
 }
 
 pub fn qwen2_from_gguf(file: &mut GgufConfig) -> Result<Config> {
@@ -91,6 +92,6 @@ pub fn qwen2_from_gguf(file: &mut GgufConfig) -> Result<Config> {
 
 pub fn qwen3_from_gguf(file: &mut GgufConfig) -> Result<Config> {
     let mut config = file.plain_decoder(Pairs::Halves)?;
-    config.attention.qk_norm = true;
+    config.attention().for_each(|attention| attention.qk_norm = true);
     Ok(config)
 }

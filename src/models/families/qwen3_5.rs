@@ -6,10 +6,10 @@ use crate::checkpoint::keys::{count, flag, list};
 use crate::kernel::call::recurrent::DeltaHeads;
 use crate::models::blocks::delta_net::{self, DeltaNetConfig};
 use crate::models::blocks::mixture::MixtureConfig;
-use crate::models::config::Config;
 use crate::models::config::gguf::{GgufConfig, Pairs};
 use crate::models::config::json::ConfigJson;
 use crate::models::config::rope_json::Partial;
+use crate::models::config::{Config, MixerConfig};
 use crate::models::tensors::{Naming, Tensors};
 use candle_core::{Result, bail};
 use serde::Deserialize;
@@ -61,8 +61,8 @@ fn hybrid(
     listed: Option<Vec<bool>>,
     interval: usize,
 ) -> Result<Config> {
-    let layers = config.windows.len();
-    let in_layer = match listed {
+    let layers = config.layers.len();
+    let is_linear = match listed {
         Some(list) if list.len() == layers => list,
         Some(list) => {
             bail!("the list of the layers' kinds has {} entries for {layers} layers", list.len())
@@ -70,8 +70,11 @@ fn hybrid(
         None if interval == 0 => bail!("full_attention_interval is 0"),
         None => (1..=layers).map(|layer| !layer.is_multiple_of(interval)).collect(),
     };
-    (config.attention.qk_norm, config.attention.gated) = (true, true);
-    Ok(Config { delta_net: Some(DeltaNetConfig { heads, taps, in_layer }), spell, ..config })
+    config.attention().for_each(|attention| (attention.qk_norm, attention.gated) = (true, true));
+    for (layer, _) in config.layers.iter_mut().zip(is_linear).filter(|&(_, is_linear)| is_linear) {
+        layer.mixer = MixerConfig::DeltaNet(DeltaNetConfig { heads, taps });
+    }
+    Ok(Config { spell, ..config })
 }
 
 pub fn from_json(json: ConfigJson) -> Result<Config> {
@@ -84,12 +87,11 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
     let own: Qwen3_5 = json.read()?;
     // Text has one position on all three of M-RoPE's axes, which makes it plain RoPE.
     let mut config = json.plain_decoder(Partial::Yes)?;
-    if config.feed_forward.activation != Activation::Silu {
+    if config.feed_forward().any(|mlp| mlp.activation != Activation::Silu) {
         bail!("Qwen3.5's convolution takes \"hidden_act\" too, and only silu is supported there");
     }
     config.norm.unit_offset = true;
-    config.attention.qkv_bias = own.attention_bias.into();
-    config.attention.output_bias = own.attention_bias.into();
+    config.set_attention_bias(own.attention_bias);
     let heads = DeltaHeads {
         key_heads: own.linear_num_key_heads,
         key_dim: own.linear_key_head_dim,
@@ -120,11 +122,11 @@ pub fn mixture_from_json(json: ConfigJson) -> Result<Config> {
         shared_width: own.shared_expert_intermediate_size,
         ..MixtureConfig::new(own.num_experts, own.num_experts_per_tok, own.moe_intermediate_size)
     };
-    Ok(with_shared_gate(Config { mixture: Some(mixture), ..from_json(json)? }))
+    Ok(with_experts(from_json(json)?, Some(mixture)))
 }
 
-fn with_shared_gate(mut config: Config) -> Config {
-    config.mixture.iter_mut().for_each(|mixture| mixture.shared_gate = true);
+fn with_experts(mut config: Config, mixture: Option<MixtureConfig>) -> Config {
+    config.set_experts(|_, _| Some(MixtureConfig { shared_gate: true, ..mixture.clone()? }));
     config
 }
 
@@ -141,7 +143,7 @@ pub fn text_config(json: ConfigJson) -> Result<ConfigJson> {
 
 /// The norms have the 1 added already.
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
-    let (config, keys) = (file.plain_decoder(Pairs::Halves)?, file.keys());
+    let (config, keys) = (file.dense_decoder(Pairs::Halves)?, file.keys());
     let size = |key| keys.need(&format!("ssm.{key}"), count);
     let heads = size("time_step_rank")?;
     let heads = DeltaHeads {
@@ -152,7 +154,10 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
         tiled: true,
     };
     let mut listed = keys.get("attention.recurrent_layers", list(flag))?;
-    listed.iter_mut().for_each(|listed| listed.truncate(config.windows.len()));
+    listed.iter_mut().for_each(|listed| listed.truncate(config.layers.len()));
     let interval = keys.get("full_attention_interval", count)?.unwrap_or(INTERVAL);
-    hybrid(config, (heads, size("conv_kernel")?), listed, interval).map(with_shared_gate)
+    Ok(with_experts(
+        hybrid(config, (heads, size("conv_kernel")?), listed, interval)?,
+        file.mixture()?,
+    ))
 }

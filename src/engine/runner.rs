@@ -1,0 +1,97 @@
+//! Runs a model's steps on its cache. The engine has one runner, as does each other rank and a draft model.
+
+use super::ranks::Leader;
+use super::{Model, ModelInfo};
+use crate::cache::{PagedKvCache, Pending, StepInput};
+use crate::graph::{GraphLimits, StepGraphs};
+use crate::kernel::call::invariance;
+use candle_core::{Result, Tensor, bail};
+
+/// Either may be a graph's own memory, which the next step overwrites.
+pub struct StepOutput {
+    /// A row for each of the input's `rows`, if it wants logits.
+    pub logits: Tensor,
+    /// A row for each token, if the input wants them.
+    pub hidden_states: Option<Tensor>,
+}
+
+pub struct Runner {
+    pub graphs: StepGraphs,
+    pub cache: PagedKvCache,
+    model: Box<dyn Model>,
+    is_invariant: bool,
+    /// On rank 0 of a model that is split.
+    pub leader: Option<Leader>,
+    /// The latest step, while it is tentative.
+    pending: Option<Pending>,
+}
+
+impl Runner {
+    pub fn new(
+        model: Box<dyn Model>,
+        info: &ModelInfo,
+        cache: PagedKvCache,
+        limits: GraphLimits,
+        is_invariant: bool,
+    ) -> Self {
+        let graphs = info.graphs(limits);
+        Self { graphs, cache, model, is_invariant, leader: None, pending: None }
+    }
+
+    /// On CUDA, captures the graph of every size now.
+    pub fn capture_all(&mut self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if self.cache.device().is_cuda() {
+            let forward = &mut |step: &crate::Step| self.model.forward(step);
+            invariance::with(self.is_invariant, || {
+                self.graphs.capture_all(&mut self.cache, forward)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Launches a step and commits it. A tentative one waits for [`commit`](Self::commit) instead.
+    ///
+    /// `sampled` is the sampler's result on the device, if the input's tokens are placeholders for it.
+    pub fn run(&mut self, input: StepInput, sampled: Option<&Tensor>) -> Result<StepOutput> {
+        if let Some(leader) = &mut self.leader {
+            leader.announce(&mut self.cache, &input)?;
+        }
+        let (is_tentative, forward) =
+            (input.is_tentative, &mut |step: &crate::Step| self.model.forward(step));
+        let (logits, step) = invariance::with(self.is_invariant, || {
+            self.graphs.run(&mut self.cache, input, sampled, forward)
+        })?;
+        if step.has_unused_embeddings() {
+            bail!(
+                "the model says that it takes embeddings, and did not call Step::with_embeddings"
+            );
+        }
+        let output = StepOutput { logits, hidden_states: step.take_hidden_states() };
+        match is_tentative {
+            true => self.pending = Some(step.into_pending()),
+            false => step.commit(),
+        }
+        Ok(output)
+    }
+
+    /// Commits a tentative step without each sequence's last `dropped` tokens. `token_ids` take the
+    /// place of its placeholders.
+    pub fn commit(&mut self, dropped: &[usize], token_ids: Option<Vec<u32>>) -> Result<()> {
+        let Some(mut pending) = self.pending.take() else { return Ok(()) };
+        token_ids.into_iter().for_each(|ids| pending.resolve(ids));
+        pending.commit(&mut self.cache, dropped);
+        self.leader.iter().try_for_each(|leader| leader.announce_commit(dropped))
+    }
+
+    /// Undoes a tentative step, if there is one.
+    pub fn roll_back(&mut self) {
+        self.pending.take().into_iter().for_each(|pending| pending.roll_back(&mut self.cache));
+    }
+
+    /// Tells the model, on every rank, that a request has ended.
+    pub fn forget(&mut self, request: u64) {
+        self.model.forget(request);
+        self.leader.iter_mut().for_each(|leader| leader.ended.push(request));
+    }
+}

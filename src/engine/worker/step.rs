@@ -1,0 +1,99 @@
+//! One step: run the model, sample, and give each request its tokens.
+
+use super::Worker;
+use crate::engine::answers::Progress;
+use crate::engine::rows::Rows;
+use crate::engine::runner::StepOutput;
+use crate::parallel::Group;
+use crate::scheduler::{Entry, Plan};
+use candle_core::Result;
+use std::time::Instant;
+
+impl Worker {
+    /// `launched` is the step's output if it was launched ahead.
+    pub(super) fn step(&mut self, plan: &mut Plan, launched: Option<StepOutput>) -> Result<()> {
+        let decodes = |entry: &Entry| {
+            let active = self.answers.active.get(&entry.request);
+            entry.is_decode(&self.runner.cache) && active.is_none_or(|active| active.generated > 0)
+        };
+        let (is_decode, was_launched) = (plan.entries().iter().all(decodes), launched.is_some());
+        let may_draft = is_decode && self.shortage.limit().is_none();
+        if may_draft {
+            self.draft(plan, was_launched)?;
+        }
+        let progress = self.advance(plan, launched)?;
+        if let Some(warning) = &self.runner.graphs.warning {
+            self.report.warning.get_or_init(|| warning.clone());
+        }
+        for (entry, progress) in plan.entries().iter().zip(&progress) {
+            self.follow_up(entry, *progress)?;
+        }
+
+        let generated = progress.iter().map(|progress| progress.generated).sum();
+        if let Some(speculation) = self.speculation.as_mut().filter(|_| may_draft) {
+            speculation.end(plan.token_count(), generated);
+        }
+        // The events go out after this, so whoever reads a last event finds it counted.
+        let elapsed = std::mem::replace(&mut self.since, Instant::now()).elapsed();
+        self.publish(|stats| {
+            let phase = if is_decode { &mut stats.decode } else { &mut stats.prefill };
+            phase.tokens += if is_decode { generated } else { plan.token_count() };
+            phase.time += elapsed;
+            stats.generated_tokens += generated;
+            stats.steps_launched_ahead += usize::from(was_launched);
+            stats.proposed_tokens +=
+                plan.entries().iter().map(|entry| entry.proposed).sum::<usize>();
+            stats.accepted_tokens +=
+                progress.iter().map(|progress| progress.accepted).sum::<usize>();
+        });
+        Ok(())
+    }
+
+    fn advance(&mut self, plan: &Plan, launched: Option<StepOutput>) -> Result<Vec<Progress>> {
+        // The last step's events wait only for a graph's launch, which is quick.
+        let has_prompt = plan.entries().iter().any(|entry| entry.tokens > 1 + entry.proposed);
+        if has_prompt || self.runner.graphs.captures() == 0 {
+            self.answers.send();
+        }
+        let rows = Rows::new(plan, &self.answers.active);
+        let output = launched.map_or_else(|| self.runner.run(rows.input(), None), Ok)?;
+        self.answers.send();
+
+        rows.read_hidden_states(output.hidden_states.as_ref(), &mut self.answers.active)?;
+        let choices = match rows.draw(&output.logits, self.info.vocab, &mut self.answers.active)? {
+            Some(drawn) => self.read_and_launch_next(plan, &drawn)?,
+            None => self.info.device.synchronize().map(|()| Vec::new())?,
+        };
+        // A sum that was aborted leaves noise, and no error.
+        self.info.group.iter().try_for_each(Group::check)?;
+        let progress = self.answers.accept((plan, &rows), &choices, &self.info);
+
+        // Of a sequence's proposals, the cache keeps those that were accepted.
+        let dropped = |(entry, progress): (&Entry, &Progress)| {
+            entry.proposed - progress.generated.saturating_sub(1)
+        };
+        self.runner
+            .commit(&Vec::from_iter(plan.entries().iter().zip(&progress).map(dropped)), None)?;
+        Ok(progress)
+    }
+
+    /// Tells the scheduler what a step has done for a request.
+    fn follow_up(&mut self, entry: &Entry, progress: Progress) -> Result<()> {
+        let id = entry.request;
+        if progress.has_ended {
+            return self.end(id);
+        }
+        let Some(active) = self.answers.active.get_mut(&id).filter(|_| progress.generated > 0)
+        else {
+            return Ok(());
+        };
+        active.count_proposals(entry.proposed, progress.accepted);
+        self.scheduler.extend(id, &active.tokens()[active.tokens().len() - progress.generated..]);
+        if active.must_restart(&self.info) {
+            self.scheduler.restart(&mut self.runner.cache, id, active.origin(id, &self.info))?;
+        }
+        #[cfg(feature = "grammar")]
+        self.order_mask(id)?;
+        Ok(())
+    }
+}
