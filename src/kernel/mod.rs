@@ -10,7 +10,6 @@ pub mod cuda;
 pub mod dispatch;
 pub mod host_memory;
 pub mod inputs;
-#[cfg(any(feature = "cuda", test))]
-#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only its tests run"))]
-mod plan;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the CPU needs only its own routes"))]
+pub mod plan;
 pub mod reference;

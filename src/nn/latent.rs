@@ -28,10 +28,10 @@ fn for_products(weights: &Tensor) -> Result<Tensor> {
 }
 
 /// `[tokens, heads, a]` times `[heads, a, b]`.
-fn per_head(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
+fn per_head(x: &Tensor, weights: &Tensor, invariant: bool) -> Result<Tensor> {
     // The order of candle's sums depends on the number of tokens.
-    if invariance::is_wanted() && x.dim(0)? > 1 {
-        let each = (0..x.dim(0)?).map(|token| per_head(&x.narrow(0, token, 1)?, weights));
+    if invariant && x.dim(0)? > 1 {
+        let each = (0..x.dim(0)?).map(|token| per_head(&x.narrow(0, token, 1)?, weights, true));
         return Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0);
     }
     let by_head = x.transpose(0, 1)?.to_dtype(weights.dtype())?.contiguous()?;
@@ -95,9 +95,10 @@ impl LatentAttention {
         let rope_key = compressed.narrow(1, width, rotated)?.unsqueeze(1)?;
         let (query, rope_key) = ops::qk_rope(query, &rope_key, rope, step.positions())?;
         step.store_latent(layer, &latent, &rope_key.squeeze(1)?)?;
-        let attended = match tokens > 1 && step.is_one_beginning() && !invariance::is_wanted() {
+        let invariant = invariance::is_wanted();
+        let attended = match tokens > 1 && step.is_one_beginning() && !invariant {
             true => self.expanded(&query, &latent, &rope_key)?,
-            false => self.absorbed(step, layer, &query)?,
+            false => self.absorbed(step, layer, &query, invariant)?,
         };
         attended.flatten_from(1)
     }
@@ -119,11 +120,18 @@ impl LatentAttention {
 
     /// The expansion is absorbed into the queries and the results, so attention reads the latents as
     /// they are.
-    fn absorbed(&self, step: &Step, layer: usize, query: &Tensor) -> Result<Tensor> {
+    fn absorbed(
+        &self,
+        step: &Step,
+        layer: usize,
+        query: &Tensor,
+        invariant: bool,
+    ) -> Result<Tensor> {
         let plain = self.key_weights.dim(1)?;
-        let absorbed = per_head(&query.narrow(2, 0, plain)?, &for_products(&self.key_weights)?)?;
+        let absorbed =
+            per_head(&query.narrow(2, 0, plain)?, &for_products(&self.key_weights)?, invariant)?;
         let query = Tensor::cat(&[absorbed, query.narrow(2, plain, query.dim(2)? - plain)?], 2)?;
         let latents = step.attend_latent(layer, &query.contiguous()?, &self.options)?;
-        per_head(&latents, &for_products(&self.value_weights)?.t()?)
+        per_head(&latents, &for_products(&self.value_weights)?.t()?, invariant)
     }
 }

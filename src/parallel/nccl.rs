@@ -2,6 +2,7 @@
 
 use super::{Collective, Group};
 use crate::kernel::cuda::nccl::Nccl;
+use crate::ops::activation::copy;
 use candle_core::{CudaDevice, Result, Tensor};
 
 pub fn connect(group: &Group, device: &CudaDevice) -> Result<Nccl> {
@@ -14,7 +15,7 @@ pub fn connect(group: &Group, device: &CudaDevice) -> Result<Nccl> {
 
 impl Collective for Nccl {
     fn sum(&self, part: &Tensor) -> Result<Tensor> {
-        self.all_reduce(part)
+        self.all_reduce(&if part.is_contiguous() { part.clone() } else { copy(part)? })
     }
 
     fn abort(&self) {

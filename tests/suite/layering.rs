@@ -32,7 +32,7 @@ fn heights_of_root_names(lib: &str) -> HashMap<&str, usize> {
 
 /// The first name of each path from the crate's root, outside comments and unit tests.
 fn root_names_in(source: &str) -> Vec<String> {
-    let lines = source.lines().take_while(|line| !line.starts_with("mod tests"));
+    let lines = source.lines().take_while(|line| !line.ends_with("mod tests {"));
     let code: String = lines.flat_map(|line| [line.split("//").next().unwrap(), " "]).collect();
     let mut names = Vec::new();
     for path in code.split("crate::").skip(1) {

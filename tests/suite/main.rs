@@ -29,6 +29,7 @@ mod llama_paged;
 mod lowbit;
 #[cfg(feature = "models")]
 mod mixes;
+mod own_model;
 mod paged_attention;
 #[cfg(feature = "models")]
 mod parallel;

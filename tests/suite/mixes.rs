@@ -38,6 +38,7 @@ struct Mix {
     is_tight: bool,
     drafts: bool,
     graphs: bool,
+    launches_ahead: bool,
     batch_invariant: bool,
     ranks: usize,
 }
@@ -54,6 +55,7 @@ impl Mix {
             is_tight: false,
             drafts: false,
             graphs: true,
+            launches_ahead: true,
             batch_invariant: false,
             ranks: 1,
         }
@@ -69,6 +71,7 @@ impl Mix {
             is_tight: random.random_bool(0.4),
             drafts: random.random_bool(0.4),
             graphs: random.random_bool(0.8),
+            launches_ahead: random.random_bool(0.8),
             batch_invariant: random.random_bool(0.15),
             // Two ranks on one GPU need two processes: see `llama_paged::ranks`.
             ranks: if device.is_cpu() && random.random_bool(0.25) { 2 } else { 1 },
@@ -97,6 +100,9 @@ struct Case<'a> {
     given: usize,
     wanted: usize,
     is_scored: bool,
+    hidden_states: Option<HiddenStates>,
+    /// These of the prompt's tokens are other ones, and come with the right ones' embeddings.
+    embedded: std::ops::Range<usize>,
     /// Its reader leaves after so many tokens.
     read: usize,
 }
@@ -115,21 +121,40 @@ impl<'a> Case<'a> {
         let read = if random.random_bool(0.05) { random.random_range(0..wanted) } else { wanted };
         // A scored prompt is rotated for its whole length, so past LongRoPE's limit it scores otherwise.
         let is_scored = random.random_bool(0.05) && !stored.model.contains("longrope");
-        Self { line, given, wanted, is_scored, read }
+        let hidden_states = random
+            .random_bool(0.04)
+            .then(|| *[HiddenStates::Last, HiddenStates::All].choose(random).unwrap());
+        let start = random.random_range(0..line.prompt_tokens.len());
+        let end = if !is_scored && random.random_bool(0.1) {
+            random.random_range(start..=line.prompt_tokens.len())
+        } else {
+            start
+        };
+        Self { line, given, wanted, is_scored, hidden_states, embedded: start..end, read }
     }
 
     fn prompt(&self) -> Vec<u32> {
         [&self.line.prompt_tokens, &self.line.tokens[..self.given]].concat()
     }
 
-    fn request(&self, random: &mut StdRng) -> Request {
+    fn request(&self, embedding: Option<&Tensor>, random: &mut StdRng) -> Request {
         // Top-k 1 draws the greedy token, through the sampler's other path.
         let sampling = if random.random_bool(0.2) {
             Sampling::random(1., 0).top_k(1)
         } else {
             Sampling::greedy()
         };
-        Request::new(self.prompt())
+        let mut request = Request::new(self.prompt());
+        if let Some(table) = embedding.filter(|_| !self.embedded.is_empty()) {
+            let mut prompt = self.prompt();
+            let rows =
+                table.index_select(&Tensor::new(&prompt[self.embedded.clone()], CPU).unwrap(), 0);
+            prompt[self.embedded.clone()].fill(1);
+            request = Request::new(prompt).embeddings(self.embedded.start, rows.unwrap());
+        }
+        self.hidden_states
+            .into_iter()
+            .fold(request, Request::hidden_states)
             .max_tokens(self.wanted)
             .sampling(sampling)
             .steering(Steering::new().top_logprobs(*[0, 0, 0, 2].choose(random).unwrap()))
@@ -147,6 +172,15 @@ impl<'a> Case<'a> {
                 .map(|(&got, want)| (f64::from(got) - want).abs()),
         );
         for (event, step) in events.iter().zip(self.given..) {
+            let rows = match self.hidden_states {
+                Some(HiddenStates::All) if step == self.given => self.prompt().len(),
+                wanted => usize::from(wanted.is_some()),
+            };
+            ensure!(
+                event.hidden_states.len() == rows,
+                "step {step} has {} hidden states",
+                event.hidden_states.len()
+            );
             let error = (f64::from(event.logprob) - logprobs[step]).abs();
             if event.token != tokens[step] {
                 ensure!(
@@ -166,6 +200,7 @@ struct Subject<'a> {
     stored: &'a Stored,
     lines: Vec<Golden>,
     model: Arc<Decoder>,
+    embedding: Option<Tensor>,
     dtype: DType,
     /// Of the answers so far.
     errors: Vec<f64>,
@@ -180,6 +215,7 @@ impl<'a> Subject<'a> {
             stored,
             lines: stored.lines()?,
             model,
+            embedding: plain_embedding(stored),
             dtype,
             errors: Vec::new(),
             features: [0; 4],
@@ -213,6 +249,7 @@ impl<'a> Subject<'a> {
             .max_batch_tokens(mix.step_tokens)
             .max_sequences(mix.max_sequences)
             .graphs(mix.graphs)
+            .launch_ahead(mix.launches_ahead)
             .batch_invariant(mix.batch_invariant)
             .always_draft(true);
         let whole = self.lines.iter().map(|line| [&line.prompt_tokens[..], &line.tokens].concat());
@@ -229,8 +266,9 @@ impl<'a> Subject<'a> {
             _ if is_routed => f64::INFINITY,
             _ => ROUNDED,
         };
-        let generations =
-            engine.submit_all(Vec::from_iter(cases.iter().map(|case| case.request(random))));
+        let generations = engine.submit_all(Vec::from_iter(
+            cases.iter().map(|case| case.request(self.embedding.as_ref(), random)),
+        ));
         for (index, (case, generation)) in cases.iter().zip(generations).enumerate() {
             let events = generation?.take(case.read).collect::<Result<Vec<_>, _>>()?;
             let errors =
@@ -262,6 +300,14 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// The table of a folder whose first layer takes its rows as they are.
+fn plain_embedding(stored: &Stored) -> Option<Tensor> {
+    let is_scaled = ["gemma", "granite"].iter().any(|family| stored.model.contains(family));
+    let mut tensors =
+        candle_core::safetensors::load(format!("{}/model.safetensors", stored.model), CPU).ok()?;
+    tensors.remove("model.embed_tokens.weight").filter(|_| !is_scaled)
+}
+
 /// On a GPU, f32 has general kernels, and half precision the tuned ones.
 fn dtypes(device: &Device) -> &'static [DType] {
     if device.is_cpu() { &[DType::F32] } else { &[DType::F32, DType::BF16] }
@@ -285,10 +331,7 @@ fn run_mixes(models: &[Stored], stride: usize, device: &Device) -> Result<()> {
         }
     }
     let [hits, preemptions, accepted, ahead] = features;
-    assert!(
-        hits > 0 && preemptions > 0 && accepted > 0 && (ahead > 0) == device.is_cuda(),
-        "{features:?}"
-    );
+    assert!(hits > 0 && preemptions > 0 && accepted > 0 && ahead > 0, "{features:?}");
     Ok(())
 }
 
@@ -315,6 +358,18 @@ on_each_device! {
 
     fn of_every_format(device) {
         run_mixes(&[goldens::low_bit(), goldens::quantized()].concat(), 5, device)?;
+    }
+
+    // With a context no longer than its period, Ministral 3 leaves the scaling of its queries out.
+    fn a_short_context_changes_no_answer(device) {
+        let stored = goldens::dense_families().into_iter().find(|stored| stored.model.ends_with("ministral3")).unwrap();
+        let mut subject = Subject::load(&stored, DType::F32, device)?;
+        let config: serde_json::Value = serde_json::from_slice(&std::fs::read(format!("{}/config.json", stored.model))?)?;
+        let period = config["rope_parameters"]["original_max_position_embeddings"].as_u64().unwrap() as usize;
+        subject.model = Pretrained::open(&stored.model)?.max_context(period).load(DType::F32, device)?.into();
+        subject.lines.retain(|line| line.prompt_tokens.len() + 2 <= period);
+        subject.lines.iter_mut().for_each(|line| line.tokens.truncate(period - line.prompt_tokens.len()));
+        subject.run(Mix::plain(20))?;
     }
 
     // In a random mix, a step need not hold all of the requests. Attention splits contexts for up to 1024.

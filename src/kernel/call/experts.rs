@@ -133,7 +133,11 @@ pub struct ExpertsCall<'a> {
     pub bank: &'a Bank,
     /// `[tokens, hidden]`, as are `shared` and `residual`.
     pub x: &'a Tensor,
-    /// What is still to be done to `x`. Only the kernels for one token take it.
+    pub invariant: bool,
+    /// Whether the GEMVs for one token apply.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub takes_gemvs: bool,
+    /// The norm that is still to be applied to `x`. Only those GEMVs take it.
     pub norm: Option<&'a RmsNorm>,
     pub routing: &'a Routing,
     /// The shared expert's result, and the `[tokens, 1]` whose sigmoid multiplies it.

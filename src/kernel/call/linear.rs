@@ -3,6 +3,7 @@
 use super::{Check, activation::Activation, norm::RmsNorm};
 use crate::kernel::abi::encoding::Encoding;
 use crate::kernel::inputs::Few;
+use crate::kernel::plan::product::LayerPlan;
 use candle_core::{DType, Result, Tensor};
 use std::ops::Range;
 use std::sync::{Arc, atomic::AtomicBool};
@@ -91,8 +92,9 @@ pub struct ProductCall<'a> {
     pub check: Check,
     /// Their outputs lie side by side.
     pub parts: Few<Part<'a>>,
-    /// Whether each `x` is still to be normalised, and put in its matrix's order.
-    pub raw: bool,
+    pub plan: LayerPlan,
+    pub invariant: bool,
+    /// Only with a plan that takes a raw input.
     pub norm: Option<&'a RmsNorm>,
     pub activation: Activation,
     /// Both are `[tokens, rows]`.
@@ -121,7 +123,9 @@ impl ProductCall<'_> {
         tensors.extend(self.norm_add.iter().flat_map(|step| [step.norm.weight(), step.residual]));
         for part in &self.parts {
             tensors.extend(part.matrices().map(|matrix| &matrix.data).chain([&part.x]));
-            tensors.extend(part.matrix.order.as_ref().filter(|_| self.raw).map(|o| &o.sort));
+            tensors.extend(
+                part.matrix.order.as_ref().filter(|_| self.plan.takes_raw_input).map(|o| &o.sort),
+            );
         }
         tensors
     }

@@ -245,6 +245,8 @@ pub struct DeltaCall<'a> {
     pub slots: usize,
     pub heads: DeltaHeads,
     pub surroundings: Option<Surroundings<'a>>,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub invariant: bool,
 }
 
 impl<'a> DeltaCall<'a> {
@@ -280,6 +282,7 @@ impl<'a> DeltaCall<'a> {
             slots,
             heads,
             surroundings,
+            invariant: super::invariance::is_wanted(),
         })
     }
 

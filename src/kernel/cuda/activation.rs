@@ -29,11 +29,3 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
     drop(launcher);
     Ok(result)
 }
-
-/// A fresh, aligned copy, for a launch that cannot read a view as it is.
-#[cfg(any(fp8_products, feature = "nccl"))]
-pub fn copy(x: &candle_core::Tensor) -> Result<candle_core::Tensor> {
-    use crate::kernel::{call::activation::Activation, dispatch::run_on_cuda};
-    let call = ActivationCall::alone(Activation::Sum, x)?;
-    run_on_cuda(&[x], x.shape(), |inputs| activation(&call, inputs))
-}

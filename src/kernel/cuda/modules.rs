@@ -27,7 +27,6 @@ include!(concat!(env!("OUT_DIR"), "/images.rs"));
 pub struct Gpu {
     context: Arc<CudaContext>,
     pub card: Card,
-    pub l2_bytes: usize,
     pub cublas_lt: super::cublas_lt::Handle,
     modules: Mutex<BTreeMap<&'static str, Arc<CudaModule>>>,
     kernels: Mutex<BTreeMap<String, Arc<Loaded>>>,
@@ -85,8 +84,9 @@ impl Gpu {
                 max_shared_bytes: attribute(
                     CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
                 )?,
+                l2_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+                has_fp8_products: cfg!(fp8_products) && [major, minor] == [9, 0],
             },
-            l2_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             cublas_lt: Default::default(),
             modules: Mutex::default(),
             kernels: Mutex::default(),

@@ -1,6 +1,6 @@
 //! All-reduces by NCCL, on the stream of the tensor's device, where a graph can capture them.
 
-use super::{activation::copy, launch::Queue};
+use super::launch::Queue;
 use crate::kernel::dispatch;
 use candle_core::backend::BackendDevice;
 use candle_core::cuda::WrapErr;
@@ -70,7 +70,9 @@ impl Nccl {
             DType::BF16 => ncclDataType_t::ncclBfloat16,
             _ => bail!("internal error: {dtype:?} cannot be summed"),
         };
-        let part = &if part.is_contiguous() { part.clone() } else { copy(part)? };
+        if !part.is_contiguous() {
+            bail!("internal error: only a contiguous tensor can be summed");
+        }
         dispatch::run_on_cuda(&[part], part.shape(), |inputs| {
             let queue = Queue::new(inputs, part)?;
             let mut total = queue.allocate(dtype, len)?;

@@ -7,7 +7,6 @@ use super::qkv::cache_views;
 use super::views::Packing;
 use crate::kernel::abi::recurrent::*;
 use crate::kernel::abi::{Divisor, Heads, kernels};
-use crate::kernel::call::invariance;
 use crate::kernel::call::recurrent::{ConvCall, DeltaCall, RecurrentBatch};
 use crate::kernel::dispatch::needs_reference_with_caches;
 use crate::kernel::inputs::{CachesMut, Inputs};
@@ -88,9 +87,7 @@ fn recurrent_form(call: &DeltaCall, gpu: &Gpu) -> (&'static str, usize) {
         Some(_) => ("layer", packing.size()),
         None if !packing.wide => ("scalar", 1),
         // With few states, time is latency, and more multiprocessors share them.
-        None if states * recurrent_slices(call, 2) <= gpu.multiprocessors
-            && !invariance::is_wanted() =>
-        {
+        None if states * recurrent_slices(call, 2) <= gpu.multiprocessors && !call.invariant => {
             ("pairs", 2)
         }
         None => ("wide", packing.size()),
@@ -102,7 +99,7 @@ fn recurrent_form(call: &DeltaCall, gpu: &Gpu) -> (&'static str, usize) {
 pub fn takes_whole_layer(call: &DeltaCall) -> bool {
     let Some(conv) = call.surroundings.as_ref().map(|around| around.conv) else { return false };
     call.states.device().is_cuda()
-        && !invariance::is_wanted()
+        && !call.invariant
         && call.batch.step_lens.is_some()
         && call.batch.starts.is_none()
         && conv.taps <= FEW_CONV_TAPS as usize
@@ -122,7 +119,7 @@ pub fn delta_rule(
     let mut packing = Packing::new(dtype);
     packing.tensors(call.qkv);
     // A chunk's rounding depends on where it begins.
-    let half = packing.wide && dtype != DType::F32 && !invariance::is_wanted();
+    let half = packing.wide && dtype != DType::F32 && !call.invariant;
     let lens = if batch.starts.is_some() { batch.step_lens } else { Some(&[1][..]) };
     let plan = planner::choose(&planner::Rule { key_dim, half, lens }, &queue.gpu.card);
     let scratch = |words| plan.chunks.then(|| queue.scratch(tokens * heads * words)).transpose();

@@ -21,17 +21,34 @@ pub struct Variant {
     pub tiling: Tiling,
 }
 
-/// What the choice depends on, of a call.
+/// How a call's queries are laid out.
 #[derive(Clone, Copy, Debug)]
-pub struct Attention {
+pub enum Queries<'a> {
+    Dense,
+    Packed,
+    /// Paged, with one for each sequence.
+    OneEach,
+    /// Paged, with each sequence's number if the host knows them.
+    Ragged(Option<&'a [usize]>),
+}
+
+/// All of a call that its plan depends on.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention<'a> {
     pub sizes: AttentionSizes,
     /// The best that its dtypes, strides and options allow.
     pub tier: KernelTier,
     /// Whether V is the leading columns of K.
     pub latent: bool,
+    pub queries: Queries<'a>,
+    pub causal: bool,
+    pub window: Option<usize>,
+    /// The size of a key's elements.
+    pub element_bytes: usize,
+    pub invariant: bool,
 }
 
-impl Attention {
+impl Attention<'_> {
     /// `short_rows` is the most that a sequence has on the short schedule, and `None` on the long one.
     pub fn choose(&self, short_rows: Option<usize>, card: &Card) -> (Family, Variant) {
         use KernelTier::{Hopper, Mma};
@@ -93,11 +110,14 @@ impl Attention {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::kernel::plan::tests::cards;
 
-    fn calls([key_dim, value_dim]: [usize; 2], latent: bool) -> impl Iterator<Item = Attention> {
+    pub fn calls(
+        [key_dim, value_dim]: [usize; 2],
+        latent: bool,
+    ) -> impl Iterator<Item = Attention<'static>> {
         let batches = [[1, 8, 8], [1, 32, 8], [1, 16, 1], [64, 28, 4], [1024, 64, 8]];
         batches.into_iter().map(move |[seqs, heads, kv_heads]| {
             let (tokens, blocks, block_size, capacity) = (1, 64, 16, 1024);
@@ -105,7 +125,17 @@ mod tests {
             let sizes = AttentionSizes {
                 seqs, tokens, heads, kv_heads, key_dim, value_dim, blocks, block_size, capacity,
             };
-            Attention { sizes, tier: KernelTier::Hopper, latent }
+            let (tier, queries) = (KernelTier::Hopper, Queries::OneEach);
+            Attention {
+                sizes,
+                tier,
+                latent,
+                queries,
+                causal: true,
+                window: None,
+                element_bytes: 2,
+                invariant: false,
+            }
         })
     }
 

@@ -1,4 +1,4 @@
-//! The kernel for a linear layer.
+//! Our kernel for a product, and its grid.
 
 use super::{Card, dense_batch, packed_batch};
 use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, TILE_ROWS};
@@ -7,8 +7,6 @@ use crate::kernel::abi::{MAX_CLUSTER, linear as abi};
 /// Up to `PRODUCT_TOKENS`, `product.cu` is the fastest, except on dense layers of this many weights:
 /// it doesn't share out columns among blocks.
 const LARGE_WEIGHTS: usize = 1 << 21;
-#[cfg(any(fp8_products, test))]
-const MIN_FP8_TOKENS: usize = 512;
 const MAX_GENERAL_TOKENS: usize = 32;
 /// Up to here, dense tiles of few tokens keep more multiprocessors busy than wide ones.
 const MAX_NARROW_TOKENS: usize = 64;
@@ -33,9 +31,10 @@ pub struct Product {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernel {
     /// For one token. Only this one takes a norm and an order of columns.
-    Vector,
+    Gemv,
     /// For a dense weight and few tokens.
     Product,
+    /// A split-K GEMM.
     Batch,
     /// In f32 arithmetic.
     General,
@@ -85,7 +84,7 @@ impl Plan {
     }
 }
 
-/// `None` leaves the product to cuBLAS.
+/// `None` if no kernel of ours is as fast as cuBLAS.
 pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
     let tuned = product.suits_mma(card);
     match (product.encoding, product.tokens) {
@@ -103,7 +102,7 @@ pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
 
 /// A plan whose order of sums depends on the weight and the card alone: an output is the sum of a few
 /// [chains](Product::chains), in each of which tensor cores add 16 columns at a time. `mma.sync` and
-/// `wgmma` round alike. `None` asks for a dense copy of the weight.
+/// `wgmma` round alike. `None` if no kernel reads the weight as it is packed.
 pub fn choose_invariant(product: &Product, card: &Card) -> Option<Plan> {
     let chains = product.chains(card);
     let batch = match product.encoding {
@@ -173,7 +172,7 @@ impl Product {
     fn vector(&self, card: &Card) -> Plan {
         let blocks =
             self.blocks_of(abi::VECTOR_ROWS as usize).next_multiple_of(card.multiprocessors);
-        Plan::new(Kernel::Vector, blocks, abi::VECTOR_THREADS)
+        Plan::new(Kernel::Gemv, blocks, abi::VECTOR_THREADS)
     }
 
     fn dense_vector(&self, card: &Card) -> Option<Plan> {
@@ -241,14 +240,6 @@ impl Product {
         let shared_bytes = fixed + weight_stages * stage;
         (weight_stages > 0).then_some(Plan { shared_bytes, block_rows, weight_stages, ..plan })
     }
-}
-
-/// Whether cuBLAS takes these tokens, rows and columns in FP8, and gains more than copying the weight
-/// out of its tiles costs.
-#[cfg(any(fp8_products, test))]
-pub fn suits_fp8([tokens, rows, columns]: [usize; 3], card: &Card) -> bool {
-    let regular = rows.is_multiple_of(TILE_ROWS) && columns.is_multiple_of(abi::FP8_BLOCK as usize);
-    card.has_wgmma() && regular && tokens >= MIN_FP8_TOKENS
 }
 
 #[cfg(test)]
@@ -351,7 +342,7 @@ mod tests {
         {
             let wanted = match (card.arch, tokens) {
                 (75, _) => Kernel::General,
-                (_, 1) => Kernel::Vector,
+                (_, 1) => Kernel::Gemv,
                 _ => Kernel::Batch,
             };
             for product in products(tokens).filter(|product| product.encoding.is_some()) {
@@ -400,14 +391,5 @@ mod tests {
                 assert_eq!(order(1)[0].0 == Kernel::General, card.arch == 75);
             }
         }
-    }
-
-    #[test]
-    fn only_many_tokens_on_hopper_take_fp8() {
-        let takes = |sizes| cards().iter().filter(|card| suits_fp8(sizes, card)).count();
-        assert_eq!(
-            [[512, 4096, 4096], [511, 4096, 4096], [512, 4100, 4096], [512, 4096, 4160]].map(takes),
-            [1, 0, 0, 0]
-        );
     }
 }

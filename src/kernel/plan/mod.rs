@@ -4,6 +4,8 @@ pub mod attention;
 mod dense_batch;
 pub mod linear;
 mod packed_batch;
+pub mod passes;
+pub mod product;
 pub mod recurrent;
 
 /// What the choice depends on, of a GPU and of the build.
@@ -16,6 +18,9 @@ pub struct Card {
     pub multiprocessors: usize,
     /// The most that one block can have.
     pub max_shared_bytes: usize,
+    pub l2_bytes: usize,
+    /// Whether cuBLAS takes FP8 with scales by row or by block.
+    pub has_fp8_products: bool,
 }
 
 /// The shared memory that the driver takes for each block.
@@ -27,7 +32,7 @@ impl Card {
         self.built_for >= 80
     }
 
-    /// Clusters, and launches that overlap the kernel before them.
+    /// Clusters, and programmatic dependent launch (PDL).
     pub fn has_clusters(&self) -> bool {
         self.built_for >= 90
     }
@@ -88,6 +93,8 @@ mod tests {
             arch,
             multiprocessors,
             max_shared_bytes: kib << 10,
+            l2_bytes: 40 << 20,
+            has_fp8_products: arch == 90,
         })
     }
 
@@ -100,7 +107,7 @@ mod tests {
             (90, 120, "CUDA_ERROR_INVALID_IMAGE", "CUDA_COMPUTE_CAP=120"),
             (89, 89, "CUDA_ERROR_UNKNOWN", "refused"),
         ] {
-            let card = Card { built_for, arch, multiprocessors: 1, max_shared_bytes: 1 };
+            let card = Card { built_for, arch, ..cards()[0] };
             assert!(card.loading_advice(error).contains(advice), "{error} on {card:?}");
         }
     }

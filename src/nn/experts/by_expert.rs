@@ -53,10 +53,9 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
     }
     let chosen: Vec<_> =
         pairs_of.iter().enumerate().filter(|(_, pairs)| !pairs.is_empty()).collect();
-    let invariant = invariance::is_wanted();
     let run = |&(expert, pairs): &(usize, &Vec<usize>)| {
         let own = Tensor::from_iter(pairs.iter().map(|pair| (pair / choices) as u32), x.device())?;
-        invariance::with(invariant, || run_expert(call, expert, &x.index_select(&own, 0)?))
+        invariance::with(call.invariant, || run_expert(call, expert, &x.index_select(&own, 0)?))
     };
     // On a GPU, other threads would have other streams.
     let results: Result<Vec<_>> = match x.device().is_cpu() {

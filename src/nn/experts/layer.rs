@@ -4,6 +4,7 @@ use super::by_expert;
 use crate::kernel::abi::experts::{MAX_CHOICES, MAX_EXPERTS};
 use crate::kernel::call::Check;
 use crate::kernel::call::experts::{Bank, ExpertMatrices, ExpertsCall, Gating};
+use crate::kernel::call::invariance;
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::router::{Router, Routing};
 use crate::nn::linear::product::{check_weight, normed, reshaped};
@@ -136,16 +137,6 @@ impl Experts {
         residual.map_or(Ok(()), |residual| CHECK.operand("the residual", residual, xs.dims(), xs))
     }
 
-    /// The norm, if each product can do it for itself.
-    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-    fn norm_in_products(&self, x: &Tensor) -> Result<Option<&RmsNorm>> {
-        #[cfg(feature = "cuda")]
-        if crate::kernel::cuda::experts::one_token::applies(&self.bank, x, self.norm.as_ref())? {
-            return Ok(self.norm.as_ref());
-        }
-        Ok(None)
-    }
-
     fn route(&self, x: &Tensor, norm: Option<&RmsNorm>) -> Result<Routing> {
         let Some((layer, router)) = &self.router else {
             return Err(CHECK.error("there is no router: call with_router, or forward_routed"));
@@ -166,7 +157,16 @@ impl Experts {
         let hidden = self.bank.matrices[0].all.columns;
         let shape @ [tokens, _] = [xs.elem_count() / hidden, hidden];
         let x = &reshaped(xs, &shape)?;
-        let norm = self.norm_in_products(x)?;
+        let invariant = invariance::is_wanted();
+        let takes_gemvs = match x.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(_) if !invariant => {
+                crate::kernel::cuda::experts::one_token::applies(&self.bank, x, self.norm.as_ref())?
+            }
+            _ => false,
+        };
+        // Each GEMV applies the norm for itself, which saves a launch.
+        let norm = self.norm.as_ref().filter(|_| takes_gemvs);
         let x = &normed(self.norm.as_ref().filter(|_| norm.is_none()), x)?;
         let routing = &routing.cloned().map_or_else(|| self.route(x, norm), Ok)?;
         check_routing(routing, x)?;
@@ -192,6 +192,8 @@ impl Experts {
             check: CHECK,
             bank: &self.bank,
             x,
+            invariant,
+            takes_gemvs,
             norm,
             routing,
             shared,

@@ -1,17 +1,18 @@
 //! Runs a layer on fused kernels where they apply, and otherwise as matrix products between ops.
 
 use super::slabs::{add, multiply_in_slabs};
-use crate::kernel::call::Check;
 use crate::kernel::call::activation::Activation;
-use crate::kernel::call::linear::{Matrix, NormAdd, Part, ProductCall, Rounding};
+use crate::kernel::call::linear::{Matrix, NormAdd, Part, ProductCall, Rounding, Selection};
 use crate::kernel::call::norm::RmsNorm;
+use crate::kernel::call::{Check, invariance};
+use crate::kernel::dispatch;
 use crate::kernel::inputs::Few;
-use crate::kernel::{cpu, dispatch};
-use crate::ops::unpack::gather_columns;
+use crate::kernel::plan::product::{LayerPlan, Route};
+use crate::ops::unpack::{gather_columns, unpack};
 use crate::ops::{self, activation, kernel};
+use candle_core::{Context, D, DType, Module, Result, Tensor};
 #[cfg(feature = "cuda")]
-use candle_core::Device;
-use candle_core::{D, DType, Module, Result, Tensor};
+use {crate::kernel::cuda::linear as cuda, candle_core::Device};
 
 kernel!(ProductCall<'_>, linear::product, |call| ProductCall::tensors(call));
 
@@ -75,8 +76,9 @@ impl<'a> Layer<'a> {
         let bias = self.bias.map(|bias| bias.broadcast_as((tokens, rows))).transpose()?;
         let residual =
             self.residual.map(|residual| reshaped(residual, &[tokens, rows])).transpose()?;
-        if let Some(call) = self.fused(&x, &bias, &residual)? {
-            return dispatch::run_kernel(&call, &x, dims);
+        if let Some(call) = self.planned(&x, &bias, &residual)?.filter(|call| call.plan.is_fused())
+        {
+            return run_fused(call, &x, &dims);
         }
 
         let x = normed(self.norm, &x)?;
@@ -127,18 +129,16 @@ impl<'a> Layer<'a> {
     ) -> Result<Option<(Tensor, Tensor)>> {
         use crate::kernel::call::norm::{Added, NormCall};
         let columns = self.weight[0].columns;
-        let (Device::Cuda(device), true) = (xs.device(), xs.elem_count() == columns) else {
+        if !xs.device().is_cuda() || xs.elem_count() != columns {
             return Ok(None);
-        };
+        }
         NormCall::new("rms_norm_add", xs, Some((Added::After, step.residual)), step.norm)?;
         let (dims, bias) = (self.check(xs)?, self.bias.map(|bias| bias.unsqueeze(0)).transpose()?);
-        let Some(call) = self.raw_call(&reshaped(xs, &[1, columns])?, &bias, &None) else {
+        let Some(call) = self.planned(&reshaped(xs, &[1, columns])?, &bias, &None)? else {
             return Ok(None);
         };
         let (rows, call) = (call.shape()[1], ProductCall { norm_add: Some(step), ..call });
-        if dispatch::needs_reference(&call.tensors())
-            || !crate::kernel::cuda::linear::takes_norm_add(&call, device)?
-        {
+        if dispatch::needs_reference(&call.tensors()) || !cuda::takes_norm_add(&call) {
             return Ok(None);
         }
         let both = dispatch::run_kernel(&call, xs, rows + columns)?;
@@ -148,13 +148,13 @@ impl<'a> Layer<'a> {
         )))
     }
 
-    /// `None` if a gate and its `up` are of different kinds.
-    fn raw_call(
+    /// The layer as one call, with its plan. `None` if a gate and its `up` are of different kinds.
+    fn planned(
         &self,
         x: &Tensor,
         bias: &Option<Tensor>,
         residual: &Option<Tensor>,
-    ) -> Option<ProductCall<'a>> {
+    ) -> Result<Option<ProductCall<'a>>> {
         let part = |(i, matrix): (usize, &'a Matrix)| {
             let up = match self.up {
                 Some(up) => {
@@ -164,55 +164,38 @@ impl<'a> Layer<'a> {
             };
             Some(Part { matrix, up, x: x.clone() })
         };
-        let parts = self.weight.iter().enumerate().map(part).collect::<Option<Few<_>>>()?;
+        let Some(parts) = self.weight.iter().enumerate().map(part).collect::<Option<Few<_>>>()
+        else {
+            return Ok(None);
+        };
         let (bias, residual, dtype) = (bias.clone(), residual.clone(), x.dtype());
-        let Self { check, norm, activation, .. } = *self;
-        Some(ProductCall {
+        let (&Self { check, norm, activation, .. }, invariant) = (self, invariance::is_wanted());
+        let plan = LayerPlan::of(parts.iter().map(|_| Route::Gemm));
+        let mut call = ProductCall {
             check,
             parts,
-            raw: true,
+            plan,
+            invariant,
             norm,
             activation,
             bias,
             residual,
             dtype,
             norm_add: None,
-        })
-    }
-
-    /// The layer as one call, with what the kernels leave out done beforehand, if kernels apply.
-    fn fused(
-        &self,
-        x: &Tensor,
-        bias: &Option<Tensor>,
-        residual: &Option<Tensor>,
-    ) -> Result<Option<ProductCall<'a>>> {
-        let Some(mut call) = self.raw_call(x, bias, residual) else { return Ok(None) };
-        let takes_raw = match x.device() {
-            _ if dispatch::needs_reference(&call.tensors()) => None,
-            #[cfg(feature = "cuda")]
-            Device::Cuda(device) => crate::kernel::cuda::linear::support(&call, device)?,
-            _ => call.parts.iter().all(cpu::linear::applies).then_some(false),
         };
-        let Some(raw) = takes_raw else { return Ok(None) };
-        if !raw {
-            let x = normed(call.norm.take(), x)?;
-            call.raw = false;
-            for part in &mut call.parts {
-                part.x = sorted(part.matrix, &x)?;
-            }
-        }
-        #[cfg(feature = "cuda")]
-        if let Device::Cuda(device) = x.device() {
-            for part in &mut call.parts {
-                match crate::kernel::cuda::linear::input_to_make(part, device)? {
-                    Some(wanted) if wanted != call.dtype => {
-                        part.x = activation::copy(&part.x)?.to_dtype(wanted)?
-                    }
-                    Some(_) => part.x = activation::copy(&part.x)?,
-                    None => {}
-                }
-            }
+        if !dispatch::needs_reference(&call.tensors()) {
+            call.plan = match x.device() {
+                #[cfg(feature = "cuda")]
+                Device::Cuda(device) => cuda::plan(&call.parts, norm, invariant, device)?,
+                _ => LayerPlan::of(call.parts.iter().map(|part| {
+                    let dense = part
+                        .matrix
+                        .packed
+                        .is_none()
+                        .then(|| part.matrix.data.dtype().size_in_bytes());
+                    Route::on_cpu(part.tokens(), dense, invariant)
+                })),
+            };
         }
         Ok(Some(call))
     }
@@ -224,31 +207,49 @@ impl<'a> Layer<'a> {
             return add(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?, addend);
         };
         let alone = Layer::plain(self.check, weight);
-        let y = match alone.fused(x, &None, &None)? {
-            Some(call) => dispatch::run_kernel(&call, x, &call.shape())?,
-            #[cfg(feature = "cuda")]
-            None if crate::kernel::cuda::linear::rounds_to_bf16(matrix, x)? => {
+        let call =
+            alone.planned(x, &None, &None)?.context("internal error: a product has no plan")?;
+        let y = match call.plan.routes[0] {
+            Route::Cuda(_) | Route::Cpu => run_fused(call, x, &[x.dim(0)?, matrix.rows])?,
+            Route::RoundedToBf16 => {
                 alone.forward(&x.to_dtype(DType::BF16)?)?.to_dtype(x.dtype())?
             }
-            #[cfg(fp8_products)]
-            None if crate::kernel::cuda::linear::fp8::applies(matrix, x)? => {
-                crate::kernel::cuda::linear::fp8::multiply(matrix, x)?
-            }
-            // cuBLAS chooses its order of sums by the number of tokens.
-            #[cfg(feature = "cuda")]
-            None if crate::kernel::call::invariance::is_wanted()
-                && x.device().is_cuda()
-                && !dispatch::needs_reference(&[x, &matrix.data]) =>
-            {
-                let rows = crate::kernel::call::linear::Selection::Range(0..matrix.rows);
-                let rows = activation::copy(&crate::ops::unpack::unpack(matrix, rows, x.dtype())?)?;
+            Route::DenseCopy => {
+                let rows = activation::copy(&unpack(
+                    matrix,
+                    Selection::Range(0..matrix.rows),
+                    x.dtype(),
+                )?)?;
                 let dense = [Matrix::new(rows, None, [matrix.rows, matrix.columns])];
                 Layer::plain(self.check, &dense).forward(&sorted(matrix, x)?)?
             }
-            None => return multiply_in_slabs(matrix, &sorted(matrix, x)?, addend),
+            #[cfg(fp8_products)]
+            Route::Fp8 if cuda::aligned(x.dtype(), [x]) => cuda::fp8::multiply(matrix, x)?,
+            #[cfg(fp8_products)]
+            Route::Fp8 => cuda::fp8::multiply(matrix, &activation::copy(x)?)?,
+            _ => return multiply_in_slabs(matrix, &sorted(matrix, x)?, addend),
         };
         add(y, addend)
     }
+}
+
+/// Runs a call whose plan is fused, after doing to `x` what its kernels leave out.
+fn run_fused(mut call: ProductCall, x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    if !call.plan.takes_raw_input {
+        let x = normed(call.norm.take(), x)?;
+        for part in &mut call.parts {
+            part.x = sorted(part.matrix, &x)?;
+        }
+    }
+    #[cfg(feature = "cuda")]
+    for (part, route) in call.parts.iter_mut().zip(&call.plan.routes) {
+        if let Route::Cuda(plan) = route
+            && let Some(dtype) = cuda::input_to_make(part, plan)
+        {
+            part.x = activation::copy(&part.x)?.to_dtype(dtype)?;
+        }
+    }
+    dispatch::run_kernel(&call, x, dims)
 }
 
 /// `x` in the order of the matrix's columns.

@@ -8,7 +8,6 @@ use super::activation::activate;
 use super::output::Output;
 use super::rows::{Rows, read_indices};
 use crate::kernel::abi::encoding::{RECORD_COLUMNS, TILE_ROWS};
-use crate::kernel::call::invariance;
 use crate::kernel::call::linear::{Matrix, Part, ProductCall, UnpackCall};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, DType, Result, bail};
@@ -16,22 +15,11 @@ use decode::{Record, Tile};
 use rayon::prelude::*;
 use std::sync::{Mutex, PoisonError};
 
-/// Past this many tokens, a blocked matrix product is faster for a dense weight. But the order of its
-/// sums depends on how many there are.
-const MAX_F32_TOKENS: usize = 24;
-/// The same for a weight in 16 bits, which that product needs widened first.
-const MAX_HALF_TOKENS: usize = 96;
 /// Multiplications that are worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 16;
 
 /// A number for each row of a tile.
 type Lanes = [f32; TILE_ROWS];
-
-pub fn applies(part: &Part) -> bool {
-    let most =
-        if part.matrix.data.dtype() == DType::F32 { MAX_F32_TOKENS } else { MAX_HALF_TOKENS };
-    part.matrix.packed.is_some() || part.tokens() <= most || invariance::is_wanted()
-}
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -83,14 +71,15 @@ fn by_tiles<S: Default>(
 }
 
 /// The products of a part's matrix and of its `up`.
-fn multiply(part: &Part, inputs: &Inputs<CpuStorage>) -> Result<Vec<Vec<Lanes>>> {
+fn multiply(part: &Part, invariant: bool, inputs: &Inputs<CpuStorage>) -> Result<Vec<Vec<Lanes>>> {
     let (x, tokens) = (Rows::new(inputs, &part.x)?, part.tokens());
     let width = part.matrix.columns.next_multiple_of(RECORD_COLUMNS);
     let mut padded = vec![0.; tokens * width];
     for (token, out) in padded.chunks_mut(width).enumerate() {
         x.copy(&[token], &mut out[..part.matrix.columns]);
     }
-    let prepared = part.matrix.packed.map(|encoding| packed::Tokens::new(&padded, width, encoding));
+    let prepared =
+        part.matrix.packed.map(|encoding| packed::Tokens::new(&padded, width, encoding, invariant));
     let times_x = |matrix| {
         Ok(match (Source::new(inputs, matrix)?, &prepared) {
             (Source::Dense(weights), _) => by_tiles(matrix, tokens, |tile, out, buffer| {
@@ -105,10 +94,13 @@ fn multiply(part: &Part, inputs: &Inputs<CpuStorage>) -> Result<Vec<Vec<Lanes>>>
     part.matrices().map(times_x).collect()
 }
 
-/// The call is not raw.
+/// Each `x` has been normalised already, and put in its matrix's order.
 pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-    let products =
-        call.parts.iter().map(|part| multiply(part, inputs)).collect::<Result<Vec<_>>>()?;
+    let products = call
+        .parts
+        .iter()
+        .map(|part| multiply(part, call.invariant, inputs))
+        .collect::<Result<Vec<_>>>()?;
     let bias = Rows::optional(inputs, call.bias.as_ref())?;
     let residual = Rows::optional(inputs, call.residual.as_ref())?;
     let (shape @ [tokens, rows], gated) = (call.shape(), call.parts[0].up.is_some());

@@ -6,7 +6,6 @@ use super::decode::{Record, Tile, slot, widen_fp8};
 use crate::kernel::abi::encoding::{
     BLOCK_RECORDS, Codes, Encoding, Number, RECORD_COLUMNS, TILE_ROWS,
 };
-use crate::kernel::call::invariance;
 use crate::kernel::cpu::math;
 use crate::kernel::cpu::simd::{Simd, lanes, with_simd};
 
@@ -24,8 +23,8 @@ pub enum Tokens<'a> {
 
 impl<'a> Tokens<'a> {
     /// `x` has rows of `width`, which is a whole number of records.
-    pub fn new(x: &'a [f32], width: usize, encoding: Encoding) -> Self {
-        if x.len() == width && invariance::is_wanted() {
+    pub fn new(x: &'a [f32], width: usize, encoding: Encoding, invariant: bool) -> Self {
+        if x.len() == width && invariant {
             return Self::OneInOrder(x);
         }
         if x.len() == width {

@@ -1,4 +1,6 @@
-mod plan;
+//! Attention's launches: its passes, and the merge of split contexts.
+
+mod loading;
 mod qkv_decode;
 mod tensor_maps;
 
@@ -9,10 +11,10 @@ use super::views::dtype_code;
 use super::{graph, qkv};
 use crate::kernel::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr, kernels};
 use crate::kernel::call::attention::AttentionCall;
-use crate::kernel::call::invariance;
 use crate::kernel::inputs::{CachesMut, Inputs};
+use crate::kernel::plan::passes::{Pass, Plan};
 use candle_core::{CudaStorage, Result, Tensor, bail};
-use plan::{Launch, Pass, Plan};
+use loading::Launch;
 
 /// Where the parts of the scratch begin, in 32-bit words. The item counter is word 0.
 struct ScratchLayout {
@@ -85,7 +87,7 @@ fn describe(
         mask_dtype: call.mask.as_ref().map_or(0, |mask| dtype_code(mask.dtype())),
         causal: call.options.causal.into(),
         packed: call.packed.is_some().into(),
-        invariant: invariance::is_wanted().into(),
+        invariant: call.invariant.into(),
         value_scale: call.value_scale,
         window: call.options.window.filter(|&window| window < sizes.capacity).unwrap_or(0) as i32,
         scale: call.options.scale,
@@ -111,15 +113,19 @@ fn pass_params<K>(pass: &Pass<K>, common: AttentionParams) -> Result<AttentionPa
     })
 }
 
+fn grid_of<K>(pass: &Pass<K>) -> Grid {
+    Grid::new(pass.blocks, pass.tiling.threads).shared(pass.tiling.shared_bytes)
+}
+
 fn run_pass(launcher: &Launcher, pass: &Pass<Launch>, common: AttentionParams) -> Result<()> {
     let params = pass_params(pass, common)?;
     if params.next_item != 0 {
         launcher.zero_word(params.next_item)?;
     }
     match &pass.kernel {
-        Launch::Plain(kernel) => launcher.launch(kernel, pass.grid, &params),
+        Launch::Plain(kernel) => launcher.launch(kernel, grid_of(pass), &params),
         Launch::Hopper { kernel, warp_keys } => {
-            launcher.launch(kernel, pass.grid, &tensor_maps::with_maps(params, *warp_keys))
+            launcher.launch(kernel, grid_of(pass), &tensor_maps::with_maps(params, *warp_keys))
         }
     }?;
     if pass.split_slots == 0 {
@@ -195,7 +201,7 @@ fn with_buffers<K>(
 pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let queue = Queue::new(inputs, &call.query)?;
     let same_storage = std::ptr::eq(inputs.storage(&call.keys)?, inputs.storage(&call.values)?);
-    let plan = Plan::new(&queue.gpu, call, same_storage)?;
+    let plan = loading::plan(&queue.gpu, call, same_storage)?;
     with_buffers(&queue, call, inputs, None, &plan, |launcher, params| {
         let mut passes = [&plan.long, &plan.short].into_iter().flatten();
         passes.try_for_each(|pass| run_pass(launcher, pass, params))

@@ -1,7 +1,6 @@
 //! A decode step's norm, RoPE, store and attention as one launch.
 
-use super::plan::{ARRIVAL_COUNTERS, Plan};
-use super::{pass_params, with_buffers};
+use super::{grid_of, loading, pass_params, with_buffers};
 use crate::kernel::abi::{Heads, QkvDecodeParams, QkvPart};
 use crate::kernel::call::attention::AttentionCall;
 use crate::kernel::call::qkv::{Part, QkvCall};
@@ -10,6 +9,7 @@ use crate::kernel::cuda::modules::Kernel;
 use crate::kernel::cuda::{graph, qkv};
 use crate::kernel::dispatch::CacheKernel;
 use crate::kernel::inputs::{CachesMut, Few, Inputs};
+use crate::kernel::plan::passes::{ARRIVAL_COUNTERS, Plan};
 use candle_core::{CudaStorage, DType, Device, Result, Tensor};
 
 /// A step of a `PagedKvCache`: its new keys and values, and attention from its queries as they are
@@ -36,7 +36,7 @@ impl<'a> QkvDecode<'a> {
             return Ok(None);
         }
         let queue = Queue::on(device)?;
-        let Some(plan) = Plan::qkv_decode(&queue.gpu, attention)? else { return Ok(None) };
+        let Some(plan) = loading::plan_qkv_decode(&queue.gpu, attention)? else { return Ok(None) };
         // A workspace outlives a graph, so it takes no memory that one owns.
         let counters = workspace.counters(|| {
             let zeros = || Tensor::zeros(ARRIVAL_COUNTERS, DType::U32, query.device());
@@ -84,7 +84,12 @@ impl CacheKernel for QkvDecode<'_> {
             };
             plan.short.iter().try_for_each(|pass| {
                 let attention = pass_params(pass, attention)?;
-                launcher.launch(&pass.kernel, pass.grid, &QkvDecodeParams { attention, ..params })
+                let grid = if call.sizes.seqs == 1 {
+                    grid_of(pass).paired(launcher.gpu, &pass.kernel)
+                } else {
+                    grid_of(pass)
+                };
+                launcher.launch(&pass.kernel, grid, &QkvDecodeParams { attention, ..params })
             })
         })
         .map(Some)

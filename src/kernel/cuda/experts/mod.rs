@@ -12,7 +12,7 @@ use crate::kernel::call::experts::{self as call, Bank, ExpertsCall};
 use candle_core::{Result, Tensor};
 
 pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
-    match one_token::applies(call.bank, call.x, call.norm)? {
+    match call.takes_gemvs {
         true => one_token::forward(call),
         false => sorted::forward(call),
     }

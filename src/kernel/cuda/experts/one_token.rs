@@ -6,7 +6,6 @@ use crate::kernel::abi::linear::{ChosenParams, LinearParams, RowMap};
 use crate::kernel::abi::{Divisor, kernels};
 use crate::kernel::call::activation::Activation;
 use crate::kernel::call::experts::{Bank, ExpertMatrices, ExpertsCall};
-use crate::kernel::call::invariance;
 use crate::kernel::call::linear::Part;
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::cuda::launch::{Launcher, Queue};
@@ -22,7 +21,7 @@ const MAX_SIZE: usize = 1 << 24;
 /// An H200's memory.
 const BYTES_PER_NS: usize = 4000;
 
-/// Whether these kernels take `x`, and `norm` with it.
+/// Whether these kernels take `x`, and `norm` with it. They are not batch-invariant.
 pub fn applies(bank: &Bank, x: &Tensor, norm: Option<&RmsNorm>) -> Result<bool> {
     let Device::Cuda(device) = x.device() else { return Ok(false) };
     let suits = |of: &ExpertMatrices| {
@@ -34,8 +33,7 @@ pub fn applies(bank: &Bank, x: &Tensor, norm: Option<&RmsNorm>) -> Result<bool> 
         && bank.alike
         && bank.matrices.iter().all(suits)
         && aligned(x.dtype(), norm.map(RmsNorm::weight).into_iter().chain([x]))
-        && Queue::on(device)?.gpu.has_mma()
-        && !invariance::is_wanted())
+        && Queue::on(device)?.gpu.has_mma())
 }
 
 /// Down's rings would fill at the cost of the gate and up, which are needed first. So they wait about as

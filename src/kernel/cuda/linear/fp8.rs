@@ -1,38 +1,24 @@
 //! Many tokens times an FP8 weight whose checkpoint asks for FP8 activations, on cuBLAS.
 
-use super::{a_thread_each, aligned, stride};
+use super::{a_thread_each, stride};
 use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
 use crate::kernel::abi::linear::{FP8_BLOCK, Fp8Params};
 use crate::kernel::abi::{MAP_THREADS, kernels};
 use crate::kernel::call::linear::{Matrix, Rounding};
-use crate::kernel::cuda::activation;
 use crate::kernel::cuda::cublas_lt::{self, Fp8Scales, Operand, Product};
 use crate::kernel::cuda::launch::{Grid, Output, Queue};
 use crate::kernel::cuda::views::dtype_code;
 use crate::kernel::dispatch;
 use crate::kernel::inputs::Inputs;
-use crate::kernel::plan::Card;
-use crate::kernel::plan::linear::suits_fp8;
-use candle_core::{CudaStorage, DType, Device, Result, Tensor};
+use candle_core::{CudaStorage, Result, Tensor};
 
-pub fn is_chosen(matrix: &Matrix, x: &Tensor, card: &Card) -> bool {
-    matches!((matrix.rounding, x.dtype()), (Rounding::Fp8 { .. }, DType::F16 | DType::BF16))
-        && !crate::kernel::call::invariance::is_wanted()
-        && suits_fp8([x.dims()[0], matrix.rows, matrix.columns], card)
-}
-
-pub fn applies(matrix: &Matrix, x: &Tensor) -> Result<bool> {
-    let Device::Cuda(device) = x.device() else { return Ok(false) };
-    Ok(!x.track_op() && is_chosen(matrix, x, &Queue::on(device)?.gpu.card))
-}
-
+/// `x` has aligned rows.
 pub fn multiply(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
-    let x = if aligned(x.dtype(), [x]) { x.clone() } else { activation::copy(x)? };
     let tokens = x.dims()[0];
     // cuBLAS reads scales four at a time.
     let padded = tokens.next_multiple_of(4);
-    let product = |inputs: &Inputs<_>| launch(matrix, &x, padded, inputs);
-    dispatch::run_on_cuda(&[&x, &matrix.data], (padded, matrix.rows), product)?.narrow(0, 0, tokens)
+    let product = |inputs: &Inputs<_>| launch(matrix, x, padded, inputs);
+    dispatch::run_on_cuda(&[x, &matrix.data], (padded, matrix.rows), product)?.narrow(0, 0, tokens)
 }
 
 fn launch(

@@ -1,4 +1,4 @@
-//! Products with a weight, on the kernels that `planner::linear` chooses.
+//! Products with a weight, on the kernels that their plan names.
 
 pub mod dense;
 #[cfg(fp8_products)]
@@ -18,12 +18,13 @@ use crate::kernel::abi::linear::{
     WIDEST_BATCH,
 };
 use crate::kernel::abi::{MAP_THREADS, Ptr, Rows, TensorMap};
-use crate::kernel::call::invariance;
-use crate::kernel::call::linear::{Matrix, Part, ProductCall, Rounding};
+use crate::kernel::call::linear::{Matrix, Part, ProductCall};
+use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::inputs::{Few, Inputs};
 use crate::kernel::plan::Card;
-use crate::kernel::plan::linear::{self as planner, Kernel, Plan};
-use candle_core::{Context, CudaDevice, CudaStorage, DType, Device, Result, Tensor, bail};
+use crate::kernel::plan::linear::{Kernel, Plan, Product};
+use crate::kernel::plan::product::{LayerPlan, Operands, Route};
+use candle_core::{Context, CudaDevice, CudaStorage, DType, Result, Tensor, bail};
 use std::sync::atomic::Ordering;
 
 fn a_thread_each(count: usize) -> Grid {
@@ -46,82 +47,68 @@ pub fn aligned<'a>(dtype: DType, tensors: impl IntoIterator<Item = &'a Tensor>) 
     packing.wide
 }
 
-fn may_round(matrix: &Matrix, dtype: DType, card: &Card) -> bool {
-    let allowed = matrix.rounding == Rounding::Half && matrix.packed.is_some();
-    allowed && dtype == DType::F32 && card.has_mma()
-}
-
-/// `dtype` is the result's. The part's `x` may have been widened for the kernel.
-fn plan(part: &Part, dtype: DType, normed: bool, card: &Card) -> Option<Plan> {
-    let &Matrix { rows, columns, packed: encoding, ref data, .. } = part.matrix;
-    let readable = encoding.is_some()
-        || (data.dtype() == dtype && aligned(dtype, part.matrices().map(|matrix| &matrix.data)));
-    let (tokens, matrices) = (part.tokens(), part.matrices().count());
-    let rounded = may_round(part.matrix, dtype, card);
-    // Only the one-token kernel rounds f32 by itself, and it then takes no norm.
-    if rounded && (tokens > 1 || normed || invariance::is_wanted()) {
-        return None;
-    }
-    #[cfg(fp8_products)]
-    if fp8::is_chosen(part.matrix, &part.x, card) {
-        return None;
-    }
-    let half = rounded || dtype != DType::F32 && readable;
-    let product = planner::Product { tokens, rows, columns, matrices, encoding, half, normed };
-    if !invariance::is_wanted() {
-        return planner::choose(&product, card);
-    }
-    let plain = |of: &Matrix| of.data.dtype() == dtype && dense::is_readable(&of.data);
-    planner::choose_invariant(&product, card)
-        .filter(|_| encoding.is_some() || part.matrices().all(plain))
-}
-
-/// If kernels take this call, whether they take it raw.
-pub fn support(call: &ProductCall, device: &CudaDevice) -> Result<Option<bool>> {
-    let card = Queue::on(device)?.gpu.card;
-    let kernels = |normed| {
-        call.parts.iter().map(move |part| Some(plan(part, call.dtype, normed, &card)?.kernel))
+pub fn plan(
+    parts: &[Part],
+    norm: Option<&RmsNorm>,
+    is_invariant: bool,
+    device: &CudaDevice,
+) -> Result<LayerPlan> {
+    let dtype = parts[0].x.dtype();
+    let operands = |part: &Part| {
+        let &Matrix { rows, columns, packed: encoding, rounding, .. } = part.matrix;
+        let (tokens, matrices) = (part.tokens(), part.matrices().count());
+        let (half, normed) = (dtype != DType::F32, norm.is_some());
+        let weights = || part.matrices().map(|matrix| &matrix.data);
+        let is_plain =
+            weights().all(|weight| weight.dtype() == dtype && dense::is_readable(weight));
+        Operands {
+            product: Product { tokens, rows, columns, matrices, encoding, half, normed },
+            rounding,
+            is_plain,
+            is_aligned: weights().all(|weight| weight.dtype() == dtype)
+                && aligned(dtype, weights()),
+            is_invariant,
+        }
     };
-    let raw = kernels(call.norm.is_some()).all(|kernel| kernel == Some(Kernel::Vector))
-        && aligned(call.dtype, call.norm.map(|norm| norm.weight()));
-    Ok((raw || kernels(false).all(|kernel| kernel.is_some())).then_some(raw))
+    let is_norm_aligned = aligned(dtype, norm.map(RmsNorm::weight));
+    Ok(LayerPlan::on_gpu(
+        &Few::from_iter(parts.iter().map(operands)),
+        is_norm_aligned,
+        &Queue::on(device)?.gpu,
+    ))
 }
 
-/// Whether the kernels for a raw call can also do its `norm_add`.
-pub fn takes_norm_add(call: &ProductCall, device: &CudaDevice) -> Result<bool> {
-    let (Some(step), part) = (call.norm_add, &call.parts[0]) else { return Ok(false) };
+/// Whether the call's kernels can also do its `norm_add`.
+pub fn takes_norm_add(call: &ProductCall) -> bool {
+    let (Some(step), part) = (call.norm_add, &call.parts[0]) else { return false };
     let (operands, widest) =
         ([&part.x, step.residual, step.norm.weight()], VECTOR_STEP * VECTOR_THREADS / 32);
     let in_order = |part: &Part| part.matrix.packed.is_some() && part.matrix.order.is_none();
-    Ok(call.dtype == DType::BF16
+    call.plan.takes_raw_input
+        && call.dtype == DType::BF16
         && call.parts.iter().all(in_order)
         && part.matrix.columns <= widest as usize
         && call.shape()[1].is_multiple_of(8)
         && aligned(call.dtype, operands)
-        && support(call, device)? == Some(true))
 }
 
 /// The dtype in which the kernel needs a fresh copy of the part's `x`, if it can't read that itself.
-pub fn input_to_make(part: &Part, device: &CudaDevice) -> Result<Option<DType>> {
-    let (x, card) = (&part.x, Queue::on(device)?.gpu.card);
-    let general =
-        plan(part, x.dtype(), false, &card).is_some_and(|plan| plan.kernel == Kernel::General);
-    let dtype = if general { DType::F32 } else { x.dtype() };
+pub fn input_to_make(part: &Part, plan: &Plan) -> Option<DType> {
+    let x = &part.x;
+    let dtype = if plan.kernel == Kernel::General { DType::F32 } else { x.dtype() };
     // TMA takes no rows that overlap.
     let apart = part.tokens() == 1 || x.stride()[0] >= part.matrix.columns;
-    Ok((dtype != x.dtype() || !aligned(dtype, [x]) || !apart).then_some(dtype))
-}
-
-/// Whether a product that no kernel takes in f32 may, and can, run in bf16.
-pub fn rounds_to_bf16(matrix: &Matrix, x: &Tensor) -> Result<bool> {
-    let Device::Cuda(device) = x.device() else { return Ok(false) };
-    Ok(!x.track_op() && may_round(matrix, x.dtype(), &Queue::on(device)?.gpu.card))
+    (dtype != x.dtype() || !aligned(dtype, [x]) || !apart).then_some(dtype)
 }
 
 pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, [tokens, rows]) = (Queue::new(inputs, &call.parts[0].x)?, call.shape());
     let card = queue.gpu.card;
-    let plans = call.parts.iter().map(|part| plan(part, call.dtype, call.norm.is_some(), &card));
+    let plans = call
+        .plan
+        .routes
+        .iter()
+        .map(|route| if let Route::Cuda(plan) = route { Some(plan) } else { None });
     let Some(plans) = plans.collect::<Option<Few<_>>>() else {
         bail!("internal error: no linear kernel takes this product")
     };
@@ -154,7 +141,7 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
     let all_batch = plans.iter().all(|plan| plan.kernel == Kernel::Batch);
     for (index, (part, plan)) in call.parts.iter().zip(&plans).enumerate() {
         common.follows_in_stack = (index > 0 && all_batch).into();
-        let order = part.matrix.order.as_ref().filter(|_| call.raw);
+        let order = part.matrix.order.as_ref().filter(|_| call.plan.takes_raw_input);
         common.column_order = order.map_or(Ok(0), |order| launcher.read(&order.sort))?;
         launch(&mut launcher, part, plan, common)?;
         let rows = part.matrix.rows as u64;
@@ -215,11 +202,11 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
     let mapped = if params.map.tiles == 0 { "" } else { "_mapped" };
     let typed = || format!("{dtype}_{codes}");
     let (kernels, suffix) = match (plan.kernel, matrix.packed) {
-        (Kernel::Vector, None) => (kernels::VECTOR, typed()),
-        (Kernel::Vector, _) if params.norm_add.residual != 0 => {
+        (Kernel::Gemv, None) => (kernels::VECTOR, typed()),
+        (Kernel::Gemv, _) if params.norm_add.residual != 0 => {
             (kernels::PACKED_VECTOR, typed() + "_norm_add")
         }
-        (Kernel::Vector, _) => (kernels::PACKED_VECTOR, typed()),
+        (Kernel::Gemv, _) => (kernels::PACKED_VECTOR, typed()),
         (Kernel::Product, _) => (kernels::PRODUCT, typed()),
         (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes + mapped),
@@ -255,7 +242,7 @@ pub fn launch_as_planned<P: Copy>(
         grid = grid.at_most(blocks, gpu, &kernel);
     }
     match plan.kernel {
-        Kernel::Vector => grid = grid.paired(gpu, &kernel),
+        Kernel::Gemv => grid = grid.paired(gpu, &kernel),
         Kernel::Batch if gpu.has_clusters() => grid = grid.in_clusters(plan.splits as u32),
         _ => {}
     }
