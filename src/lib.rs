@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
 //! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models`. The feature `grammar` adds JSON schemas |
+//! | `serve` | An HTTP server for any engine, with the feature `serve` |
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
@@ -32,6 +33,8 @@ pub mod models;
 mod nn;
 pub mod ops;
 pub mod parallel;
+#[cfg(feature = "serve")]
+pub mod serve;
 #[cfg(feature = "models")]
 pub mod text;
 

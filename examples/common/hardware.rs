@@ -68,7 +68,8 @@ pub fn check_fit(weight_bytes: usize, free: Option<usize>) -> Result<()> {
     )
 }
 
-/// What to do about a GPU's error. candle passes on the driver's and cuBLAS's as bare codes.
+/// What to do about a GPU's error. It goes by the names of the driver's and cuBLAS's codes, which are all that
+/// is left of such an error once it has passed through candle and the engine's thread.
 pub fn advice(message: &str) -> Option<&'static str> {
     let has = |codes: &[&str]| codes.iter().any(|code| message.contains(code));
     if has(&["DriverError(CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"]) {

@@ -54,8 +54,8 @@ pub unsafe fn main(
     {
         return ExitCode::SUCCESS;
     }
-    let message = format!("{error:#}");
-    note(format_args!("error: {}", with_remedy(&message)));
+    let message = with_remedy(&error);
+    note(format_args!("error: {message}"));
     hardware::advice(&message).into_iter().for_each(note);
     ExitCode::FAILURE
 }

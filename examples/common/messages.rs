@@ -1,5 +1,6 @@
 //! Notes and errors on stderr. A model's or a file's control characters never reach it raw.
 
+use candle_fused::{engine::EngineError, text::PromptError};
 use std::io::{Write, stderr};
 
 /// Writes control characters as JSON does, so that JSON stays valid.
@@ -16,15 +17,13 @@ pub fn note(message: impl std::fmt::Display) {
     writeln!(stderr(), "{}", escaped(&message.to_string())).ok();
 }
 
-/// Adds the flag that helps, which the library cannot know.
-pub fn with_remedy(message: &str) -> String {
-    let remedies = [
-        ("the model has no chat template", "Pass --raw"),
-        ("logits are not finite", "Try --dtype bf16 or f32"),
-        ("blocks and the cache has", "Raise --num-blocks"),
-    ];
-    match remedies.iter().find(|(fault, _)| message.contains(fault)) {
-        Some((_, remedy)) => format!("{message}. {remedy}"),
-        None => message.into(),
-    }
+/// An error's text, and the flag that helps, which the library cannot know.
+pub fn with_remedy(error: &anyhow::Error) -> String {
+    let remedy = match (error.downcast_ref(), error.downcast_ref()) {
+        (Some(PromptError::NoTemplate), _) => ". Pass --raw",
+        (_, Some(EngineError::NotFinite)) => ". Try --dtype bf16 or f32",
+        (_, Some(EngineError::OutOfBlocks { .. })) => ". Raise --num-blocks",
+        _ => "",
+    };
+    format!("{error:#}{remedy}")
 }

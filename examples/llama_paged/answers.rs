@@ -78,9 +78,9 @@ impl<'a> Batch<'a> {
             }
             // There is no need to load the weights to say so.
             if let (true, Err(error)) = (is_alone, &tokens) {
-                bail!("{}: {error:#}", prompt.origin);
+                bail!("{}: {}", prompt.origin, with_remedy(error));
             }
-            jobs.push(&Job { prompt, tokens: tokens.map_err(|error| format!("{error:#}")) })?;
+            jobs.push(&Job { prompt, tokens: tokens.map_err(|error| with_remedy(&error)) })?;
         }
         if !own_keys.is_empty() {
             note(format_args!(
@@ -129,9 +129,7 @@ impl<'a> Batch<'a> {
                 });
                 let record = record.context(job.origin.clone())?;
                 if let Some(error) = &record.error {
-                    bar.suspend(|| {
-                        note(format_args!("{} is refused: {}", job.origin, with_remedy(error)))
-                    });
+                    bar.suspend(|| note(format_args!("{} is refused: {error}", job.origin)));
                     refused += 1;
                 }
                 cut += usize::from(record.is_cut());
@@ -205,8 +203,8 @@ pub fn print_tokens(args: &Args, prompts: Spool<Prompt>, tokenizer: &Tokenizer) 
         let line = match asked.and_then(|asked| asked.tokens(args, Some(tokenizer), usize::MAX)) {
             Ok(tokens) => json!({ "prompt_tokens": tokens }),
             Err(error) => {
-                let error = format!("{error:#}");
-                note(format_args!("{origin} is refused: {}", with_remedy(&error)));
+                let error = with_remedy(&error);
+                note(format_args!("{origin} is refused: {error}"));
                 refused += 1;
                 json!({ "prompt_tokens": [], "error": error })
             }

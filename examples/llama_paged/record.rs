@@ -1,5 +1,6 @@
 //! One prompt's whole answer in a batch, and how it is printed.
 
+use crate::common::messages::with_remedy;
 use crate::line::Keys;
 use crate::terminal::{self, show};
 use anyhow::Result;
@@ -71,12 +72,12 @@ impl Record {
     ) -> Result<Self> {
         let mut record =
             Self { prompt_tokens, text: tokenizer.map(|_| String::new()), ..Self::default() };
-        let generation = generation.inspect_err(|error| record.error = Some(error.to_string()));
+        let generation = generation.inspect_err(|error| record.error = Some(with_remedy(error)));
         for event in generation.into_iter().flatten() {
             let event = match event {
                 Err(error @ EngineError::Stopped(_)) => return Err(error.into()),
                 Err(error) => {
-                    record.error = Some(error.to_string());
+                    record.error = Some(with_remedy(&error.into()));
                     break;
                 }
                 Ok(event) => event,

@@ -1,36 +1,19 @@
 //! Serves one of the library's models over HTTP, with OpenAI's API. Try `--help`.
 
-mod access;
 #[path = "../common/mod.rs"]
 mod common;
-mod connections;
-mod conversation;
-mod failure;
-mod fields;
-mod intake;
-mod json_text;
-mod logprobs;
-mod metrics;
-mod order;
-mod reply;
-mod routes;
-mod settings;
 
-use access::Access;
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_fused::engine::EngineConfig;
+use candle_fused::serve::{Listener, Server, ServerConfig};
 use clap::Parser;
 use common::flags::{ModelFlags, positive};
 use common::ranks::{API_KEY_VARIABLE, Ranks};
 use common::{hardware, launch, messages::note};
-use connections::Capacity;
-use routes::Server;
-use std::{net::TcpListener, process::ExitCode, sync::Arc, time::Duration};
-use tokio::{signal, sync::Semaphore};
+use std::process::ExitCode;
+use tokio::signal;
 
 const DEFAULT_CONTEXT: usize = 32768;
-/// How long clients have to read their answers, once all are finished and the server is to stop.
-const LAST_READS: Duration = Duration::from_secs(5);
 
 /// Serves a model with OpenAI's API, through candle-fused's paged KV cache.
 #[derive(Parser)]
@@ -63,48 +46,48 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     let api_key = args.api_key.clone().or_else(|| std::env::var(API_KEY_VARIABLE).ok());
     ensure!(api_key.as_ref().is_none_or(|key| !key.trim().is_empty()), "the API key is empty");
     // Before the weights load, which may take minutes.
-    let listener = TcpListener::bind((&*args.host, args.port))
+    let listener = Listener::bind((&*args.host, args.port), args.max_queue as usize)
         .with_context(|| format!("cannot listen on {}:{}", args.host, args.port))?;
-    // std's backlog is 128, and a client that finds it full tries again only after a second. The
-    // system lowers this to its own limit.
-    socket2::SockRef::from(&listener).listen(i32::MAX)?;
 
     let (device, pretrained) = (hardware::device(&args.model)?, launch::open(&args.model)?);
-    let tokenizer =
-        pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
+    pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
     let most = pretrained.context();
     let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
     ensure!(context <= most, "--context is {context}, and the model's is {most}");
-    let capacity = Capacity::for_queue(args.max_queue as usize)?;
-    let lens = vec![context; launch::MAX_SEQUENCES.min(capacity.queue)];
-    let (config, defaults) =
-        (EngineConfig::new().capture_ahead(true), pretrained.sampling_defaults());
-    let hosts = [&args.allow_host[..], std::slice::from_ref(&args.host)].concat();
-    let server = Server {
-        engine: launch::start(&args.model, pretrained, (config, lens), (&device, ranks))?,
-        tokenizer: tokenizer.max_tokens(context),
-        model: public_name(&args.model.name),
-        context,
-        defaults,
-        metrics: Default::default(),
-        access: Access { api_key, is_local: listener.local_addr()?.ip().is_loopback(), hosts },
-        intake: intake::Intake::new(),
-        started: routes::unix_time(),
-        places: Semaphore::new(capacity.queue).into(),
-        max_queue: capacity.queue,
-    };
+    let name = public_name(&args.model.name);
+    let config = ServerConfig::new(&name)
+        .behind(&listener)
+        .sampling_defaults(pretrained.sampling_defaults());
+    let config = args
+        .allow_host
+        .iter()
+        .chain([&args.host])
+        .fold(config.api_key(api_key), ServerConfig::allow_host);
+    let sizing = (
+        EngineConfig::new().capture_ahead(true),
+        vec![context; launch::MAX_SEQUENCES.min(listener.queue())],
+    );
+    let engine = launch::start(&args.model, pretrained, sizing, (&device, ranks))?;
+    let server = Server::new(engine.clone(), config)?;
 
-    // Tokenizing takes much memory, so few threads do it.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = cores + intake::SLOW_THREADS;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads(threads)
-        .enable_all()
-        .build()?;
-    let outcome =
-        runtime.block_on(serve(listener, server.into(), capacity, args.max_queue as usize));
+    let runtime = tokio::runtime::Runtime::new()?;
+    let mut stop_signal = runtime.block_on(async { stop_signals() })?;
+    note(format_args!("serving {name} on http://{}", listener.address()));
+    if listener.queue() < args.max_queue as usize {
+        note(format_args!(
+            "warning: the limit on open files leaves room for a queue of only {}",
+            listener.queue()
+        ));
+    }
+    let mut first_note = Some("finishing the running answers. Another signal ends them");
+    let served = runtime.block_on(server.serve(listener, async || {
+        stop_signal().await;
+        first_note.take().into_iter().for_each(note);
+    }));
     runtime.shutdown_background();
-    outcome
+    engine.warning().into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    served?;
+    Ok(engine.failure().map_or(Ok(()), Err)?)
 }
 
 /// Clients needn't know where a local model lies.
@@ -112,57 +95,6 @@ fn public_name(model: &str) -> String {
     let path = std::path::Path::new(model);
     let local_name = path.file_name().filter(|_| path.exists());
     local_name.map_or(model.into(), |name| name.to_string_lossy().into())
-}
-
-async fn serve(
-    listener: TcpListener,
-    server: Arc<Server>,
-    capacity: Capacity,
-    wanted_queue: usize,
-) -> Result<()> {
-    let address = listener.local_addr()?;
-    listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?;
-    let mut stop_signal = stop_signals()?;
-    note(format_args!("serving {} on http://{address}", server.model));
-    if capacity.queue < wanted_queue {
-        note(format_args!(
-            "warning: the limit on open files leaves room for a queue of only {}",
-            capacity.queue
-        ));
-    }
-
-    let (stop, stopping) = tokio::sync::watch::channel(());
-    let serving = connections::serve(
-        listener,
-        routes::router(server.clone()),
-        capacity.connections,
-        stopping,
-    );
-    let winding_down = async {
-        stop_signal().await;
-        note("finishing the running answers. Another signal ends them");
-        stop.send(()).ok();
-        // A client that has stopped reading or writing would otherwise keep the server for ever.
-        let finished = async {
-            let mut seen = None;
-            while server
-                .metrics
-                .settled_answers(&server.engine)
-                .is_none_or(|now| seen.replace(now) != Some(now))
-            {
-                tokio::time::sleep(LAST_READS).await;
-            }
-        };
-        tokio::select! { () = finished => (), () = stop_signal() => () }
-    };
-    tokio::select! { () = serving => (), () = winding_down => () }
-    server
-        .engine
-        .warning()
-        .into_iter()
-        .for_each(|warning| note(format_args!("warning: {warning}")));
-    Ok(server.engine.failure().map_or(Ok(()), Err)?)
 }
 
 /// Each call of the result waits for SIGTERM or Ctrl-C.

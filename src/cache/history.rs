@@ -14,7 +14,7 @@ pub struct History {
     /// The tokens of the full blocks, and a prefix for each block.
     full: Vec<u32>,
     prefixes: Vec<PrefixId>,
-    /// The tokens after those. In line, so that most decode steps follow no pointer.
+    /// The tokens after those. They are stored inline, so that most decode steps follow no pointer.
     open: SmallVec<[u32; 16]>,
     pub saves: Saves,
 }

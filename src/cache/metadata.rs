@@ -38,7 +38,7 @@ pub struct Padding {
 
 #[derive(Clone, Copy)]
 pub struct MetadataShape {
-    /// Of a sequence of padding.
+    /// The most tokens in a sequence of padding.
     longest: usize,
     pub tokens: usize,
     pub seqs: usize,
@@ -64,7 +64,8 @@ impl MetadataShape {
     }
 
     pub fn padded(Padding { tokens, longest }: Padding, pages: usize, all: &Sequences) -> Self {
-        // With just as many sequences as tokens, there would be no starts.
+        // With as many sequences as tokens, the step would count as a decode step and get no
+        // `query_starts`.
         let seqs = tokens + usize::from(longest > 1);
         Self {
             longest,

@@ -32,7 +32,8 @@ impl Content {
     }
 }
 
-/// Small, as ending a sequence visits the record of each of its blocks.
+/// A block's record. It is kept small, as ending a sequence visits the record of each of its
+/// blocks.
 #[derive(Clone, Debug, Default)]
 struct Block {
     holders: u32,
@@ -71,7 +72,7 @@ pub struct Pool<H = RandomState> {
     peak: usize,
     prefixes: HashMap<Content, (u32, PrefixId), H>,
     next_prefix: PrefixId,
-    /// Of the published blocks whose sequences had left some parts of the cache out.
+    /// For each published block whose sequence had skipped some layers or states: those parts.
     skipped: HashMap<u32, Parts>,
 }
 

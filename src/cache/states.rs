@@ -25,9 +25,11 @@ pub fn find_saved(slots: &Pool, prefix: PrefixId) -> Option<u32> {
 pub struct Saves {
     /// Its length at the latest state that it will not replace.
     lasting_len: usize,
-    /// The state that its next save replaces. An answer would otherwise push out everyone else's.
+    /// The state that its next save replaces. A long answer would otherwise evict every other
+    /// sequence's saved states.
     passing: Option<PrefixId>,
-    /// Where its prompt parts from others, if their blocks reached further than their states.
+    /// The length of the prefix that it shares with others. A state is saved there, if only their
+    /// blocks were cached so far.
     shared_len: usize,
 }
 

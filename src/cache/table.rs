@@ -9,7 +9,7 @@ pub struct Table {
     pub first: usize,
 }
 
-/// One for each group. A single one is in line, which spares a decode step a pointer.
+/// One for each group. A single table is stored inline, which spares a decode step a pointer.
 pub type Tables = smallvec::SmallVec<[Table; 1]>;
 
 /// The first page that the token after `len` others sees.

@@ -6,15 +6,15 @@ use candle_core::Result;
 use rayon::prelude::*;
 use std::collections::BTreeMap;
 
-/// A model up to this size is read whole. Of a larger one, this much is shared among its tensors, so that
-/// a rank still needn't read the other ranks' parts.
+/// A model up to this size is read whole. Of a larger one, only this many bytes are sampled from
+/// all its tensors, so that a rank needn't read the other ranks' shards.
 const SAMPLED_BYTES: usize = 256 << 20;
 /// A tensor's share is read in so many pieces, evenly spaced.
 const PIECES: usize = 16;
 const MIN_PIECE_BYTES: usize = 1 << 10;
 
 impl Source {
-    /// Of each stored tensor, by its name.
+    /// A checksum of each stored tensor, by its name.
     pub fn checksums(&self) -> Result<BTreeMap<String, u32>> {
         let tensors: Vec<(&str, Bytes, usize)> = match self {
             Self::Gguf(file) => file.stored_bytes().collect(),

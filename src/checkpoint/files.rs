@@ -4,7 +4,7 @@ use candle_core::{Error, Result};
 use serde_json::Value;
 use std::{fmt::Display, path::Path};
 
-/// How the stand-in begins that a clone without Git LFS has for each large file.
+/// The start of a Git LFS pointer, which a clone without LFS has in place of each large file.
 pub const LFS_POINTER: &str = "version ";
 pub const LFS_ADVICE: &str = "it is a Git LFS pointer, and not the file itself. Run `git lfs pull`";
 

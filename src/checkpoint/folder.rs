@@ -4,7 +4,8 @@ use crate::{Weight, safetensors::Safetensors};
 use candle_core::{DType, Device, Result, Tensor};
 use std::collections::BTreeSet;
 
-/// What a quantised module stores in place of its `weight`, and what it stores beside either.
+/// The suffixes of the tensors that a quantised module stores in place of its `weight`, and of
+/// those that go with them.
 const CODES: [&str; 2] = ["qweight", "weight_packed"];
 #[rustfmt::skip]
 const COMPANIONS: [&str; 11] = [

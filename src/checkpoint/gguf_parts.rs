@@ -60,7 +60,7 @@ impl GgufParts {
             ));
         }
         let mut whole = Self { parts, part_of };
-        // A small part's content may not tell.
+        // A small part's own content may not show which layout type 42 has.
         if let Some(format) = whole.parts.iter().find_map(Gguf::type_42) {
             whole.set_type_42(format)?;
         }

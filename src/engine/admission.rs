@@ -18,8 +18,8 @@ const MAX_STOP_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Admission {
-    model: ModelInfo,
-    tokenizer: Option<Tokenizer>,
+    pub model: ModelInfo,
+    pub tokenizer: Option<Tokenizer>,
     cache: CacheConfig,
     blocks: usize,
     step_tokens: usize,

@@ -10,9 +10,9 @@ use crate::text::Follower;
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
-/// What a mask may take without being counted as slow.
+/// The time that a mask may take without being counted as slow.
 const QUICK_MASK: Duration = Duration::from_millis(2);
-/// The time beyond that which all of an answer's masks may take on the engine's thread.
+/// Once an answer's masks have overrun that by this much in all, the helper thread takes them over.
 const PATIENCE: Duration = Duration::from_millis(30);
 
 pub struct Guide {

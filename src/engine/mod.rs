@@ -118,7 +118,7 @@ struct Shared {
     commands: mpsc::Sender<Command>,
     admission: Admission,
     report: Arc<Report>,
-    /// The latest request's id. It stays locked until that is sent, so that ids reach the scheduler in order.
+    /// The next request's id. It stays locked until that is sent, so that ids reach the scheduler in order.
     submitted: Mutex<u64>,
     thread: Option<JoinHandle<()>>,
 }
@@ -205,6 +205,17 @@ impl Engine {
         self.queue([request], false).remove(0).map(Prefill)
     }
 
+    /// Its model's sizes.
+    pub fn info(&self) -> &ModelInfo {
+        &self.0.admission.model
+    }
+
+    /// The one that it was [given](EngineConfig::tokenizer).
+    #[cfg(feature = "models")]
+    pub fn tokenizer(&self) -> Option<&crate::text::Tokenizer> {
+        self.0.admission.tokenizer.as_ref()
+    }
+
     /// What has been done so far.
     pub fn stats(&self) -> Stats {
         *self.0.report.stats()
@@ -236,11 +247,13 @@ impl Engine {
         let mut submitted = self.0.submitted.lock().unwrap_or_else(PoisonError::into_inner);
         let mut accepted = Vec::new();
         let mut number = |(active, events)| {
+            let id = RequestId(*submitted);
             *submitted += 1;
-            accepted.push((RequestId(*submitted), active));
-            Generation::new(self.clone(), RequestId(*submitted), events)
+            accepted.push((id, active));
+            Generation::new(self.clone(), id, events)
         };
         let generations = admitted.into_iter().map(|outcome| outcome.map(&mut number)).collect();
+        self.0.report.stats().submitted_requests += accepted.len();
         self.send(Command::Submit(accepted));
         generations
     }

@@ -32,7 +32,8 @@ impl Profile<'_> {
             bytes_of(blocks, states),
             self.least(free_bytes(self.info.device.as_cuda_device()?)?)?,
         );
-        // Then no measurement could make the cache much smaller, and the first token comes sooner.
+        // A cache this small is sure to fit, so the profiling run is skipped and the first token
+        // comes sooner.
         if wanted <= free / 4 {
             return Ok(wanted);
         }

@@ -28,6 +28,8 @@ pub struct Stats {
     pub proposed_tokens: usize,
     /// Those of them that were then sampled.
     pub accepted_tokens: usize,
+    /// Requests that have been accepted. This one is always up to date.
+    pub submitted_requests: usize,
     /// Requests that have ended, in any way.
     pub ended_requests: usize,
     /// Decode steps that a GPU was given before the tokens of the step ahead had been read.

@@ -158,7 +158,7 @@ impl Buckets {
         let pages = self.limits.context.div_ceil(cache.block_size()).min(longest);
         let shape = MetadataShape::padded(padding, pages, all);
 
-        // Sizes beyond the usual get room for a doubling.
+        // For a batch beyond the usual limit, the arena is sized for the next power of two.
         let largest = self.limits.batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();
         self.arena.begin_step(rows, largest);
         let buffer = self.arena.input(device, shape.words())?;

@@ -50,7 +50,7 @@ impl Decoder {
         let head_scales = scaled.map_or(Ok(None), |(scale, attention)| {
             scale.table(
                 context,
-                [attention.heads, attention.kv_heads].map(|all| from.share.heads(all).len()),
+                [attention.heads, attention.kv_heads].map(|all| from.shard.heads(all).len()),
                 from,
             )
         })?;

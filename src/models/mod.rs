@@ -10,7 +10,7 @@ mod decoder;
 mod families;
 mod layer;
 mod pretrained;
-mod share;
+mod shard;
 mod tensors;
 
 pub use config::sampling::SamplingDefaults;

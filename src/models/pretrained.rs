@@ -3,7 +3,7 @@
 use super::config::Config;
 use super::config::gguf::GgufConfig;
 use super::config::json as config_json;
-use super::share::{self, Share};
+use super::shard::{self, Shard};
 use super::tensors::Tensors;
 use super::{
     Decoder, SamplingDefaults,
@@ -194,7 +194,7 @@ impl Pretrained {
 
     /// Says why the model cannot be [split](Self::split) among so many ranks, and which numbers would do.
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
-        let obstacle = |ranks| share::obstacle(&self.config, self.column_unit(), ranks);
+        let obstacle = |ranks| shard::obstacle(&self.config, self.column_unit(), ranks);
         match (ranks, &self.weights) {
             (1, _) => Ok(()),
             (2..=MAX_RANKS, Source::Other(_)) => bail!("only a model that was opened from its files can be split"),
@@ -261,11 +261,11 @@ impl Pretrained {
     /// Reads the weights. `dtype` is that of the activations and the cache: f32 is fastest on the
     /// CPU, and bf16 on a GPU that has it.
     pub fn load(self, dtype: DType, device: &Device) -> Result<Decoder> {
-        let Some(group) = self.group.clone() else { return self.load_share(dtype, device) };
+        let Some(group) = self.group.clone() else { return self.load_shard(dtype, device) };
         group.all_or_none(|| {
             self.check_ranks(group.ranks())?;
             self.check_same_model(dtype, &group)?;
-            Self { context: group.share(self.context)?, ..self }.load_share(dtype, device)
+            Self { context: group.share(self.context)?, ..self }.load_shard(dtype, device)
         })
     }
 
@@ -293,15 +293,15 @@ impl Pretrained {
         Ok(())
     }
 
-    fn load_share(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
+    fn load_shard(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
         self.end_tokens.extend(self.tokenizer.iter().flat_map(Tokenizer::end_tokens));
         let drafting = match &mut self.weights {
             Source::Gguf(file) => GgufConfig::new(file)?.drafting_layers()?,
             _ => 0..0,
         };
         let group = self.group.clone().filter(|group| group.ranks() > 1);
-        let share = Share { group, unit: self.column_unit() };
-        let mut tensors = Tensors::new(&mut self.weights, share, self.quantization, dtype, device);
+        let shard = Shard { group, unit: self.column_unit() };
+        let mut tensors = Tensors::new(&mut self.weights, shard, self.quantization, dtype, device);
         tensors.skip_layers(drafting);
         let mut decoder = Decoder::load(&self.config, self.context, &mut tensors)?;
         tensors.check_all_used()?;

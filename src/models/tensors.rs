@@ -1,7 +1,7 @@
 //! Hands a model its parameters by their modules' names in `transformers`, and sees that none is
 //! left over.
 
-use super::share::{Own, Share};
+use super::shard::{Own, Shard};
 use crate::checkpoint::Source;
 use crate::nn::weight::slice::Slice;
 use crate::{Linear, Quantization, RmsNorm, Weight};
@@ -77,7 +77,7 @@ impl From<bool> for Bias {
 
 pub struct Tensors<'a> {
     source: &'a mut Source,
-    pub share: Share,
+    pub shard: Shard,
     pub naming: Naming,
     /// Parts of names, each replaced in turn.
     renames: Vec<(&'static str, &'static str)>,
@@ -92,7 +92,7 @@ pub struct Tensors<'a> {
 impl<'a> Tensors<'a> {
     pub fn new(
         source: &'a mut Source,
-        share: Share,
+        shard: Shard,
         quantization: Option<Quantization>,
         dtype: DType,
         device: &'a Device,
@@ -100,7 +100,7 @@ impl<'a> Tensors<'a> {
         let naming = if let Source::Gguf(_) = source { Naming::Gguf } else { Naming::Transformers };
         let unused = source.whole().tensor_names().into_iter().collect();
         let renames = if naming == Naming::Gguf { GGUF_NAMES.into() } else { Vec::new() };
-        Self { source, share, naming, renames, unused, lacking: None, quantization, dtype, device }
+        Self { source, shard, naming, renames, unused, lacking: None, quantization, dtype, device }
     }
 
     /// A family's own names, which go before the common ones.

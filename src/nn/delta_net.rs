@@ -10,7 +10,7 @@ use candle_core::{Module, Result, Tensor};
 use tracing::trace_span;
 
 const CHECK: Check = Check("GatedDeltaNet");
-/// `Tensor::unfold` counts in f32.
+/// This avoids `Tensor::unfold`, which computes its count in f32.
 const MAX_CHANNELS: usize = 1 << 24;
 
 /// What Qwen3.5's linear attention does between its projections: the

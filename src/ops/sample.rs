@@ -6,7 +6,7 @@ use crate::ops::kernel;
 use candle_core::{DType, Device, Result, Tensor};
 
 const CHECK: Check = Check("sample");
-/// Each row looks at all the proposals before it.
+/// Each row is checked against all the proposals before it, so their number is limited.
 const MAX_PROPOSALS: usize = 1024;
 
 kernel!(SampleCall<'_>, sample::sample, |call| [&call.logits].into_iter().chain(&call.uploaded));

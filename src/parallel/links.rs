@@ -27,7 +27,8 @@ pub struct Links {
     pub is_claimed: AtomicBool,
     state: Mutex<State>,
     has_changed: Condvar,
-    /// Held while all are written to. A rank that leaves with its result then cuts off no other's.
+    /// Held during a broadcast, so that a rank which exits on getting its result can't end the
+    /// group before the others have theirs.
     broadcast: Mutex<()>,
 }
 
@@ -138,7 +139,7 @@ impl Links {
         spawn(move || links.listen(rank, &link))
     }
 
-    /// Tells one who cannot join why.
+    /// Tells a rank why it cannot join.
     pub fn turn_away(stream: TcpStream, cause: &str) {
         Link { stream, writing: Mutex::new(()) }.close(&Err(cause.into()));
     }
@@ -156,7 +157,8 @@ impl Links {
             self.has_changed.notify_all();
         };
         self.settle(ending);
-        // A write that is stuck on this link would hold up the news to the other ranks.
+        // The link is shut down first, as a write that is stuck on it would delay telling the other
+        // ranks.
         link.stream.shutdown(Shutdown::Both).ok();
         self.tell();
     }

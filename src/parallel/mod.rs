@@ -50,7 +50,7 @@ pub struct Group {
     collective: Option<Arc<dyn Collective>>,
 }
 
-/// Its links outlive it, in their threads.
+/// Ends the group when the last handle is dropped. The links themselves live on in their threads.
 struct Member(Arc<Links>);
 
 impl Drop for Member {
@@ -203,7 +203,8 @@ impl Group {
         links::spawn(move || links.wait().map_err(|_| react()))
     }
 
-    /// The steps of two engines would mix.
+    /// Marks the group as serving an engine. The messages of a second engine would mix with the
+    /// first's.
     pub(crate) fn claim(&self) -> Result<()> {
         match self.links().is_claimed.swap(true, std::sync::atomic::Ordering::Relaxed) {
             true => bail!("a group can serve only one engine"),

@@ -23,7 +23,7 @@ const TURN_ENDS: [&str; 20] = [
     "<|end_of_text|>", "<|endoftext|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<|return|>",
     "<|tool_response>", "<｜end▁of▁sentence｜>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<|file_sep|>",
 ];
-/// One of those, and a token that gives it another meaning in its vocabulary.
+/// Pairs of tokens: the first is not an end token in a vocabulary that also has the second.
 const NOT_ENDS: [[&str; 2]; 2] = [["<|end|>", "<|return|>"], ["</s>", "<|tool_response>"]];
 
 fn text(value: &Value) -> Result<&str> {

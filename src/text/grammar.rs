@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 
 const MAX_SCHEMA_BYTES: usize = 64 << 10;
-/// A mask takes time with the square of an object's optional ones.
+/// The time for a mask grows with the square of an object's optional properties.
 const MAX_PROPERTIES: usize = 1000;
 /// The compiler recurses along references, of which a schema of that size can chain thousands.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
@@ -48,7 +48,8 @@ fn count_properties(schema: &Value) -> usize {
 }
 
 fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
-    // One past the vocabulary stands for all of a model's end tokens.
+    // The grammar's end token is the id just past the vocabulary, and stands for all of a model's
+    // end tokens.
     let end = vocabulary.size as u32;
     let text =
         |token| vocabulary.spell(token, false).filter(|_| !vocabulary.end_tokens.contains(&token));
@@ -85,7 +86,7 @@ impl Tokenizer {
         if count_properties(&schema) > MAX_PROPERTIES {
             bail!("the schema has more than {MAX_PROPERTIES} properties");
         }
-        // Free to write white space, a small model may write nothing else.
+        // White space is not allowed, as a small model may otherwise write nothing else.
         schema["x-guidance"] = json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?" });
 
         let make = || factory(&self.vocabulary).map_err(|error| error.to_string());

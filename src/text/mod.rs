@@ -28,7 +28,7 @@ pub(crate) use stream::TextStream;
 pub use thinking::{Parts, Thinking};
 
 use crate::checkpoint::{GgufParts, Location};
-use candle_core::{Result, bail};
+use candle_core::bail;
 use markers::Markers;
 use std::{path::Path, sync::Arc};
 use template::Template;
@@ -43,6 +43,36 @@ const TOKENS_PER_CUT: usize = 16;
 /// So many of the last characters of a reply's opening identify it, and lie within so many tokens.
 const OPENING_CHARS: usize = 24;
 const OPENING_TOKENS: usize = 48;
+
+/// Why a prompt could not be tokenized. `?` converts this to candle's error, which keeps only the text.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PromptError {
+    /// It is sure to have more than the [most tokens](Tokenizer::max_tokens).
+    #[error("the prompt has more tokens than the model's context of {context}")]
+    #[non_exhaustive]
+    TooLong {
+        /// That limit.
+        context: usize,
+    },
+    /// Only a plain text can be tokenized for this model.
+    #[error("the model has no chat template")]
+    NoTemplate,
+    /// The prompt is over the limit in bytes, or the template or the tokenizer has failed on it.
+    #[error(transparent)]
+    Other(#[from] candle_core::Error),
+}
+
+impl From<PromptError> for candle_core::Error {
+    fn from(error: PromptError) -> Self {
+        match error {
+            PromptError::Other(error) => error,
+            other => Self::wrap(other),
+        }
+    }
+}
+
+type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -133,7 +163,7 @@ impl Tokenizer {
 
     /// Tokenizes a prompt of up to 4 MiB as it stands, with the start token if the model has one.
     /// A special token that it spells out becomes that token.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, PromptError> {
         check_size(text.len())?;
         self.check_length(text)?;
         let Vocabulary { before, after, .. } = &*self.vocabulary;
@@ -145,7 +175,7 @@ impl Tokenizer {
     /// A special token or a role's marker that a message spells out stays text, so that no message
     /// can end its own turn. No message is left out: if the template takes only one system message, at
     /// the start, all instructions are joined into that, and any other loss is an error.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, PromptError> {
         let bytes = messages.iter().map(|turn| turn.role.len() + turn.content.len()).sum();
         check_size(bytes)?;
         let template = self.template()?;
@@ -166,14 +196,13 @@ impl Tokenizer {
 
     /// The text that the chat template makes of a conversation. To prompt a model with it, use
     /// [`encode_chat`](Self::encode_chat), which keeps the messages apart from the template's markers.
-    pub fn render_chat(&self, messages: &[Message]) -> Result<String> {
+    pub fn render_chat(&self, messages: &[Message]) -> Result<String, PromptError> {
         let template = self.template()?;
-        template.render(&template.without_loss(messages)?)
+        Ok(template.render(&template.without_loss(messages)?)?)
     }
 
-    fn template(&self) -> Result<&Template> {
-        let Some(template) = &self.template else { bail!("the model has no chat template") };
-        Ok(template)
+    fn template(&self) -> Result<&Template, PromptError> {
+        self.template.as_deref().ok_or(PromptError::NoTemplate)
     }
 
     /// Refuses a prompt as soon as it is sure to have more than so many tokens, which spares the time and
@@ -183,14 +212,14 @@ impl Tokenizer {
         Self { max_tokens: tokens, ..self }
     }
 
-    fn check_length(&self, mut text: &str) -> Result<()> {
+    fn check_length(&self, mut text: &str) -> Result<(), PromptError> {
         let mut counted = 0;
         // No text has many more tokens than bytes.
         while text.len() > PIECE_BYTES && counted + text.len() > self.max_tokens {
             let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
             counted += self.vocabulary.encode(piece, None)?.len().saturating_sub(TOKENS_PER_CUT);
             if counted > self.max_tokens {
-                bail!("the prompt has more tokens than the model's context of {}", self.max_tokens);
+                return Err(PromptError::TooLong { context: self.max_tokens });
             }
             text = rest;
         }
@@ -209,7 +238,7 @@ impl Tokenizer {
 
     /// How a special token or a tag of thinking is written, such as `<|im_start|>`. Any other token has
     /// only its [bytes](Self::token_bytes).
-    pub fn marker_text(&self, token: u32) -> Option<String> {
+    pub(crate) fn marker_text(&self, token: u32) -> Option<String> {
         let text = self.vocabulary.pipeline.id_to_token(token)?;
         (self.vocabulary.silent.contains(&token) || thinking::is_tag(&text)).then_some(text)
     }

@@ -11,7 +11,7 @@ const NAME: &str = "chat template";
 const FUEL: u64 = 100_000_000;
 /// The roles of instructions. Most templates know only the first.
 const INSTRUCTING_ROLES: [&str; 2] = ["system", "developer"];
-/// It stands on both sides of a message's number, where that takes the place of its text.
+/// To find lost messages, each text is replaced by its message's number between two of these.
 const PROBE: &str = "~~";
 
 pub struct Template {

@@ -4,7 +4,9 @@ use super::thinking::{self, CHANNEL_MARKERS};
 use super::{markers::Disguise, sentencepiece};
 use candle_core::{Error, Result};
 use std::collections::HashSet;
-use tokenizers::{Decoder, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
+use tokenizers::{
+    Decoder, DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Token,
+};
 
 pub struct Vocabulary {
     pub pipeline: tokenizers::Tokenizer,
@@ -108,26 +110,33 @@ impl Vocabulary {
         Ok(tokens)
     }
 
+    /// A token's bytes are what the tokenizer's own decoder makes of it. But a decoder returns text, and
+    /// so loses a part of a character: the two kinds of decoder that deal in bytes are read here instead.
     pub fn spell(&self, id: u32, first: bool) -> Option<Vec<u8>> {
         let token = self.pipeline.id_to_token(id).filter(|_| !self.silent.contains(&id))?;
+        let Some(decoder) = self.pipeline.get_decoder() else {
+            return Some(if first { token.into() } else { format!(" {token}").into() });
+        };
         // Decoders treat a text's first token apart, so a later one is decoded behind a letter.
         let lead = if first { "" } else { "a" };
         let pieces = [lead, &token].into_iter().filter(|piece| !piece.is_empty()).map(String::from);
-        let text = match self.pipeline.get_decoder() {
-            Some(decoder) => decoder.decode(pieces.collect()).unwrap_or_default(),
-            None => pieces.collect::<Vec<_>>().join(" "),
+        let decoded = || {
+            let text = decoder.decode(pieces.collect()).unwrap_or_default();
+            text.strip_prefix(lead).unwrap_or(&text).into()
         };
-        let text = text.strip_prefix(lead).unwrap_or(&text);
-        if !text.contains(char::REPLACEMENT_CHARACTER) {
-            return Some(text.into());
+        Some(raw_bytes(decoder, &token).filter(|bytes| !bytes.is_ascii()).unwrap_or_else(decoded))
+    }
+}
+
+/// `None` if the decoder takes this token as text.
+fn raw_bytes(decoder: &DecoderWrapper, token: &str) -> Option<Vec<u8>> {
+    match decoder {
+        DecoderWrapper::ByteLevel(_) => token.chars().map(byte_level).collect(),
+        DecoderWrapper::ByteFallback(_) => sentencepiece::byte_of(token).map(|byte| vec![byte]),
+        DecoderWrapper::Sequence(all) => {
+            all.get_decoders().iter().find_map(|one| raw_bytes(one, token))
         }
-        // It is a part of a character, and the decoder has lost its bytes.
-        let added = self.pipeline.get_added_vocabulary().simple_id_to_token(id);
-        sentencepiece::byte_of(&token)
-            .map(|byte| vec![byte])
-            .or(added.map(String::into_bytes))
-            .or_else(|| token.chars().map(byte_level).collect())
-            .or_else(|| Some(text.into()))
+        _ => None,
     }
 }
 

@@ -6,8 +6,19 @@ use std::fs::{read_dir, read_to_string};
 use std::path::{Path, PathBuf};
 
 /// From the lowest up, as in docs/architecture.md.
-const LAYERS: [&str; 10] =
-    ["kernel", "ops", "cache", "nn", "parallel", "graph", "checkpoint", "text", "engine", "models"];
+const LAYERS: [&str; 11] = [
+    "kernel",
+    "ops",
+    "cache",
+    "nn",
+    "parallel",
+    "graph",
+    "checkpoint",
+    "text",
+    "engine",
+    "models",
+    "serve",
+];
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())

@@ -1,8 +1,9 @@
 //! Downloading from the Hugging Face Hub into its usual cache. What is cached needs no network.
 
 mod address;
+mod cache;
+mod remote;
 mod repo;
-mod waiting;
 
 use address::Address;
 use anyhow::{Context, Result, bail, ensure};
@@ -45,7 +46,7 @@ fn locate(
     }
     let address = Address::parse(name)
         .with_context(|| format!("{name} is not a file, a folder or a Hub id like owner/name"))?;
-    let repo = Repo::new(address.id, revision.or(address.revision).unwrap_or("main"))?;
+    let repo = Repo::new(address.id, revision.or(address.revision).unwrap_or("main"));
     match address.part {
         None => fetch(&repo),
         Some(file) if file.contains('.') => gguf_file(&repo, file),
@@ -53,21 +54,15 @@ fn locate(
     }
 }
 
-/// A file in the cache may be only the start of one, where a copy was interrupted. Our loaders say so.
-fn is_truncated(error: &candle_core::Error, file: &str) -> bool {
-    let text = error.to_string();
-    text.contains("truncated") && text.contains(file)
-}
-
 /// With its other parts, if it is split.
 fn gguf_file(repo: &Repo, file: &str) -> Result<PathBuf> {
-    let part = |name: String| match repo.cached(&name) {
-        Some(path)
-            if candle_fused::gguf::Gguf::open(&path).is_err_and(|e| is_truncated(&e, "")) =>
+    let part = |name: String| {
+        if let Some(path) =
+            repo.cached(&name).filter(|path| candle_fused::gguf::Gguf::open(path).is_err())
         {
-            repo.fetch_again(&name, path)
+            repo.mend(&path, std::slice::from_ref(&name));
         }
-        _ => repo.file(&name),
+        repo.file(&name)
     };
     let parts = GgufParts::file_names(file).into_iter().map(part);
     Ok(parts.collect::<Result<Vec<_>>>()?.swap_remove(0))
@@ -106,10 +101,8 @@ fn model(repo: &Repo) -> Result<PathBuf> {
     {
         // Another program may have filled the cache, with only the files that it needs.
         repo.complete(&config, &settings);
-        for shard in shards {
-            if Safetensors::open(&folder).is_err_and(|error| is_truncated(&error, &shard)) {
-                return repo.fetch_again(&shard, folder.join(&shard)).and_then(|_| model(repo));
-            }
+        if Safetensors::open(&folder).is_err() {
+            repo.mend(&config, &shards);
         }
         return Ok(folder);
     }

@@ -1,22 +1,11 @@
 //! The files of one repository, in the cache and on the Hub.
 
-use super::waiting::while_it_progresses;
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use hf_hub::repository::RepoTreeEntry;
-use hf_hub::{
-    HFClient, HFClientSync, HFError, HFRepositorySync, HFResult, RepoTypeModel, split_id,
-};
+use super::cache::Cache;
+use super::remote::{Refusal, Remote};
+use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
-use std::{fmt::Display, fs, time::Duration};
 
 const ATTEMPTS: usize = 3;
-const PATIENCE_SECONDS: u32 = 20;
-
-/// How long the Hub may be silent.
-fn patience() -> Duration {
-    let seconds = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|text| text.parse().ok());
-    Duration::from_secs(seconds.unwrap_or(PATIENCE_SECONDS).into())
-}
 
 pub fn is_offline() -> bool {
     let value = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
@@ -27,63 +16,36 @@ pub fn is_offline() -> bool {
 pub struct Repo {
     pub id: String,
     pub revision: String,
-    client: HFClientSync,
+    cache: Cache,
+    remote: Remote,
 }
 
 impl Repo {
-    pub fn new(id: &str, revision: &str) -> Result<Self> {
-        let client = HFClient::builder().retry_max_attempts(1).build_sync()?;
-        Ok(Self { id: id.into(), revision: revision.into(), client })
-    }
-
-    fn remote(&self) -> HFRepositorySync<RepoTypeModel> {
-        let (owner, name) = split_id(&self.id);
-        self.client.model(owner, name)
-    }
-
-    fn look_up(&self, file: &str) -> HFResult<PathBuf> {
-        let remote = self.remote();
-        remote.download_file().filename(file).revision(&self.revision).local_files_only(true).send()
+    pub fn new(id: &str, revision: &str) -> Self {
+        Self {
+            id: id.into(),
+            revision: revision.into(),
+            cache: Cache::new(id),
+            remote: Remote::new(),
+        }
     }
 
     pub fn cached(&self, file: &str) -> Option<PathBuf> {
-        self.look_up(file).ok()
+        self.cache.file(&self.revision, file)
     }
 
     /// Whether the cache has a note that the repository has no such file.
     pub fn lacks(&self, file: &str) -> bool {
-        matches!(self.look_up(file), Err(HFError::EntryNotFound { .. }))
+        self.cache.lacks(&self.revision, file)
     }
 
-    /// One of the cache's folders for the commit that this revision was last seen at.
-    fn of_commit(&self, kind: &str) -> PathBuf {
-        let own =
-            hf_hub::resolve_cache_dir().join(format!("models--{}", self.id.replace('/', "--")));
-        let commit = fs::read_to_string(own.join("refs").join(&self.revision));
-        own.join(kind).join(commit.as_deref().unwrap_or(&self.revision).trim())
-    }
-
-    /// hf-hub makes this note only if the answer names a commit, which a mirror's may not. Without it,
-    /// every start would ask again.
+    /// A cache that can't be written still serves.
     pub fn note_lack(&self, file: &str) {
-        if self.of_commit("snapshots").exists() {
-            let notes = self.of_commit(".no_exist");
-            fs::create_dir_all(&notes).and_then(|()| fs::write(notes.join(file), "")).ok();
-        }
+        self.cache.note_lack(&self.revision, file).ok();
     }
 
-    /// The cache's files of this revision, down to one folder deep, where split GGUF files lie.
     pub fn cached_files(&self) -> Vec<String> {
-        let snapshot = self.of_commit("snapshots");
-        let names_in = |folder: PathBuf| {
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            entries.filter_map(|entry| entry.file_name().into_string().ok())
-        };
-        let with_inner = |name: String| {
-            let inner = names_in(snapshot.join(&name)).map(|inner| format!("{name}/{inner}"));
-            [Vec::from_iter(inner), vec![name]].concat()
-        };
-        names_in(snapshot.clone()).flat_map(with_inner).collect()
+        self.cache.files(&self.revision)
     }
 
     pub fn listed_files(&self) -> Result<Vec<String>> {
@@ -92,78 +54,54 @@ impl Repo {
             "the cache has no such file of {}, and HF_HUB_OFFLINE is set",
             self.id
         );
-        let (what, repo) = ("the list of files", self.clone());
-        let list =
-            move |_| repo.remote().list_tree().revision(&repo.revision).recursive(true).send();
-        let (entries, _) =
-            while_it_progresses(what, patience(), list).map_err(|e| self.unreachable(what, e))?;
-        let entries =
-            entries.map_err(|e| self.refusal(&e).unwrap_or_else(|| self.unreachable(what, e)))?;
-        let name =
-            |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
-        Ok(entries.into_iter().filter_map(name).collect())
+        Ok(self
+            .ask("the list of files", || self.remote.list(&self.id, &self.revision))?
+            .unwrap_or_default())
     }
 
-    fn unreachable(&self, what: &str, error: impl Display) -> Error {
-        anyhow!(
-            "cannot download {what} of {} from the Hub. Check the network, or pass a local path ({error})",
-            self.id
+    /// Makes a request, several times if it fails. `None` if the repository has no such thing.
+    fn ask<T>(&self, what: &str, request: impl Fn() -> Result<T>) -> Result<Option<T>> {
+        let (Self { id, revision, .. }, mut fault) = (self, String::new());
+        for _ in 0..ATTEMPTS {
+            let error = match request() {
+                Ok(answer) => return Ok(Some(answer)),
+                Err(error) => error,
+            };
+            fault = match (error.downcast_ref(), error.downcast_ref()) {
+                (Some(Refusal::UnknownFile), _) => return Ok(None),
+                (Some(Refusal::UnknownRevision), _) => bail!("{id} has no revision {revision}"),
+                (Some(Refusal::Denied), _) => bail!(
+                    "{id} is gated or private, or doesn't exist. Check its name, accept its terms on the \
+                     Hub, and set HF_TOKEN"
+                ),
+                (_, Some(ureq::Error::Timeout(_))) => {
+                    fault = "it timed out. HF_HUB_DOWNLOAD_TIMEOUT allows more".into();
+                    break;
+                }
+                _ => format!("{error:#}"),
+            };
+        }
+        bail!(
+            "cannot download {what} of {id} from the Hub. Check the network, or pass a local path ({fault})"
         )
     }
 
-    /// An error that another attempt would not mend.
-    fn refusal(&self, error: &HFError) -> Option<Error> {
-        let Self { id, revision, .. } = self;
-        match error {
-            HFError::RevisionNotFound { .. } => Some(anyhow!("{id} has no revision {revision}")),
-            HFError::AuthRequired { .. }
-            | HFError::Forbidden { .. }
-            | HFError::RepoNotFound { .. } => Some(anyhow!(
-                "{id} is gated or private, or doesn't exist. Check its name, accept its terms on the \
-                     Hub, and set HF_TOKEN"
-            )),
-            _ => None,
-        }
-    }
-
-    /// `None` if the repository has no such file.
+    /// `None` if the repository has no such file. A cached one of another size than the Hub's is replaced.
     pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
         if is_offline() {
             return Ok(self.cached(file));
         }
-        let mut fault = String::new();
-        // hf-hub repeats a request that fails, but not a body that is cut short.
-        for _ in 0..ATTEMPTS {
-            let (repo, wanted) = (self.clone(), file.to_owned());
-            let download = move |signs| {
-                let remote = repo.remote();
-                remote
-                    .download_file()
-                    .filename(wanted)
-                    .revision(&repo.revision)
-                    .progress(signs)
-                    .send()
-            };
-            fault = match while_it_progresses(file, patience(), download)
-                .map_err(|e| self.unreachable(file, e))?
-            {
-                (Ok(path), size) => match fs::metadata(&path)?.len() {
-                    // A body that ends with its connection looks whole to hf-hub, however short it is.
-                    got if got < size => {
-                        fs::remove_file(fs::canonicalize(&path)?)?;
-                        fs::remove_file(&path).ok();
-                        format!("only {got} of its {size} bytes came")
-                    }
-                    _ => return Ok(Some(path)),
-                },
-                (Err(HFError::EntryNotFound { .. }), _) => {
-                    self.note_lack(file);
-                    return Ok(None);
-                }
-                (Err(error), _) => self.refusal(&error).map_or(Ok(error.to_string()), Err)?,
-            };
+        let Self { id, revision, cache, remote } = self;
+        let path = self.ask(file, || {
+            let stated = remote.stat(id, revision, file)?;
+            cache.store((revision, file), &stated, |partial| {
+                remote.download(id, file, &stated, partial)
+            })
+        })?;
+        if path.is_none() {
+            self.note_lack(file);
         }
-        Err(self.unreachable(file, fault))
+        Ok(path)
     }
 
     pub fn required(&self, file: &str) -> Result<PathBuf> {
@@ -180,24 +118,26 @@ impl Repo {
         self.cached(file).map_or_else(|| self.required(file), Ok)
     }
 
-    /// Replaces a file that the cache holds only the start of.
-    pub fn fetch_again(&self, file: &str, path: PathBuf) -> Result<PathBuf> {
-        let cached_bytes = fs::metadata(&path)?.len();
-        ensure!(!is_offline(), "{} is truncated, and HF_HUB_OFFLINE is set", path.display());
-        // With the entry in place, the Hub would answer that nothing has changed.
-        fs::remove_file(&path)?;
-        let path = self.required(file)?;
-        if fs::metadata(&path)?.len() == cached_bytes {
-            bail!("{file} of {} is truncated or corrupt on the Hub too", self.id);
-        }
-        Ok(path)
+    /// Where a copy was interrupted, the cache holds only the start of a file. So those that can't be
+    /// opened are held against the Hub. If that changes nothing, loading them says what is wrong.
+    pub fn mend(&self, beside: &Path, files: &[String]) {
+        let pinned = self.pinned_to(beside);
+        files.iter().try_for_each(|file| pinned.optional(file).map(drop)).ok();
+    }
+
+    /// The same repository, at the commit that a cached file is of.
+    fn pinned_to(&self, cached: &Path) -> Self {
+        let folder = cached
+            .ancestors()
+            .find(|folder| folder.parent().is_some_and(|up| up.ends_with("snapshots")));
+        let commit = folder.and_then(Path::file_name).unwrap_or_default();
+        Self { revision: commit.to_string_lossy().into(), ..self.clone() }
     }
 
     /// Fetches those of `files` that the cache knows nothing of, from the commit that the cached file
     /// `beside` is of. A model may run without them, so a failure is only told.
     pub fn complete(&self, beside: &Path, files: &[&str]) {
-        let commit = beside.parent().and_then(Path::file_name).unwrap_or_default();
-        let pinned = Self { revision: commit.to_string_lossy().into(), ..self.clone() };
+        let pinned = self.pinned_to(beside);
         let mut unknown =
             files.iter().filter(|file| self.cached(file).is_none() && !self.lacks(file));
         if let Err(error) = unknown.try_for_each(|file| pinned.optional(file).map(drop)) {

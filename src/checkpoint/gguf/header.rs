@@ -1,4 +1,4 @@
-//! Parses the header. Every count and length is held against the file before it is believed.
+//! Parses the header. Every count and length is checked against the file's size before it is used.
 
 use super::{CHECK, Value};
 use crate::files::{LFS_ADVICE, LFS_POINTER};
@@ -113,7 +113,7 @@ impl<R: Read> Parser<'_, R> {
         Ok((key, self.value(type_code, 0)?))
     }
 
-    /// `start` still counts from the first tensor.
+    /// Here `start` is still an offset from the first tensor, and not from the file's start.
     fn record(&mut self) -> Result<Record> {
         let (name, rank) = (self.string()?, self.u32()?);
         CHECK.that((1..=4).contains(&rank), &format!("the rank of {name}"), rank, "1 to 4")?;

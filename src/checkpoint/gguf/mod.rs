@@ -94,7 +94,7 @@ impl<R: Read + Seek> Gguf<R> {
         self.by_name.get(name).map(|&index| &self.records[index].shape[..])
     }
 
-    /// Of each tensor, its elements if it is dense, or else its bytes.
+    /// Counts the elements of the dense tensors, and the bytes of the others.
     #[cfg(feature = "models")]
     pub(crate) fn sizes(&self) -> impl Iterator<Item = (usize, usize)> {
         self.records.iter().map(|record| match TensorType::of(record, self.type_42) {

@@ -7,7 +7,7 @@ use candle_core::{DType, Result};
 use std::io::{Read, Seek, SeekFrom};
 
 pub const TYPE_42_FORMATS: &str = "Q2_0, Q2_0_G128 or TQ2_0_G128";
-/// Blocks that are read to find the scale's place: of each tensor, and of how many tensors.
+/// To find where type 42 keeps its scale, so many blocks are read from each of so many tensors.
 const SAMPLED_BLOCKS: u64 = 2048;
 const SAMPLED_TENSORS: usize = 32;
 
@@ -115,8 +115,8 @@ pub fn smallest_type_42(record: &Record) -> Format {
         .map_or(Format::Q2_0, |_| Format::Q2_0_G128)
 }
 
-/// The room that tensors were given tells the group size. True ternary data has no code 3, so
-/// where one shows, scale bytes are being read as codes.
+/// The distance between tensors in the file tells the group size. True ternary data has no code 3,
+/// so where one shows, scale bytes are being read as codes.
 pub fn detect_type_42(
     records: &[Record],
     alignment: u64,

@@ -1,4 +1,4 @@
-//! Finds a folder's tensors. Every header is held against its file before it is believed.
+//! Finds a folder's tensors. Every header is checked against its file's size before it is used.
 
 use super::CHECK;
 use crate::files::{LFS_ADVICE, LFS_POINTER, cannot, read_json};

@@ -75,7 +75,7 @@ fn numbers<const N: usize, T>(bytes: &[u8], read: impl Fn([u8; N]) -> T) -> Vec<
 struct Module<'a> {
     files: &'a Files,
     scheme: &'a Scheme,
-    /// With its dot.
+    /// The module's name, with a dot at its end.
     prefix: &'a str,
     name: &'a str,
 }
@@ -93,7 +93,8 @@ impl Module<'_> {
         self.files.get(&format!("{}{part}", self.prefix))
     }
 
-    /// The config's rules that are of this kind. `fits` tells from a number of bits.
+    /// The config's rules that are of this kind. `fits` says whether a rule's number of bits
+    /// matches the tensor.
     fn rules(
         &self,
         float: bool,
@@ -144,13 +145,13 @@ impl Module<'_> {
     fn groups(&self, part: &str, columns: usize) -> Result<Option<Vec<i32>>> {
         let Some(stored) = self.find(part) else { return Ok(None) };
         let groups = numbers(&stored.read_words(&[columns])?, i32::from_le_bytes);
-        // compressed-tensors fills one that it has no use for with -1.
+        // compressed-tensors fills a group index that it doesn't use with -1.
         Ok(groups.iter().any(|&group| group != -1).then_some(groups))
     }
 
     fn fp8(&self, codes: &Stored, to: Target) -> Result<Matrix> {
         let (shape, rules) = (codes.matrix()?, self.rules(true, |bits| bits == 8, codes)?);
-        // Despite its name, the first multiplies too.
+        // Despite its name, `weight_scale_inv` multiplies the codes too.
         let stored = self.find("weight_scale_inv").map_or_else(|| self.get("weight_scale"), Ok)?;
         let (scales, rule, groups) = self.scales(&stored, &rules, shape, false)?;
         let in_blocks = scales.span == [FP8_BLOCK as usize; 2];

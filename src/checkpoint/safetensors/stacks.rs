@@ -1,7 +1,8 @@
 //! Tensors that hold a matrix for each expert: dense, packed by compressed-tensors, or in gpt-oss's MXFP4.
 //!
 //! MXFP4 stores `NAME_blocks` and `NAME_scales`, and the rows of its `gate_up_proj` alternate. Rows
-//! can't be parted once they are packed, so that goes by the names `gate_proj` and `up_proj`.
+//! can't be deinterleaved once they are packed, so that tensor goes by the names `gate_proj` and
+//! `up_proj`.
 
 use super::{Safetensors, floats, quantized};
 use crate::Weight;
@@ -75,7 +76,7 @@ impl Safetensors {
         load::dense_weight(floats(&stored)?, [shape[0] * shape[1], shape[2]], dtype, to)
     }
 
-    /// Takes the `turn`-th of every `turns` rows.
+    /// Deinterleaves: of every `turns` rows, it takes number `turn`.
     fn mxfp4(
         &self,
         name: &str,

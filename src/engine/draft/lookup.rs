@@ -52,7 +52,8 @@ impl Index {
         let Some((len, position)) = candidates.map(|at| (matched(at), at)).max() else {
             return Vec::new();
         };
-        // A longer match is likelier to go on. One that reaches the end is a period.
+        // A longer match is likelier to go on. If the copy reaches the text's end, the text is
+        // periodic, so the copy repeats.
         tokens[position..].iter().cycle().take(most.min(len - 1)).copied().collect()
     }
 }

@@ -10,7 +10,7 @@ use crate::{CacheConfig, PagedKvCache, Sample, Sampling, SeqId, sample};
 use candle_core::{Result, bail};
 use std::collections::HashMap;
 
-/// A sequence's state, its branch's, and the branch's next.
+/// Each sequence needs three slots: for its own recurrent state, its fork's, and the fork's next.
 const STATES_EACH: usize = 3;
 /// The likelihood of a whole run of proposals below which it is not worth another.
 const MIN_LIKELIHOOD: f32 = 0.4;
@@ -27,7 +27,7 @@ pub struct DraftModel {
     spare_blocks: usize,
 }
 
-/// Room that is promised to one request, so that no step can fail for lack of it.
+/// Blocks that are reserved for one request, so that no step can fail for lack of it.
 #[derive(Clone, Copy)]
 struct Seat {
     /// It holds only tokens that are certain. Proposals go on a fork, as neither a window nor a
@@ -111,7 +111,8 @@ impl DraftModel {
         requests: &[Draft],
         branches: &mut Vec<SeqId>,
     ) -> Result<Vec<Vec<u32>>> {
-        // Each one that goes on: which request it is, its sequence, and its run's log-probability.
+        // For each request that is still being drafted for: its index, its sequence, and its
+        // proposals' log-probability so far.
         let (mut going, mut batch) = (Vec::new(), Vec::new());
         for (index, request) in requests.iter().enumerate() {
             if let Some((seq, unread)) =

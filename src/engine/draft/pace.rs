@@ -8,10 +8,12 @@ use std::collections::HashMap;
 
 /// The share of the time that failed trials may take.
 const ALLOWANCE: f64 = 0.02;
-/// In plain steps: the most gain that can pay for later losses, and the most that catching up may owe.
+/// Both are in plain steps' time: the most that earlier gains may offset of later losses, and the
+/// most time that catching up may have cost.
 const MAX_SAVINGS: f64 = 4.;
 const MAX_DEBT: f64 = 100.;
-/// Then a plain step is timed again, as contexts come and go.
+/// After so many speculative steps a plain one is timed again, as its time changes with the
+/// contexts.
 const MAX_UNTIMED_STEPS: usize = 32;
 
 /// A decode step, with times in seconds.
@@ -28,7 +30,8 @@ pub struct Lap {
 
 #[derive(Debug, Default)]
 pub struct Pace {
-    /// The last two plain steps of each batch size. Either may have been held up.
+    /// The times of the last two plain steps of each batch size. The lesser counts, as either may
+    /// have been disturbed.
     plain_steps: HashMap<usize, [f64; 2]>,
     untimed_steps: usize,
     stake: f64,

@@ -135,9 +135,11 @@ struct Running {
     id: RequestId,
     request: Request,
     seq: SeqId,
-    /// The tokens after the request's. In line, as each visit to those misses the processor's cache.
+    /// The latest tokens, which follow the request's. They are stored inline, as touching the
+    /// request's own list would miss the processor's cache.
     recent: SmallVec<[u32; 16]>,
-    /// The next plan closes the gap, so that removing a request moves no other.
+    /// Set on removal. The next plan drops such entries all at once, so that removing one request
+    /// moves no others.
     removed: bool,
 }
 
@@ -261,7 +263,8 @@ impl Scheduler {
         }
         let (mut index, mut scored_left) = (0, MAX_SCORED_TOKENS);
         while plan.token_count() < self.step_tokens {
-            // After a preemption, whoever was let in would be the next to go.
+            // Nobody is admitted after a preemption, as that request would be the next to be
+            // preempted.
             if index == self.running.len()
                 && (self.stats.preemptions > preemptions || !self.admit(cache, promised)?)
             {

@@ -18,7 +18,7 @@ shared_constants! {
     PRODUCT_THREADS = 256;
     PRODUCT_TOKENS = 8;
 
-    /// In the one-token kernels: a step's columns, and the most weight rows of a block.
+    /// In the GEMVs: a step's columns, and the most weight rows of a block.
     VECTOR_STEP = 256;
     VECTOR_ROWS = 256;
     VECTOR_THREADS = 512;
@@ -126,7 +126,8 @@ shared_structs! {
         /// Whether no kernel that may still run writes the weights, so they may be read early.
         weights_settled: u32,
         /// A stack of mixed types takes several launches, which read the same x and write different
-        /// rows. This says that an earlier one has waited for the kernel ahead, before it let this start.
+        /// rows. This says that an earlier launch of the stack has already waited for the previous
+        /// kernel.
         follows_in_stack: u32,
         /// For packed weights: the most rows of a block, and the stages of its rings.
         block_rows: i32,
@@ -177,7 +178,7 @@ shared_structs! {
         each: Divisor,
         choices: i32,
         experts: u32,
-        /// How long the rings wait to fill, if they may before the kernel ahead has ended.
+        /// How long the rings wait to fill, if they may before the previous kernel has ended.
         yield_ns: u32,
         /// Whether this is down's product. Only that takes the rest, which are as in `CombineParams`.
         sums: u32,

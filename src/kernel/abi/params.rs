@@ -24,9 +24,10 @@ shared_constants! {
 
     /// Packs that a thread of a row reduction holds in registers.
     NORM_PACKS = 4;
-    /// Without a residual, its instructions take longer than its bytes, unless fewer threads share a row.
+    /// Without a residual, LayerNorm is bound by instructions and not by memory, unless each thread
+    /// takes more of a row.
     LAYER_NORM_PACKS = 8;
-    /// The most in a block of that kernel, which needs more registers.
+    /// The most threads in a block of that kernel, which needs more registers.
     LAYER_NORM_THREADS = 512;
     SOFTMAX_PACKS = 8;
     ROW_MAX_THREADS = 1024;
@@ -118,7 +119,7 @@ shared_structs! {
         wide: u32,
     }
 
-    /// How the rows of a reduction are dealt to threads and blocks.
+    /// How the rows of a reduction are assigned to threads and blocks.
     RowTiling {
         rows: u64,
         packs: u64,
@@ -308,7 +309,7 @@ shared_structs! {
         box_rows: i32,
     }
 
-    /// Each sequence's new token is the last of its context, which gives its position and its slot.
+    /// Each sequence's new token is the last of its context, which gives its slot.
     QkvDecodeParams {
         attention: AttentionParams,
         parts: [QkvPart; 3],

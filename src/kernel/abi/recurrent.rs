@@ -93,9 +93,9 @@ shared_structs! {
         tiled: u32,
         /// Longer sequences go by chunks.
         short_len: i32,
-        /// Those of the recurrent kernel that may start before the kernel ahead has ended.
+        /// Those of the recurrent kernel that may start before the previous kernel has ended.
         early_blocks: u32,
-        /// Whether the kernel ahead is known to write no state and no weight.
+        /// Whether the previous kernel is known to write no state and no weight.
         settled: u32,
     }
 }

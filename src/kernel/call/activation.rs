@@ -8,7 +8,7 @@ pub enum Activation {
     Silu,
     GeluTanh,
     GeluErf,
-    /// No product applies this one.
+    /// Only the activation kernel has this one, and no linear layer's epilogue.
     Sigmoid,
     /// No activation, and `up` is added.
     Sum,

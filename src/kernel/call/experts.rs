@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub struct ExpertMatrices {
     /// The rows, or whole tiles, of all of them. Its `rows` are one expert's, and it has no order.
     pub all: Matrix,
-    /// Each one's order of columns, if any has one.
+    /// Each expert's order of columns, if any expert has one.
     pub orders: Option<Orders>,
     pub count: usize,
     /// If any is a variable, a view of each expert's rows. `all` may be a copy, which misses updates.

@@ -45,7 +45,8 @@ pub struct Matrix {
     pub columns: usize,
     pub order: Option<Arc<ColumnOrder>>,
     pub rounding: Rounding,
-    /// Whether a CUDA product has read it. Later ones start to before the kernel ahead has ended.
+    /// Whether a CUDA product has read it. If so, later ones may prefetch it before the previous
+    /// kernel has ended.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub used: Arc<AtomicBool>,
 }
@@ -101,7 +102,8 @@ pub struct ProductCall<'a> {
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
     pub dtype: DType,
-    /// What comes first of all, on CUDA alone. Its result follows the product's.
+    /// A norm and a residual that are applied to `x` first, on CUDA alone. Their result follows the
+    /// product's in the output.
     pub norm_add: Option<NormAdd<'a>>,
 }
 
@@ -134,7 +136,7 @@ impl ProductCall<'_> {
 pub enum Selection {
     /// A vector of indices.
     Ids(Tensor),
-    /// Of a packed matrix, it begins with a tile.
+    /// In a packed matrix, the range must begin at a tile's first row.
     Range(Range<usize>),
 }
 

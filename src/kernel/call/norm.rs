@@ -87,7 +87,7 @@ impl<'a> From<&'a LayerNorm> for Norm<'a> {
 pub enum Added {
     /// The result is then `[2, ..]`: the normalised sum, and the sum.
     Before,
-    /// To the rounded result of an RMSNorm.
+    /// The residual is added to the rounded result of an RMSNorm.
     After,
 }
 

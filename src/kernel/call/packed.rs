@@ -10,7 +10,7 @@ use std::ops::Range;
 pub struct PackedSequences {
     pub(crate) lens: Vec<usize>,
     pub(crate) longest: usize,
-    /// With the end of the last.
+    /// Where each sequence begins, and then where the last one ends.
     pub(crate) starts: Tensor,
     positions: Tensor,
 }

@@ -82,7 +82,7 @@ pub type QkNorms<'a> = (&'a RmsNorm, &'a RmsNorm);
 
 pub struct QkvCall<'a> {
     pub check: Check,
-    /// If any part has a norm, the first has.
+    /// If any part has a norm, the first part has one too.
     pub parts: Vec<Part<'a>>,
     pub rotation: Option<Rotation<'a>>,
     pub store: Option<Store<'a>>,

@@ -183,7 +183,8 @@ pub struct DeltaHeads {
     pub key_dim: usize,
     pub heads: usize,
     pub value_dim: usize,
-    /// Whether the value heads take the key heads in turn. If not, neighbours share one.
+    /// Whether value head `h` uses key head `h % key_heads`. If not, neighbouring value heads share
+    /// a key head.
     pub tiled: bool,
 }
 
@@ -221,7 +222,8 @@ pub struct GateWeights {
     pub dt_bias: Tensor,
 }
 
-/// What stands before and after the rule in a layer, where one CUDA kernel does all three.
+/// The convolution before the delta rule and the gated norm after it, where one CUDA kernel does
+/// all three.
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct Surroundings<'a> {
     /// Q, K and V are views of its `x`.

@@ -28,7 +28,7 @@ pub struct Router {
     pub(crate) sigmoid: bool,
     pub(crate) renormalized: bool,
     pub(crate) selection_bias: Option<Tensor>,
-    /// All of them, and those that are chosen from.
+    /// The number of groups, and how many of the best are chosen from.
     pub(crate) groups: [usize; 2],
     pub(crate) scale: f32,
     pub(crate) expert_scales: Option<Tensor>,
@@ -129,7 +129,7 @@ impl Router {
     /// The experts with the highest keys, on the host. NaN counts as the lowest.
     pub(crate) fn choose(&self, keys: &[f64]) -> Vec<u32> {
         let best_first = |keys: &[f64], mut indices: Vec<usize>| {
-            // Adding zero makes the two zeros one.
+            // Adding zero turns -0 into +0, so that the two compare as equal.
             let key = |&index: &usize| keys[index].max(f64::NEG_INFINITY) + 0.;
             indices.sort_by(|a, b| key(b).total_cmp(&key(a)));
             indices

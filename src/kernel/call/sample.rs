@@ -117,7 +117,8 @@ pub struct SampleCall<'a> {
     pub check: Check,
     pub logits: Tensor,
     pub tasks: Vec<Task<'a>>,
-    /// Of each row, or empty. They form no cycle.
+    /// Each row's proposal, or empty if no row has one. Following `after` never leads back to a
+    /// row.
     pub proposals: &'a [Option<Proposal>],
     pub most_top: usize,
     /// `tasks` as `sample.cu` reads them, where they have been uploaded.

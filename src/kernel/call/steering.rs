@@ -19,10 +19,10 @@ pub struct Steering {
     presence: f32,
     pub(crate) min_p: f32,
     allowed: Option<Arc<Allowed>>,
-    /// In place of `allowed`, for the next token alone.
+    /// A grammar's mask, which takes the place of `allowed` for the next token alone.
     narrowed: Option<Vec<u32>>,
     pub(crate) top_logprobs: usize,
-    /// Those that have a bias or, if there is a penalty, have come up.
+    /// The tokens that have a bias, or that have come up and so get a penalty.
     tokens: BTreeMap<u32, Seen>,
 }
 

@@ -99,7 +99,7 @@ pub fn exp(x: f32) -> f32 {
     let shifted = bounded * std::f32::consts::LOG2_E + ROUND;
     let n = shifted - ROUND;
     let r = bounded - n * LN_2_HIGH - n * LN_2_LOW;
-    // Twice the Taylor series, against half the power, so that n = 128 still has an exponent.
+    // The series is doubled and the power halved, so that 2^n still fits an f32 at n = 128.
     let mut series = 2. / 5040.;
     for coefficient in [2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.] {
         series = series * r + coefficient;

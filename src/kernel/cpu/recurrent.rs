@@ -127,7 +127,7 @@ fn gates(call: &DeltaCall, inputs: &Inputs<CpuStorage>) -> Result<[Vec<f32>; 2]>
     Ok([decay, beta])
 }
 
-/// One token's turn at one head's `[key_dim, value_dim]` state. `delta` comes in as the value.
+/// Applies one token to one head's `[key_dim, value_dim]` state. `delta` comes in as the value.
 #[inline(always)]
 fn advance(
     state: &mut [f32],

@@ -130,7 +130,7 @@ impl Simd {
         codes.iter_mut().for_each(|code| *code = table[usize::from(*code % 16)]);
     }
 
-    /// Asks for `len` bytes from `ahead` bytes after `at` on, which need not exist. The CPU's own
+    /// Prefetches `len` bytes from `ahead` bytes after `at` on, which need not exist. The CPU's own
     /// prefetching stops at the end of each page.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]

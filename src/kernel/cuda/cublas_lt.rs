@@ -48,7 +48,7 @@ pub struct Product {
     pub out: Operand,
     pub addend: Option<Operand>,
     pub columns: usize,
-    /// Of all, unless there are scales: the weight and x are then E4M3.
+    /// The dtype of every operand. With scales, the weight and x are E4M3 instead.
     pub dtype: DType,
     #[cfg(fp8_products)]
     pub scales: Option<Fp8Scales>,

@@ -23,7 +23,7 @@ pub const OUT_OF_MEMORY: &str = "the GPU is out of memory. Use a smaller batch, 
 /// The memory of an op's result.
 pub enum Output {
     New(CudaStorage),
-    /// That of the graph being captured.
+    /// A slot in the arena of the graph being captured.
     InArena(Tensor),
 }
 

@@ -75,7 +75,7 @@ pub fn free_bytes(device: &CudaDevice) -> Result<usize> {
 /// Runs `work`, and returns the most that the pool took for it beyond what it keeps afterwards.
 pub fn peak_bytes(device: &CudaDevice, work: impl FnOnce() -> Result<()>) -> Result<usize> {
     let free = free_bytes(device)?;
-    // Without a pool nothing tells, so a quarter is held back.
+    // Without a pool the peak can't be measured, so a quarter of the free memory is assumed.
     let Some(pool) = Pool::of(device)? else { return work().map(|()| free / 4) };
     pool.set(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, 0)?;
     work()?;

@@ -12,7 +12,7 @@ const BLOCK_THREADS: usize = 256;
 /// Four packs are two sectors of a cache line. Narrower groups of threads would waste accesses.
 const MIN_ROW_THREADS: usize = 4;
 
-/// How a tensor's rows are dealt out. See `reduce.cuh`.
+/// How a tensor's rows are assigned to threads and blocks. See `reduce.cuh`.
 struct Plan {
     tiling: RowTiling,
     grid: Grid,

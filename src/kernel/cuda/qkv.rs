@@ -26,7 +26,7 @@ pub fn cache_views<'a>(
     Ok([view(keys, caches.layouts[0]), view(values, caches.layouts[1])])
 }
 
-/// All of a part but where it goes.
+/// Describes a part, apart from its destination.
 pub fn describe_source(launcher: &mut Launcher, call: &QkvCall, part: &Part) -> Result<QkvPart> {
     let [_, heads, dim] = part.dims();
     let columns = call.rotation.filter(|_| part.rotated).map_or(0..0, |r| r.table.columns(dim));
@@ -64,7 +64,8 @@ pub fn qkv(
         caches.map(|caches| cache_views(&mut launcher, caches, cache_dtype)).transpose()?;
     let mut out = result.as_mut().map_or(Ok(0), |result| launcher.output(result))?;
     let mut parts = [QkvPart { first_group: u32::MAX, ..QkvPart::default() }; 3];
-    // With few tokens, time is latency, and more threads beat fewer reads of the table.
+    // With few tokens the kernel is bound by latency, so more threads gain more than sharing reads
+    // of the table would.
     let heads_per_group = if first.dims()[0] > queue.gpu.multiprocessors { QKV_HEADS } else { 1 };
     let (mut groups, mut widest) = (0, 1);
     for (part, params) in call.parts.iter().zip(&mut parts) {

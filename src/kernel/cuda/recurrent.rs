@@ -86,7 +86,8 @@ fn recurrent_form(call: &DeltaCall, gpu: &Gpu) -> (&'static str, usize) {
     match call.surroundings {
         Some(_) => ("layer", packing.size()),
         None if !packing.wide => ("scalar", 1),
-        // With few states, time is latency, and more multiprocessors share them.
+        // With few states the kernel is bound by latency, so each state is spread over more
+        // multiprocessors.
         None if states * recurrent_slices(call, 2) <= gpu.multiprocessors && !call.invariant => {
             ("pairs", 2)
         }
@@ -176,7 +177,7 @@ pub fn delta_rule(
         );
         let kernel = queue.gpu.kernel(kernels::DELTA_RECURRENT, &suffix, RECURRENT_THREADS, 0)?;
         let grid = Grid::new(blocks, RECURRENT_THREADS);
-        // One token's stands between two GEMVs.
+        // With one token this kernel runs between two GEMVs, so it takes their kind of grid.
         let is_alone = tokens == 1 && call.surroundings.is_some();
         let grid = if is_alone { grid.paired(&queue.gpu, &kernel) } else { grid };
         let early_blocks = if queue.gpu.has_clusters() { kernel.resident_blocks as u32 } else { 0 };

@@ -23,7 +23,7 @@ fn edit_count(call: &SampleCall) -> usize {
     call.tasks.iter().filter_map(changing).map(|steering| steering.edits().len()).sum()
 }
 
-/// All but where its edits and its mask are.
+/// Describes a task, apart from the offsets of its edits and its mask.
 fn describe(task: &Task) -> SampleTask {
     let (settings, steering) = match *task {
         Task::Score(token) => return SampleTask { forced: token + 1, ..SampleTask::default() },

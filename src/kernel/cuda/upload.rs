@@ -16,8 +16,8 @@ pub fn in_parts<T: WithDType>(
     fill: impl Fn(usize, &mut [T], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<Tensor> {
     let (queue, stream, len) = (Queue::on(device)?, device.cuda_stream(), shape[0] * shape[1]);
-    // Many weights are only on their way into a stack. In the pool they would leave gaps, which the
-    // cache is too large to fill.
+    // Many weights are freed once they have been copied into a stack. In the memory pool they would
+    // leave gaps that are too small for the KV cache to use.
     let mut storage = queue.storage(T::DTYPE, len, true)?;
     let mut launcher = queue.launcher(&Inputs(&[]));
     let (address, parts, next) =

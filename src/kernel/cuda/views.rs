@@ -67,7 +67,8 @@ impl Packing {
         // In a cache of a narrower dtype, a pack has fewer bytes.
         let access = (self.size() * dtype.size_in_bytes()).min(PACK_BYTES as usize) as u64;
         self.wide &= dense && strides.chain([start]).all(|bytes| bytes % access == 0);
-        // One token takes the form that many would.
+        // Under batch invariance, a single row must take the same form of the kernel as several
+        // rows would.
         if let (true, &[1, .., _], &[stride, ..]) =
             (invariance::is_wanted(), layout.dims(), layout.stride())
         {

@@ -168,7 +168,7 @@ impl Product {
         (blocks / groups).min(most).clamp(1, MAX_CHAINS)
     }
 
-    /// A one-token kernel has as many blocks on each multiprocessor: see `Grid::paired`.
+    /// A GEMV has as many blocks on each multiprocessor: see `Grid::paired`.
     fn vector(&self, card: &Card) -> Plan {
         let blocks =
             self.blocks_of(abi::VECTOR_ROWS as usize).next_multiple_of(card.multiprocessors);

@@ -3,7 +3,7 @@
 use super::cache_plan::CachePlan;
 use super::rope::Rotation;
 use super::{Hidden, Residual};
-use crate::models::share::{Output, Own};
+use crate::models::shard::{Output, Own};
 use crate::models::tensors::{Bias, NormConfig, Tensors};
 use crate::{AttentionOptions, CacheLayer, Linear, RmsNorm, Step, ops};
 use candle_core::{DType, Result, Tensor, bail};
@@ -139,7 +139,7 @@ impl Attention {
         from: &mut Tensors,
     ) -> Result<Self> {
         let (&AttentionConfig { head_dim, values, .. }, stores) = (config, config.stores());
-        let [heads, kv_heads] = [config.heads, config.kv_heads].map(|all| from.share.heads(all));
+        let [heads, kv_heads] = [config.heads, config.kv_heads].map(|all| from.shard.heads(all));
         let (hidden, q, kv) =
             (norm.weight().elem_count(), heads.times(head_dim), kv_heads.times(head_dim));
         let name = |module: &str| format!("{prefix}.{module}");
@@ -215,12 +215,12 @@ fn with_gates_last(
 ) -> Result<Linear> {
     let [(both, width), others @ ..] = projections else { bail!("internal error: no queries") };
     let (weight, bias) = from.rows(both, &width.times(2), hidden, config.qkv_bias)?;
-    let [queries, gates] = weight.dealt(config.head_dim)?;
+    let [queries, gates] = weight.deinterleave(config.head_dim)?;
     let bias_of = |which| {
-        let dealt = |bias: &Tensor| {
+        let half = |bias: &Tensor| {
             bias.reshape(((), 2, config.head_dim))?.get_on_dim(1, which)?.flatten_all()
         };
-        bias.as_ref().map(dealt).transpose()
+        bias.as_ref().map(half).transpose()
     };
     let mut parts = vec![(queries, bias_of(0)?)];
     for (module, rows) in others {

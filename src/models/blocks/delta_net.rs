@@ -5,7 +5,7 @@ use super::{Hidden, Residual};
 use crate::kernel::call::Check;
 use crate::kernel::call::recurrent::DeltaHeads;
 use crate::models::config::check_sizes;
-use crate::models::share::{Output, Own};
+use crate::models::shard::{Output, Own};
 use crate::models::tensors::{Bias, Naming, NormConfig, Tensors};
 use crate::nn::recurrent::GatedDeltaNet;
 use crate::{Linear, RmsNorm, Step};
@@ -66,7 +66,7 @@ impl DeltaNet {
     ) -> Result<Self> {
         let (hidden, device, is_gguf) =
             (norm.weight().elem_count(), from.device, from.naming == Naming::Gguf);
-        let key_heads = from.share.heads(sizes.key_heads);
+        let key_heads = from.shard.heads(sizes.key_heads);
         let heads = match sizes.heads / sizes.key_heads {
             each if sizes.tiled => key_heads.repeated(each),
             each => key_heads.times(each),

@@ -42,7 +42,7 @@ impl Ends {
         let only_head = tied_head && from.has(output) && !from.has(input);
         let embedding = from.matrix(if only_head { output } else { input }, [vocab, hidden])?;
         let mut head = None;
-        if from.share.is_first() {
+        if from.shard.is_first() {
             let weight = match tied_head && !from.has(output) {
                 true => embedding.clone(),
                 false => from.matrix(output, [vocab, hidden])?,

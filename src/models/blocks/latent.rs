@@ -5,7 +5,7 @@ use super::cache_plan::CachePlan;
 use super::rope::Rotation;
 use super::{Hidden, Residual};
 use crate::models::config::check_sizes;
-use crate::models::share::Output;
+use crate::models::shard::Output;
 use crate::models::tensors::{Bias, NormConfig, Tensors};
 use crate::{LatentAttention, Linear, RmsNorm, Step};
 use candle_core::{Device, Module, Result, Tensor, bail};
@@ -22,7 +22,8 @@ pub const GGUF_NAMES: [(&str, &str); 8] = [
     ("self_attn.v_b_proj", "attn_v_b"),
 ];
 
-/// The attention's own head size is that of a query: `plain + rotated`.
+/// Latent attention's sizes. The head size in the layer's `AttentionConfig` is that of a query,
+/// `plain + rotated`.
 #[derive(Clone, Debug)]
 pub struct LatentConfig {
     /// The width that queries pass through, if they do.
@@ -84,7 +85,7 @@ impl Latent {
         let &AttentionConfig { heads, head_dim, scale, qkv_bias, output_bias, .. } = attention;
         let (hidden, name) =
             (norm.weight().elem_count(), |module: &str| format!("{prefix}.{module}"));
-        let own = from.share.heads(heads);
+        let own = from.shard.heads(heads);
         let (first, query_rows, bias) = match query_rank {
             Some(rank) => (name("q_a_proj"), rank.into(), qkv_bias),
             None => (name("q_proj"), own.times(head_dim), Bias::No),

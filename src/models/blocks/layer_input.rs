@@ -2,7 +2,7 @@
 
 use super::{Hidden, Residual};
 use crate::models::config::Config;
-use crate::models::share::Output;
+use crate::models::shard::Output;
 use crate::models::tensors::{Bias, Tensors};
 use crate::{Activation, Embedding, Linear, RmsNorm, Step, ops};
 use candle_core::{Module, Result, Tensor};

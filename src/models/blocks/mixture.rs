@@ -3,7 +3,7 @@
 use super::Hidden;
 use crate::kernel::call::Check;
 use crate::models::config::check_sizes;
-use crate::models::share::{Own, Sum};
+use crate::models::shard::{Own, Sum};
 use crate::models::tensors::{Bias, Naming, Tensors};
 use crate::nn::experts::{Experts, Router};
 use crate::{Activation, GatedLinear, Linear, RmsNorm, Weight};
@@ -102,7 +102,7 @@ impl MixtureConfig {
     /// The gate's, up's and down's.
     fn weights(&self, prefix: &str, hidden: usize, from: &mut Tensors) -> Result<[Weight; 3]> {
         let (&Self { count, width, .. }, name) = (self, |of: &str| format!("{prefix}.{of}_proj"));
-        let (own, all) = (&from.share.columns(width), &Own::from(hidden));
+        let (own, all) = (&from.shard.columns(width), &Own::from(hidden));
         let parts = [("gate", [own, all]), ("up", [own, all]), ("down", [all, own])];
         let [gate, up, down] = match (from.stores(&name("gate_up")), from.stores(&name("gate"))) {
             (true, _) if self.clamped && from.naming == Naming::Transformers => {
@@ -124,7 +124,7 @@ impl MixtureConfig {
             (true, _) => {
                 let [gate, up] = from
                     .parts(&name("gate_up"), count, [&own.repeated(2), all])?
-                    .dealt(own.len())?;
+                    .deinterleave(own.len())?;
                 [Ok(gate), Ok(up), from.parts(&name("down"), count, [all, own])]
             }
             (_, stacked) if stacked || from.naming == Naming::Gguf => {
@@ -148,8 +148,8 @@ impl MixtureConfig {
             true => [read("gate", self.width)?, read("up", self.width)?],
             false => deinterleave(&read("gate_up", 2 * self.width)?)?,
         };
-        let (down, own) = (read("down", hidden)?, from.share.columns(self.width));
-        let down = if from.share.is_first() { down } else { down.zeros_like()? };
+        let (down, own) = (read("down", hidden)?, from.shard.columns(self.width));
+        let down = if from.shard.is_first() { down } else { down.zeros_like()? };
         let [gate, up, down] =
             [own.of(gate, 1)?, own.of(up, 1)?, down].map(|bias| bias.to_device(from.device));
         Ok([gate?, up?, down?])
@@ -166,7 +166,7 @@ impl MixtureConfig {
             experts = experts.with_biases(gate, up, down).with_clamped_swiglu(1.702, 7.);
         }
         if let width @ 1.. = self.shared_width {
-            let (own, all) = (&from.share.columns(width), &Own::from(hidden));
+            let (own, all) = (&from.shard.columns(width), &Own::from(hidden));
             let mut part = |of, shape| from.part(&name(&format!("shared_expert.{of}_proj")), shape);
             let gate_up = GatedLinear::new(part("gate", [own, all])?, part("up", [own, all])?)?;
             let down = Linear::new(only_own(part("down", [all, own])?, own, prefix)?);
@@ -242,7 +242,7 @@ impl Mixture {
         let (logits, router) = config.load_router(prefix, hidden, from)?;
         let scale = router.scale * residual_scale as f32;
         let experts = config.load(prefix, hidden, from)?.with_router(logits, router.scale(scale));
-        Ok(Self { experts: experts.with_norm(norm), sum: from.share.sum() })
+        Ok(Self { experts: experts.with_norm(norm), sum: from.shard.sum() })
     }
 
     pub fn add_to(&self, hidden: Hidden) -> Result<Hidden<'_>> {

@@ -11,7 +11,7 @@ pub mod query_scale;
 pub mod rope;
 pub mod side_experts;
 
-use super::share::Output;
+use super::shard::Output;
 use super::tensors::{Bias, Tensors};
 use crate::{Activation, GatedLinear, Linear, RmsNorm, ops};
 use candle_core::{Module, Result, Tensor};
@@ -48,8 +48,8 @@ impl From<Tensor> for Hidden<'_> {
 }
 
 impl<'a> Hidden<'a> {
-    /// Where a block's output is still to be added, and another block stands beside that one: makes
-    /// `norm(pending + beside(state))` what is to be added.
+    /// For two blocks side by side. The first one's output is still pending, and this makes
+    /// `norm(pending + beside(state))` the pending output.
     pub fn joined(
         self,
         norm: &'a RmsNorm,
@@ -128,11 +128,11 @@ impl FeedForward {
         let hidden = norm.weight().elem_count();
         let [gate, up, both, down] =
             ["gate", "up", "gate_up", "down"].map(|name| format!("{prefix}.{name}_proj"));
-        let own = from.share.columns(width);
+        let own = from.shard.columns(width);
         let halves = match joined {
             true => from
                 .part(&both, [&own.repeated(2), &hidden.into()])?
-                .dealt(own.len())?
+                .deinterleave(own.len())?
                 .map(|half| (half, None)),
             false => [from.rows(&gate, &own, hidden, bias)?, from.rows(&up, &own, hidden, bias)?],
         };

@@ -4,7 +4,7 @@
 use super::Hidden;
 use super::mixture::MixtureConfig;
 use crate::models::config::Config;
-use crate::models::share::Sum;
+use crate::models::shard::Sum;
 use crate::models::tensors::Tensors;
 use crate::nn::experts::{Experts, Router};
 use crate::{Linear, RmsNorm};
@@ -58,7 +58,7 @@ impl SideExperts {
             norms: [norm("pre", "_2")?, norm("post", "_2")?],
             joint_norm: norm("post", "")?,
             experts: config.load(&name("mlp"), hidden, from)?,
-            sum: from.share.sum(),
+            sum: from.shard.sum(),
         })
     }
 }

@@ -52,7 +52,7 @@ impl Activation {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
-    /// Or what is wrong with it, as a conversion from candle-nn's layer cannot fail.
+    /// The weight, or what is wrong with it, as a conversion from candle-nn's layer cannot fail.
     weight: std::result::Result<Weight, String>,
     bias: Option<Tensor>,
     norm: Option<RmsNorm>,

@@ -29,7 +29,7 @@ pub struct Layer<'a> {
     pub residual: Option<&'a Tensor>,
 }
 
-/// A matrix stays the view that it is.
+/// Reshapes, unless the shape is right already: candle would copy a strided view even then.
 pub fn reshaped(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
     if x.dims() == dims { Ok(x.clone()) } else { x.reshape(dims) }
 }
@@ -103,7 +103,7 @@ impl<'a> Layer<'a> {
         reshaped(&add(y, residual.as_ref())?, &dims)
     }
 
-    /// The result for `norm` of `xs`.
+    /// The layer's result for `norm(xs)`. The norm is fused if the layer has none of its own.
     pub fn forward_behind(self, norm: Option<&'a RmsNorm>, xs: &Tensor) -> Result<Tensor> {
         match self.norm {
             Some(_) => self.forward(&normed(norm, xs)?),
@@ -111,7 +111,8 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// The layer's result for `step` of `xs`, and that.
+    /// Applies the norm and the residual of `step` to `xs`. Returns the layer's result for that
+    /// sum, and the sum.
     pub fn forward_norm_add(&self, xs: &Tensor, step: NormAdd<'a>) -> Result<(Tensor, Tensor)> {
         #[cfg(feature = "cuda")]
         if let Some(both) = self.with_norm_add_in_kernel(xs, step)? {

@@ -18,7 +18,8 @@ pub enum Bytes<'a> {
     Memory(Cow<'a, [u8]>),
     /// From this offset on.
     File(&'a File, u64),
-    /// Pieces of others, each with where it ends here and there.
+    /// A concatenation of pieces of other bytes, each with its end in the concatenation and in its
+    /// source.
     Gathered(&'a Bytes<'a>, Vec<[usize; 2]>),
 }
 
@@ -67,7 +68,7 @@ fn read_at(file: &File, offset: u64, out: &mut [u8]) -> std::io::Result<()> {
 #[cfg(not(unix))]
 fn read_at(mut file: &File, offset: u64, out: &mut [u8]) -> std::io::Result<()> {
     use std::io::{Read, Seek, SeekFrom};
-    // Here a file has one position for all threads.
+    // On this platform a file has one position for all threads, so reads take turns.
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let _turn = TURN.lock();
     file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(out))

@@ -106,9 +106,9 @@ impl Weight {
         runs.map(join).collect::<Result<_>>().map(Self)
     }
 
-    /// Deals runs of `run` rows to two weights in turn.
+    /// Deinterleaves: runs of `run` rows go to two weights in turn.
     #[cfg(feature = "models")]
-    pub(crate) fn dealt(&self, run: usize) -> Result<[Self; 2]> {
+    pub(crate) fn deinterleave(&self, run: usize) -> Result<[Self; 2]> {
         use crate::kernel::call::linear;
         let [matrix] = &self.0[..] else { return Err(CHECK.error("a stack cannot be split")) };
         let unit = if matrix.packed.is_some() { TILE_ROWS } else { 1 };

@@ -47,7 +47,7 @@ pub fn covering(runs: &[Range<usize>], columns: usize) -> Range<usize> {
 }
 
 impl Slice {
-    /// For a matrix whose groups have their columns all over.
+    /// For an act-order matrix, whose groups have scattered columns and so can't be cut.
     pub fn with_all_columns(&self) -> Self {
         Self { columns: std::iter::once(0..self.shape[1]).collect(), ..self.clone() }
     }

@@ -5,13 +5,18 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-/// What goes wrong with the weights.
+/// How the weights are served.
 #[derive(Clone, Copy, Default)]
 pub struct Faults {
     /// So many downloads are cut short.
     cuts: usize,
     /// The body ends with its connection, so only the answer to `HEAD` tells its length.
     has_no_length: bool,
+    /// Whether it heeds a request for the rest of a file.
+    has_ranges: bool,
+    /// Where it redirects to for the weights, as the real Hub does.
+    storage: Option<&'static str>,
+    etag_prefix: &'static str,
 }
 
 /// Starts a Hub, and returns its address and its log.
@@ -45,19 +50,39 @@ fn respond(
     else {
         anyhow::bail!("bad request")
     };
-    log.send(format!("{method} {path}")).ok();
+    let of_note = lines
+        .iter()
+        .filter(|line| ["range:", "authorization:"].iter().any(|name| line.starts_with(name)));
+    of_note.cloned().chain([format!("{method} {path}")]).for_each(|line| drop(log.send(line)));
+    let start = lines.iter().find_map(|line| {
+        line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse::<usize>().ok()
+    });
+    let start = start.filter(|_| faults.has_ranges);
     let name = path.rsplit('/').next().unwrap_or_default();
     let (status, body) = match std::fs::read(folder.join(name)) {
-        _ if path.starts_with("/api/models/test/open/tree/") => {
+        _ if path.starts_with("/api/models/test/open/revision/") => {
             let names = std::fs::read_dir(folder)?.flatten().map(|entry| entry.file_name());
-            let files = names
-                .map(|name| json!({ "type": "file", "oid": "", "size": 1, "path": name.to_str() }));
-            ("200 OK", Value::from_iter(files).to_string().into())
+            let files = Value::from_iter(names.map(|name| json!({ "rfilename": name.to_str() })));
+            ("200 OK", json!({ "siblings": files }).to_string().into())
         }
         _ if !path.starts_with("/test/open/") => {
             ("401 Unauthorized\r\nX-Error-Code: GatedRepo", Vec::new())
         }
-        Ok(body) => ("200 OK", body),
+        Ok(body) if faults.storage.is_some() && name == "model.safetensors" => {
+            let (storage, commit, size) =
+                (faults.storage.unwrap_or_default(), "c".repeat(40), body.len());
+            let stated = format!(
+                "X-Repo-Commit: {commit}\r\nX-Linked-Etag: \"weights\"\r\nX-Linked-Size: {size}"
+            );
+            let rest = "Content-Length: 0\r\nConnection: close";
+            return Ok(write!(
+                stream,
+                "HTTP/1.1 302 Found\r\nLocation: {storage}{path}\r\n{stated}\r\n{rest}\r\n\r\n"
+            )?);
+        }
+        Ok(body) => start.map_or(("200 OK", body.clone()), |start| {
+            ("206 Partial Content", body[start..].into())
+        }),
         Err(_) => ("404 Not Found\r\nX-Error-Code: EntryNotFound", Vec::new()),
     };
     let (commit, len) = ("c".repeat(40), body.len());
@@ -76,7 +101,8 @@ fn respond(
     };
     write!(
         stream,
-        "HTTP/1.1 {status}\r\nETag: \"{name}\"\r\n{commit}{length}Connection: close\r\n\r\n"
+        "HTTP/1.1 {status}\r\nETag: \"{}{name}\"\r\n{commit}{length}Connection: close\r\n\r\n",
+        faults.etag_prefix
     )?;
     let sent = if is_cut { len / 10 * 9 } else { len };
     Ok(stream.write_all(if method == "HEAD" { &[] } else { &body[..sent] })?)
@@ -119,7 +145,8 @@ fn from_hub(endpoint: &str, cache: &Path, args: &[&str]) -> Command {
 fn a_download_that_is_cut_short_is_tried_again() -> Result<()> {
     for has_no_length in [false, true] {
         let (model, cache) = (ChatModel::new()?, tempfile::tempdir()?);
-        let (endpoint, _) = serve(model.0.path(), Faults { cuts: 5, has_no_length })?;
+        let (endpoint, _) =
+            serve(model.0.path(), Faults { cuts: 5, has_no_length, ..Faults::default() })?;
         let download = || answers(&mut from_hub(&endpoint, cache.path(), &[]));
         assert_error(download(), &["cannot download model.safetensors"]);
         assert_eq!(download()?, answers(&mut model.with(&[]))?);
@@ -195,7 +222,9 @@ fn a_gguf_file_is_found_by_its_type_or_its_url() -> Result<()> {
                 .env("HF_ENDPOINT", &endpoint)
                 .env("HF_HUB_CACHE", cache),
         )?;
-        anyhow::Ok(log.try_iter().last().unwrap_or_default())
+        anyhow::Ok(
+            log.try_iter().filter(|line| line.starts_with("HEAD")).last().unwrap_or_default(),
+        )
     };
     for (name, wanted) in [
         ("test/open:Q4_K_M", "main/m-Q4_K_M.gguf"),
@@ -209,7 +238,7 @@ fn a_gguf_file_is_found_by_its_type_or_its_url() -> Result<()> {
         ),
     ] {
         let cache = tempfile::tempdir()?;
-        assert_eq!(fetched(name, cache.path())?, format!("GET /test/open/resolve/{wanted}"));
+        assert_eq!(fetched(name, cache.path())?, format!("HEAD /test/open/resolve/{wanted}"));
         assert_eq!(fetched(name, cache.path())?, "", "{name} is cached");
     }
     assert_error(
@@ -248,27 +277,49 @@ fn a_quantization_that_we_lack_is_refused_before_the_weights() -> Result<()> {
     Ok(())
 }
 
-#[path = "../../../examples/common/hub/waiting.rs"]
-mod waiting;
+#[test]
+fn a_download_goes_on_from_where_it_was_cut() -> Result<()> {
+    let (model, cache) = (ChatModel::new()?, tempfile::tempdir()?);
+    let (endpoint, log) =
+        serve(model.0.path(), Faults { cuts: 2, has_ranges: true, ..Faults::default() })?;
+    answers(&mut from_hub(&endpoint, cache.path(), &[]))?;
+    let copy = cache.path().join("models--test--open/snapshots").join("c".repeat(40));
+    assert!(
+        std::fs::read(copy.join("model.safetensors"))?
+            == std::fs::read(model.0.path().join("model.safetensors"))?
+    );
+    assert_eq!(log.try_iter().filter(|line| line.starts_with("range:")).count(), 2);
+    Ok(())
+}
 
 #[test]
-fn reports_of_no_progress_count_as_silence() {
-    use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-    let (_waiting, has_left) = channel::<()>();
-    let stall = move |signs: waiting::Signs<()>| {
-        while has_left.recv_timeout(std::time::Duration::from_millis(100))
-            == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
-        {
-            let report = DownloadEvent::AggregateProgress {
-                bytes_completed: 5,
-                total_bytes: 9,
-                bytes_per_sec: None,
-            };
-            signs.on_progress(&ProgressEvent::Download(report));
-        }
-    };
-    let patience = std::time::Duration::from_secs(1);
-    assert_error(waiting::while_it_progresses("file", patience, stall), &["timed out"]);
+fn a_files_storage_is_followed_to_and_never_gets_the_token() -> Result<()> {
+    let (model, cache) = (ChatModel::new()?, tempfile::tempdir()?);
+    let (storage, of_storage) = serve(model.0.path(), Faults::default())?;
+    let storage = &*storage.replace("127.0.0.1", "localhost").leak();
+    let (endpoint, of_hub) =
+        serve(model.0.path(), Faults { storage: Some(storage), ..Faults::default() })?;
+    let got = answers(from_hub(&endpoint, cache.path(), &[]).env("HF_TOKEN", "hf_key"))?;
+    assert_eq!(got, answers(&mut model.with(&[]))?);
+    let [of_hub, of_storage] = [of_hub, of_storage].map(|log| String::from_iter(log.try_iter()));
+    assert!(
+        of_hub.contains("Bearer hf_key")
+            && of_storage.contains("model.safetensors")
+            && !of_storage.contains("hf_key")
+    );
+    Ok(())
+}
+
+#[test]
+fn a_name_from_the_hub_cannot_lead_out_of_the_cache() -> Result<()> {
+    let (model, cache) = (ChatModel::new()?, tempfile::tempdir()?);
+    let (endpoint, _) =
+        serve(model.0.path(), Faults { etag_prefix: "../../", ..Faults::default() })?;
+    assert_error(
+        answers(&mut from_hub(&endpoint, cache.path(), &[])),
+        &["is no name for a file in the cache"],
+    );
+    Ok(())
 }
 
 #[test]
@@ -295,8 +346,10 @@ fn only_what_is_asked_for_is_requested() -> Result<()> {
 
     answers(&mut command(&["--tokenize", "--revision", "v2"]))?;
     let requests = Vec::from_iter(log.try_iter());
-    let expected =
-        |request: &String| request.contains("/resolve/v2/") && !request.contains("safetensors");
+    let expected = |request: &String| {
+        (request.starts_with("GET") || request.contains("/resolve/v2/"))
+            && !request.contains("safetensors")
+    };
     assert!(!requests.is_empty() && requests.iter().all(expected), "{requests:?}");
     assert_error(answers(&mut model.with(&["--revision", "v2"])), &["--revision", "local path"]);
     Ok(())

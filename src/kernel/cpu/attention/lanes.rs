@@ -72,7 +72,7 @@ pub fn run(simd: Simd, attention: &Attention, task: &Task) -> Vec<f32> {
     for keys in attention.tiles(task) {
         tile.load(attention, task, keys);
         for panel in &mut panels {
-            // Both ends of what a row sees rise with the row.
+            // The first and the last key that a row sees never decrease from one row to the next.
             let start = panel.visible[0].start.max(tile.range.start);
             let end = panel.visible[panel.visible.len() - 1].end.min(tile.range.end);
             if start < end {

@@ -9,7 +9,7 @@ use crate::kernel::abi::encoding::{
 use crate::kernel::cpu::math::widen_f16;
 use crate::kernel::cpu::simd::{Simd, lanes, with_simd};
 
-/// How far ahead of a record its successors are asked for.
+/// How far ahead of the current record the weight is prefetched.
 const PREFETCHED_BYTES: usize = 2048;
 
 type Bytes = [[u8; TILE_ROWS]; RECORD_COLUMNS];

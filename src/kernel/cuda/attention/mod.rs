@@ -40,7 +40,8 @@ impl ScratchLayout {
     fn buffer(&self, queue: &Queue, call: &AttentionCall) -> Result<Tensor> {
         let allocate = |words| queue.scratch_tensor(words);
         match call.batch.and_then(|batch| batch.workspace) {
-            // A workspace outlives a graph, so it never grows into memory that one owns.
+            // A workspace outlives a graph, so it must not grow during a capture, when new memory
+            // belongs to the graph.
             Some(workspace) if workspace.holds(self.end) || !graph::is_capturing(queue.device) => {
                 workspace.buffer(call.query.device(), self.end, allocate)
             }
@@ -149,7 +150,8 @@ fn merge(launcher: &Launcher, params: AttentionParams) -> Result<()> {
         false => ("", abi::MERGE_COLUMNS as usize, 4),
     };
     let strips = short_len * heads * value_dim.div_ceil(columns);
-    // Often no sequence turns out to be split, so the blocks are few enough to leave in one wave.
+    // Often no sequence turns out to be split, so the grid is kept to one wave of blocks, which
+    // then exit at once.
     let blocks = strips
         .div_ceil(block_warps / warps)
         .min((resident * launcher.gpu.multiprocessors).div_ceil(split_seqs));

@@ -37,7 +37,8 @@ impl<'a> QkvDecode<'a> {
         }
         let queue = Queue::on(device)?;
         let Some(plan) = loading::plan_qkv_decode(&queue.gpu, attention)? else { return Ok(None) };
-        // A workspace outlives a graph, so it takes no memory that one owns.
+        // A workspace outlives a graph, so it must not allocate during a capture, when new memory
+        // belongs to the graph.
         let counters = workspace.counters(|| {
             let zeros = || Tensor::zeros(ARRIVAL_COUNTERS, DType::U32, query.device());
             (!graph::is_capturing(device)).then(zeros).transpose()

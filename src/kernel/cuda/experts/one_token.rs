@@ -18,7 +18,7 @@ use candle_core::{Context, DType, Device, Result, Tensor};
 
 /// Larger experts would overflow the kernel's counters.
 const MAX_SIZE: usize = 1 << 24;
-/// An H200's memory.
+/// An H200's memory bandwidth.
 const BYTES_PER_NS: usize = 4000;
 
 /// Whether these kernels take `x`, and `norm` with it. They are not batch-invariant.
@@ -36,8 +36,9 @@ pub fn applies(bank: &Bank, x: &Tensor, norm: Option<&RmsNorm>) -> Result<bool> 
         && Queue::on(device)?.gpu.has_mma())
 }
 
-/// Down's rings would fill at the cost of the gate and up, which are needed first. So they wait about as
-/// long as those take to read what their own rings can't hold.
+/// How long the down projection delays its prefetch. That would take bandwidth from the gate and
+/// up, which are needed first, so it waits about as long as they need for the weights that they
+/// could not prefetch.
 fn yield_ns(call: &ExpertsCall, card: &Card) -> u32 {
     let gate = &call.bank.matrices[0];
     let bytes = 2 * call.pairs()[1] * 4 * gate.all.data.elem_count() / gate.count;
@@ -109,8 +110,8 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
             (params.linear.map.gating, params.linear.activation) =
                 describe_gating(launcher, call.bank)?;
             params.linear.norm = launcher.norm_weight(call.norm)?;
-            // The kernel ahead may be making the choices. Once this one has waited for them, down's can
-            // read them early.
+            // The previous kernel may be making the choices. Once this kernel has waited for them,
+            // the down projection can read them early.
             params.linear.weights_settled = 0;
             Ok(ChosenParams { each: Divisor::new(width / TILE_ROWS), ..params })
         },

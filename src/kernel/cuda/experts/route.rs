@@ -33,7 +33,7 @@ pub fn route(call @ &RouteCall { router, logits, tokens }: &RouteCall) -> Result
             ROUTE_THREADS,
             0,
         )?;
-        // One token's stands between two GEMVs.
+        // With one token this kernel runs between two GEMVs, so it takes their kind of grid.
         let grid = if tokens == 1 { grid.paired(&queue.gpu, &kernel) } else { grid };
         launcher.launch(&kernel, grid, &params)?;
         drop(launcher);

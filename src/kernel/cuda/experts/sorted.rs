@@ -11,7 +11,7 @@ use crate::kernel::cuda::views::{self, Packing};
 use crate::kernel::dispatch::run_on_cuda;
 use candle_core::{DType, Result, Tensor};
 
-/// Each of them reads every pair, so more gain nothing.
+/// Each block of the sort reads every pair, so more blocks would gain nothing.
 const MAX_SORT_BLOCKS: usize = 32;
 
 /// The words of a [`Sorted`].

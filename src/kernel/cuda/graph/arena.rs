@@ -11,7 +11,8 @@ use std::collections::HashMap;
 /// Larger results take so long to make that an early start would gain nothing.
 const MAX_RESULT_BYTES: usize = 4 << 20;
 const MAX_TOTAL_BYTES: usize = 256 << 20;
-/// The same holds for the steps of more sequences, and the cache would lack their slots' memory.
+/// Steps of more sequences gain nothing from an early start either, and their slots would take
+/// memory from the KV cache.
 const MAX_SLOT_ROWS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -46,7 +47,7 @@ impl Drop for WaitOnDrop {
 
 #[derive(Clone, Default)]
 struct Capture {
-    /// Of a step: its rows, and the most that the arena's other steps will have.
+    /// The rows of the step being captured, and the most that any step in this arena will have.
     rows: Option<[usize; 2]>,
     taken: HashMap<(usize, DType), usize>,
     total_bytes: usize,
@@ -60,7 +61,8 @@ impl Arena {
         self.capture = Capture { rows: Some([rows, most.max(rows)]), ..Capture::default() };
     }
 
-    /// Tells it what the run before the capture made.
+    /// Notes the size of the warm-up run's result, so that the captured result can be made in the
+    /// output slot.
     pub(super) fn expect(&mut self, output: &Tensor) {
         self.capture.output = self.capture.rows.map(|_| (output.elem_count(), output.dtype()));
     }
@@ -69,7 +71,7 @@ impl Arena {
         Self { capture: Capture::default(), ..self }
     }
 
-    /// What `len` elements of this step are in the largest, up to `limit` rows.
+    /// Scales `len` elements of this step up to the largest step, but to no more than `limit` rows.
     fn room(&self, len: usize, limit: usize) -> usize {
         let [rows, most] = self.capture.rows.unwrap_or([1, 1]);
         len.div_ceil(rows).saturating_mul(most.min(limit))

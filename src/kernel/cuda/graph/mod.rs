@@ -175,7 +175,8 @@ impl Captured {
                 bail!("nothing was captured")
             };
             let foreign = recording.operands.others_in(&graph)?;
-            // Until it has run, what it allocates can't be freed.
+            // The graph is launched once now, as memory that it allocates can't be freed until it
+            // has run.
             CudaGraph::launch(&graph).w()?;
             *arena = recording.arena.end_capture();
             Ok(Self { graph, output, _operands: recording.operands, foreign })

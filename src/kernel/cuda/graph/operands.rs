@@ -17,7 +17,7 @@ use std::ptr::null_mut;
 
 pub struct Allocation {
     inside: Ptr,
-    /// The driver never gives the same one twice.
+    /// The allocation's id, which the driver never reuses.
     id: u64,
 }
 

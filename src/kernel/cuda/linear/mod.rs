@@ -137,7 +137,8 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
             (launcher.norm_weight(Some(step.norm))?, launcher.read(step.residual)?);
         common.norm_add = NormAdd { norm, residual, out: common.out + common.out_stride };
     }
-    // A one-token kernel lets the next start before it has waited.
+    // Only GEMMs may skip their wait within a stack. A GEMV releases the next kernel before it has
+    // waited itself.
     let all_batch = plans.iter().all(|plan| plan.kernel == Kernel::Batch);
     for (index, (part, plan)) in call.parts.iter().zip(&plans).enumerate() {
         common.follows_in_stack = (index > 0 && all_batch).into();
@@ -167,10 +168,11 @@ pub fn describe(
     common: LinearParams,
 ) -> Result<LinearParams> {
     let (matrix, x) = (part.matrix, launcher.rows(&part.x)?);
-    // Once a kernel has waited for a weight, whatever wrote it has ended.
+    // A weight may be prefetched only if an earlier product has read it, as whatever wrote it has
+    // then ended.
     let unsettled =
         part.matrices().filter(|matrix| !matrix.used.swap(true, Ordering::Relaxed)).count();
-    // A dense one is the caller's tensor too, and the kernel ahead might be changing it.
+    // A dense weight is the caller's tensor too, and the previous kernel might be changing it.
     let unchanging = graph::follows_own_kernel(launcher.device).unwrap_or(matrix.packed.is_some());
     Ok(LinearParams {
         weights: [

@@ -1,7 +1,7 @@
 //! Reads bodies and prepares requests, so that large or costly ones take bounded memory and hold up only
 //! each other.
 
-use crate::failure::{Failure, Result};
+use crate::serve::failure::{Failure, Result};
 use axum::{body::Body, http::StatusCode};
 use futures_util::StreamExt;
 use std::{sync::Arc, time::Duration};
@@ -15,11 +15,11 @@ const SMALL_BODY_BYTES: usize = 32 << 10;
 const MAX_HELD_BYTES: usize = 128 << 20;
 const LARGE_AT_ONCE: usize = 1;
 const SCHEMAS_AT_ONCE: usize = 2;
-/// The threads that those can keep busy.
-pub const SLOW_THREADS: usize = LARGE_AT_ONCE + SCHEMAS_AT_ONCE;
 
 pub struct Intake {
     held_bytes: Arc<Semaphore>,
+    /// Tokenizing takes much memory, so even small bodies get only a thread for each core.
+    small: Arc<Semaphore>,
     large: Arc<Semaphore>,
     schemas: Arc<Semaphore>,
 }
@@ -32,9 +32,11 @@ pub struct Received {
 
 impl Intake {
     pub fn new() -> Self {
-        let [held_bytes, large, schemas] = [MAX_HELD_BYTES, LARGE_AT_ONCE, SCHEMAS_AT_ONCE]
-            .map(|count| Semaphore::new(count).into());
-        Self { held_bytes, large, schemas }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let [held_bytes, small, large, schemas] =
+            [MAX_HELD_BYTES, cores, LARGE_AT_ONCE, SCHEMAS_AT_ONCE]
+                .map(|count| Semaphore::new(count).into());
+        Self { held_bytes, small, large, schemas }
     }
 
     pub async fn receive(&self, body: Body) -> Result<Received> {
@@ -74,7 +76,7 @@ impl Intake {
         body: Received,
         work: impl FnOnce(&[u8]) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let lane = body.held.is_some().then_some(&self.large);
+        let lane = if body.held.is_some() { &self.large } else { &self.small };
         // The closure takes all of the body, so that its share of memory is held until the work is done.
         in_turn(lane, move || work(&{ body }.bytes)).await
     }
@@ -84,20 +86,17 @@ impl Intake {
         has_schema: bool,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        in_turn(has_schema.then_some(&self.schemas), work).await
+        in_turn(if has_schema { &self.schemas } else { &self.small }, work).await
     }
 }
 
 /// Runs work that would stall the streams on a thread of its own. If the client leaves while the work
 /// waits in its `lane`, it never runs.
 async fn in_turn<T: Send + 'static>(
-    lane: Option<&Arc<Semaphore>>,
+    lane: &Arc<Semaphore>,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let turn = match lane {
-        Some(lane) => lane.clone().acquire_owned().await.ok(),
-        None => None,
-    };
+    let turn = lane.clone().acquire_owned().await.ok();
     let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
     done.map_err(|error| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
 }

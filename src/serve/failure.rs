@@ -1,8 +1,9 @@
 //! Errors, in OpenAI's shape.
 
+use crate::engine::EngineError;
+use crate::text::PromptError;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Json, Response};
-use candle_fused::engine::EngineError;
 use serde_json::{Value, json};
 
 pub type Result<T> = std::result::Result<T, Failure>;
@@ -28,10 +29,9 @@ impl Failure {
     }
 
     /// The same for a prompt. Clients shorten a conversation when they see the code for one that is too long.
-    pub fn of_prompt(param: &str, problem: impl std::fmt::Display) -> Self {
-        let failure = Self::of_field(param, problem);
-        let is_too_long = failure.message.contains("than the model's context");
-        Self { code: is_too_long.then_some(TOO_LONG), ..failure }
+    pub fn of_prompt(param: &str, error: PromptError) -> Self {
+        let code = matches!(error, PromptError::TooLong { .. }).then_some(TOO_LONG);
+        Self { code, ..Self::of_field(param, error) }
     }
 
     pub fn busy(cause: impl std::fmt::Display) -> Self {

@@ -4,7 +4,7 @@
 //! loopback, and by pointing its own name there it may read the answers too. A browser tells on such a
 //! page in the `Origin` and `Host` headers.
 
-use crate::failure::{Failure, Result};
+use crate::serve::failure::{Failure, Result};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use std::net::IpAddr;
 use subtle::ConstantTimeEq;
@@ -12,6 +12,7 @@ use subtle::ConstantTimeEq;
 /// No stranger can point these at loopback. The second is how a container names its host.
 const LOCAL_NAMES: [&str; 3] = ["localhost", "host.docker.internal", "host.containers.internal"];
 
+#[derive(Clone)]
 pub struct Access {
     pub api_key: Option<String>,
     /// Whether the server listens on loopback alone.

@@ -1,41 +1,9 @@
 //! Log-probabilities in the two shapes that OpenAI gives them.
 
-use crate::json_text::{self, JsonText};
-use candle_fused::{Sample, engine::Event, text::Tokenizer};
+use crate::serve::json_text::{self, JsonText};
+use crate::serve::updates::Scored;
+use crate::text::Tokenizer;
 use serde_json::{Map, Value, json};
-
-/// A token as it is kept until it is sent. As JSON it would take a hundred times the memory.
-pub struct Scored {
-    token: u32,
-    logprob: f32,
-    top: Box<[Sample]>,
-    /// Where it begins in the prompt's and the answer's text together, in characters.
-    offset: usize,
-}
-
-/// Follows one choice's tokens. An event's own text won't do, as it lags behind for stop strings.
-pub struct Scorer {
-    decoder: encoding_rs::Decoder,
-    chars: usize,
-}
-
-impl Scorer {
-    pub fn after(prompt_chars: usize) -> Self {
-        Self { decoder: encoding_rs::UTF_8.new_decoder_without_bom_handling(), chars: prompt_chars }
-    }
-
-    pub fn score(&mut self, event: Event, tokenizer: &Tokenizer) -> Scored {
-        let bytes = tokenizer.token_bytes(event.token);
-        let mut text =
-            String::with_capacity(self.decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
-        let _ = self.decoder.decode_to_string(&bytes, &mut text, false);
-        let before = self.chars;
-        self.chars += text.chars().count();
-        // A part of a character points to that character.
-        let offset = str::from_utf8(&bytes).map_or(before, |own| self.chars - own.chars().count());
-        Scored { token: event.token, logprob: event.logprob, top: event.top.into(), offset }
-    }
-}
 
 /// A name that no other token has, and the token's bytes unless it is special. A part of a character is
 /// written with escapes, behind `prefix`.
@@ -79,7 +47,7 @@ pub fn of_completion(tokens: Vec<Scored>, tokenizer: Tokenizer) -> JsonText {
         }
         // The sampled token is always among them.
         likeliest.insert(name(scored.token), scored.logprob.into());
-        json_text::of(&likeliest.into())
+        json_text::of(&likeliest)
     });
     json_text::with_field(&short_lists, "top_logprobs", json_text::list(top))
 }

@@ -1,4 +1,4 @@
-//! A rank's share of a model that is split, and how the ranks' results become one.
+//! A rank's shard of a model that is split, and the all-reduce of the ranks' results.
 
 use super::config::{Config, LayerConfig, MixerConfig};
 use super::tensors::{Bias, Tensors};
@@ -66,14 +66,14 @@ impl Own {
 }
 
 #[derive(Clone, Debug)]
-pub struct Share {
+pub struct Shard {
     /// `None` for a model that is whole.
     pub group: Option<Group>,
     /// So many of a feed-forward block's columns share their scales, and so stay together.
     pub unit: usize,
 }
 
-impl Share {
+impl Shard {
     fn place(&self) -> [usize; 2] {
         self.group.as_ref().map_or([0, 1], |group| [group.rank(), group.ranks()])
     }
@@ -90,7 +90,7 @@ impl Share {
         Own::within(all, first..first + all.div_ceil(ranks))
     }
 
-    /// A feed-forward block's columns, dealt as evenly as their scales allow.
+    /// A feed-forward block's columns, divided as evenly as their scales allow.
     pub fn columns(&self, all: usize) -> Own {
         let [rank, ranks] = self.place();
         let unit = if all.div_ceil(self.unit) >= ranks { self.unit } else { STRIP };
@@ -187,8 +187,8 @@ impl Output {
             let runs = columns.runs.iter().map(|run| run.start - first..run.end - first);
             Own { all: held, runs: runs.collect() }
         });
-        let bias = from.bias(module, rows, bias)?.filter(|_| from.share.is_first());
-        Ok(Self { layer: Linear::new(weight).with_bias(bias), places, sum: from.share.sum() })
+        let bias = from.bias(module, rows, bias)?.filter(|_| from.shard.is_first());
+        Ok(Self { layer: Linear::new(weight).with_bias(bias), places, sum: from.shard.sum() })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {

@@ -1,13 +1,18 @@
 //! JSON that is written a piece at a time, as the client reads it. serde can only write all at once, and
 //! a reply with log-probabilities may have hundreds of megabytes.
 
-use serde_json::Value;
+use serde::Serialize;
 use std::iter::once;
 
 pub type JsonText = Box<dyn Iterator<Item = String> + Send>;
 
-pub fn of(value: &Value) -> JsonText {
-    Box::new(once(value.to_string()))
+/// Our types have only text as keys, so they always serialize.
+pub fn whole(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+pub fn of(value: &impl Serialize) -> JsonText {
+    Box::new(once(whole(value)))
 }
 
 pub fn list(items: impl Iterator<Item = JsonText> + Send + 'static) -> JsonText {
@@ -18,8 +23,8 @@ pub fn list(items: impl Iterator<Item = JsonText> + Send + 'static) -> JsonText 
 }
 
 /// An object that has some fields already, with one more.
-pub fn with_field(object: &Value, key: &str, value: JsonText) -> JsonText {
-    let mut opened = object.to_string();
+pub fn with_field(object: &impl Serialize, key: &str, value: JsonText) -> JsonText {
+    let mut opened = whole(object);
     opened.pop();
     Box::new(once(format!("{opened},\"{key}\":")).chain(value).chain(once("}".into())))
 }
