@@ -26,7 +26,6 @@ class Timing:
     rate: float
     unit: str
     share: float | None
-    memory: int | None
 
 
 @dataclass
@@ -48,7 +47,7 @@ def read(paths: Iterable[Path]) -> tuple[Results, Results]:
     for line in (line for path in paths for line in path.read_text().splitlines()):
         row = json.loads(line)
         results = cpu if row["hardware"].startswith("CPU") else gpu
-        timing = Timing(row["us"], row["rate"], row["unit"], row.get("share"), row.get("memory"))
+        timing = Timing(row["us"], row["rate"], row["unit"], row.get("share"))
         own = runs.setdefault((row["hardware"], row["name"], row["who"]), [])
         own.append(timing)
         median = sorted(own, key=lambda run: run.us)[len(own) // 2]
@@ -85,7 +84,7 @@ def kernel_table(cases: Results) -> str:
         return [name, number(ours.us), rate, peers(by)]
 
     header = ["Case", "µs", "Rate (of the ceiling)", "Peers, µs (our speed over theirs)"]
-    return table(header, (row(name, by) for name, by in cases.items()))
+    return table(header, (row(name, by) for name, by in cases.items() if len(by) > 1))
 
 
 def time_table(cases: Results) -> str:
@@ -107,43 +106,16 @@ def policy_table(cases: Results, plain: Results) -> str:
     return table(["Model and work", "A step, µs", "A plain one, µs", "Cost"], rows)
 
 
-def scaling_table(cases: Results) -> str:
-    def row(name: str, job: Timing) -> list[str]:
-        usual = next(iter(cases.values()))[OURS]
-        pairs = [(job.us, usual.us, 1e3), (job.memory or 0, usual.memory or 1, 1e9)]
-        return [name, *(f"{number(now / unit)} ({now / base:.1f} x)" for now, base, unit in pairs)]
-
-    rows = (row(name, by[OURS]) for name, by in cases.items())
-    return table(["Work", "A step, ms", "Memory, GB"], rows)
-
-
-def scheduling_table(cases: Results) -> str:
-    endings = ((name, cases.get(f"{name}, all ending")) for name in cases)
-    rows = ([name, number(cases[name][OURS].us), number(by[OURS].us)] for name, by in endings if by)
-    return table(["Batch and pool", "A step, µs", "The step that ends them all, µs"], rows)
-
-
-def linear_table(results: Results) -> str:
-    formats = {name: group(results, f"linear {name} ") for name in ("dense", "Q1_0", "Q2_0")}
-
-    def row(shape: str, peer: Timing) -> list[str]:
-        times = (cases[shape][OURS].us for cases in formats.values())
-        return [shape, number(peer.us), *(f"{number(us)} ({peer.us / us:.2f} x)" for us in times)]
-
-    dense = formats["dense"].items()
-    rows = (row(shape, by["cuBLAS"]) for shape, by in dense if "cuBLAS" in by)
-    return table(["Weight and tokens", "cuBLAS, µs", *formats], rows)
-
-
 def quantized_table(cases: Results) -> str:
     def cell(by: dict[str, Timing]) -> str:
-        us, peer = by[OURS].us, by.get("Humming")
-        return number(us) + (f" ({peer.us / us:.2f} x)" if peer else "")
+        us, peer = by[OURS].us, by["Humming"].us
+        return f"{number(us)} ({peer / us:.2f} x)"
 
     rows: dict[str, dict[str, str]] = {}
     for name, by in cases.items():
         weight, tokens = name.split(", ")
-        rows.setdefault(weight, {})[tokens] = cell(by)
+        if "Humming" in by:
+            rows.setdefault(weight, {})[tokens] = cell(by)
     header = ["Weight", *next(iter(rows.values()), {})]
     return table(header, ([weight, *cells.values()] for weight, cells in rows.items()))
 
@@ -151,20 +123,6 @@ def quantized_table(cases: Results) -> str:
 def loading_table(cases: Results) -> str:
     rows = ([name, *(number(t.us / 1e6) for t in by.values())] for name, by in cases.items())
     return table(["File", "Ours, s", "llama.cpp, s"], rows)
-
-
-def cpu_rows_to_show(cases: Results) -> Results:
-    """Models run in f32 there, so other dtypes are shown only where we lose."""
-    return {
-        name: by
-        for name, by in cases.items()
-        if name.endswith("f32") or any(peer.us < by[OURS].us for peer in by.values())
-    }
-
-
-def ceiling_table(results: Results) -> str:
-    found = ((name, by["ceiling"]) for name, by in results.items() if "ceiling" in by)
-    return table(["Ceiling", "Rate"], ([name, f"{number(t.rate)} {t.unit}"] for name, t in found))
 
 
 def with_peers(page: str, *tables: str) -> dict[str, dict[str, Bar]]:
@@ -213,7 +171,7 @@ def draw(page: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="output of --json")
-    gpu, cpu = read(parser.parse_args().files)
+    gpu, _ = read(parser.parse_args().files)
     models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
     sampling = {name: by for name, by in models.items() if re.search("sampled|steered", name)}
     encoder = {name: by for name, by in models.items() if name.endswith("sentences")}
@@ -222,27 +180,17 @@ def main() -> None:
     # A quantised model has its type between its name and its job.
     dense = {name: by for name, by in models.items() if name.count(" ") == 2}
     tables = {
-        "ceilings": ceiling_table(gpu),
         "models": model_table({name: by for name, by in models.items() if name not in dense}),
         "dense models": model_table(dense),
-        "sampling": time_table(sampling),
         "policies": policy_table(policies, models),
         "encoder": time_table(encoder),
-        "scaling": scaling_table(group(gpu, "model scaled 1B ")),
         "attention": kernel_table(group(gpu, "attention ")),
         "recurrent": kernel_table(group(gpu, "recurrent ")),
         "rows": kernel_table(group(gpu, "row ")),
-        "linear": linear_table(gpu),
         "quantized": quantized_table(group(gpu, "quantized ")),
         "experts": kernel_table(group(gpu, "experts ")),
         "swapped": time_table(group(gpu, "swapped ")),
         "loading": loading_table(group(gpu, "load ")),
-        "cpu linear": time_table(group(cpu, "linear ")),
-        "cpu attention": time_table(group(cpu, "attention ")),
-        "cpu recurrent": time_table(group(cpu, "recurrent ")),
-        "cpu models": model_table(group(cpu, "model ")),
-        "scheduling": scheduling_table(group(cpu, "scheduling ")),
-        "cpu rows": time_table(cpu_rows_to_show(group(cpu, "row "))),
     }
     page = DOCS / "benchmarks.md"
     text = TABLE.sub(lambda m: m[1] + (tables[m[2]] or m[3]), page.read_text(encoding="utf-8"))

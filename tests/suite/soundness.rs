@@ -100,8 +100,8 @@ fn cuda_a_cache_or_a_step_may_move_to_another_thread() -> Result<()> {
         let step = cache.begin_step(&[(seq, 1)])?;
         store_late(&step)?;
         let seen = if within_a_step {
-            let sevens = &sevens;
-            elsewhere(move || values(&step.attend_stored(0, sevens, &options)?))
+            let (sevens, options) = (&sevens, &options);
+            elsewhere(move || values(&step.attend_stored(0, sevens, options)?))
         } else {
             step.commit();
             elsewhere(|| {
