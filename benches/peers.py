@@ -1,8 +1,8 @@
-"""Times PyTorch, cuDNN, FlashInfer, FLA and Humming on the `speed` benchmark's cases.
+"""Times PyTorch, transformers, cuDNN, FlashInfer, FLA and Humming on the `speed` benchmark's cases.
 
 All data is random bf16. A figure is the median of 7 replays of a CUDA graph of 20 calls, and
-inputs that would fit the L2 cache rotate over several copies. The last three compile
-their kernels on first use; groups can do that side by side, but time them one at a time.
+inputs that would fit the L2 cache rotate over several copies. A whole model runs eagerly.
+The last three compile their kernels on first use; groups can do that side by side, but time them one at a time.
 """
 
 import argparse
@@ -31,6 +31,7 @@ class Case:
     calls: Sequence[Callable[[], object]]
     amount: int
     unit: str = "TB/s"
+    is_eager: bool = False
 
 
 def rand(*shape: int) -> torch.Tensor:
@@ -71,6 +72,40 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / CALLS)
     return statistics.median(times)
+
+
+def eager_microseconds(call: Callable[[], object]) -> float:
+    def sample() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e6
+
+    for _ in range(3):
+        sample()
+    return statistics.median(sample() for _ in range(SAMPLES))
+
+
+def whisper() -> Iterator[Case]:
+    from transformers import WhisperConfig, WhisperModel
+
+    config = WhisperConfig(
+        num_mel_bins=128,
+        d_model=1280,
+        encoder_layers=32,
+        encoder_attention_heads=20,
+        encoder_ffn_dim=5120,
+        decoder_layers=1,
+        decoder_attention_heads=20,
+        attn_implementation="sdpa",
+    )
+    with torch.device("cuda"):
+        encoder = torch.inference_mode()(WhisperModel(config).encoder.to(BF16).eval().forward)
+    for clips in (1, 16):
+        name = f"encoder Whisper large-v3, batch of {clips}"
+        call = partial(encoder, rand(clips, 128, 3000))
+        yield Case(name, "transformers", [call], 1500 * clips * 10**12, "tokens/s", is_eager=True)
 
 
 def torch_rows() -> Iterator[Case]:
@@ -281,6 +316,7 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "prefill_64": partial(prefill, 64),
     "mla": mla,
     "delta_rule": delta_rule,
+    "whisper": whisper,
     "int4_32": partial(humming, ["Q4_K", "Q4_0"], 4.625, INT4 | {"group_size": 32}),
     "int4_128": partial(humming, ["AWQ"], 4.16, INT4 | {"group_size": 128}),
     "int8": partial(humming, ["Q8_0"], 8.5, {"dtype": "uint8", "group_size": 32}),
@@ -300,7 +336,7 @@ def main() -> None:
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
     for group in args.groups or GROUPS:
         for case in GROUPS[group]():
-            us = microseconds(case.calls)
+            us = eager_microseconds(case.calls[0]) if case.is_eager else microseconds(case.calls)
             rate = case.amount / us / 1e6
             row = {"name": case.name, "who": case.who, "us": us, "rate": rate, "unit": case.unit}
             line = f"{case.name:<44} {case.who:<16} {us:>8.1f} us {rate:>8.3f} {case.unit}"

@@ -1,39 +1,24 @@
-// RMSNorm and LayerNorm, alone or with a residual.
+// RMSNorm and LayerNorm, alone or with a residual, and adaLN.
 //
 // Contract: out = y / rms(y) * (weight + offset), or for LayerNorm (y - mean) / deviation * weight
-// + bias. y is x, or with a residual BEFORE, x + residual, which is rounded and also goes to
-// sum_out. A residual AFTER is added to the rounded result. Inputs have any strides, and outputs
-// are contiguous.
-// Tiling: a RowTiling. A row stays in registers between its one read and its one write.
+// + bias. adaLN takes 1 + weight, and each row has its own weight and bias. y is x, or with a
+// residual BEFORE, x + residual, which is rounded and also goes to sum_out. A residual AFTER is
+// added to the rounded result. Inputs have any strides, and outputs are contiguous. Tiling: a
+// RowTiling. A row stays in registers between its one read and its one write.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 
 enum Residual { NONE, BEFORE, AFTER };
 
-// Sums are taken from the thread's first element, which is near enough to its mean.
-template <class T, int N, int PACKS>
-DEVICE Moments moments(const RowShare<PACKS> &share, Pack<T, N> (&x)[PACKS]) {
-  const float origin = x[0][0];
-  float count = 0.f, sum = 0.f, squares = 0.f;
-  UNROLL for (int i = 0; i < PACKS; ++i) {
-    if (!share.has(i)) continue;
-    count += N;
-    UNROLL for (int j = 0; j < N; ++j) {
-      const float offset = x[i][j] - origin;
-      sum += offset, squares += offset * offset;
-    }
-  }
-  const float shift = __fdividef(sum, fmaxf(count, 1.f));
-  return {count, origin + shift, squares - sum * shift};
-}
-
-template <class T, int N, Residual RESIDUAL, bool CENTER>
+template <class T, int N, Residual RESIDUAL, bool CENTER, bool ADAPTIVE = false>
 DEVICE void normalize(const NormParams &p) {
   using Values = Pack<T, N>;
   constexpr int PACKS = CENTER && !RESIDUAL ? LAYER_NORM_PACKS : NORM_PACKS;
   const RowShare<PACKS> share(p.tiling);
   const Address x_row = row_address(p.x, share.row);
   const Address residual_row = RESIDUAL ? row_address(p.residual, share.row) : 0;
+  const Address weight_row = ADAPTIVE ? row_address(p.weight_rows, share.row) : p.weight.data;
+  const Address bias_row = ADAPTIVE ? row_address(p.bias, share.row) : p.bias.data;
   // Addresses are a good part of the work, so all of a thread's in one row follow from the first.
   const auto load = [&](Values &to, Address row, uint64_t stride, int i) {
     const uint64_t step = pack_stride<T, N>(stride);
@@ -44,7 +29,7 @@ DEVICE void normalize(const NormParams &p) {
   if (share.row == 0 && p.weight.data) {
     UNROLL for (int i = 0; i < PACKS; ++i) {
       if (share.has(i))
-        prefetch_line(p.weight.data + share.pack(i) * pack_stride<T, N>(p.weight.stride));
+        prefetch_line(weight_row + share.pack(i) * pack_stride<T, N>(p.weight.stride));
     }
   }
   await_previous_kernel();
@@ -74,8 +59,8 @@ DEVICE void normalize(const NormParams &p) {
   if constexpr (CENTER) row = moments(share, x);
   Values weight[PACKS] = {}, bias[PACKS] = {};
   const auto load_factors = [&](int i) {
-    if (CENTER || p.weight.data) load(weight[i], p.weight.data, p.weight.stride, i);
-    if (CENTER && p.bias) load(bias[i], p.bias, p.bias_stride, i);
+    if (CENTER || p.weight.data) load(weight[i], weight_row, p.weight.stride, i);
+    if (CENTER && p.bias.data) load(bias[i], bias_row, p.bias.column_stride, i);
   };
   // If there are registers for them, the weights travel while the row is reduced.
   constexpr int EARLY = PACKS > NORM_PACKS ? 2 : PACKS;
@@ -96,6 +81,10 @@ DEVICE void normalize(const NormParams &p) {
     if (!share.has(i)) break;
     if (i + EARLY < PACKS) load_factors(i + EARLY);
     Values::of([&](int j) {
+      if constexpr (ADAPTIVE) {
+        const float y = (x[i][j] - row.mean) * scale;
+        return fmaf(y, weight[i][j], y + bias[i][j]);
+      }
       if (CENTER) return (x[i][j] - row.mean) * scale * weight[i][j] + bias[i][j];
       const float y = x[i][j] * scale * (weight[i][j] + p.weight.offset);
       return RESIDUAL == AFTER ? rounded_to<T>(y) + addend[i][j] : y;
@@ -114,4 +103,5 @@ NORM(rms_norm_add, ROW_MAX_THREADS, AFTER, false)
 // The launch bound is three times the usual block's size, which limits registers so that three
 // blocks fit a multiprocessor.
 NORM(layer_norm, 3 * LAYER_NORM_THREADS / 2, NONE, true)
+NORM(ada_layer_norm, 3 * LAYER_NORM_THREADS / 2, NONE, true, true)
 NORM(add_layer_norm, ROW_MAX_THREADS, BEFORE, true)

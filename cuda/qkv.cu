@@ -32,7 +32,22 @@ DEVICE void store_converted(const QkvPart &part, Address head, int pack, const f
   });
 }
 
-template <class T, int N> DEVICE void qkv(const QkvParams &p) {
+// The angles of a unit's pairs, each at the token's position on its own axis.
+template <int N>
+DEVICE Angles<f32, N> angles_on_axes(const QkvParams &p, uint32_t rotary_dim, uint32_t token,
+                                     int unit) {
+  Angles<f32, N> angles = Angles<f32, N>::unknown();
+  UNROLL for (int j = 0; j < N; ++j) {
+    const uint32_t pair = unit * N + j, axis = global<uint32_t>(p.pair_axes, pair);
+    const RawIndex position = load_index(p.positions, token, axis * p.axis_stride);
+    if (!position.below(p.table_positions)) continue;
+    const auto own = Angles<f32, 1>::load(p.table, rotary_dim, position.low, pair);
+    angles.cos.words[j] = own.cos[0], angles.sin.words[j] = own.sin[0];
+  }
+  return angles;
+}
+
+template <class T, int N, bool AXES = false> DEVICE void qkv(const QkvParams &p) {
   using Values = Pack<T, N>;
   constexpr int HEADS = QKV_HEADS;
   const int lanes = 1 << p.lanes_per_group_log2, lane = threadIdx.x & (lanes - 1);
@@ -87,7 +102,9 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
         weight[side] = Values::load(part.norm.data + offset);
     }
     angles = Angles<f32, N>::unknown();
-    if (unit.rotated && position.below(p.table_positions))
+    if (AXES && unit.rotated)
+      angles = angles_on_axes<N>(p, part.rotary_dim, token, index);
+    else if (unit.rotated && position.below(p.table_positions))
       angles = Angles<f32, N>::load(p.table, part.rotary_dim, position.low, index);
   };
   load_with_factors(lane);
@@ -170,3 +187,6 @@ template <class T, int N> DEVICE void qkv(const QkvParams &p) {
 // The launch bound is four times the block's size, which limits registers so that four blocks fit a
 // multiprocessor.
 PACKED_KERNELS(qkv, QkvParams, 4 * QKV_THREADS)
+
+template <class T, int N> DEVICE void qkv_axes(const QkvParams &p) { qkv<T, N, true>(p); }
+PACKED_KERNELS(qkv_axes, QkvParams, 4 * QKV_THREADS)

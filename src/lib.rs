@@ -1,11 +1,15 @@
 //! Fused CUDA kernels and a paged KV cache for [candle](https://github.com/huggingface/candle).
 //!
+//! It has all of candle-nn, under the same paths, so `candle-nn = { package = "candle-fused", .. }` in
+//! `Cargo.toml` moves a model over. What we don't speed up is candle-nn's own.
+//!
 //! | Where | What |
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
 //! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models`. The feature `grammar` adds JSON schemas |
 //! | `serve` | An HTTP server for any engine, with the feature `serve` |
-//! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`linear()`], [`embedding()`] | candle-nn's paths and signatures, and fused ops |
+//! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`Embedding`], [`Activation`] | What replaces candle-nn's, and fused ops |
+//! | [`flash_attn`], [`flash_attn_varlen`] and their other forms | What replaces candle-flash-attn's |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
 //! | [`paged`] | Paged attention for engines that keep their own tables |
 //! | [`recurrent`] | The gated delta rule and its convolution, for hybrid models |
@@ -52,10 +56,39 @@ pub mod safetensors;
 #[path = "engine/scheduler/mod.rs"]
 pub mod scheduler;
 
+/// candle-nn's module, with our [`Activation`].
+pub mod activation {
+    pub use crate::Activation;
+    pub use candle_nn::activation::*;
+}
+
+/// candle-nn's module, with our [`Embedding`].
+pub mod embedding {
+    pub use crate::nn::embedding::{Embedding, embedding};
+}
+
+/// candle-nn's module, with our [`GroupNorm`].
+pub mod group_norm {
+    pub use crate::{GroupNorm, ops::group_norm::load_group_norm as group_norm};
+}
+
+/// candle-nn's module, with our [`LayerNorm`] and [`RmsNorm`].
+pub mod layer_norm {
+    pub use crate::ops::layer_norm::load_layer_norm as layer_norm;
+    pub use crate::{LayerNorm, LayerNormConfig, RmsNorm, layer_norm_no_bias, rms_norm};
+}
+
+/// candle-nn's module, with our [`Linear`].
+pub mod linear {
+    pub use crate::nn::linear::{Linear, linear, linear_b, linear_no_bias};
+}
+
 pub use cache::{CacheConfig, CacheError, CacheLayer, CacheUsage, PagedKvCache, SeqId, Step};
-pub use candle_nn::LayerNormConfig;
+// Each name that this crate exports itself hides candle-nn's.
+pub use candle_nn::*;
 pub use graph::{DecodeGraphs, Graph, free_memory, keep_freed_memory};
 pub use kernel::call::attention::{AttentionOptions, KernelTier};
+pub use kernel::call::group_norm::GroupNorm;
 pub use kernel::call::invariance::batch_invariant;
 pub use kernel::call::layer_norm::LayerNorm;
 pub use kernel::call::norm::RmsNorm;
@@ -65,12 +98,18 @@ pub use kernel::call::sample::{Sample, Sampling};
 pub use kernel::call::steering::{Choice, Steering};
 pub use kernel::call::workspace::Workspace;
 pub use kernel::reference;
+pub use nn::embedding::{Embedding, embedding};
 pub use nn::latent::LatentAttention;
-pub use nn::linear::{
-    Activation, Embedding, GatedLinear, Linear, embedding, linear, linear_no_bias,
-};
+pub use nn::linear::{GatedLinear, Linear, linear, linear_b, linear_no_bias};
 pub use nn::weight::{Quantization, Weight};
 pub use nn::{experts, lowbit, recurrent};
+pub use ops::any_activation::Activation;
+pub use ops::flash::{
+    flash_attn, flash_attn_alibi, flash_attn_alibi_windowed, flash_attn_alibi_windowed_softcap,
+    flash_attn_varlen, flash_attn_varlen_alibi, flash_attn_varlen_alibi_windowed,
+    flash_attn_varlen_alibi_windowed_softcap, flash_attn_varlen_windowed, flash_attn_windowed,
+};
+pub use ops::group_norm::load_group_norm as group_norm;
 pub use ops::layer_norm::{layer_norm_no_bias, load_layer_norm as layer_norm};
 pub use ops::norm::load_rms_norm as rms_norm;
 pub use ops::sample::{sample, sample_speculative, sample_steered};

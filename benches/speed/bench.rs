@@ -191,7 +191,7 @@ fn replayed(
     let (stream, mut graph) = (cuda.cuda_stream(), candle_fused::Graph::capture(device, calls)?);
     // Reading a large weight leaves nothing else in the L2 cache, and nothing to write back.
     let sweep = Tensor::zeros((1 << 15, 4096), DType::F16, device)?;
-    let (x, sweep) = (sweep.get(0)?, candle_fused::Linear::new(Weight::dense(sweep)?));
+    let (x, sweep) = (sweep.get(0)?, candle_fused::Linear::new(Weight::dense(sweep)?, None));
     let sample = |_| {
         x.apply(&sweep)?;
         device.synchronize()?;

@@ -1,7 +1,11 @@
-//! The `embed` example's BERT on packed sentences, beside candle-transformers' on padded ones.
+//! The examples' encoders: BERT on packed sentences, beside candle-transformers' on padded ones, and
+//! Whisper's, whose peer is in `peers.py`.
 
 #[path = "../../examples/embed/bert.rs"]
 mod bert;
+#[allow(dead_code, reason = "only the encoder is timed")]
+#[path = "../../examples/transcribe/whisper.rs"]
+mod whisper;
 
 use crate::bench::{Bench, OURS, Work};
 use crate::stock::RandomBackend;
@@ -15,6 +19,29 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 const SENTENCES: usize = 256;
 
 pub fn run(bench: &Bench) -> Result<()> {
+    mini_lm(bench)?;
+    [1, 16].into_iter().try_for_each(|clips| whisper_large(bench, clips))
+}
+
+fn whisper_large(bench: &Bench, clips: usize) -> Result<()> {
+    let name = format!("encoder Whisper large-v3, batch of {clips}");
+    if !bench.wants(&name) || bench.device.is_cpu() {
+        return Ok(());
+    }
+    let config = serde_json::from_value(serde_json::json!({
+        "num_mel_bins": 128, "max_source_positions": 1500, "max_target_positions": 448, "vocab_size": 51866,
+        "d_model": 1280, "encoder_layers": 32, "decoder_layers": 32,
+    }))?;
+    let weights =
+        VarBuilder::from_backend(Box::new(RandomBackend), DType::BF16, bench.device.clone());
+    let (encoder, mel) =
+        (whisper::Encoder::load(&config, weights)?, bench.random((clips, 3000, 128), DType::BF16)?);
+    let micros = bench.eagerly(|| encoder.forward(&mel).map(drop))?;
+    bench.report(&name, OURS, Work::Tokens(1500 * clips), micros);
+    Ok(())
+}
+
+fn mini_lm(bench: &Bench) -> Result<()> {
     let name = "model all-MiniLM-L6-v2 256 sentences";
     if !bench.wants(name) || bench.device.is_cpu() {
         return Ok(());

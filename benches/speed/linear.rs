@@ -24,7 +24,8 @@ pub fn run(bench: &Bench) -> Result<()> {
             let first = random_weight(format, shape, dtype, &bench.device)?;
             let copy = |_| random_weight(format, shape, dtype, &bench.device);
             let weights = (0..bench.copies(first.bytes())).map(copy).collect::<Result<Vec<_>>>()?;
-            let layers: Vec<_> = weights.iter().cloned().map(Linear::new).collect();
+            let layers: Vec<_> =
+                weights.iter().cloned().map(|weight| Linear::new(weight, None)).collect();
             for tokens in token_counts.iter().filter(|tokens| bench.wants(&name(label, tokens))) {
                 let (name, x) = (name(label, tokens), bench.random((*tokens, columns), dtype)?);
                 let work = if *tokens > 32 {

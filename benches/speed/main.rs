@@ -4,6 +4,7 @@ mod attention;
 mod bench;
 #[cfg(feature = "cuda")]
 mod ceilings;
+mod drop_in;
 #[cfg(feature = "stock-candle")]
 mod encoder;
 mod experts;
@@ -50,6 +51,7 @@ fn main() -> anyhow::Result<()> {
         return models::run_file(&bench, &path, &jobs);
     }
     row_ops::run(&bench)?;
+    drop_in::run(&bench)?;
     attention::run(&bench)?;
     recurrent::run(&bench)?;
     linear::run(&bench)?;

@@ -124,7 +124,7 @@ fn layers(bench: &Bench, kind: Kind, shape: [usize; 2]) -> Result<(Vec<Linear>, 
         }
     };
     let bytes = load()?.bytes();
-    let layers = (0..bench.copies(bytes)).map(|_| load().map(Linear::new));
+    let layers = (0..bench.copies(bytes)).map(|_| load().map(|weight| Linear::new(weight, None)));
     Ok((layers.collect::<candle_core::Result<_>>()?, bytes))
 }
 

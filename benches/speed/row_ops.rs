@@ -3,7 +3,7 @@
 use crate::bench::{Bench, OURS, Work};
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use candle_fused::{RmsNorm, RopeConfig, RopeTable, ops, rotary_emb};
+use candle_fused::{GroupNorm, RmsNorm, RopeConfig, RopeTable, ops, rotary_emb};
 use candle_nn::{ops as nn, rotary_emb as nn_rotary};
 
 type Op<'a> = &'a dyn Fn(&[Tensor]) -> candle_core::Result<Tensor>;
@@ -134,30 +134,60 @@ impl Group<'_> {
             None,
         )
     }
-}
 
-/// What a call costs the host, when the GPU keeps up.
-fn host_time(bench: &Bench) -> Result<()> {
-    const CALLS: usize = 2000;
-    let name = "row host time of rms_norm 1x4096";
-    if !bench.wants(name) {
-        return Ok(());
+    /// Some of these tensors are too small to reach the ceiling, so each is timed beside a copy of its own size.
+    fn diffusion_norms(&self) -> Result<()> {
+        let copy = |shape: &[usize]| self.compare("copy", &[shape], 2., &|x| x[0].copy(), None);
+        let images = [
+            [16, 320, 64, 64],
+            [2, 320, 128, 128],
+            [8, 1280, 32, 32],
+            [1, 512, 128, 128],
+            [1, 256, 512, 512],
+            [1, 128, 1024, 1024],
+        ];
+        for shape @ [_, channels, ..] in images {
+            let shapes: [&[usize]; 3] = [&shape, &[channels], &[channels]];
+            let norm =
+                |x: &[Tensor]| GroupNorm::new(x[1].clone(), x[2].clone(), channels, 32, 1e-5);
+            let theirs: Op = &|x| {
+                x[0].apply(&candle_nn::GroupNorm::new(
+                    x[1].clone(),
+                    x[2].clone(),
+                    channels,
+                    32,
+                    1e-5,
+                )?)
+            };
+            copy(&shape)?;
+            self.compare("group_norm", &shapes, 2., &|x| x[0].apply(&norm(x)?), Some(theirs))?;
+            self.compare(
+                "group_norm_silu",
+                &shapes,
+                2.,
+                &|x| x[0].apply(&norm(x)?.with_silu()),
+                None,
+            )?;
+        }
+        for shape @ [batch, _, width] in [[16, 1024, 1152], [2, 4096, 1536], [1, 4608, 3072]] {
+            let shapes: [&[usize]; 3] = [&shape, &[batch, 1, width], &[batch, 1, width]];
+            copy(&shape)?;
+            self.compare(
+                "ada_layer_norm",
+                &shapes,
+                2.,
+                &|x| ops::ada_layer_norm(&x[0], &x[1], &x[2], 1e-6),
+                None,
+            )?;
+        }
+        Ok(())
     }
-    let (x, weight) = (bench.random((1, 4096), DType::BF16)?, bench.random(4096, DType::BF16)?);
-    let norms: [(&str, fn(&_, &_, _) -> _); 2] =
-        [(OURS, ops::rms_norm), ("candle-nn", nn::rms_norm)];
-    for (who, rms_norm) in norms {
-        let micros =
-            bench.eagerly(|| (0..CALLS).try_for_each(|_| rms_norm(&x, &weight, 1e-5).map(drop)))?;
-        bench.report(name, who, Work::Tokens(1), micros / CALLS as f64);
-    }
-    Ok(())
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
     if bench.device.is_cuda() {
-        Group { bench, dtype: DType::BF16 }.run(|rows| rows)?;
-        return host_time(bench);
+        let group = Group { bench, dtype: DType::BF16 };
+        return group.run(|rows| rows).and_then(|()| group.diffusion_norms());
     }
     [DType::F32, DType::F16, DType::BF16]
         .into_iter()

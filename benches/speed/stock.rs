@@ -22,7 +22,8 @@ impl SimpleBackend for RandomBackend {
         device: &Device,
     ) -> candle_core::Result<Tensor> {
         match *shape.dims() {
-            [_, columns] => {
+            [rows, _, ..] => {
+                let columns = shape.elem_count() / rows;
                 Tensor::randn(0f32, (columns as f32).powf(-0.5), shape, device)?.to_dtype(dtype)
             }
             _ => Tensor::ones(shape, dtype, device),

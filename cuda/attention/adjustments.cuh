@@ -1,6 +1,7 @@
 // What may be done to a tile of scores before the softmax: a soft cap, ALiBi and a mask. Tiles are
 // in an accumulator's layout (mma.cuh).
 #pragma once
+#include "attention/mask.cuh"
 #include "attention/schedule.cuh"
 
 // A lane's row in the upper or lower half of a slab of 16 rows. A row past the end of the work
@@ -22,10 +23,10 @@ template <int KEYS> struct KeyMask {
 
   DEVICE KeyMask(const AttentionParams &p, const Work &work, int first_key) {
     const Address row = head_address(p.mask, work.seq, 0, 0);
-    with_dtype(p.mask_dtype, [&](auto zero) {
+    with_mask_dtype(p.mask_dtype, [&](auto zero) {
       UNROLL for (int run = 0; run < RUNS; ++run) {
         const uint32_t key = min(first_key + (run * WARP + lane_id()) % KEYS, work.end_key - 1);
-        of_key[run] = to_f32(global<decltype(zero)>(row + key * p.mask.dim_stride));
+        of_key[run] = mask_addend(global<decltype(zero)>(row + key * p.mask.dim_stride));
       }
     });
   }
@@ -50,14 +51,14 @@ template <int KEYS> struct KeyMask {
 template <int TILES>
 DEVICE void add_mask(const AttentionParams &p, const Work &work, int first_row, int first_key,
                      float (&scores)[TILES][4]) {
-  with_dtype(p.mask_dtype, [&](auto zero) {
+  with_mask_dtype(p.mask_dtype, [&](auto zero) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const Address row = row_of(p, work, first_row, half).in(p.mask, work);
       UNROLL for (int i = 0; i < 2 * TILES; ++i) {
         const uint32_t key =
             min(first_key + 2 * (lane_id() % 4) + i / 2 * 8 + i % 2, work.end_key - 1);
         scores[i / 2][2 * half + i % 2] +=
-            to_f32(global<decltype(zero)>(row + key * p.mask.dim_stride));
+            mask_addend(global<decltype(zero)>(row + key * p.mask.dim_stride));
       }
     }
   });

@@ -4,6 +4,7 @@
 // Tiling: a block has 16 rows, assigned round-robin to its four warps, and steps through 32 keys at
 // a time. Q, K and V pass through shared memory as f32, 128 columns at a time. In Q K^T a lane owns
 // a key; in P V it owns four columns.
+#include "attention/mask.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
 #include "attention/results.cuh"
@@ -96,7 +97,7 @@ template <class Cached, class Shape> DEVICE void general(const AttentionParams &
           score -=
               of_head(p.alibi_slopes, query.head) * abs(key - work.sequence.position(query.token));
         if (p.mask.data)
-          score += load_as_f32(query.in(p.mask, work) + key * p.mask.dim_stride, p.mask_dtype);
+          score += load_mask_addend(query.in(p.mask, work) + key * p.mask.dim_stride, p.mask_dtype);
       }
       const float largest = fmaxf(softmax[r].max, lanes_max(score));
       const float factor = softmax[r].factor_to(largest), term = fast_exp(score - largest);

@@ -14,7 +14,7 @@ struct KeyPlace {
   DEVICE KeyPlace(const AttentionParams &p, const Work &work, int key)
       : KeyPlace(p, work.seq, key, key < work.first_held_key ? 0 : work.end_key) {}
   DEVICE KeyPlace(const AttentionParams &p, int seq, int key, int end_key)
-      : block{p.packed ? 0 : uint32_t(seq), 0}, offset(key < end_key ? key : -1) {
+      : block{p.key_starts.data ? 0 : uint32_t(seq), 0}, offset(key < end_key ? key : -1) {
     if (p.block_tables.data && offset >= 0) {
       const int page = divide(key, p.block_size);
       offset -= page * int(p.block_size.value);

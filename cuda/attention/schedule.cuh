@@ -10,7 +10,8 @@
 #include "common/sync.cuh"
 
 struct Sequence {
-  int first_token, query_len, context_len;
+  // Its keys are [context_start, context_len). Only packed sequences start past 0.
+  int first_token, query_len, context_start, context_len;
   // False if a length or a start is out of range. Such a sequence has no keys and yields NaN.
   bool valid;
 
@@ -19,11 +20,10 @@ struct Sequence {
 
   // The keys that query `token` may see are [first_key, end_key).
   DEVICE int end_key(const AttentionParams &p, int token) const {
-    if (p.causal) return max(position(token) + 1, 0);
-    return p.window ? min(max(position(token) + 1, 0) + p.window - 1, context_len) : context_len;
+    return max(min(position(token) + 1 + p.ahead, context_len), context_start);
   }
   DEVICE int first_key(const AttentionParams &p, int token) const {
-    return max(p.window ? position(token) + 1 - p.window : 0, p.packed ? first_token : 0);
+    return max(p.window ? position(token) + 1 - p.window : 0, context_start);
   }
   DEVICE bool is_short(const AttentionParams &p) const { return query_len <= p.short_len; }
 };
@@ -37,7 +37,7 @@ DEVICE int query_start(const AttentionParams &p, int seq, bool &valid) {
 }
 
 DEVICE Sequence load_sequence(const AttentionParams &p, int seq) {
-  Sequence sequence{0, p.query_len, p.capacity, true};
+  Sequence sequence{0, p.query_len, 0, p.capacity, true};
   if (p.context_lens.data) {
     const RawIndex len = load_index(p.context_lens, seq);
     sequence.context_len = len.low;
@@ -47,8 +47,12 @@ DEVICE Sequence load_sequence(const AttentionParams &p, int seq) {
     sequence.first_token = query_start(p, seq, sequence.valid);
     sequence.query_len = max(query_start(p, seq + 1, sequence.valid) - sequence.first_token, 0);
   }
-  if (p.packed) sequence.context_len = sequence.first_token + sequence.query_len;
-  if (!sequence.valid) sequence.context_len = 0;
+  if (p.key_starts.data) {
+    const RawIndex start = load_index(p.key_starts, seq), end = load_index(p.key_starts, seq + 1);
+    sequence.context_start = start.low, sequence.context_len = end.low;
+    sequence.valid &= end.below(p.packed_keys + 1) && start.below(end.low + 1);
+  }
+  if (!sequence.valid) sequence.context_start = sequence.context_len = 0;
   return sequence;
 }
 
@@ -79,8 +83,7 @@ struct Work {
     slot = UNSPLIT, first_held_key = first_key;
     // Under batch invariance, tiles start at fixed positions, so a key's tile doesn't depend on the
     // query.
-    if (p.invariant)
-      first_key -= (first_key - (p.packed ? sequence.first_token : 0)) % INVARIANT_KEYS;
+    if (p.invariant) first_key -= (first_key - sequence.context_start) % INVARIANT_KEYS;
   }
 
   DEVICE int key_tiles(int tile_keys) const { return ceil_div(end_key - first_key, tile_keys); }

@@ -10,8 +10,13 @@ DEVICE float gelu_tanh(float x) {
 
 DEVICE float gelu_erf(float x) { return 0.5f * x * (1.f + erff(x * 0.7071067811865476f)); }
 
+DEVICE float quick_gelu(float x) { return x * sigmoid(1.702f * x); }
+
 DEVICE float activate(uint32_t activation, float x) {
   if (activation == ACTIVATION_SUM) return x;
   if (activation == ACTIVATION_SILU) return silu(x);
-  return activation == ACTIVATION_GELU_TANH ? gelu_tanh(x) : gelu_erf(x);
+  if (activation == ACTIVATION_GELU_TANH) return gelu_tanh(x);
+  if (activation == ACTIVATION_GELU_ERF) return gelu_erf(x);
+  if (activation == ACTIVATION_RELU) return fmaxf(x, 0.f);
+  return activation == ACTIVATION_SIGMOID ? sigmoid(x) : quick_gelu(x);
 }

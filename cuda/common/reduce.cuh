@@ -6,6 +6,7 @@
 #pragma once
 #include "common/index.cuh"
 #include "common/sync.cuh"
+#include "common/vec.cuh"
 
 // Over each aligned group of `lanes` lanes, a power of two.
 DEVICE float lanes_sum(float x, int lanes = WARP) {
@@ -95,10 +96,10 @@ template <int PACKS> struct RowShare {
   // Packs from `first_pack` to the end of the row or slice; zero past the last row.
   int reach;
 
-  DEVICE explicit RowShare(const RowTiling &tiling)
+  DEVICE explicit RowShare(const RowTiling &tiling, uint32_t block = blockIdx.x)
       : tiling(tiling), threads(1 << tiling.threads_per_row_log2) {
-    const uint32_t row_block = tiling.slices == 1 ? blockIdx.x : blockIdx.x / tiling.slices;
-    slice = blockIdx.x - row_block * tiling.slices;
+    const uint32_t row_block = tiling.slices == 1 ? block : block / tiling.slices;
+    slice = block - row_block * tiling.slices;
     row = (uint64_t(row_block) * blockDim.x + threadIdx.x) >> tiling.threads_per_row_log2;
     first_pack = uint64_t(slice) * threads * PACKS + (threadIdx.x & (threads - 1));
     const bool inside = row < tiling.rows && first_pack < tiling.packs;
@@ -150,3 +151,21 @@ private:
     return mine.over_lanes(WARP);
   }
 };
+
+// The moments of a thread's share of a row.
+// Sums are taken from the thread's first element, which is near enough to its mean.
+template <class T, int N, int PACKS>
+DEVICE Moments moments(const RowShare<PACKS> &share, Pack<T, N> (&x)[PACKS]) {
+  const float origin = x[0][0];
+  float count = 0.f, sum = 0.f, squares = 0.f;
+  UNROLL for (int i = 0; i < PACKS; ++i) {
+    if (!share.has(i)) continue;
+    count += N;
+    UNROLL for (int j = 0; j < N; ++j) {
+      const float offset = x[i][j] - origin;
+      sum += offset, squares += offset * offset;
+    }
+  }
+  const float shift = __fdividef(sum, fmaxf(count, 1.f));
+  return {count, origin + shift, squares - sum * shift};
+}

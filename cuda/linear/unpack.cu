@@ -1,15 +1,22 @@
 // Rows of a weight as a dense tensor: an embedding lookup, or a slab for cuBLAS.
 //
-// Contract: output row i is weight row ids[i], or first_row + i. An id out of range gives NaN. For
-// a packed weight, first_row is a multiple of 16, and f32 results are exact.
-// Tiling: a thread writes one element of a dense weight. A warp decodes one block of a packed
-// weight's tile, a record at a time, into shared memory, and writes the wanted rows from there.
+// Contract: output row i is weight row ids[i], or first_row + i. The padding id gives zeros, and
+// any other that is out of range gives NaN. For a packed weight, first_row is a multiple of 16, and
+// f32 results are exact. Tiling: a thread writes one element of a dense weight. A warp decodes one
+// block of a packed weight's tile, a record at a time, into shared memory, and writes the wanted
+// rows from there.
 #include "common/sync.cuh"
 #include "common/vec.cuh"
 #include "formats/scales.cuh"
 
 DEVICE RawIndex source_row(const UnpackParams &p, uint32_t out_row) {
-  return p.ids.data ? load_index(p.ids, out_row) : RawIndex{p.first_row + out_row, 0};
+  if (!p.ids.data) return {p.first_row + out_row, 0};
+  if (p.padding_id == UINT8_MAX) return {global<uint8_t>(p.ids.data + out_row * p.ids.stride), 0};
+  return load_index(p.ids, out_row);
+}
+
+DEVICE bool is_padding(const UnpackParams &p, RawIndex row) {
+  return p.ids.data && (uint64_t(row.high) << 32 | row.low) == p.padding_id;
 }
 
 extern "C" __global__ void __launch_bounds__(MAP_THREADS)
@@ -22,7 +29,9 @@ extern "C" __global__ void __launch_bounds__(MAP_THREADS)
 
   const RawIndex row = source_row(p, out_row);
   const Address at = p.weight + row.low * p.weight_stride + column * p.column_stride;
-  const float value = row.below(p.rows) ? load_as_f32(at, p.weight_dtype) : NAN;
+  const float value = is_padding(p, row)  ? 0.f
+                      : row.below(p.rows) ? load_as_f32(at, p.weight_dtype)
+                                          : NAN;
   with_dtype(p.dtype, [&](auto zero) {
     global<decltype(zero)>(p.out, index) = from_f32<decltype(zero)>(value);
   });
@@ -80,6 +89,7 @@ template <class Codes> DEVICE void unpack(const UnpackParams &p) {
     float2 weights[2][8];
     decode_floats(weights, codes, scales, record);
     UNROLL for (int i = 0; i < 16; ++i) {
+      if (is_padding(p, source)) weights[i / 8][i % 8] = {};
       float &to = of_warp[warp][lane / 4 + i / 8 * 8][i % 8 * 8 + lane % 4 * 2];
       reinterpret_cast<float2 &>(to) = weights[i / 8][i % 8];
     }

@@ -108,12 +108,14 @@ impl Layer {
             Result::Ok((linear(columns, hidden, vb.pp("dense"))?, norm))
         };
         Ok(Self {
-            qkv: Linear::new(Weight::dense(stacked("weight", &[hidden, hidden])?)?)
-                .with_bias(stacked("bias", &[hidden])?),
+            qkv: Linear::new(
+                Weight::dense(stacked("weight", &[hidden, hidden])?)?,
+                Some(stacked("bias", &[hidden])?),
+            ),
             heads: config.num_attention_heads.get(),
             output: normed(hidden, vb.pp("attention.output"))?,
             up: linear(hidden, wide, vb.pp("intermediate.dense"))?
-                .with_activation(Activation::GeluErf),
+                .with_activation(Activation::Gelu),
             down: normed(wide, vb.pp("output"))?,
         })
     }

@@ -64,6 +64,25 @@ impl Step<'_> {
         self.attend_to_stored(layer, &self.attention(self.head_layer(layer)?, q, options)?)
     }
 
+    /// Attends from `q` over all of each sequence's [source](crate::PagedKvCache::store_source), in a
+    /// [cross-attention layer](crate::CacheLayer::cross). It is never causal, and takes no window or ALiBi.
+    pub fn attend_cross(
+        &self,
+        layer: usize,
+        q: &Tensor,
+        options: &AttentionOptions,
+    ) -> Result<Tensor> {
+        let _span = trace_span!("attend_cross").entered();
+        let (index, layer) = (layer, self.layer(layer)?);
+        if !layer.is_cross {
+            return Err(CHECK.error(format_args!("layer {index} is not from CacheLayer::cross")));
+        }
+        if options.window.is_some() || options.alibi_slopes.is_some() {
+            return Err(CHECK.error("a query has no position in its source, for a window or ALiBi"));
+        }
+        attention::run(&self.attention(layer, q, &options.clone().causal(false))?)
+    }
+
     /// Stores `[tokens, latent_dim]` latents and `[tokens, rope_dim]` rotated keys in an
     /// [MLA cache](crate::CacheConfig::mla).
     pub fn store_latent(&self, layer: usize, latent: &Tensor, rope_key: &Tensor) -> Result<()> {
@@ -158,14 +177,18 @@ impl Step<'_> {
                 format_args!("[{}, heads, dim]", positions.elem_count()),
             ));
         }
+        let source_lens = self.metadata.source_lens.as_ref().filter(|_| layer.is_cross);
         let batch = PagedBatch {
             query_starts: query_starts.as_ref(),
             known_query_lens: Some(&self.growth.input.counts),
-            ..PagedBatch::new(&groups[layer.group].block_tables, context_lens)
-                .workspace(&self.cache.workspace)
-                .cache_scales(layer.scales)
+            ..PagedBatch::new(
+                &groups[layer.group].block_tables,
+                source_lens.unwrap_or(context_lens),
+            )
+            .workspace(&self.cache.workspace)
+            .cache_scales(layer.scales)
         };
-        let kept = self.cache.sequences.windows[layer.group];
+        let kept = self.cache.sequences.windows.get(layer.group).copied().flatten();
         if let Some((wanted, kept)) =
             options.window.zip(kept).filter(|(wanted, kept)| wanted > kept)
         {
@@ -191,6 +214,10 @@ impl Step<'_> {
         match self.layer(index)? {
             Layer { rope_keys: Some(_), .. } => {
                 Err(CHECK.error("an MLA cache takes store_latent and attend_latent"))
+            }
+            Layer { is_cross: true, .. } => {
+                Err(CHECK
+                    .error(format_args!("layer {index} is for cross-attention: use attend_cross")))
             }
             layer => Ok(layer),
         }

@@ -20,6 +20,7 @@ pub struct CacheConfig {
     pub(super) places: Option<Arc<[Place]>>,
     /// Of each group of layers. The first has the widest.
     pub(super) windows: Arc<[Option<usize>]>,
+    pub(super) source_groups: usize,
     pub(crate) block_size: usize,
     size: Option<Size>,
     pub(super) fp8_scales: Option<Vec<[f32; 2]>>,
@@ -62,6 +63,7 @@ impl CacheConfig {
             token: TokenLayout::Heads { kv_heads, head_dim },
             places: None,
             windows: [None].into(),
+            source_groups: 0,
             block_size: 16,
             size: None,
             fp8_scales: None,
@@ -98,6 +100,7 @@ impl CacheConfig {
         Ok(Self {
             places: Some(layout.places.into()),
             windows: layout.windows.into(),
+            source_groups: layout.source_groups,
             ..Self::gqa(layout.planes, 1, layout.plane_width)
         })
     }
@@ -190,6 +193,11 @@ impl CacheConfig {
                 .div_ceil(block_size)
         };
         self.windows.iter().map(of_group).fold(0, usize::saturating_add)
+    }
+
+    /// The blocks that a [source](crate::PagedKvCache::store_source) of `len` tokens takes beside those.
+    pub fn source_blocks_for(&self, len: usize) -> usize {
+        len.div_ceil(self.block_size.max(1)).saturating_mul(self.source_groups)
     }
 
     pub(super) fn capacity(&self, dtype: DType) -> Result<Capacity, CacheError> {

@@ -3,9 +3,10 @@
 //! A block is a slice of each of several *planes*, and a plane holds one layer, or several narrow
 //! ones side by side. Layers of one window form as many *groups* as it takes to give each a plane,
 //! and a sequence has a block table for each group. So any block serves any group, and the pool
-//! needs no split between windowed layers and the others.
+//! needs no split between windowed layers and the others. Cross-attention layers form the last groups.
 
 use crate::kernel::call::INDEX_LIMIT;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 const MAX_LAYERS: usize = 4096;
@@ -16,12 +17,20 @@ pub struct CacheLayer {
     pub(super) kv_heads: usize,
     pub(super) head_dim: usize,
     window: Option<usize>,
+    pub(super) is_cross: bool,
 }
 
 impl CacheLayer {
     /// A key and a value for each KV head.
     pub fn gqa(kv_heads: usize, head_dim: usize) -> Self {
-        Self { kv_heads, head_dim, window: None }
+        Self { kv_heads, head_dim, window: None, is_cross: false }
+    }
+
+    /// For cross-attention: the keys and values of a sequence's *source*, such as an encoder's output. They
+    /// are [stored](crate::PagedKvCache::store_source) once, and then only
+    /// [read](crate::Step::attend_cross).
+    pub fn cross(kv_heads: usize, head_dim: usize) -> Self {
+        Self { is_cross: true, ..Self::gqa(kv_heads, head_dim) }
     }
 
     /// Keeps only what a query with this sliding window can see. Older blocks go back to the pool.
@@ -50,6 +59,8 @@ pub(super) struct Layout {
     pub places: Vec<Place>,
     /// Of each group, the widest first.
     pub windows: Vec<Option<usize>>,
+    /// The groups of cross-attention layers, which follow those.
+    pub source_groups: usize,
     pub planes: usize,
     pub plane_width: usize,
 }
@@ -58,7 +69,7 @@ pub(super) fn place_layers(layers: &[CacheLayer]) -> Result<Layout, String> {
     let plane_width = plane_width(layers)?;
     // For each window, widest first: how many columns are taken in each of its planes.
     let mut kinds = BTreeMap::<_, Vec<usize>>::new();
-    let kind = |layer: &CacheLayer| std::cmp::Reverse(layer.window.unwrap_or(usize::MAX));
+    let kind = |layer: &CacheLayer| (layer.is_cross, Reverse(layer.window.unwrap_or(usize::MAX)));
     let place = |layer: &CacheLayer| {
         let taken = kinds.entry(kind(layer)).or_default();
         let fits =
@@ -72,16 +83,24 @@ pub(super) fn place_layers(layers: &[CacheLayer]) -> Result<Layout, String> {
     let mut places: Vec<Place> = layers.iter().map(place).collect();
 
     let planes = planes_per_block(&kinds.values().map(Vec::len).collect::<Vec<_>>());
-    let (mut windows, mut first_groups) = (Vec::new(), BTreeMap::new());
-    for (&kind, taken) in &kinds {
+    let (mut windows, mut source_groups, mut first_groups) = (Vec::new(), 0, BTreeMap::new());
+    for (&kind @ (is_cross, Reverse(keys)), taken) in &kinds {
         first_groups.insert(kind, windows.len());
-        let window = Some(kind.0).filter(|&keys| keys < INDEX_LIMIT);
-        windows.extend(std::iter::repeat_n(window, taken.len().div_ceil(planes)));
+        let (groups, window) = (taken.len().div_ceil(planes), (keys < INDEX_LIMIT).then_some(keys));
+        match is_cross {
+            true => source_groups = groups,
+            false => windows.extend(std::iter::repeat_n(window, groups)),
+        }
+    }
+    if windows.is_empty() {
+        return Err(
+            "every layer is for cross-attention, so none holds a sequence's own tokens".into()
+        );
     }
     for Place { layer, group, plane, .. } in &mut places {
         (*group, *plane) = (first_groups[&kind(layer)] + *plane / planes, *plane % planes);
     }
-    Ok(Layout { places, windows, planes, plane_width })
+    Ok(Layout { places, windows, source_groups, planes, plane_width })
 }
 
 /// The widest layer's columns, rounded up so that they are whole heads of every size.
@@ -95,6 +114,9 @@ fn plane_width(layers: &[CacheLayer]) -> Result<usize, String> {
             return Err(format!(
                 "layer {index} is {layer:?}, and a size in it is zero or too large"
             ));
+        }
+        if layer.is_cross && layer.window.is_some() {
+            return Err(format!("layer {index} is for cross-attention, which takes no window"));
         }
         let (mut divisor, mut rest) = (unit, layer.head_dim);
         while rest > 0 {

@@ -15,6 +15,8 @@ pub struct Metadata {
     pub positions: Tensor,
     pub last_tokens: Tensor,
     pub context_lens: Tensor,
+    /// Present in a cache with cross-attention layers.
+    pub source_lens: Option<Tensor>,
     /// Absent when every sequence has one token.
     pub query_starts: Option<Tensor>,
     pub groups: SmallVec<[GroupMetadata; 1]>,
@@ -47,11 +49,14 @@ pub struct MetadataShape {
     pub pages: usize,
     pub groups: usize,
     pub has_states: bool,
+    has_sources: bool,
 }
 
 impl MetadataShape {
     pub fn new(growth: &Growth, all: &Sequences, padding: Option<Padding>) -> Self {
-        let pages = growth.sequences(all).map(|(sequence, _)| sequence.tables[0].blocks.len());
+        let pages = growth.sequences(all).map(|(sequence, _)| {
+            sequence.blocks_of(0).len().max(sequence.blocks_of(all.windows.len()).len())
+        });
         let (pages, tokens) = (pages.max().unwrap_or(0), growth.input.counts.iter().sum());
         match padding {
             Some(padding) => Self::padded(padding, pages, all),
@@ -73,7 +78,8 @@ impl MetadataShape {
             seqs,
             rows: tokens,
             pages,
-            groups: all.windows.len(),
+            groups: all.windows.len() + all.source_groups,
+            has_sources: all.source_groups > 0,
             has_states: all.states.is_some(),
         }
     }
@@ -81,7 +87,8 @@ impl MetadataShape {
     fn section_lens(self) -> [usize; 8] {
         let Self { tokens, seqs, rows, pages, groups, has_states, .. } = self;
         let states = if has_states { 2 * seqs } else { 0 };
-        [tokens, tokens, groups * tokens, rows, seqs, seqs + 1, states, pages * groups * seqs]
+        let lens = if self.has_sources { 2 * seqs } else { seqs };
+        [tokens, tokens, groups * tokens, rows, lens, seqs + 1, states, pages * groups * seqs]
     }
 
     pub fn words(self) -> usize {
@@ -118,6 +125,9 @@ impl MetadataShape {
                 }
                 (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
                 context_lens[row] = (sequence.len + count) as u32;
+                if self.has_sources {
+                    context_lens[self.seqs + row] = sequence.source_len() as u32;
+                }
             }
         }
         if self.longest > 1 {
@@ -139,9 +149,8 @@ impl MetadataShape {
         first: usize,
         tables: &mut [u32],
     ) {
-        let blocks: [&[u32]; LINE_WORDS] = std::array::from_fn(|row| {
-            rows.get(row).map_or(&[][..], |row| &row.0.tables[group].blocks)
-        });
+        let blocks: [&[u32]; LINE_WORDS] =
+            std::array::from_fn(|row| rows.get(row).map_or(&[][..], |row| row.0.blocks_of(group)));
         let pages = blocks.iter().map(|blocks| blocks.len()).max().unwrap_or(0);
         for (page, entries) in
             tables.chunks_exact_mut(self.groups * self.seqs).take(pages).enumerate()
@@ -174,11 +183,16 @@ impl MetadataShape {
                 block_tables: tables.narrow(0, group * self.seqs, self.seqs)?,
             })
         };
+        let lens = context_lens?;
         Ok(Metadata {
             token_ids: token_ids?,
             positions: positions?,
             last_tokens: last_tokens?,
-            context_lens: context_lens?,
+            context_lens: lens.narrow(0, 0, self.seqs)?,
+            source_lens: self
+                .has_sources
+                .then(|| lens.narrow(0, self.seqs, self.seqs))
+                .transpose()?,
             query_starts: (self.tokens != self.seqs).then_some(query_starts?),
             groups: (0..self.groups).map(of_group).collect::<Result<_>>()?,
             state_slots: self.has_states.then(|| halves(states?)).transpose()?,

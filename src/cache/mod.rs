@@ -12,6 +12,7 @@ pub(crate) mod origin;
 pub(crate) mod parts;
 mod pool;
 pub(crate) mod sequences;
+mod source;
 mod states;
 mod step;
 mod storage;

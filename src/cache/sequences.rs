@@ -7,6 +7,7 @@ use super::input::StepInput;
 use super::origin::Origin;
 use super::parts::{Parts, Skipped};
 use super::pool::Pool;
+use super::source::Source;
 use super::table::{Table, Tables, first_visible_page};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -43,6 +44,7 @@ pub struct Sequence {
     pub state: Option<u32>,
     pub skipped: Option<Skipped>,
     pub origin: Origin,
+    pub source: Option<Arc<Source>>,
     /// The token ids that prefix reuse matches on. Recording stops at the first step without ids.
     history: Option<History>,
     /// Set while its last blocks are known to be unshared and not on offer. That spares a decode step
@@ -55,6 +57,19 @@ impl Sequence {
     fn open_page(&self, block_size: usize) -> Option<usize> {
         (!self.owns_last_blocks && !self.len.is_multiple_of(block_size))
             .then_some(self.len / block_size)
+    }
+
+    /// A group's table. The source's groups follow the sequence's own.
+    pub fn blocks_of(&self, group: usize) -> &[u32] {
+        match (group.checked_sub(self.tables.len()), &self.source) {
+            (None, _) => &self.tables[group].blocks,
+            (Some(group), Some(source)) => &source.tables[group],
+            (Some(_), None) => &[],
+        }
+    }
+
+    pub fn source_len(&self) -> usize {
+        self.source.as_ref().map_or(0, |source| source.len)
     }
 
     pub fn held_blocks(&self) -> usize {
@@ -106,6 +121,7 @@ pub struct Sequences {
     pub block_size: usize,
     /// Of each group.
     pub windows: Arc<[Option<usize>]>,
+    pub source_groups: usize,
     entries: Vec<Entry>,
     vacant: Vec<usize>,
     /// Tells this cache from every other.
@@ -122,6 +138,7 @@ impl Sequences {
             states: (states > 0).then(|| Pool::new(states)),
             block_size: config.block_size,
             windows: config.windows.clone(),
+            source_groups: config.source_groups,
             entries: Vec::new(),
             vacant: Vec::new(),
             id,
@@ -147,6 +164,11 @@ impl Sequences {
     /// Adds a sequence, and holds its blocks and its state.
     fn insert(&mut self, sequence: Sequence) -> SeqId {
         sequence.tables.iter().flat_map(Table::held).for_each(|&block| self.pool.hold(block));
+        sequence
+            .source
+            .iter()
+            .flat_map(|source| source.blocks())
+            .for_each(|block| self.pool.hold(block));
         self.states.iter_mut().zip(sequence.state).for_each(|(slots, slot)| slots.hold(slot));
         self.last_serial = self.last_serial.wrapping_add(1);
         let entry = Entry { serial: Some(self.last_serial), sequence };
@@ -186,11 +208,18 @@ impl Sequences {
                 state,
                 skipped,
                 origin,
+                source: None,
                 history,
                 owns_last_blocks,
             }),
             len,
         )
+    }
+
+    /// Its own keys and values now depend on more than its tokens, so it leaves prefix reuse.
+    pub fn set_source(&mut self, seq: SeqId, source: Source) {
+        let sequence = &mut self.entries[seq.index].sequence;
+        (sequence.source, sequence.history) = (Some(Arc::new(source)), None);
     }
 
     pub fn fork(&mut self, seq: SeqId) -> Result<SeqId> {
@@ -246,6 +275,9 @@ impl Sequences {
 
     pub fn free(&mut self, seq: SeqId) -> Result<()> {
         self.truncate(seq, 0)?;
+        if let Some(source) = &self.entries[seq.index].sequence.source {
+            source.release(&mut self.pool);
+        }
         self.entries[seq.index] = Entry { serial: None, sequence: Sequence::default() };
         self.vacant.push(seq.index);
         Ok(())
@@ -283,6 +315,11 @@ impl Sequences {
             needed = needed.saturating_add(self.blocks_needed(self.get(seq)?, count));
             if count == 0 {
                 return invalid(format!("{seq:?} has no new tokens"));
+            }
+            if self.source_groups > 0 && self.get(seq)?.source.is_none() {
+                return invalid(format!(
+                    "{seq:?} has nothing for cross-attention. Call store_source first"
+                ));
             }
         }
         let mut seqs = input.sequences.clone();

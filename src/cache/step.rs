@@ -46,7 +46,13 @@ impl<'a> Step<'a> {
         let skipped =
             growth.sequences(&cache.sequences).flat_map(|(sequence, _)| &sequence.skipped);
         skipped.for_each(|skipped| unreadable.extend(&skipped.parts));
-        let (written, has_given_embeddings, hidden_states, is_replayed) = Default::default();
+        // No step writes a cross-attention layer, and none leaves anything out of it.
+        let (mut written, layers) = (RefCell::new(Parts::default()), cache.storage.layers.iter());
+        layers
+            .zip(0..)
+            .filter(|(layer, _)| layer.is_cross)
+            .for_each(|(_, at)| written.get_mut().insert(at));
+        let (has_given_embeddings, hidden_states, is_replayed) = Default::default();
         Self {
             cache,
             growth,

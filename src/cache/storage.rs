@@ -16,6 +16,7 @@ pub struct Layer {
     /// The other columns, in a latent cache alone.
     pub rope_keys: Option<Tensor>,
     pub group: usize,
+    pub is_cross: bool,
     pub scales: [f32; 2],
 }
 
@@ -117,6 +118,7 @@ impl Layer {
             values: heads(&self.values)?,
             rope_keys: None,
             group,
+            is_cross: layer.is_cross,
             scales: [1.; 2],
         })
     }
@@ -134,6 +136,7 @@ impl Layer {
                     values: both.get(1)?,
                     rope_keys: None,
                     group: 0,
+                    is_cross: false,
                     scales: [1.; 2],
                 })
             }
@@ -149,6 +152,7 @@ impl Layer {
                     rope_keys,
                     keys,
                     group: 0,
+                    is_cross: false,
                     scales: [1.; 2],
                 })
             }

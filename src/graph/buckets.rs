@@ -33,6 +33,7 @@ impl Size {
                 // A prompt's length counts too, as it may have changed RoPE for all of its tokens.
                 (1..=most).contains(&count)
                     && tokens.end.max(origin.prompt_len.unwrap_or(0)) <= limits.context
+                    && sequence.source_len() <= limits.context
                     && origin.embeddings_in(&tokens).is_empty()
             })
         };

@@ -13,3 +13,4 @@ pub mod inputs;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the CPU needs only its own routes"))]
 pub mod plan;
 pub mod reference;
+pub mod stock;

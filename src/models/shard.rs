@@ -188,7 +188,7 @@ impl Output {
             Own { all: held, runs: runs.collect() }
         });
         let bias = from.bias(module, rows, bias)?.filter(|_| from.shard.is_first());
-        Ok(Self { layer: Linear::new(weight).with_bias(bias), places, sum: from.shard.sum() })
+        Ok(Self { layer: Linear::new(weight, bias), places, sum: from.shard.sum() })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {

@@ -335,8 +335,10 @@ impl<'a> Tensors<'a> {
     pub fn stacked(&self, parts: Vec<(Weight, Option<Tensor>)>) -> Result<Linear> {
         let biases: Vec<_> =
             parts.iter().map(|(weight, bias)| (bias.clone(), weight.shape()[0])).collect();
-        let layer =
-            Linear::new(Weight::stack(&Vec::from_iter(parts.into_iter().map(|part| part.0)))?);
+        let layer = Linear::new(
+            Weight::stack(&Vec::from_iter(parts.into_iter().map(|part| part.0)))?,
+            None,
+        );
         if biases.iter().all(|(bias, _)| bias.is_none()) {
             return Ok(layer);
         }

@@ -1,6 +1,7 @@
 //! Weights, and the layers that own them.
 
 mod delta_net;
+pub mod embedding;
 pub mod experts;
 pub mod latent;
 pub mod linear;

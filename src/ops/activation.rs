@@ -1,13 +1,20 @@
 use super::{addressable, kernel};
 use crate::kernel::call::activation::{Activation, ActivationCall};
-use crate::kernel::{dispatch, reference};
-use candle_core::{Result, Tensor};
+use crate::kernel::{dispatch, reference, stock};
+use candle_core::{DType, Result, Tensor};
 use tracing::trace_span;
 
 kernel!(ActivationCall, activation::activation, |call| [&call.gate].into_iter().chain(&call.up));
 
 fn run(call: &ActivationCall) -> Result<Tensor> {
-    dispatch::run(call, &call.gate, call.gate.shape(), || reference::activation::evaluate(call))
+    let by_tensor_math = || match stock::serves(&[&call.gate]) {
+        true => stock::activation(call),
+        false => reference::activation::evaluate(call),
+    };
+    match call.activation.has_kernel() {
+        true => dispatch::run(call, &call.gate, call.gate.shape(), by_tensor_math),
+        false => by_tensor_math(),
+    }
 }
 
 pub(crate) fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
@@ -15,7 +22,13 @@ pub(crate) fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Resul
 }
 
 pub(crate) fn alone(activation: Activation, xs: &Tensor) -> Result<Tensor> {
-    run(&ActivationCall::alone(activation, xs)?)
+    run(&ActivationCall::alone(activation, &*addressable(xs)?)?)
+}
+
+/// A matrix in bf16 as f32, plus an `addend` in f32 of its shape.
+pub(crate) fn widened_sum(xs: &Tensor, addend: Option<Tensor>) -> Result<Tensor> {
+    let plain = ActivationCall::alone(Activation::Sum, xs)?;
+    run(&ActivationCall { up: addend, dtype: DType::F32, ..plain })
 }
 
 /// A fresh, aligned copy. candle's own would upload the strides.
@@ -33,19 +46,31 @@ pub(crate) fn copy(xs: &Tensor) -> Result<Tensor> {
 /// ```
 pub fn silu(xs: &Tensor) -> Result<Tensor> {
     let _span = trace_span!("silu").entered();
-    alone(Activation::Silu, &*addressable(xs)?)
+    alone(Activation::Silu, xs)
 }
 
 /// GELU by the tanh approximation, as `Tensor::gelu` has it.
 pub fn gelu(xs: &Tensor) -> Result<Tensor> {
     let _span = trace_span!("gelu").entered();
-    alone(Activation::GeluTanh, &*addressable(xs)?)
+    alone(Activation::GeluTanh, xs)
 }
 
 /// The exact GELU of `Tensor::gelu_erf`.
 pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
     let _span = trace_span!("gelu_erf").entered();
-    alone(Activation::GeluErf, &*addressable(xs)?)
+    alone(Activation::GeluErf, xs)
+}
+
+/// `xs * sigmoid(1.702 xs)`, as CLIP has it.
+pub fn quick_gelu(xs: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("quick_gelu").entered();
+    alone(Activation::QuickGelu, xs)
+}
+
+/// `1 / (1 + exp(-xs))`.
+pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
+    let _span = trace_span!("sigmoid").entered();
+    alone(Activation::Sigmoid, xs)
 }
 
 /// `cap * tanh(xs / cap)`, as Gemma bounds its logits.

@@ -4,7 +4,7 @@ use crate::kernel::call::attention::{AttentionCall, AttentionOptions};
 use crate::kernel::call::packed::PackedSequences;
 use crate::kernel::call::qkv::{QkvCall, Store};
 use crate::kernel::inputs::Few;
-use crate::kernel::{dispatch, reference};
+use crate::kernel::{dispatch, reference, stock};
 use candle_core::{Result, Tensor};
 use tracing::trace_span;
 
@@ -17,7 +17,8 @@ fn needs_reference(call: &AttentionCall) -> bool {
 
 pub(crate) fn run(call: &AttentionCall) -> Result<Tensor> {
     match needs_reference(call) {
-        true => reference::attention::evaluate(call),
+        true => (stock::serves(&call.tensors()).then(|| stock::attention(call)).flatten())
+            .map_or_else(|| reference::attention::evaluate(call), Ok),
         false => dispatch::run_kernel(call, &call.query, call.result_shape()),
     }
 }
@@ -46,8 +47,8 @@ pub(crate) fn store_and_run(
 ///
 /// - `q` is `[batch, heads, seq, dim]`, `k` is `[batch, kv_heads, kv_seq, dim]` and `v` is
 ///   `[batch, kv_heads, kv_seq, value_dim]`, where `kv_heads` divides `heads`. Any view will do.
-/// - `mask` is added to the scores, and broadcasts to `[batch, heads, seq, kv_seq]`. One for padding,
-///   `[batch, 1, 1, kv_seq]`, costs the least.
+/// - `mask` broadcasts to `[batch, heads, seq, kv_seq]`. It is added to the scores, or in u8 it is zero
+///   where a key is hidden. One for padding, `[batch, 1, 1, kv_seq]`, costs the least.
 /// - With `do_causal`, the queries are the last `seq` of the `kv_seq` tokens.
 /// - Unless `softcapping` is 1.0, a scaled score `s` becomes `softcapping * tanh(s / softcapping)`
 ///   before the mask is added.
@@ -85,11 +86,12 @@ pub fn sdpa_with(
     options: &AttentionOptions,
 ) -> Result<Tensor> {
     let _span = trace_span!("sdpa").entered();
-    let options = AttentionOptions { causal: do_causal, ..options.clone() };
+    let options = options.clone().causal(do_causal);
     run(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options)?)
 }
 
-/// An encoder's attention: each token sees its whole sequence, or a window on both sides.
+/// An encoder's attention: each token sees its whole sequence, or a window on both sides, unless the
+/// options make it [causal](AttentionOptions::causal).
 ///
 /// `q` is `[tokens, heads, dim]`, and `k` and `v` are `[tokens, kv_heads, ..]`, with the sequences
 /// one after another.

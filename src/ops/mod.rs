@@ -1,11 +1,15 @@
-//! Drop-in replacements for `candle_nn::ops`, and fused ops.
+//! All of `candle_nn::ops`, with ours in place of those that we speed up, and fused ops.
 //!
-//! Every op takes f32, f16 or bf16 in views of any strides, accumulates in f32, and returns a
+//! Each of ours takes f32, f16 or bf16 in views of any strides, accumulates in f32, and returns a
 //! contiguous tensor. On CUDA it neither waits for the device nor uploads anything. An input that
-//! tracks gradients, is in f64 or is on Metal goes through [`reference`](mod@crate::reference).
+//! tracks gradients or is in f64 goes through [`reference`](mod@crate::reference). On Metal, candle-nn's
+//! op runs if there is one, and otherwise the reference.
 
 pub(crate) mod activation;
+pub(crate) mod any_activation;
 pub(crate) mod attention;
+pub(crate) mod flash;
+pub(crate) mod group_norm;
 pub(crate) mod layer_norm;
 pub(crate) mod norm;
 pub(crate) mod qkv;
@@ -15,11 +19,15 @@ pub(crate) mod sample;
 pub(crate) mod unpack;
 
 pub use activation::{
-    gelu, gelu_erf, gelu_erf_mul, gelu_mul, sigmoid_mul, silu, silu_mul, soft_cap, swiglu,
+    gelu, gelu_erf, gelu_erf_mul, gelu_mul, quick_gelu, sigmoid, sigmoid_mul, silu, silu_mul,
+    soft_cap, swiglu,
 };
 pub use attention::{sdpa, sdpa_packed, sdpa_with};
-pub use layer_norm::{add_layer_norm, layer_norm};
-pub use norm::{add_rms_norm, rms_norm, rms_norm_add, rms_norm_no_weight, softmax_last_dim};
+pub use candle_nn::ops::*;
+pub use layer_norm::{ada_layer_norm, add_layer_norm, layer_norm};
+pub use norm::{
+    add_rms_norm, rms_norm, rms_norm_add, rms_norm_no_weight, softmax, softmax_last_dim,
+};
 pub use qkv::{qk_norm, qk_norm_rope, qk_rope};
 
 use candle_core::{Result, Tensor};

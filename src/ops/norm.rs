@@ -1,9 +1,9 @@
-use super::{addressable, kernel};
+use super::{activation, addressable, kernel};
 use crate::kernel::call::norm::{Added, Norm, NormCall, RmsNorm, SoftmaxCall};
 use crate::kernel::dispatch::{self, Kernel};
-use crate::kernel::reference;
-use candle_core::{Module, Result, Tensor};
-use candle_nn::{Init, VarBuilder};
+use crate::kernel::{reference, stock};
+use candle_core::{Module, Result, Tensor, shape::Dim};
+use candle_nn::VarBuilder;
 use tracing::trace_span;
 
 kernel!(NormCall<'_>, norm::normalize, |call| NormCall::tensors(call));
@@ -16,19 +16,36 @@ pub(super) fn run<'a>(
     residual: Option<(Added, &Tensor)>,
     norm: impl Into<Norm<'a>>,
 ) -> Result<(Tensor, Tensor)> {
-    let mut call = NormCall::new(op, xs, residual, norm)?;
+    run_checked(NormCall::new(op, xs, residual, norm)?)
+}
+
+pub(super) fn run_checked(mut call: NormCall) -> Result<(Tensor, Tensor)> {
     for tensor in [&mut call.x].into_iter().chain(call.residual.as_mut().map(|(_, tensor)| tensor))
     {
         *tensor = addressable(tensor)?.into_owned();
     }
+    let x = call.x.clone();
     if dispatch::needs_reference(&Kernel::tensors(&call)) {
+        if stock::serves(&Kernel::tensors(&call))
+            && let Some(normed) = stock::normalize(&call)?
+        {
+            return Ok((normed, x));
+        }
         return reference::norm::evaluate(&call);
     }
     if call.residual(Added::Before).is_none() {
-        return Ok((dispatch::run_kernel(&call, xs, xs.shape())?, call.x));
+        return Ok((dispatch::run_kernel(&call, &x, x.shape())?, x));
     }
-    let both = dispatch::run_kernel(&call, xs, [&[2], xs.dims()].concat())?;
+    let both = dispatch::run_kernel(&call, &x, [&[2], x.dims()].concat())?;
     Ok((both.get(0)?, both.get(1)?))
+}
+
+/// A layer's `forward`. candle-nn's layers take any weight and bias that broadcast to the input.
+pub(super) fn forward(op: &'static str, xs: &Tensor, norm: Norm) -> Result<Tensor> {
+    match norm.only_broadcasts_to(xs) && xs.dtype().is_float() {
+        true => reference::norm::normalize(xs, norm),
+        false => Ok(run(op, xs, None, norm)?.0),
+    }
 }
 
 /// `xs / sqrt(mean(xs²) + eps) * alpha` over the last dimension.
@@ -53,7 +70,7 @@ pub fn rms_norm_no_weight(xs: &Tensor, eps: f32) -> Result<Tensor> {
 impl Module for RmsNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let _span = trace_span!("rms_norm").entered();
-        Ok(run("rms_norm", xs, None, self)?.0)
+        forward("rms_norm", xs, self.into())
     }
 }
 
@@ -64,7 +81,7 @@ impl RmsNorm {
     }
 }
 
-/// An [`RmsNorm`] whose weight is `vb`'s `weight`, or ones if `vb` makes new variables.
+/// Loads an [`RmsNorm`], as `candle_nn::rms_norm` does.
 ///
 /// ```
 /// # use candle_core::{DType, Device};
@@ -74,7 +91,7 @@ impl RmsNorm {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn load_rms_norm(size: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
-    Ok(RmsNorm::new(vb.get_with_hints(size, "weight", Init::Const(1.))?, eps))
+    candle_nn::rms_norm(size, eps, vb).map(Into::into)
 }
 
 /// Returns `(norm(xs + residual), xs + residual)`, as two views of one buffer.
@@ -120,5 +137,22 @@ pub fn rms_norm_add(xs: &Tensor, residual: &Tensor, norm: &RmsNorm) -> Result<Te
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     let _span = trace_span!("softmax_last_dim").entered();
     let xs = addressable(xs)?;
-    dispatch::run(&SoftmaxCall::new(&xs)?, &xs, xs.shape(), || reference::softmax_last_dim(&xs))
+    dispatch::run(&SoftmaxCall::new(&xs)?, &xs, xs.shape(), || match stock::serves(&[&xs]) {
+        true => stock::softmax(&xs),
+        false => reference::softmax_last_dim(&xs),
+    })
+}
+
+/// Softmax over any dimension. Another than the last takes a second pass, which puts it back in its place.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// let xs = Tensor::new(&[[7f32, 0.], [7., f32::NEG_INFINITY]], &Device::Cpu)?;
+/// assert_eq!(candle_fused::ops::softmax(&xs, 0)?.to_vec2::<f32>()?, [[0.5, 1.], [0.5, 0.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
+    let (dim, last) = (dim.to_index(xs.shape(), "softmax")?, xs.rank() - 1);
+    let result = softmax_last_dim(&xs.transpose(dim, last)?)?.transpose(dim, last)?;
+    if result.is_contiguous() { Ok(result) } else { activation::copy(&result)?.contiguous() }
 }

@@ -99,6 +99,7 @@ pub fn qk_norm(q: &Tensor, k: &Tensor, norms: (&RmsNorm, &RmsNorm)) -> Result<(T
 
 /// Rotates `q` and `k`, both `[tokens, heads, dim]`, to their `[tokens]` positions in one launch.
 ///
+/// With a table of [several axes](RopeTable::with_axes), the positions may be `[axes, tokens]`.
 /// A position outside the table is an error on the CPU. On CUDA it makes that token's rotated
 /// columns NaN.
 ///

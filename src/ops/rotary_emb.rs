@@ -5,16 +5,21 @@
 //! in f32 and positions on the device, see [`ops::qk_rope`](crate::ops::qk_rope).
 
 use crate::kernel::call::rope::{RopeCall, RopeForm};
-use crate::kernel::{dispatch, reference};
+use crate::kernel::{dispatch, reference, stock};
 use crate::ops::kernel;
 use candle_core::{Result, Tensor};
 use tracing::trace_span;
+
+pub use candle_nn::rotary_emb::*;
 
 kernel!(RopeCall<'_>, rope::rope, |call| [call.x, &call.cos, &call.sin]);
 
 fn run(form: RopeForm, xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let call = RopeCall::new(form, xs, cos, sin)?;
-    dispatch::run(&call, xs, xs.shape(), || reference::rope::evaluate(&call))
+    dispatch::run(&call, xs, xs.shape(), || match stock::serves(&[xs, cos, sin]) {
+        true => stock::rope(form, xs, cos, sin),
+        false => reference::rope::evaluate(&call),
+    })
 }
 
 /// Rotates `[batch, heads, seq, dim]`, pairing column `i` with `i + dim / 2`.

@@ -50,6 +50,10 @@ pub fn unpack(matrix: &Matrix, rows: Selection, dtype: DType) -> Result<Tensor> 
             let call = UnpackCall { check, matrix, rows, dtype };
             dispatch::run_kernel(&call, data, &call.shape())
         }
+        // Checking the ids would wait for the device, which candle-nn's lookup doesn't.
+        (Selection::Ids(ids), None) if data.device().is_metal() => {
+            data.contiguous()?.index_select(&ids.contiguous()?, 0)?.to_dtype(dtype)
+        }
         (rows, None) => {
             let rows = UnpackCall { check, matrix, rows, dtype }
                 .checked_rows(crate::kernel::reference::read_indices)?;

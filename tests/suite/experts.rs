@@ -64,7 +64,7 @@ impl Case {
         let [gate, up, down] = [0, 1, 2].map(|n| biases[n].to_device(device));
         let layer = match form {
             Form::Swiglu => layer,
-            Form::Geglu => layer.with_activation(Activation::GeluTanh),
+            Form::Geglu => layer.with_activation(Activation::GeluPytorchTanh),
             Form::Biased => layer.with_biases(gate?, up?, down?),
             Form::Clamped => layer.with_biases(gate?, up?, down?).with_clamped_swiglu(1.702, 3.),
         };
@@ -140,8 +140,8 @@ fn with_everything(
     let mut weight = |shape: [usize; 2]| {
         Weight::dense(random.tensor(&shape, 0.2, dtype).unwrap().to_device(device)?)
     };
-    let [logits, down, gate] =
-        [weight([5, 64])?, weight([64, 24])?, weight([1, 64])?].map(Linear::new);
+    let [logits, down, gate] = [weight([5, 64])?, weight([64, 24])?, weight([1, 64])?]
+        .map(|weight| Linear::new(weight, None));
     let gate_up = GatedLinear::new(weight([24, 64])?, weight([24, 64])?)?;
     let layer = case.layer.clone().with_router(logits.clone(), Router::softmax(2));
     Ok((
@@ -287,7 +287,7 @@ on_each_device! {
         let inputs = [[3, 6], [4, 6], [20, 6], [20, 6], [24, 5]].map(|shape| random.tensor(&shape, 0.7, DType::F32).unwrap());
         ensure_gradients(device, &inputs, |t| {
             let [logits, gate, up, down] = [1, 2, 3, 4].map(|n| Weight::dense(t[n].clone()));
-            let layer = Experts::new(4, gate?, up?, down?)?.with_router(Linear::new(logits?), Router::softmax(2));
+            let layer = Experts::new(4, gate?, up?, down?)?.with_router(Linear::new(logits?, None), Router::softmax(2));
             Ok(vec![layer.forward(&t[0])?])
         })?;
     }
@@ -334,7 +334,7 @@ fn what_makes_no_sense_is_named() -> Result<()> {
     assert_error(layer.forward_routed(&x, &routing(2, 1)), &["experts has shape [2, 1]", "[3, 1]"]);
     assert_error(layer.forward_routed(&x, &routing(3, 17)), &["choices is 17"]);
     let (routed, limited) = (
-        layer.clone().with_router(Linear::new(dense(3, 32)), Router::softmax(1)),
+        layer.clone().with_router(Linear::new(dense(3, 32), None), Router::softmax(1)),
         layer.clone().with_clamped_swiglu(1., 0.),
     );
     assert_error(routed.forward(&x), &["logits has shape [3, 3]", "[3, 2]"]);

@@ -55,7 +55,7 @@ on_each_device! {
             gguf_file::write(&mut bytes, &[], &[("w", &tensor)])?;
             let (mut file, want) = (Gguf::new(bytes)?, tensor.dequantize(CPU)?);
             ensure_close(&file.tensor("w", DType::F32, device)?, &want, &want)?;
-            let got = Linear::new(file.weight("w", DType::F32, device)?).forward(&x.to_device(device)?)?;
+            let got = Linear::new(file.weight("w", DType::F32, device)?, None).forward(&x.to_device(device)?)?;
             ensure_close(&got, &x.matmul(&want.t()?)?, &exact(&x)?.matmul(&exact(&want)?.t()?)?)?;
         }
     }

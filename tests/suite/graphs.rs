@@ -22,7 +22,7 @@ impl Tiny {
         };
         Ok(Self {
             embedding: Weight::dense(matrix(&[VOCAB as usize, 128], 1.)?)?,
-            qkv: Linear::new(lowbit::Format::Q1_0.quantize(&matrix(&[256, 128], 0.15)?)?),
+            qkv: Linear::new(lowbit::Format::Q1_0.quantize(&matrix(&[256, 128], 0.15)?)?, None),
             head: matrix(&[128, VOCAB as usize], 0.1)?,
             rope: RopeTable::new(&RopeConfig::new(64, 1e4), 4200, device)?,
         })
@@ -182,7 +182,8 @@ fn cuda_graphs_outlast_the_growth_of_their_scratch() -> Result<()> {
     let (device, workspace) = (&Device::new_cuda(0)?, Workspace::new());
     let inputs = |len| PagedCase::new(&[]).placed(&PagedCase::new(&[(1, len)]).inputs()?, device);
     let dense = Random::new(1).tensor(&[64, 1024], 0.03, DType::F32)?.to_device(device)?;
-    let quantized = Linear::new(Weight::quantized(QTensor::quantize(&dense, GgmlDType::Q4_0)?)?);
+    let quantized =
+        Linear::new(Weight::quantized(QTensor::quantize(&dense, GgmlDType::Q4_0)?)?, None);
     let work = |x: &[Tensor], tokens| {
         let batch = paged::PagedBatch::new(&x[3], &x[4]).workspace(&workspace);
         let attended =
@@ -255,7 +256,7 @@ impl Deep {
     fn new(device: &Device) -> Result<Self> {
         let weight =
             |rows| anyhow::Ok(Weight::dense(filled(0.5, &[rows, 2048], DType::F16, device)?)?);
-        Ok(Self(weight(8)?, Linear::new(weight(1 << 17)?)))
+        Ok(Self(weight(8)?, Linear::new(weight(1 << 17)?, None)))
     }
 }
 

@@ -129,7 +129,7 @@ on_each_device! {
             let layer = Linear::new(match kind {
                 Kind::Dense => Weight::dense(like.to_device(device)?)?,
                 _ => kind.store(&like.to_dtype(DType::F32)?, 1)?.load(device)?,
-            });
+            }, None);
             let x = random.tensor(&[100, columns], 1., dtype)?.to_device(device)?;
             ensure_invariant(&layer, &x, &[1, 2, 3, 4, 5, 6, 7, 9, 17, 33]).with_context(|| format!("{kind:?}"))?;
         }
@@ -146,9 +146,9 @@ on_each_device! {
             };
             let [gate, up, router] = [weight(192, columns)?, weight(192, columns)?, weight(3, columns)?];
             let experts = Experts::new(3, gate.clone(), up.clone(), weight(3 * columns, 64)?)?;
-            let experts = experts.with_router(Linear::new(router), Router::softmax(3));
+            let experts = experts.with_router(Linear::new(router, None), Router::softmax(3));
             let (norm, x) = (RmsNorm::new(draw(&[columns], 1.)?, 1e-6), draw(&[tokens, columns], 1.)?);
-            let linear = Linear::new(gate.clone()).with_bias(draw(&[192], 1.)?).with_norm(norm.clone());
+            let linear = Linear::new(gate.clone(), Some(draw(&[192], 1.)?)).with_norm(norm.clone());
             let (counts, context) = ([1, 4, 16, 20, 64, 129], format!("{dtype:?} {columns} {packed}"));
             ensure_invariant(&linear, &x, &counts).context(context.clone())?;
             ensure_invariant(&GatedLinear::new(gate, up)?, &x, &counts).context(context.clone())?;

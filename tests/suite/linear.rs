@@ -10,8 +10,11 @@ use proptest::{prelude::*, sample::select};
 /// One for each way in which kernels treat a weight.
 const KINDS: [Kind; 4] =
     [Kind::Dense, Kind::LowBit(Format::Q1_0), Kind::LowBit(Format::Q2_0), Kind::Gguf("Q4_1")];
-const ACTIVATIONS: [Option<Activation>; 4] =
-    [None, Some(Activation::Silu), Some(Activation::GeluTanh), Some(Activation::GeluErf)];
+/// Those with kernels, and one without.
+const ACTIVATIONS: [Option<Activation>; 7] = {
+    use Activation::*;
+    [None, Some(Silu), Some(NewGelu), Some(Gelu), Some(Relu), Some(Sigmoid), Some(Relu2)]
+};
 
 on_each_device! {
     fn every_form_around_every_change_of_kernel(device) {
@@ -87,6 +90,34 @@ on_each_device! {
         }
     }
 
+    fn every_kernel_takes_a_layer_norm_and_quick_gelu(device) {
+        for (tokens, dtype) in [1, 3, 20, 300].into_iter().flat_map(|tokens| DTYPES.map(|dtype| (tokens, dtype))) {
+            let inputs = Case { tokens, dtype, shape: [128, 128], ..PLAIN }.inputs()?;
+            let fused = |x: &[Tensor]| {
+                let norm = candle_fused::LayerNorm::new(x[1].clone(), x[2].clone(), 1e-5);
+                let layer = Linear::new(x[4].clone(), Some(x[2].clone())).with_norm(norm.clone()).with_quick_gelu();
+                let gated = GatedLinear::new(x[4].clone(), x[5].clone())?.with_norm(norm);
+                let (added, _) = layer.forward_norm_add(&x[0], &x[3], &RmsNorm::new(x[1].clone(), 1e-5))?;
+                Ok(vec![layer.forward_residual(&x[0], &x[3])?, gated.forward(&x[0])?, added])
+            };
+            let plain = |x: &[Tensor]| {
+                use candle_fused::reference::{layer_norm, quick_gelu, rms_norm_add, silu_mul};
+                let times = |input: &Tensor, weight| product(&layer_norm(input, &x[1], &x[2], 1e-5)?, weight);
+                let layer = |input: &Tensor| quick_gelu(&times(input, &x[4])?.broadcast_add(&x[2])?);
+                let sum = rms_norm_add(&x[0], &x[3], &RmsNorm::new(x[1].clone(), 1e-5))?;
+                Ok(vec![(layer(&x[0])? + &x[3])?, silu_mul(&times(&x[0], &x[4])?, &times(&x[0], &x[5])?)?, layer(&sum)?])
+            };
+            compare_by(ensure_as_close, device, View::Fresh, &inputs, fused, plain)?;
+        }
+    }
+
+    fn every_slab_gets_its_own_bias_and_residual(device) {
+        // A GPU takes the last rows apart if they would misalign the others. The CPU has slabs of 2²⁰ weights.
+        for (view, activation) in [View::Fresh, View::Transposed].into_iter().flat_map(|view| [None, Some(Activation::Relu)].map(|a| (view, a))) {
+            Case { shape: [4099, 264], tokens: 100, form: Form::Residual, activation, view, ..PLAIN }.check(device)?;
+        }
+    }
+
     fn mixed_stacks_keep_their_norm_bias_and_residual(device) {
         let (kinds, mut random) = ([Kind::Gguf("Q4_K"), Kind::Gguf("Q4_K"), Kind::Gguf("Q6_K"), Kind::Checkpoint(checkpoints::GPTQ), KINDS[1]], Random::new(1));
         let stored = kinds.iter().zip([32, 19, 35, 24, 7]).map(|(kind, rows)| kind.store(&random.tensor(&[rows, 512], 0.04, DType::F32)?, rows as u64));
@@ -97,7 +128,7 @@ on_each_device! {
         for (tokens, dtype) in [1, 5, 40].into_iter().flat_map(|tokens| DTYPES.map(|dtype| (tokens, dtype))) {
             let case = Case { tokens, dtype, shape: whole.dims2()?.into(), form: Form::Residual, ..PLAIN };
             let fused = |x: &[Tensor]| {
-                let layer = Linear::new(weight.clone()).with_bias(x[2].clone()).with_norm(RmsNorm::new(x[1].clone(), 1e-5));
+                let layer = Linear::new(weight.clone(), Some(x[2].clone())).with_norm(RmsNorm::new(x[1].clone(), 1e-5));
                 Ok(vec![layer.forward_residual(&x[0], &x[3])?; 2])
             };
             compare_by(ensure_as_close, device, View::Fresh, &case.inputs()?[..4], fused, |x| case.plain(x, std::slice::from_ref(&whole), device))?;
@@ -108,7 +139,7 @@ on_each_device! {
         let (format, rows) = (Format::Q1_0, 151_669);
         let few = Random::new(1).tensor(&[7, 1024], 0.05, DType::F32)?;
         let blocks = format.encode(&few)?.repeat(rows / 7);
-        let layer = Linear::new(format.load(&blocks, [rows, 1024], device)?);
+        let layer = Linear::new(format.load(&blocks, [rows, 1024], device)?, None);
         for tokens in [1, if device.is_cuda() { 1025 } else { 5 }] {
             let x = Random::new(2).tensor(&[tokens, 1024], 1., DType::F16)?;
             let weight = format.quantize(&few)?.dequantize(DType::F32)?;
@@ -119,9 +150,9 @@ on_each_device! {
 
     fn a_fused_norm_does_not_overflow_f16(device) {
         let ones = |dims: &[usize]| filled(1., dims, DType::F16, device);
-        let layer = Linear::new(Weight::dense(ones(&[3, 64])?)?).with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
+        let layer = Linear::new(Weight::dense(ones(&[3, 64])?)?, None).with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
         assert_eq!(values(&layer.forward(&filled(60_000., &[1, 1, 64], DType::F16, device)?)?)?, [128.; 3]);
-        let packed = Linear::new(Weight::quantized(QTensor::quantize_onto(&filled(127., &[3, 64], DType::F32, CPU)?, GgmlDType::Q8_0, device)?)?);
+        let packed = Linear::new(Weight::quantized(QTensor::quantize_onto(&filled(127., &[3, 64], DType::F32, CPU)?, GgmlDType::Q8_0, device)?)?, None);
         let packed = packed.with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
         assert_eq!(values(&packed.forward(&filled(60_000., &[1, 64], DType::F16, device)?)?)?, [127. * 128.; 3]);
         assert_eq!(layer.forward(&ones(&[2, 0, 64])?)?.dims(), [2, 0, 3]);
@@ -132,7 +163,7 @@ on_each_device! {
         let (mut random, format) = (Random::new(3), Format::Q2_0);
         let large = Tensor::from_iter((0..512).map(|i| f32::from(i % 50 == 7)), CPU)?;
         let weight = random.tensor(&[48, 512], 0.05, DType::F32)?.broadcast_mul(&(1. - &large)?)?;
-        let (layer, weight) = (Linear::new(format.quantize(&weight.to_device(device)?)?), format.quantize(&weight)?.dequantize(DType::F32)?);
+        let (layer, weight) = (Linear::new(format.quantize(&weight.to_device(device)?)?, None), format.quantize(&weight)?.dequantize(DType::F32)?);
         let x = random.tensor(&[1, 512], 1., DType::F32)?.broadcast_add(&(large * 500.)?)?;
         for (dtype, size) in [(DType::F16, 1e-3), (DType::F16, 100.), (DType::BF16, 1e-25), (DType::BF16, 1e30), (DType::BF16, 0.)] {
             let x = (&x * size)?.to_dtype(dtype)?;
@@ -147,7 +178,7 @@ on_each_device! {
     fn one_token_has_any_size_for_any_kind(device) {
         for kind in [KINDS[3], Kind::Gguf("Q6_K"), Kind::Gguf("IQ4_XS"), Kind::Gguf("IQ2_S"), Kind::Checkpoint(checkpoints::FP8_BLOCKS)] {
             let stored = kind.store(&filled(0., &[512, 512], DType::F32, CPU)?, 1)?;
-            let layer = Linear::new(stored.load(device)?);
+            let layer = Linear::new(stored.load(device)?, None);
             // Many elements are the largest number under a power of two, which may round up to it.
             let x = Random::new(3).tensor(&[1, 512], 1., DType::F32)?.clamp(-1.999, 1.999)?;
             for (dtype, size) in [(DType::F16, 1.), (DType::F16, 1. / 1024.), (DType::BF16, 1e-25), (DType::BF16, 1e30)] {
@@ -169,7 +200,7 @@ on_each_device! {
         let ([.., by_tensor, unasked], [tokens, rows, columns]) = (ALL, [514, 256, 640]);
         for (checkpoint, dtype) in [FP8_BLOCKS, by_tensor, unasked].into_iter().flat_map(|c| [(c, DType::BF16), (c, DType::F16)]) {
             let stored = Kind::Checkpoint(checkpoint).store(&filled(0., &[rows, columns], DType::F32, CPU)?, 1)?;
-            let layer = Linear::new(stored.load(device)?);
+            let layer = Linear::new(stored.load(device)?, None);
             let error = |x: Tensor, view: View| {
                 let x = x.to_dtype(dtype)?;
                 let (got, want) = (exact(&layer.forward(&view.place(&x, device)?)?)?, product(&exact(&x)?, &stored.values)?);
@@ -221,7 +252,7 @@ on_each_device! {
             }
         }
         for (a, b) in kinds.iter().flat_map(|a| kinds.iter().map(move |b| (a, b))) {
-            let apply = |weight: &Weight| Linear::new(weight.clone()).forward(&x);
+            let apply = |weight: &Weight| Linear::new(weight.clone(), None).forward(&x);
             let (apart, stacked) = (Tensor::cat(&[apply(a)?, apply(b)?], 1)?, Weight::stack(&[a.clone(), b.clone()])?);
             let exact = product(&exact(&x)?, &exact(&stacked.dequantize(DType::F32)?)?.contiguous()?)?;
             ensure_close(&apply(&stacked)?, &apart, &exact)?;
@@ -234,7 +265,7 @@ on_each_device! {
             let x = Random::new(2).tensor(&[tokens, 256], 1., DType::F32)?;
             let weight = QTensor::quantize(&dense, kind)?.dequantize(CPU)?;
             let rounded = QTensor::quantize(&x, GgmlDType::Q8_0)?.dequantize(CPU)?;
-            let layer = Linear::new(Weight::quantized(QTensor::quantize_onto(&dense, kind, device)?)?);
+            let layer = Linear::new(Weight::quantized(QTensor::quantize_onto(&dense, kind, device)?)?, None);
             let got = layer.forward(&View::Transposed.place(&x, device)?)?.to_device(CPU)?;
             let error = |y: &Tensor| anyhow::Ok(values(&(y - product(&x, &weight)?)?.sqr()?.mean_all()?)?[0].sqrt());
             assert!(error(&got)? < 1.2 * error(&product(&rounded, &weight)?)?, "{kind:?}, {tokens} tokens");
@@ -244,7 +275,7 @@ on_each_device! {
     fn f32_takes_16_bit_weights_on_the_cpu_alone(device) {
         for (dtype, tokens) in [DType::F16, DType::BF16].into_iter().flat_map(|dtype| [1, 2, 3, 12, 13].map(|tokens| (dtype, tokens))) {
             let (weight, x) = (Random::new(1).tensor(&[37, 2061], 0.02, dtype)?, Random::new(2).tensor(&[tokens, 2061], 1., DType::F32)?);
-            let got = Linear::new(Weight::dense(weight.to_device(device)?)?).forward(&x.to_device(device)?);
+            let got = Linear::new(Weight::dense(weight.to_device(device)?)?, None).forward(&x.to_device(device)?);
             match device {
                 Device::Cpu => ensure_close(&got?, &product(&x, &weight)?, &product(&exact(&x)?, &weight)?)?,
                 _ => assert_error(got, &["the weight has dtype", "expected f32"]),
@@ -255,7 +286,7 @@ on_each_device! {
     fn bad_arguments_are_named(device) {
         let of = |dims: &[usize], dtype| filled(1., dims, dtype, device).unwrap();
         let (weight, x) = (Weight::dense(of(&[4, 8], DType::F32))?, of(&[2, 8], DType::F32));
-        let layer = Linear::new(weight.clone());
+        let layer = Linear::new(weight.clone(), None);
         assert_error(layer.forward(&of(&[2, 7], DType::F32)), &["linear", "x has shape [2, 7]", "8]"]);
         assert_error(layer.forward(&of(&[2, 8], DType::F16)), &["the weight has dtype f32, expected f16"]);
         assert_error(layer.forward_residual(&x, &x), &["residual has shape [2, 8], expected [2, 4]"]);
@@ -277,7 +308,7 @@ on_each_device! {
             let (x, residual, dense) = (make(&[1, tokens, columns], 9.)?, make(&[1, tokens, columns], 1.)?, make(&[rows, columns], 0.03)?);
             let [first, own] = [make(&[columns], 1.)?, make(&[columns], 1.)?].map(|weight| RmsNorm::new(weight, 1e-6).with_unit_offset());
             let (q4, q1) = (Quantization::Q4K.apply(&dense, device)?, Format::Q1_0.quantize(&dense)?);
-            let stack = Linear::new(Weight::stack(&[q4.clone(), q1])?).with_bias(make(&[2 * rows], 1.)?);
+            let stack = Linear::new(Weight::stack(&[q4.clone(), q1])?, Some(make(&[2 * rows], 1.)?));
             let gated = GatedLinear::new(q4.clone(), q4)?.with_norm(own);
             let results = [stack.forward_norm_add(&x, &residual, &first)?, gated.forward_norm_add(&x, &residual, &first)?];
             let wide = RmsNorm::new(exact(first.weight())?, 1e-6).with_unit_offset();

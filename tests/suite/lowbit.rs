@@ -20,7 +20,7 @@ fn decode(format: Format, parts: &[&[u8]], device: &Device) -> Result<Vec<f64>> 
     let unpacked = values(&weight.dequantize(DType::F32)?)?;
     for dtype in DTYPES {
         let units = Tensor::eye(count, DType::F32, CPU)?.to_dtype(dtype)?.to_device(device)?;
-        let layer = Linear::new(weight.clone());
+        let layer = Linear::new(weight.clone(), None);
         let products =
             (0..count).step_by(4).map(|first| layer.forward(&units.narrow(0, first, 4)?));
         assert_eq!(

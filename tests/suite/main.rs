@@ -7,13 +7,16 @@ mod support;
 mod cache;
 mod cache_groups;
 mod cache_states;
+mod cross_attention;
 mod decode_step;
 mod drop_in;
 #[cfg(feature = "models")]
 mod engine;
 mod experts;
+mod flash_attn;
 mod gguf;
 mod graphs;
+mod group_norm;
 #[cfg(feature = "cuda")]
 mod huge;
 #[cfg(feature = "models")]
@@ -56,4 +59,6 @@ mod streams;
 #[cfg(feature = "models")]
 mod text;
 mod threads;
+#[cfg(feature = "models")]
+mod transcribe;
 mod variables;

@@ -36,7 +36,7 @@ impl OneLayer {
         let weights = [(VOCAB, 1.), (3 * WIDTH, 0.2), (VOCAB, 0.2)]
             .map(|(rows, deviation)| random.tensor(&[rows, WIDTH], deviation, dtype).unwrap());
         let weight = |index: usize| Weight::dense(weights[index].to_device(device)?);
-        let layers = (weight(0)?, Linear::new(weight(1)?), Linear::new(weight(2)?));
+        let layers = (weight(0)?, Linear::new(weight(1)?, None), Linear::new(weight(2)?, None));
         let rope = RopeTable::new(&RopeConfig::new(WIDTH, 100.), CONTEXT, device)?;
         Ok(Self { weights, layers, rope, seen: Mutex::default() }.into())
     }

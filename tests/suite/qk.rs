@@ -172,3 +172,56 @@ on_each_device! {
         assert_error(ops::qk_norm(&x, &x, (&norms[0], &norms[1])), &["qk_norm", "k_norm's weight"]);
     }
 }
+
+on_each_device! {
+    fn each_pair_turns_by_its_own_axis(device) {
+        // Flux's axes, each with its own frequencies, then M-RoPE's sections and their interleaved form.
+        let flux = Vec::from_iter([8, 28, 28].into_iter().zip(0..).flat_map(|(pairs, axis)| (0..pairs).map(move |i| (axis, f64::from(i) / f64::from(pairs)))));
+        let shared = |axis_of: fn(usize) -> usize| Vec::from_iter((0..64).map(|pair| (axis_of(pair), pair as f64 / 64.)));
+        for (which, pairs) in [flux, shared(|pair| pair / 22), shared(|pair| pair % 2)].into_iter().enumerate() {
+            let (of_pairs, interleaved) = (Vec::from_iter(pairs.iter().map(|pair| pair.0)), which == 0);
+            let table = |device| match interleaved {
+                true => RopeTable::new(&RopeConfig::axes(&[16, 56, 56], 1e4).interleaved(), POSITIONS, device),
+                false => RopeTable::new(&RopeConfig::new(128, 1e4), POSITIONS, device)?.with_axes(&of_pairs),
+            };
+            for (tokens, (dtype, view)) in [3, 200, 7].into_iter().cycle().zip(DTYPES.into_iter().cycle().zip(VIEWS)) {
+                let (mut random, axes) = (Random::new(tokens as u64), of_pairs[63] + 1);
+                let positions = Vec::from_iter((0..axes * tokens).map(|_| random.0.random_range(0..POSITIONS)));
+                let angle = |at: usize| positions[pairs[at % 64].0 * tokens + at / 64] as f64 * 1e4f64.powf(-pairs[at % 64].1);
+                let angles = Tensor::from_iter((0..tokens * 64).map(angle), CPU)?.reshape((tokens, 64))?;
+                let inputs = [random.tensor(&[tokens, 5, 128], 1., dtype)?, indices(&positions, INDEX_DTYPES[which])?.reshape((axes, tokens))?];
+                let by_hand = |x: &[Tensor]| {
+                    let rope = if interleaved { candle_nn::rotary_emb::rope_i } else { candle_nn::rotary_emb::rope };
+                    let by_head = x[0].to_dtype(DType::F64)?.transpose(0, 1)?.unsqueeze(0)?.contiguous()?;
+                    Ok(vec![rope(&by_head, &angles.cos()?, &angles.sin()?)?.get(0)?.transpose(0, 1)?.to_dtype(x[0].dtype())?; 3])
+                };
+                let ours = |x: &[Tensor]| {
+                    let (axial, own) = (table(device)?, RopeTable::from_angles(&angles.to_device(device)?, interleaved)?);
+                    Ok(vec![
+                        ops::qk_rope(&x[0], &x[0], &axial, &x[1])?.1,
+                        reference::qk_rope(&x[0], &x[0], &axial, &x[1])?.0,
+                        ops::qk_rope(&x[0], &x[0], &own, &Tensor::arange(0, tokens as u32, device)?)?.0,
+                    ])
+                };
+                compare(device, view, &inputs, ours, by_hand).with_context(|| format!("table {which}, {dtype:?}, {view:?}"))?;
+            }
+        }
+    }
+
+    fn positions_on_axes_are_checked(device) {
+        let plain = RopeTable::new(&RopeConfig::new(4, 10.), 8, device)?;
+        let (rope, x) = (plain.clone().with_axes(&[1, 0])?, filled(1., &[2, 1, 4], DType::F32, device)?);
+        let turn = |rope, positions: &Tensor| ops::qk_rope(&x, &x, rope, positions).map(|both| both.0);
+        let (text, beyond) = (Tensor::new(&[3u32, 5], device)?, Tensor::new(&[[3u32, 5], [3, 8]], device)?);
+        assert_eq!(bits(&turn(&rope, &text)?)?, bits(&turn(&plain, &text)?)?);
+        match device.is_cpu() {
+            true => assert_error(turn(&rope, &beyond), &["positions", "is 8"]),
+            false => assert!(values(&turn(&rope, &beyond)?)?.iter().map(|y| y.is_nan()).eq([0, 0, 0, 0, 1, 0, 1, 0].map(|n| n == 1))),
+        }
+        assert_error(turn(&plain, &beyond), &["positions has shape [2, 2], expected [2]"]);
+        assert_error(turn(&rope, &text.unsqueeze(0)?), &["expected [2, 2]"]);
+        assert_error(plain.clone().with_axes(&[0]), &["the number of pairs is 1, expected 2"]);
+        assert_error(RopeTable::new(&RopeConfig::axes(&[3, 5], 10.), 8, device), &["[3, 5]", "even"]);
+        assert_error(RopeTable::from_angles(&x, false), &["[positions, dim / 2]"]);
+    }
+}

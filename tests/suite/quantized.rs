@@ -61,7 +61,7 @@ on_each_device! {
             assert_eq!(values(&weight.dequantize(DType::F32)?)?, values(&want)?, "{kind:?}");
             for (dtype, tokens) in DTYPES.into_iter().flat_map(|dtype| [1, 8].map(|tokens| (dtype, tokens))) {
                 let x = Random::new(2).tensor(&[tokens, 512], 1., dtype)?;
-                let got = Linear::new(weight.clone()).forward(&x.to_device(device)?)?;
+                let got = Linear::new(weight.clone(), None).forward(&x.to_device(device)?)?;
                 assert_eq!(got.dtype(), dtype);
                 let rounded = if dtype == DType::F32 && device.is_cuda() { DType::BF16 } else { dtype };
                 ensure_as_close(&got.to_dtype(rounded)?, &product(&x.to_dtype(rounded)?, &want)?, &product(&exact(&x)?, &want)?)?;

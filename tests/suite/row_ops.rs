@@ -37,6 +37,12 @@ fn weight(dims: &[usize]) -> Vec<usize> {
     dims[dims.len() - 1..].to_vec()
 }
 
+/// As `[batch, 1, width]` is for `[batch, tokens, width]`.
+fn per_sample(dims: &[usize]) -> Vec<usize> {
+    let kept = |(at, &size)| if at + 2 == dims.len() { 1 } else { size };
+    dims.iter().enumerate().map(kept).collect()
+}
+
 fn doubled(dims: &[usize]) -> Vec<usize> {
     [&dims[..dims.len() - 1], &[2 * dims[dims.len() - 1]]].concat()
 }
@@ -52,7 +58,7 @@ fn gemma(weight: &Tensor) -> RmsNorm {
     RmsNorm::new(weight.clone(), 1e-6).with_unit_offset()
 }
 
-const OPS: [Op; 21] = [
+const OPS: [Op; 25] = [
     op!(ops::rms_norm, |d| vec![d.into(), weight(d)], |f, x| [f(&x[0], &x[1], 1e-5)?]),
     op!(ops::add_rms_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| {
         <[Tensor; 2]>::from(f(&x[0], &x[1], &RmsNorm::new(x[2].clone(), 1e-5))?)
@@ -94,8 +100,17 @@ const OPS: [Op; 21] = [
     )?]),
     op!(ops::rms_norm_no_weight, |d| vec![d.into()], |f, x| [f(&x[0], 1e-6)?]),
     op!(ops::soft_cap, |d| vec![d.into()], |f, x| [f(&x[0], 3.)?]),
+    op!(ops::sigmoid, |d| vec![d.into()], |f, x| [f(&x[0])?]),
+    op!(ops::quick_gelu, |d| vec![d.into()], |f, x| [f(&x[0])?]),
+    op!(ops::ada_layer_norm, |d| vec![d.into(), per_sample(d), per_sample(d)], |f, x| [f(
+        &x[0], &x[1], &x[2], 1e-6
+    )?]),
+    op!(ops::ada_layer_norm, |d| vec![d.into(), d.into(), weight(d)], |f, x| [f(
+        &x[0], &x[1], &x[2], 1e-6
+    )?]),
 ];
-const REDUCTIONS: [&str; 4] = ["rms_norm", "add_rms_norm", "softmax_last_dim", "layer_norm"];
+const REDUCTIONS: [&str; 5] =
+    ["rms_norm", "add_rms_norm", "softmax_last_dim", "layer_norm", "ada_layer_norm"];
 
 /// The first op of this name.
 fn named(name: &str) -> Op {
@@ -233,6 +248,16 @@ on_each_device! {
         assert_eq!(values(&gemma(&weight).forward(&x)?)?, want);
     }
 
+    fn softmax_over_each_dimension(device) {
+        for (dim, (dtype, view)) in (0..4).flat_map(|dim| DTYPES.into_iter().zip(VIEWS.into_iter().skip(dim)).map(move |both| (dim, both))) {
+            let x = [Random::new(1).tensor(&[3, 1, 70, 16], 2., dtype)?];
+            let ours = |x: &[Tensor]| ops::softmax(&x[0], dim).inspect(|y| assert!(y.is_contiguous())).map(|y| vec![y]);
+            compare(device, view, &x, ours, |x| Ok(vec![candle_nn::ops::softmax(&x[0], dim)?]))?;
+        }
+        ensure_gradients(device, &[Random::new(1).tensor(&[3, 4], 1., DType::F32)?], |x| Ok(vec![ops::softmax(&x[0], 0)?]))?;
+        assert_error(ops::softmax(&filled(1., &[2], DType::F32, device)?, 1), &["softmax", "out of range"]);
+    }
+
     fn softmax_of_extreme_rows(device) {
         for (dtype, width) in DTYPES.iter().flat_map(|&d| [5, 4096, 131_072, 600_000].map(|w| (d, w))) {
             let hidden = filled(f64::NEG_INFINITY, &[1, width], dtype, device)?;
@@ -266,6 +291,7 @@ on_each_device! {
         assert_error(ops::rms_norm(&x, &of(&[8], DType::F16), f32::NAN), &["eps is NaN"]);
         let norm = RmsNorm::new(of(&[8], DType::F16), 1e-5);
         assert_error(ops::add_rms_norm(&x, &of(&[8], DType::F16), &norm), &["add_rms_norm", "residual"]);
+        assert_error(ops::ada_layer_norm(&x, &x, &x.t()?, 0.), &["ada_layer_norm", "shift", "broadcasts to [2, 8]"]);
         assert_error(ops::softmax_last_dim(&of(&[], DType::F32)), &["at least one dimension"]);
         assert_error(ops::silu(&of(&[3], DType::U32)), &["silu", "u32", "floating-point"]);
         assert_error(ops::swiglu(&of(&[2, 7], DType::F32)), &["swiglu", "even"]);
@@ -283,7 +309,7 @@ on_each_device! {
 #[test]
 fn the_reference_agrees_with_candle_nn() -> Result<()> {
     use candle_nn::{ops as nn, rotary_emb as rotary};
-    let theirs: [(&str, Run); 10] = [
+    let theirs: [(&str, Run); 13] = [
         ("rms_norm", |x| Ok(vec![nn::rms_norm(&x[0], &x[1], 1e-5)?])),
         ("softmax_last_dim", |x| Ok(vec![nn::softmax_last_dim(&x[0])?])),
         ("silu", |x| Ok(vec![nn::silu(&x[0])?])),
@@ -291,6 +317,13 @@ fn the_reference_agrees_with_candle_nn() -> Result<()> {
         ("rope", |x| Ok(vec![rotary::rope(&x[0], &x[1], &x[2])?])),
         ("rope_i", |x| Ok(vec![rotary::rope_i(&x[0], &x[1], &x[2])?])),
         ("rope_thd", |x| Ok(vec![rotary::rope_thd(&x[0], &x[1], &x[2])?])),
+        ("sigmoid", |x| Ok(vec![nn::sigmoid(&x[0])?])),
+        ("quick_gelu", |x| Ok(vec![(nn::sigmoid(&(&x[0] * 1.702)?)? * &x[0])?])),
+        ("ada_layer_norm", |x| {
+            let plain =
+                candle_nn::LayerNorm::new_no_bias(x[0].get(0)?.get(0)?.get(0)?.ones_like()?, 1e-6);
+            Ok(vec![x[0].apply(&plain)?.broadcast_mul(&(&x[1] + 1.)?)?.broadcast_add(&x[2])?])
+        }),
         ("gelu", |x| Ok(vec![x[0].gelu()?])),
         ("gelu_erf", |x| Ok(vec![x[0].gelu_erf()?])),
         ("layer_norm", |x| Ok(vec![nn::layer_norm_slow(&x[0], &x[1], &x[2], 1e-5)?])),

@@ -147,6 +147,20 @@ on_each_device! {
         }
     }
 
+    fn a_u8_mask_hides_the_keys_at_its_zeros(device) {
+        let masks = [[true, false, false, true], [false, false, true, true], [true; 4]];
+        for ((mask, queries), dtype) in masks.into_iter().flat_map(|mask| [(mask, 1), (mask, 140)]).flat_map(|both| DTYPES.map(|dtype| (both, dtype))) {
+            let case = Case { mask: Some(mask), lens: (queries, 300), causal: false, dtype, ..PLAIN };
+            let x = case.inputs()?.iter().map(|x| View::Fresh.place(x, device)).collect::<Result<Vec<_>>>()?;
+            let visible = x[3].gt(f64::NEG_INFINITY)?;
+            let with = |mask: Tensor| [&x[..3], &[mask]].concat();
+            let (boolean, additive) = (with((&visible * 200.)?), with(visible.to_dtype(DType::F32)?.log()?));
+            assert_eq!(bits(&case.fused(&boolean)?[0])?, bits(&case.fused(&additive)?[0])?);
+            let [boolean, additive] = [boolean, additive].map(|x| reference::sdpa(&x[0], &x[1], &x[2], x.get(3), false, 0.1, 1.));
+            assert_eq!(bits(&boolean?)?, bits(&additive?)?);
+        }
+    }
+
     fn windows_sinks_and_alibi_on_both_sides(device) {
         for (causal, lens, window) in [(false, (300, 300), Some(70)), (false, (2, 900), Some(400)), (false, (90, 40), Some(9)), (false, (70, 150), None), (true, (70, 400), Some(70))] {
             let case = Case { lens, mask: Some([false, false, true, true]), ..PLAIN };
@@ -239,10 +253,11 @@ on_each_device! {
         use candle_fused::{AttentionOptions, PackedSequences};
         let lens = [3, 0, 1, 70, 17, 130, 0, 411];
         let owners = Vec::from_iter(lens.iter().enumerate().flat_map(|(seq, &len)| vec![seq; len]));
-        for (window, dtype, view) in [(None, DType::BF16, View::Fresh), (Some(40), DType::F16, View::Padded), (Some(1), DType::F16, View::Misaligned), (Some(20), DType::F32, View::Transposed)] {
+        let cases = [(None, DType::BF16, View::Fresh), (Some(40), DType::F16, View::Padded), (Some(1), DType::F16, View::Misaligned), (Some(20), DType::F32, View::Transposed)];
+        for ((window, dtype, view), causal) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
             let (mut random, tokens) = (Random::new(1), owners.len());
             let inputs = [(4, 64), (2, 64), (2, 56)].map(|(heads, dim)| random.tensor(&[tokens, heads, dim], 1.5, dtype).unwrap());
-            let sees = |a: usize, b: usize| owners[a] == owners[b] && a.abs_diff(b) < window.unwrap_or(tokens);
+            let sees = |a: usize, b: usize| owners[a] == owners[b] && a.abs_diff(b) < window.unwrap_or(tokens) && (b <= a || !causal);
             let masked = |x: &[Tensor]| {
                 let mask = (0..tokens * tokens).map(|at| if sees(at / tokens, at % tokens) { 0. } else { f32::NEG_INFINITY });
                 let mask = Tensor::from_iter(mask, x[0].device())?.reshape((tokens, tokens))?;
@@ -250,6 +265,7 @@ on_each_device! {
                 Ok(vec![reference::sdpa(&q?, &k?, &v?, Some(&mask), false, 0.2, 1.)?.get(0)?.transpose(0, 1)?])
             };
             let (sequences, options) = (PackedSequences::new(&lens, device)?, AttentionOptions::new(0.2).sliding_window(window));
+            let options = if causal { options.causal(true) } else { options };
             for packed in [ops::sdpa_packed, reference::sdpa_packed] {
                 compare(device, view, &inputs, |x| Ok(vec![packed(&x[0], &x[1], &x[2], &sequences, &options)?]), masked).with_context(|| format!("{window:?}"))?;
             }

@@ -8,8 +8,9 @@ use std::cell::{Cell, RefCell};
 fn cuda_a_graph_keeps_the_operands_of_our_ops() -> Result<()> {
     let _gpu = own_gpu();
     let device = &Device::new_cuda(0)?;
-    let new_layer =
-        |w| anyhow::Ok(Linear::new(Weight::dense(filled(w, &[64, 64], DType::F16, device)?)?));
+    let new_layer = |w| {
+        anyhow::Ok(Linear::new(Weight::dense(filled(w, &[64, 64], DType::F16, device)?)?, None))
+    };
     let layer = RefCell::new(new_layer(1.)?);
     let x = RefCell::new(filled(1., &[40, 64], DType::F16, device)?);
     let work = || {
@@ -57,7 +58,7 @@ fn cuda_a_dense_weight_may_change_just_before_a_product() -> Result<()> {
     let (device, rows, columns) = (&Device::new_cuda(0)?, 16384, 256);
     let pool = filled(0., &[2, rows, 1, 1, columns], DType::F16, device)?;
     let (keys, unused) = (pool.get(0)?, pool.get(1)?);
-    let layer = Linear::new(Weight::dense(keys.reshape((rows, columns))?)?);
+    let layer = Linear::new(Weight::dense(keys.reshape((rows, columns))?)?, None);
     // The first rows of the weight are the last to be written.
     let slots = Tensor::from_iter((0..rows as u32).rev(), device)?;
     let [zeros, ones] = [0., 1.].map(|w| filled(w, &[rows, 1, columns], DType::F16, device));
@@ -128,7 +129,7 @@ fn cuda_threads_that_share_a_layer_get_one_threads_bits() -> Result<()> {
         (DType::BF16, [128, 16384], [33, 40, 64, 100]),
     ] {
         let layer =
-            Linear::new(Weight::dense(random.tensor(&shape, 1., dtype)?.to_device(device)?)?);
+            Linear::new(Weight::dense(random.tensor(&shape, 1., dtype)?.to_device(device)?)?, None);
         let mut cases = Vec::new();
         for tokens in counts {
             let x = random.tensor(&[tokens, shape[1]], 1., dtype)?.to_device(device)?;

@@ -175,11 +175,11 @@ fn cuda_kernels_see_the_late_writes_of_the_kernel_before() -> Result<()> {
         &|x| attend(x, 20, 576),
         &|x| attend(x, 1, 12),
         &|x| {
-            Linear::new(Weight::dense(x.clone())?)
+            Linear::new(Weight::dense(x.clone())?, None)
                 .with_norm(RmsNorm::new(x.get(1)?, 1e-5))
                 .forward(&x.get(0)?)
         },
-        &|x| Linear::new(Weight::dense(x.clone())?).forward(&x.narrow(0, 0, 20)?),
+        &|x| Linear::new(Weight::dense(x.clone())?, None).forward(&x.narrow(0, 0, 20)?),
         &|x| gated(x, 1),
         &|x| gated(x, 8),
         &|x| gated(x, 20),

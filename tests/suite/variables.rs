@@ -16,7 +16,7 @@ fn layers([a, b]: [&Tensor; 2], x: &Tensor) -> Result<Vec<(&'static str, Layer)>
         let x = x.clone();
         Box::new(move || Ok(layer.forward(&x)?))
     };
-    let router = Linear::new(dense(&x.narrow(0, 0, 2)?)?);
+    let router = Linear::new(dense(&x.narrow(0, 0, 2)?)?, None);
     let experts = Experts::new(2, stack.clone(), stack.clone(), stack.clone())?;
     let (embedding, ids) =
         (Embedding::from_weight(stack.clone(), DType::F32), Tensor::new(&[1u32, 9], x.device())?);
@@ -40,8 +40,11 @@ fn layers([a, b]: [&Tensor; 2], x: &Tensor) -> Result<Vec<(&'static str, Layer)>
         )?)
     };
     Ok(vec![
-        ("a stack", on_x(Box::new(Linear::new(stack.clone())))),
-        ("a stack of one view", on_x(Box::new(Linear::new(Weight::stack(&[dense(&a.t()?)?])?)))),
+        ("a stack", on_x(Box::new(Linear::new(stack.clone(), None)))),
+        (
+            "a stack of one view",
+            on_x(Box::new(Linear::new(Weight::stack(&[dense(&a.t()?)?])?, None))),
+        ),
         ("a gate", on_x(Box::new(GatedLinear::new(stack.clone(), stack.clone())?))),
         ("experts", on_x(Box::new(experts.with_router(router, Router::softmax(2))))),
         ("an embedding", Box::new(move || Ok(embedding.forward(&ids)?))),

@@ -195,6 +195,8 @@ shared_structs! {
         column_stride: u64,
         /// If absent, the rows from `first_row` on.
         ids: Indices,
+        /// The id that gives a row of zeros: the largest of its dtype. If that is 255, the ids are bytes.
+        padding_id: u64,
         out: Ptr,
         /// A piece is an element of a dense weight, or a block of a packed one.
         pieces: u64,

@@ -16,6 +16,8 @@ shared_constants! {
     DTYPE_BF16 = 2;
     /// For caches alone.
     DTYPE_E4M3 = 3;
+    /// For attention's masks alone: a byte that is zero where the key is hidden.
+    DTYPE_U8 = 4;
 
     /// The widest access. A "pack" is this many bytes of an aligned row, or one element of another.
     PACK_BYTES = 16;
@@ -30,6 +32,7 @@ shared_constants! {
     /// The most threads in a block of that kernel, which needs more registers.
     LAYER_NORM_THREADS = 512;
     SOFTMAX_PACKS = 8;
+    GROUP_NORM_PACKS = 8;
     ROW_MAX_THREADS = 1024;
     /// The largest cluster that every GPU with clusters can launch.
     MAX_CLUSTER = 8;
@@ -39,6 +42,8 @@ shared_constants! {
     PHASE_MEASURE = 1;
     /// The second: each slice merges its row's statistics and writes its results.
     PHASE_APPLY = 2;
+    /// Both in one cooperative launch, whose blocks wait for each other in between. For GroupNorm alone.
+    PHASE_COOPERATIVE = 3;
 
     ACTIVATION_SILU = 0;
     ACTIVATION_GELU_TANH = 1;
@@ -47,6 +52,8 @@ shared_constants! {
     ACTIVATION_SUM = 3;
     ACTIVATION_SOFT_CAP = 4;
     ACTIVATION_SIGMOID = 5;
+    ACTIVATION_RELU = 6;
+    ACTIVATION_QUICK_GELU = 7;
     /// Packs of output for each thread of the activation kernel.
     ACTIVATION_PACKS = 2;
     /// The most heads that a thread of the QKV kernel rotates with one read of the table.
@@ -144,12 +151,31 @@ shared_structs! {
         residual: Rows,
         /// Its `data` may be absent.
         weight: NormWeight,
-        bias: Ptr,
-        bias_stride: u64,
+        bias: Rows,
+        /// For adaLN, whose weight and bias differ from row to row.
+        weight_rows: Rows,
         out: Ptr,
         sum_out: Ptr,
         /// For the LayerNorm kernels.
         removes_mean: u32,
+    }
+
+    /// A row is one group of one sample.
+    GroupNormParams {
+        tiling: RowTiling,
+        x: Ptr,
+        out: Ptr,
+        weight: Ptr,
+        weight_stride: u64,
+        bias: Ptr,
+        bias_stride: u64,
+        /// In `PHASE_COOPERATIVE`, a zeroed counter for each row.
+        arrivals: Ptr,
+        channel_packs: Divisor,
+        groups: Divisor,
+        group_channels: u32,
+        eps: f32,
+        silu: u32,
     }
 
     SoftmaxParams {
@@ -204,6 +230,10 @@ shared_structs! {
         slots: Indices,
         /// f32 `[table_positions, 2, rotary_dim / 2]`: cosines, then sines.
         table: Ptr,
+        /// For positions on several axes: a `u32` for each pair that names its axis, and the stride from
+        /// one axis's positions to the next's.
+        pair_axes: Ptr,
+        axis_stride: u64,
         groups: u64,
         groups_per_token: Divisor,
         block_size: Divisor,
@@ -224,7 +254,6 @@ shared_structs! {
         dtype: u32,
     }
 
-    /// Dense and paged attention alike. Without `block_tables`, sequence `s` is block `s`.
     /// What an expert does between its products, beside the activation.
     Gating {
         /// The gate's and up's. They are `[experts, width]`, and may be absent.
@@ -234,6 +263,7 @@ shared_structs! {
         limit: f32,
     }
 
+    /// Dense and paged attention alike. Without `block_tables` or `key_starts`, sequence `s` is block `s`.
     AttentionParams {
         query: Heads,
         keys: Heads,
@@ -249,6 +279,8 @@ shared_structs! {
         context_lens: Indices,
         /// If absent, every sequence has `query_len` queries.
         query_starts: Indices,
+        /// If present, all keys are one block, and sequence `s` has those from entry `s` to entry `s + 1`.
+        key_starts: Indices,
         /// f32 `[split_slots, short_len, heads, value_dim]`, not yet divided by the softmax's sum.
         partial_values: Ptr,
         /// The (maximum, sum) pair of each row of `partial_values`.
@@ -270,6 +302,8 @@ shared_structs! {
         section_heads: Divisor,
         blocks: u32,
         capacity: i32,
+        /// With `key_starts`, the keys of all sequences together.
+        packed_keys: u32,
         seqs: i32,
         tokens: i32,
         query_len: i32,
@@ -278,9 +312,8 @@ shared_structs! {
         value_dim: i32,
         dtype: u32,
         mask_dtype: u32,
-        causal: u32,
-        /// Whether all keys are one block, in which a sequence's lie where its queries do.
-        packed: u32,
+        /// How many keys past its own a query sees: zero if attention is causal, and at most 2³⁰.
+        ahead: i32,
         /// Whether a row's bits must depend on its own keys alone.
         invariant: u32,
         /// Zero for none, as is `soft_cap`.

@@ -4,7 +4,7 @@ pub use super::attention_options::{AttentionOptions, KernelTier, PagedBatch};
 
 use super::qkv::{CACHE, check_scales};
 use super::{Check, invariance, packed::PackedSequences};
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use std::ops::Range;
 
 /// Every tensor is a `[outer, tokens, heads, dim]` view. `outer` counts sequences, except that it
@@ -14,18 +14,28 @@ pub struct AttentionCall<'a> {
     pub query: Tensor,
     pub keys: Tensor,
     pub values: Tensor,
-    /// Additive, with keys in place of `dim`.
+    /// It has keys in place of `dim`. It is additive, or in u8, zero where a key is hidden.
     pub mask: Option<Tensor>,
-    /// Without this or `packed`, the result is laid out `[seqs, heads, tokens, dim]`.
     pub batch: Option<PagedBatch<'a>>,
-    /// With this, all keys are one block, in which a sequence's lie where its queries do.
-    pub packed: Option<&'a PackedSequences>,
+    /// With this, all keys are one block.
+    pub packed: Option<Packed<'a>>,
+    /// Whether a dense call's result is `[seqs, tokens, heads, dim]`, and not `[seqs, heads, tokens, dim]`.
+    pub is_token_major: bool,
     /// Its scale includes that of an FP8 cache's keys.
     pub options: AttentionOptions,
     pub value_scale: f32,
     pub sizes: AttentionSizes,
     /// Whether the caller wants batch invariance.
     pub invariant: bool,
+}
+
+/// Sequences that lie one after another. Each tensor has where each begins, and then where the last ends.
+#[derive(Clone, Copy)]
+pub struct Packed<'a> {
+    pub query_starts: &'a Tensor,
+    pub key_starts: &'a Tensor,
+    /// The most queries and keys of a sequence. Only speed depends on them.
+    pub longest: [usize; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -113,6 +123,7 @@ impl<'a> AttentionCall<'a> {
             mask: None,
             batch: Some(*batch),
             packed: None,
+            is_token_major: false,
             invariant: invariance::is_wanted(),
             options: AttentionOptions { scale: options.scale * key_scale, ..options.clone() },
             value_scale,
@@ -129,7 +140,7 @@ impl<'a> AttentionCall<'a> {
         soft_cap: f32,
     ) -> Result<Self> {
         let options = AttentionOptions::new(scale).soft_cap((soft_cap != 1.).then_some(soft_cap));
-        Self::dense_with(Check("sdpa"), qkv, mask, AttentionOptions { causal, ..options })
+        Self::dense_with(Check("sdpa"), qkv, mask, options.causal(causal))
     }
 
     /// The tensors are `[tokens, heads, dim]`.
@@ -143,13 +154,31 @@ impl<'a> AttentionCall<'a> {
             let [_, heads, dim] = check.dims(name, tensor, "[tokens, heads, dim]")?;
             check.shape(name, tensor, &[tokens, heads, dim])?;
         }
-        check.device("the sequences", &sequences.starts, qkv[0])?;
+        let (starts, longest) = (&sequences.starts, [sequences.longest; 2]);
+        check.device("the sequences", starts, qkv[0])?;
+        let packed = Packed { query_starts: starts, key_starts: starts, longest };
+        Self::ragged(check, qkv, packed, options.clone().causal(options.causal == Some(true)))
+    }
+
+    /// The tensors are `[tokens, heads, dim]`.
+    pub fn ragged(
+        check: Check,
+        qkv: [&Tensor; 3],
+        packed: Packed<'a>,
+        options: AttentionOptions,
+    ) -> Result<Self> {
+        for (name, tensor) in ["q", "k", "v"].into_iter().zip(qkv) {
+            check.dims::<3>(name, tensor, "[tokens, heads, dim]")?;
+        }
+        let [edges] = check.dims("seqlens_q", packed.query_starts, "[batch + 1]")?;
+        let fewest = 1 + usize::from(qkv[0].dims()[0] > 0);
+        check.indices("seqlens_q", packed.query_starts, &[edges.max(fewest)], qkv[0])?;
+        check.indices("seqlens_k", packed.key_starts, &[edges], qkv[0])?;
         let [q, k, v] = qkv.map(|tensor| tensor.transpose(0, 1)?.unsqueeze(0));
-        let options = AttentionOptions { causal: false, ..options.clone() };
         let whole = Self::dense_with(check, [&q?, &k?, &v?], None, options)?;
-        let (seqs, capacity) = (sequences.lens.len(), sequences.longest);
-        let sizes = AttentionSizes { seqs, capacity, ..whole.sizes };
-        Self { packed: Some(sequences), sizes, ..whole }.checked()
+        let capacity = packed.longest[1].min(whole.sizes.capacity);
+        let sizes = AttentionSizes { seqs: edges - 1, capacity, ..whole.sizes };
+        Self { packed: Some(packed), sizes, ..whole }.checked()
     }
 
     pub fn dense_with(
@@ -168,7 +197,9 @@ impl<'a> AttentionCall<'a> {
         check.alike("k", k, q)?;
         check.alike("v", v, q)?;
         let mask = mask.map(|mask| {
-            check.float("mask", mask)?;
+            if mask.dtype() != DType::U8 {
+                check.float("mask", mask)?;
+            }
             check.device("mask", mask, q)?;
             let scores = [seqs, heads, tokens, capacity];
             let expected = || format!("one that broadcasts to {scores:?}");
@@ -185,6 +216,7 @@ impl<'a> AttentionCall<'a> {
             mask: mask.transpose()?,
             batch: None,
             packed: None,
+            is_token_major: false,
             invariant: invariance::is_wanted(),
             options,
             value_scale: 1.,
@@ -231,11 +263,12 @@ impl<'a> AttentionCall<'a> {
     pub fn tensors_but_caches(&self) -> impl Iterator<Item = &Tensor> {
         let tables = self.batch.iter().flat_map(|batch| [batch.block_tables, batch.context_lens]);
         let optional = [self.mask.as_ref(), self.query_starts(), self.sinks(), self.alibi_slopes()];
-        [&self.query].into_iter().chain(tables).chain(optional.into_iter().flatten())
+        let optional = optional.into_iter().chain([self.packed.map(|packed| packed.key_starts)]);
+        [&self.query].into_iter().chain(tables).chain(optional.flatten())
     }
 
     pub fn query_starts(&self) -> Option<&'a Tensor> {
-        self.batch.and_then(|batch| batch.query_starts).or(self.packed.map(|all| &all.starts))
+        self.batch.and_then(|batch| batch.query_starts).or(self.packed.map(|all| all.query_starts))
     }
 
     pub fn sinks(&self) -> Option<&Tensor> {
@@ -255,6 +288,7 @@ impl<'a> AttentionCall<'a> {
         let AttentionSizes { seqs, tokens, heads, value_dim, .. } = self.sizes;
         match self.is_dense() {
             false => vec![self.query.dims()[0] * tokens, heads, value_dim],
+            true if self.is_token_major => vec![seqs, tokens, heads, value_dim],
             true => vec![seqs, heads, tokens, value_dim],
         }
     }
@@ -263,7 +297,7 @@ impl<'a> AttentionCall<'a> {
     pub fn result_strides(&self) -> [usize; 3] {
         let AttentionSizes { tokens, heads, value_dim, .. } = self.sizes;
         let outer = tokens * heads * value_dim;
-        match self.is_dense() {
+        match self.is_dense() && !self.is_token_major {
             false => [outer, heads * value_dim, value_dim],
             true => [outer, value_dim, tokens * value_dim],
         }
@@ -273,30 +307,29 @@ impl<'a> AttentionCall<'a> {
     pub fn sequences(&self, read: impl Fn(&Tensor) -> Result<Vec<i64>>) -> Result<Vec<Sequence>> {
         let (check, AttentionSizes { seqs, tokens, blocks, block_size, capacity, .. }) =
             (self.check, self.sizes);
-        let Some(batch) = self.batch else {
-            let whole = |outer, tokens: Range<usize>, context_len| {
-                let (blocks, first_slot) = (vec![outer], tokens.start);
-                Sequence { outer, tokens, context_len, blocks, first_page: 0, first_slot }
-            };
-            return Ok(match self.packed {
-                Some(packed) => {
-                    let rows = packed.rows().filter(|rows| !rows.is_empty());
-                    rows.map(|rows| whole(0, rows.clone(), rows.len())).collect()
-                }
-                None => (0..seqs).map(|outer| whole(outer, 0..tokens, capacity)).collect(),
-            });
-        };
-        let (tables, lens) = (read(batch.block_tables)?, read(batch.context_lens)?);
-        let starts = batch.query_starts.map(read).transpose()?;
+        let starts = self.query_starts().map(&read).transpose()?;
         if let Some(starts) = &starts {
             let rising = starts[0] == 0 && starts.is_sorted() && starts[seqs] == tokens as i64;
-            check.that(
-                rising,
-                "query_starts",
-                starts,
-                format_args!("a rise from 0 to {tokens}"),
-            )?;
+            let name = if self.batch.is_some() { "query_starts" } else { "seqlens_q" };
+            check.that(rising, name, starts, format_args!("a rise from 0 to {tokens}"))?;
         }
+        let whole = |outer, tokens, keys: Range<usize>| {
+            let (blocks, context_len, first_slot) = (vec![outer], keys.len(), keys.start);
+            Sequence { outer, tokens, context_len, blocks, first_page: 0, first_slot }
+        };
+        if let (Some(packed), Some(starts)) = (self.packed, &starts) {
+            let (keys, total) = (read(packed.key_starts)?, self.keys.dims()[1]);
+            let rising = keys[0] >= 0 && keys.is_sorted() && keys[seqs] <= total as i64;
+            check.that(rising, "seqlens_k", &keys, format_args!("a rise within 0 to {total}"))?;
+            let range = |edges: &[i64]| edges[0] as usize..edges[1] as usize;
+            let both = starts.windows(2).map(range).zip(keys.windows(2).map(range));
+            let with_queries = both.filter(|(tokens, _)| !tokens.is_empty());
+            return Ok(with_queries.map(|(tokens, keys)| whole(0, tokens, keys)).collect());
+        }
+        let Some(batch) = self.batch else {
+            return Ok((0..seqs).map(|outer| whole(outer, 0..tokens, 0..capacity)).collect());
+        };
+        let (tables, lens) = (read(batch.block_tables)?, read(batch.context_lens)?);
         let mut sequences = Vec::with_capacity(seqs);
         for seq in 0..seqs {
             let (outer, tokens) = match &starts {

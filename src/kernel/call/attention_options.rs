@@ -16,15 +16,17 @@ pub enum KernelTier {
     Hopper,
 }
 
-/// How attention turns products into weights. Paged attention is always causal, with a sequence's
-/// queries at the end of its context.
+/// How attention turns products into weights. A sequence's queries are at the end of its context.
 ///
 /// A score is scaled, then capped, and then gets ALiBi and any mask.
 #[derive(Clone, Debug)]
 pub struct AttentionOptions {
     pub(crate) scale: f32,
-    pub(crate) causal: bool,
+    /// If it is absent, attention is causal, except where an op says otherwise.
+    pub(crate) causal: Option<bool>,
     pub(crate) window: Option<usize>,
+    /// How many keys past its own a query sees, if that doesn't follow from the two above.
+    pub(crate) ahead: Option<usize>,
     pub(crate) soft_cap: Option<f32>,
     pub(crate) sinks: Option<Tensor>,
     pub(crate) alibi_slopes: Option<Tensor>,
@@ -35,8 +37,16 @@ pub struct AttentionOptions {
 impl AttentionOptions {
     /// Multiplies each product of a query and a key by `scale`, usually `1 / sqrt(head_dim)`.
     pub fn new(scale: f32) -> Self {
-        let (window, soft_cap, sinks, alibi_slopes, max_tier) = Default::default();
-        Self { scale, causal: true, window, soft_cap, sinks, alibi_slopes, max_tier }
+        let (causal, window, ahead, soft_cap, sinks, alibi_slopes, max_tier) = Default::default();
+        Self { scale, causal, window, ahead, soft_cap, sinks, alibi_slopes, max_tier }
+    }
+
+    /// Whether a query sees no key past its own. By default paged attention is causal, and
+    /// [`sdpa_packed`](crate::ops::sdpa_packed) is not. [`sdpa_with`](crate::ops::sdpa_with) goes by its
+    /// own argument.
+    #[must_use]
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal: Some(causal), ..self }
     }
 
     /// Lets a query see only the last `keys` keys, its own included. Where attention is not
@@ -89,14 +99,19 @@ impl AttentionOptions {
         query_len: usize,
         token: usize,
     ) -> Range<usize> {
-        let after_own = (context_len + token + 1).saturating_sub(query_len);
-        let reach = self.window.unwrap_or(usize::MAX);
-        let end = if self.causal {
-            after_own
-        } else {
-            context_len.min(after_own.saturating_add(reach - 1))
+        let edge = |past_own: usize| {
+            (context_len + token + 1).saturating_add(past_own).saturating_sub(query_len)
         };
-        after_own.saturating_sub(reach)..end
+        let behind = self.window.unwrap_or(usize::MAX);
+        edge(0).saturating_sub(behind)..edge(self.keys_ahead()).min(context_len)
+    }
+
+    /// How many keys past its own a query sees.
+    pub(crate) fn keys_ahead(&self) -> usize {
+        self.ahead.unwrap_or(match self.causal {
+            Some(false) => self.window.map_or(usize::MAX, |keys| keys.saturating_sub(1)),
+            _ => 0,
+        })
     }
 
     pub(super) fn check(&self, check: Check, heads: usize, query: &Tensor) -> Result<()> {

@@ -15,7 +15,7 @@ thread_local! {
 /// ```
 /// # use candle_core::{Device, Module, Tensor};
 /// use candle_fused::{Linear, Weight, batch_invariant};
-/// let layer = Linear::new(Weight::dense(Tensor::randn(0f32, 1., (8, 300), &Device::Cpu)?)?);
+/// let layer = Linear::new(Weight::dense(Tensor::randn(0f32, 1., (8, 300), &Device::Cpu)?)?, None);
 /// let x = Tensor::randn(0f32, 1., (50, 300), &Device::Cpu)?;
 /// let together = batch_invariant(|| layer.forward(&x))?.get(7)?;
 /// let alone = batch_invariant(|| layer.forward(&x.get(7)?))?;

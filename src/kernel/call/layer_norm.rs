@@ -1,14 +1,13 @@
 //! LayerNorm.
 
+use super::norm::RmsNorm;
 use candle_core::Tensor;
 
-/// Normalises each row to mean 0 and variance 1, then scales and shifts it. It has the constructors
-/// of `candle_nn::LayerNorm`.
+/// Normalises each row to mean 0 and variance 1, then scales and shifts it. It stands in for candle-nn's.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
-    weight: Tensor,
+    pub(super) scaling: RmsNorm,
     bias: Option<Tensor>,
-    eps: f64,
     remove_mean: bool,
 }
 
@@ -20,17 +19,17 @@ impl LayerNorm {
 
     /// With no shift.
     pub fn new_no_bias(weight: Tensor, eps: f64) -> Self {
-        Self { weight, bias: None, eps, remove_mean: true }
+        Self { remove_mean: true, ..Self::rms_norm(weight, eps) }
     }
 
-    /// With no shift, and with the mean left in. [`RmsNorm`](crate::RmsNorm) does the same.
+    /// With no shift, and with the mean left in. [`RmsNorm`] does the same.
     pub fn rms_norm(weight: Tensor, eps: f64) -> Self {
-        Self { remove_mean: false, ..Self::new_no_bias(weight, eps) }
+        RmsNorm::new(weight, eps).into()
     }
 
     /// The scale of each column.
     pub fn weight(&self) -> &Tensor {
-        &self.weight
+        self.scaling.weight()
     }
 
     /// The shift of each column.
@@ -40,22 +39,29 @@ impl LayerNorm {
 
     /// What is added to the variance.
     pub fn eps(&self) -> f64 {
-        self.eps
+        self.scaling.eps()
     }
 
     /// Whether the mean is taken off first.
     pub fn remove_mean(&self) -> bool {
         self.remove_mean
     }
+
+    /// The same norm, if it is of the kind that a GEMV applies by itself.
+    pub(crate) fn as_rms_norm(&self) -> Option<&RmsNorm> {
+        (!self.remove_mean && self.bias.is_none()).then_some(&self.scaling)
+    }
+}
+
+impl From<RmsNorm> for LayerNorm {
+    fn from(scaling: RmsNorm) -> Self {
+        Self { scaling, bias: None, remove_mean: false }
+    }
 }
 
 impl From<candle_nn::LayerNorm> for LayerNorm {
     fn from(norm: candle_nn::LayerNorm) -> Self {
-        Self {
-            weight: norm.weight().clone(),
-            bias: norm.bias().cloned(),
-            eps: norm.eps(),
-            remove_mean: norm.remove_mean(),
-        }
+        let scaling = RmsNorm::new(norm.weight().clone(), norm.eps());
+        Self { scaling, bias: norm.bias().cloned(), remove_mean: norm.remove_mean() }
     }
 }

@@ -62,6 +62,12 @@ impl Matrix {
         Self { data, rows, used: Arc::default(), ..self.clone() }
     }
 
+    /// Whether it is dense and stored column by column, as GPT-2's are.
+    pub fn is_transposed(&self) -> bool {
+        let (stride, is_wide) = (self.data.stride(), self.rows > 1 && self.columns > 1);
+        self.packed.is_none() && is_wide && stride[0] == 1 && stride[1] >= self.rows
+    }
+
     /// Whether one launch can read both.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.packed, self.data.dtype(), self.rounding, &self.order)
@@ -148,7 +154,20 @@ pub struct UnpackCall<'a> {
     pub dtype: DType,
 }
 
+/// The number of a row of zeros, which is what candle's `index_select` takes for one.
+pub const PADDING_ROW: usize = u32::MAX as usize;
+
 impl UnpackCall<'_> {
+    /// The id that gives a row of zeros.
+    pub fn padding_id(&self) -> i64 {
+        match self.ids().map(Tensor::dtype) {
+            Some(DType::U8) => u8::MAX.into(),
+            Some(DType::U32) => u32::MAX.into(),
+            Some(DType::I32) => i32::MAX.into(),
+            _ => i64::MAX,
+        }
+    }
+
     pub fn shape(&self) -> [usize; 2] {
         let count = match &self.rows {
             Selection::Ids(ids) => ids.elem_count(),
@@ -163,7 +182,10 @@ impl UnpackCall<'_> {
 
     /// The rows' numbers, on the host. `read` flattens an index tensor.
     pub fn checked_rows(&self, read: impl Fn(&Tensor) -> Result<Vec<i64>>) -> Result<Vec<usize>> {
-        let checked = |(i, id)| self.check.index("ids", [i], id, self.matrix.rows);
+        let checked = |(i, id)| match id == self.padding_id() {
+            true => Ok(PADDING_ROW),
+            false => self.check.index("ids", [i], id, self.matrix.rows),
+        };
         match &self.rows {
             Selection::Ids(ids) => read(ids)?.into_iter().enumerate().map(checked).collect(),
             Selection::Range(range) => Ok(range.clone().collect()),

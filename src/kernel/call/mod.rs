@@ -7,6 +7,7 @@ pub mod attention;
 mod attention_options;
 mod check;
 pub mod experts;
+pub mod group_norm;
 pub mod invariance;
 pub mod layer_norm;
 pub mod linear;

@@ -43,6 +43,11 @@ impl RmsNorm {
         self.eps
     }
 
+    /// The same norm as a [`LayerNorm`].
+    pub fn into_inner(self) -> LayerNorm {
+        self.into()
+    }
+
     #[cfg(feature = "cuda")]
     pub(crate) fn weight_offset(&self) -> f32 {
         self.weight_offset
@@ -51,6 +56,12 @@ impl RmsNorm {
     pub(crate) fn check(&self, check: Check, name: &str, x: &Tensor) -> Result<()> {
         check.operand(name, &self.weight, &[check.width("x", x)?], x)?;
         check.that(self.eps >= 0., "eps", self.eps, "zero or more")
+    }
+}
+
+impl From<candle_nn::RmsNorm> for RmsNorm {
+    fn from(norm: candle_nn::RmsNorm) -> Self {
+        Self::new(norm.weight().clone(), norm.eps())
     }
 }
 
@@ -68,6 +79,14 @@ impl Norm<'_> {
     pub fn without_weight(eps: f32) -> Self {
         Self { weight: None, offset: 1., bias: None, eps: eps.into(), removes_mean: false }
     }
+
+    /// Whether its weight or its bias is no vector of `x`'s width, and both broadcast to `x`.
+    pub fn only_broadcasts_to(&self, x: &Tensor) -> bool {
+        let mut factors = self.weight.into_iter().chain(self.bias);
+        let row = &x.dims()[x.rank().saturating_sub(1)..];
+        factors.clone().any(|factor| factor.dims() != row)
+            && factors.all(|factor| factor.broadcast_as(x.shape()).is_ok())
+    }
 }
 
 impl<'a> From<&'a RmsNorm> for Norm<'a> {
@@ -78,8 +97,7 @@ impl<'a> From<&'a RmsNorm> for Norm<'a> {
 
 impl<'a> From<&'a LayerNorm> for Norm<'a> {
     fn from(norm: &'a LayerNorm) -> Self {
-        let (weight, bias, removes_mean) = (Some(norm.weight()), norm.bias(), norm.remove_mean());
-        Self { weight, offset: 0., bias, eps: norm.eps(), removes_mean }
+        Self { bias: norm.bias(), removes_mean: norm.remove_mean(), ..(&norm.scaling).into() }
     }
 }
 
@@ -96,6 +114,22 @@ pub struct NormCall<'a> {
     pub x: Tensor,
     pub residual: Option<(Added, Tensor)>,
     pub norm: Norm<'a>,
+    /// adaLN: the weight and the bias have the shape of `x`, and there is no residual.
+    pub is_adaptive: bool,
+}
+
+const ADAPTIVE: Check = Check("ada_layer_norm");
+
+/// adaLN's scale and shift, each with a row for each of `x`.
+pub fn adaptive_factors(x: &Tensor, [scale, shift]: [&Tensor; 2]) -> Result<[Tensor; 2]> {
+    ADAPTIVE.float("x", x)?;
+    ADAPTIVE.width("x", x)?;
+    let spread = |name, factor: &Tensor| {
+        ADAPTIVE.alike(name, factor, x)?;
+        let expected = || format!("one that broadcasts to {:?}", x.dims());
+        factor.broadcast_as(x.shape()).map_err(|_| ADAPTIVE.bad_shape(name, factor, expected()))
+    };
+    Ok([spread("scale", scale)?, spread("shift", shift)?])
 }
 
 impl<'a> NormCall<'a> {
@@ -117,7 +151,14 @@ impl<'a> NormCall<'a> {
         }
         check.that(norm.eps >= 0., "eps", norm.eps, "zero or more")?;
         let residual = residual.map(|(added, residual)| (added, residual.clone()));
-        Ok(Self { check, x: x.clone(), residual, norm })
+        Ok(Self { check, x: x.clone(), residual, norm, is_adaptive: false })
+    }
+
+    /// The factors come from [`adaptive_factors`].
+    pub fn adaptive(x: &Tensor, [scale, shift]: &'a [Tensor; 2], eps: f32) -> Result<Self> {
+        let call = Self::new(ADAPTIVE.0, x, None, Norm::without_weight(eps))?;
+        let norm = Norm { weight: Some(scale), bias: Some(shift), removes_mean: true, ..call.norm };
+        Ok(Self { norm, is_adaptive: true, ..call })
     }
 
     pub fn residual(&self, added: Added) -> Option<&Tensor> {

@@ -8,7 +8,7 @@ use std::ops::Range;
 /// it in every layer.
 #[derive(Clone, Debug)]
 pub struct PackedSequences {
-    pub(crate) lens: Vec<usize>,
+    lens: Vec<usize>,
     pub(crate) longest: usize,
     /// Where each sequence begins, and then where the last one ends.
     pub(crate) starts: Tensor,

@@ -1,6 +1,6 @@
 //! What happens to heads between their projection and attention: norm, RoPE and the cache write.
 
-use super::{Check, norm::RmsNorm, rope_table::RopeTable};
+use super::{Check, norm::RmsNorm, rope_table::PairAxes, rope_table::RopeTable};
 use candle_core::{DType, Result, Tensor};
 
 /// Q, K or V, as `[tokens, heads, dim]`.
@@ -67,7 +67,12 @@ impl<'a> Store<'a> {
     }
 }
 
-impl Rotation<'_> {
+impl<'a> Rotation<'a> {
+    /// Present if the positions are `[axes, tokens]`.
+    pub fn axes(&self) -> Option<&'a PairAxes> {
+        self.table.axes.as_ref().filter(|_| self.positions.rank() == 2)
+    }
+
     pub fn checked_positions(&self, check: Check, positions: Vec<i64>) -> Result<Vec<usize>> {
         let limit = self.table.positions();
         positions
@@ -173,9 +178,10 @@ impl<'a> QkvCall<'a> {
                 check.that(cache.elem_count() > 0, "the cache's size", 0, "at least one slot")?;
             }
         }
-        if let Some(Rotation { table, positions }) = self.rotation {
+        if let Some(rotation @ Rotation { table, positions }) = self.rotation {
             check.device("the RoPE table", &table.angles, first)?;
-            check.indices("positions", positions, &[tokens], first)?;
+            let shape = [rotation.axes().map_or(0, |axes| axes.count), tokens];
+            check.indices("positions", positions, &shape[usize::from(shape[0] == 0)..], first)?;
         }
         if let Some(store) = self.store {
             check.indices("slot_mapping", store.slots, &[tokens], first)?;
@@ -194,7 +200,9 @@ impl<'a> QkvCall<'a> {
         let sources = self.parts.iter().map(|part| &part.source);
         let weights = self.parts.iter().filter_map(|part| part.norm.map(RmsNorm::weight));
         let rotation = self.rotation.iter().flat_map(|r| [&r.table.angles, r.positions]);
-        sources.chain(weights).chain(rotation).chain(self.store.map(|store| store.slots)).collect()
+        let axes = self.rotation.and_then(|r| r.axes()).map(|axes| &axes.on_device);
+        let slots = self.store.map(|store| store.slots);
+        sources.chain(weights).chain(rotation).chain(axes).chain(slots).collect()
     }
 
     /// Elements in the parts that go to no cache.

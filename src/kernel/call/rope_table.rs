@@ -1,7 +1,7 @@
 //! RoPE frequencies, their long-context scalings, and the table of angles made from them.
 
 use super::Check;
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use rayon::prelude::*;
 use std::f64::consts::TAU;
 use std::ops::Range;
@@ -19,6 +19,8 @@ pub struct RopeConfig {
     times: f64,
     interleaved: bool,
     trailing: bool,
+    /// The columns of each axis, if there are several.
+    axis_dims: Vec<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -98,7 +100,16 @@ impl RopeConfig {
             times: 1.,
             interleaved: false,
             trailing: false,
+            axis_dims: Vec::new(),
         }
+    }
+
+    /// Rotates by a position on each of several axes, as Flux and vision towers do. Axis `a` has the next
+    /// `dims[a] / 2` pairs, with the frequencies of [`new(dims[a], theta)`](Self::new). See
+    /// [`RopeTable::with_axes`].
+    pub fn axes(dims: &[usize], theta: f64) -> Self {
+        let dim = dims.iter().copied().fold(0, usize::saturating_add);
+        Self { axis_dims: dims.into(), ..Self::new(dim, theta) }
     }
 
     /// Divides every frequency by `factor`.
@@ -158,6 +169,8 @@ impl RopeConfig {
             self.dim,
             "a positive even number",
         )?;
+        let even = self.axis_dims.iter().all(|&dim| dim > 0 && dim.is_multiple_of(2));
+        check.that(even, "the axes' dims", &self.axis_dims, "positive even numbers")?;
         positive("theta", self.theta)?;
         positive("the attention factor", self.times)?;
         match &self.scaling {
@@ -184,8 +197,20 @@ impl RopeConfig {
         }
     }
 
+    /// A pair's axis, its number among that axis's pairs, and that axis's columns.
+    fn place(&self, mut pair: usize) -> [usize; 3] {
+        for (axis, &dim) in self.axis_dims.iter().enumerate() {
+            match pair.checked_sub(dim / 2) {
+                Some(later) => pair = later,
+                None => return [axis, pair, dim],
+            }
+        }
+        [0, pair, self.dim]
+    }
+
     fn frequency(&self, pair: usize) -> f64 {
-        let plain = self.theta.powf(-2. * pair as f64 / self.dim as f64);
+        let [_, on_axis, dim] = self.place(pair);
+        let plain = self.theta.powf(-2. * on_axis as f64 / dim as f64);
         let blend = |stretch: f64, factor: f64| plain * (1. - stretch + stretch / factor);
         match &self.scaling {
             Scaling::Linear(factor) => plain / factor,
@@ -194,7 +219,7 @@ impl RopeConfig {
                 let stretch = if turns <= *low { 1. } else { (high - turns) / (high - low) };
                 blend(stretch.max(0.), *factor)
             }
-            Scaling::Yarn(yarn) => blend(yarn.stretch(pair, self.dim, self.theta), yarn.factor),
+            Scaling::Yarn(yarn) => blend(yarn.stretch(on_axis, dim, self.theta), yarn.factor),
             Scaling::Divisors(divisors) => plain / divisors[pair],
         }
     }
@@ -238,6 +263,15 @@ pub struct RopeTable {
     pub(crate) angles: Tensor,
     pub(crate) interleaved: bool,
     trailing: bool,
+    pub(crate) axes: Option<PairAxes>,
+}
+
+/// The axis whose position turns each pair.
+#[derive(Clone, Debug)]
+pub(crate) struct PairAxes {
+    pub count: usize,
+    pub of_pairs: Vec<u32>,
+    pub on_device: Tensor,
 }
 
 impl RopeTable {
@@ -251,7 +285,52 @@ impl RopeTable {
         let rows = angles.par_chunks_mut(config.dim).enumerate();
         rows.for_each(|(position, row)| config.fill(&frequencies, position, row));
         let angles = Tensor::from_vec(angles, (positions, 2, config.dim / 2), device)?;
-        Ok(Self { angles, interleaved: config.interleaved, trailing: config.trailing })
+        let table =
+            Self { angles, interleaved: config.interleaved, trailing: config.trailing, axes: None };
+        match config.axis_dims.is_empty() {
+            true => Ok(table),
+            false => {
+                table.with_axes(&Vec::from_iter((0..config.dim / 2).map(|i| config.place(i)[0])))
+            }
+        }
+    }
+
+    /// A table of your own `[positions, dim / 2]` angles, in radians. Column `i` of a head pairs with
+    /// `i + dim / 2`, or if it is `interleaved`, `2i` with `2i + 1`. Angles in f64 lose the least.
+    ///
+    /// For angles of each token's own, give a row for each token, and the positions `0..tokens`.
+    pub fn from_angles(angles: &Tensor, interleaved: bool) -> Result<Self> {
+        let check = Check("RopeTable::from_angles");
+        let [positions, pairs] = check.dims("angles", angles, "[positions, dim / 2]")?;
+        check.float("angles", angles)?;
+        let count = check.countable("positions x dim", &[positions, 2, pairs])?;
+        check.that(count > 0, "the angles' shape", [positions, pairs], "at least one of each")?;
+        let wide =
+            angles.to_dtype(if angles.dtype() == DType::F64 { DType::F64 } else { DType::F32 })?;
+        let angles =
+            Tensor::stack(&[wide.cos()?, wide.sin()?], 1)?.to_dtype(DType::F32)?.contiguous()?;
+        Ok(Self { angles, interleaved, trailing: false, axes: None })
+    }
+
+    /// Turns pair `i` by a token's position on axis `of_pairs[i]`, as Qwen's M-RoPE does with time, height
+    /// and width. Positions may then be `[axes, tokens]`. Those that are `[tokens]` count for every axis.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// use candle_fused::{RopeConfig, RopeTable, ops::qk_rope};
+    /// let rope = RopeTable::new(&RopeConfig::new(4, 1.), 8, &Device::Cpu)?.with_axes(&[0, 1])?;
+    /// let x = Tensor::new(&[[[1f32, 1., 0., 0.]]], &Device::Cpu)?;
+    /// let (q, _k) = qk_rope(&x, &x, &rope, &Tensor::new(&[[0u32], [3]], &Device::Cpu)?)?;
+    /// assert_eq!(q.to_vec3::<f32>()?, [[[1., 3f64.cos() as f32, 0., 3f64.sin() as f32]]]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn with_axes(self, of_pairs: &[usize]) -> Result<Self> {
+        let (check, pairs) = (Check("RopeTable::with_axes"), self.dim() / 2);
+        check.that(of_pairs.len() == pairs, "the number of pairs", of_pairs.len(), pairs)?;
+        let last = check.countable("an axis", &[of_pairs.iter().copied().max().unwrap_or(0)])?;
+        let of_pairs = Vec::from_iter(of_pairs.iter().map(|&axis| axis as u32));
+        let on_device = Tensor::new(&of_pairs[..], self.angles.device())?;
+        Ok(Self { axes: Some(PairAxes { count: last + 1, of_pairs, on_device }), ..self })
     }
 
     /// A table like this one, each of whose rows has its own position and frequencies.
@@ -263,7 +342,7 @@ impl RopeTable {
         });
         let angles =
             Tensor::from_vec(angles, (rows.len(), 2, self.dim() / 2), self.angles.device())?;
-        Ok(Self { angles, ..*self })
+        Ok(Self { angles, ..self.clone() })
     }
 
     /// How many positions the table covers.

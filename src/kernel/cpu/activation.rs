@@ -1,7 +1,7 @@
 use super::math::sigmoid;
 use super::output::Output;
 use super::rows::{Rows, matrix_shape};
-use crate::kernel::call::activation::{Activation, ActivationCall};
+use crate::kernel::call::activation::{Activation, ActivationCall, QUICK_GELU_SLOPE};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, Result, cpu::erf::erf_f32};
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
@@ -26,6 +26,13 @@ pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
                 *out = sigmoid(x);
             }
         }
+        Activation::QuickGelu => {
+            for (out, &x) in pairs {
+                *out = x * sigmoid(QUICK_GELU_SLOPE * x);
+            }
+        }
+        Activation::Relu => pairs.for_each(|(out, &x)| *out = x.max(0.)),
+        Activation::Stock(_) => unreachable!("these take the reference"),
         Activation::Sum => pairs.for_each(|(out, &x)| *out = x),
         Activation::GeluErf => {
             for (out, &x) in pairs {
@@ -39,7 +46,7 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CpuStorage>) -> Result<
     let (gate, up) = (Rows::new(inputs, &call.gate)?, Rows::optional(inputs, call.up.as_ref())?);
     let shape = matrix_shape(&call.gate);
     Ok(Output::of_rows(
-        call.gate.dtype(),
+        call.dtype,
         shape,
         shape[1],
         #[inline(always)]

@@ -1,6 +1,7 @@
 use super::math::{self, dot, exp, finite_max, reciprocal_or_zero, round_to, sum, vectorized};
 use super::output::Output;
 use super::rows::{Rows, matrix_shape};
+use crate::kernel::call::group_norm::GroupNormCall;
 use crate::kernel::call::norm::{self as call, Added, NormCall, SoftmaxCall};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, Result, Tensor};
@@ -56,6 +57,9 @@ impl Norm {
 
 pub fn normalize(call: &NormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
     let (dtype, shape @ [_, width]) = (call.x.dtype(), matrix_shape(&call.x));
+    if let (true, Some(scale), Some(shift)) = (call.is_adaptive, call.norm.weight, call.norm.bias) {
+        return normalize_adaptively(call, [scale, shift], inputs);
+    }
     let (x, norm) = (Rows::new(inputs, &call.x)?, Norm::new(inputs, call.norm, width)?);
     let Some(residual) = Rows::optional(inputs, call.residual(Added::Before))? else {
         let residual = Rows::optional(inputs, call.residual(Added::After))?;
@@ -84,6 +88,55 @@ pub fn normalize(call: &NormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStor
             sum.iter_mut().zip(terms).for_each(|(sum, (a, b))| *sum = a + b);
             round_to(dtype, sum);
             norm.apply(sum, normed);
+        },
+    ))
+}
+
+fn normalize_adaptively(
+    call: &NormCall,
+    [scale, shift]: [&Tensor; 2],
+    inputs: &Inputs<CpuStorage>,
+) -> Result<CpuStorage> {
+    let (x, shape @ [_, width]) = (Rows::new(inputs, &call.x)?, matrix_shape(&call.x));
+    let (scale, shift) = (Rows::new(inputs, scale)?, Rows::new(inputs, shift)?);
+    let plain = Norm::new(inputs, call::Norm { weight: None, bias: None, ..call.norm }, width)?;
+    Ok(Output::of_rows(
+        call.x.dtype(),
+        shape,
+        width,
+        #[inline(always)]
+        |row, out, scratch| {
+            plain.apply(x.row(row, scratch), out);
+            out.iter_mut().zip(scale.row(row, scratch)).for_each(|(out, by)| *out += *out * by);
+            out.iter_mut().zip(shift.row(row, scratch)).for_each(|(out, by)| *out += by);
+        },
+    ))
+}
+
+pub fn group_norm(call: &GroupNormCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+    let (x, shape @ [_, width]) = (Rows::new(inputs, &call.x)?, matrix_shape(&call.x));
+    let (norm, group_channels) = (call.norm, width / call.channel_len);
+    let [mut weights, mut biases] = [(); 2].map(|()| vec![0.; norm.groups * group_channels]);
+    Rows::new(inputs, &call.weight)?.copy(&[], &mut weights);
+    Rows::new(inputs, &call.bias)?.copy(&[], &mut biases);
+    Ok(Output::of_rows(
+        call.x.dtype(),
+        shape,
+        0,
+        #[inline(always)]
+        |row, out, _| {
+            x.copy(&[row], out);
+            let mean = sum(out) / width as f32;
+            out.iter_mut().for_each(|x| *x -= mean);
+            let deviation = (dot(out, out) / width as f32 + norm.eps as f32).sqrt();
+            let first = row % norm.groups * group_channels;
+            for (channel, out) in (first..).zip(out.chunks_exact_mut(call.channel_len)) {
+                let (weight, bias) = (weights[channel], biases[channel]);
+                out.iter_mut().for_each(|x| *x = *x / deviation * weight + bias);
+                if norm.has_silu {
+                    out.iter_mut().for_each(|x| *x *= math::sigmoid(*x));
+                }
+            }
         },
     ))
 }

@@ -12,7 +12,10 @@ struct Transform<'a> {
     source: Rows<'a>,
     norm: Option<Norm>,
     rope: Option<(&'a RopeTable, Rows<'a>)>,
+    /// Axis by axis, if `pair_axes` names each pair's.
     positions: &'a [usize],
+    pair_axes: Option<&'a [u32]>,
+    tokens: usize,
 }
 
 impl<'a> Transform<'a> {
@@ -31,6 +34,8 @@ impl<'a> Transform<'a> {
                 .transpose()?,
             rope: table.zip(Rows::optional(inputs, table.map(|table| &table.angles))?),
             positions,
+            pair_axes: call.rotation.and_then(|r| r.axes()).map(|axes| &axes.of_pairs[..]),
+            tokens: part.dims()[0],
         })
     }
 
@@ -45,7 +50,19 @@ impl<'a> Transform<'a> {
         if let Some((table, rows)) = &self.rope {
             let (columns, position) = (table.columns(out.len()), self.positions[token]);
             let (cos, sin) = angles[..table.dim()].split_at_mut(table.dim() / 2);
-            let (cos, sin) = (rows.at(&[position, 0], cos), rows.at(&[position, 1], sin));
+            let (cos, sin) = match self.pair_axes {
+                None => (rows.at(&[position, 0], cos), rows.at(&[position, 1], sin)),
+                Some(axes) => {
+                    let mut first = 0;
+                    for run in axes.chunk_by(PartialEq::eq) {
+                        let position = self.positions[run[0] as usize * self.tokens + token];
+                        rows.copy(&[position, 0, first], &mut cos[first..][..run.len()]);
+                        rows.copy(&[position, 1, first], &mut sin[first..][..run.len()]);
+                        first += run.len();
+                    }
+                    (&*cos, &*sin)
+                }
+            };
             buffer.copy_from_slice(out);
             rotate(&buffer[columns.clone()], cos, sin, table.interleaved, &mut out[columns]);
         }

@@ -16,6 +16,8 @@ enum Floats<'a> {
     F16(&'a [f16]),
     BF16(&'a [bf16]),
     Fp8(&'a [F8E4M3]),
+    /// Attention's boolean mask, which is read as what it adds to the scores.
+    Mask(&'a [u8]),
 }
 
 /// A floating-point tensor, read along its last dimension.
@@ -34,6 +36,7 @@ impl<'a> Rows<'a> {
             CpuStorage::F16(data) => Floats::F16(data),
             CpuStorage::BF16(data) => Floats::BF16(data),
             CpuStorage::F8E4M3(data) => Floats::Fp8(data),
+            CpuStorage::U8(data) => Floats::Mask(data),
             _ => bail!("there is no CPU kernel for {:?}", tensor.dtype()),
         };
         Ok(Self {
@@ -125,6 +128,10 @@ impl<'a> Rows<'a> {
             }
             Floats::F16(data) => gather(&data[offset..], self.step, out, f16::to_f32),
             Floats::BF16(data) => gather(&data[offset..], self.step, out, widen_bf16),
+            Floats::Mask(data) => {
+                let addend = |is_visible| if is_visible == 0 { f32::NEG_INFINITY } else { 0. };
+                gather(&data[offset..], self.step, out, addend)
+            }
             Floats::Fp8(data) => {
                 let values = &*FP8_VALUES;
                 gather(&data[offset..], self.step, out, |x| values[usize::from(x.to_bits())])
@@ -143,6 +150,7 @@ pub fn read_indices(inputs: &Inputs<CpuStorage>, tensor: &Tensor) -> Result<Vec<
     let offsets = tensor.strided_index();
     Ok(match inputs.storage(tensor)? {
         _ if tensor.elem_count() == 0 => Vec::new(),
+        CpuStorage::U8(data) => offsets.map(|i| data[i].into()).collect(),
         CpuStorage::U32(data) => offsets.map(|i| data[i].into()).collect(),
         CpuStorage::I32(data) => offsets.map(|i| data[i].into()).collect(),
         CpuStorage::I64(data) => offsets.map(|i| data[i]).collect(),

@@ -9,10 +9,10 @@ use candle_core::{CudaStorage, Result};
 
 pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let (queue, gate) = (Queue::new(inputs, &call.gate)?, &call.gate);
-    let mut packing = Packing::new(gate.dtype());
+    let mut packing = Packing::new(call.dtype);
     packing.tensors([gate].into_iter().chain(&call.up));
     let packs = gate.elem_count() / packing.size();
-    let mut result = queue.allocate(gate.dtype(), gate.elem_count())?;
+    let mut result = queue.allocate(call.dtype, gate.elem_count())?;
 
     let mut launcher = queue.launcher(inputs);
     let params = ActivationParams {
@@ -25,7 +25,11 @@ pub fn activation(call: &ActivationCall, inputs: &Inputs<CudaStorage>) -> Result
         soft_cap: call.soft_cap.unwrap_or(0.),
     };
     let grid = Grid::new(packs.div_ceil((MAP_THREADS * ACTIVATION_PACKS) as usize), MAP_THREADS);
-    launcher.run(kernels::ACTIVATION, &packing.suffix(), grid, &params)?;
+    let mut suffix = packing.suffix();
+    if gate.dtype() != call.dtype {
+        suffix.insert_str(0, "of_bf16_");
+    }
+    launcher.run(kernels::ACTIVATION, &suffix, grid, &params)?;
     drop(launcher);
     Ok(result)
 }

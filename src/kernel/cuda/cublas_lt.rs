@@ -7,9 +7,10 @@ use super::launch::Queue;
 use crate::kernel::abi::Ptr;
 use crate::kernel::inputs::Inputs;
 use candle_core::{DType, Error, Result, cuda::gemm_reduced_precision_f32};
+use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublaslt::result::{self as lt, CublasError};
 use cudarc::cublaslt::sys::{
-    self, cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*,
+    self, cublasComputeType_t::*, cublasLtEpilogue_t::*, cublasLtMatmulDescAttributes_t::*,
     cublasLtMatmulPreferenceAttributes_t::*, cudaDataType, cudaDataType::*,
 };
 use cudarc::driver::CudaStream;
@@ -41,13 +42,18 @@ pub struct Fp8Scales {
     pub in_blocks: bool,
 }
 
-/// `out = x weightᵀ + addend`, summed in f32.
+/// `out = x weightᵀ + addend + bias`, summed in f32, and then ReLU of that if it is asked for.
 pub struct Product {
     pub weight: Operand,
     pub x: Operand,
     pub out: Operand,
     pub addend: Option<Operand>,
-    pub columns: usize,
+    pub bias: Option<Ptr>,
+    pub has_relu: bool,
+    /// The weight's.
+    pub shape: [usize; 2],
+    /// Whether `weight` describes the weight's transpose.
+    pub is_transposed: bool,
     /// The dtype of every operand. With scales, the weight and x are E4M3 instead.
     pub dtype: DType,
     #[cfg(fp8_products)]
@@ -94,8 +100,19 @@ impl Product {
         let set = |name, value: &[u8]| unsafe {
             lt::set_matmul_desc_attribute(description.0, name, value.as_ptr().cast(), value.len())
         };
-        let transposed = cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_T as i32;
-        set(CUBLASLT_MATMUL_DESC_TRANSA, &transposed.to_ne_bytes())?;
+        // cuBLAS takes each matrix column by column, so a weight as we store it is a transpose there.
+        let operation = if self.is_transposed { CUBLAS_OP_N } else { CUBLAS_OP_T };
+        set(CUBLASLT_MATMUL_DESC_TRANSA, &(operation as i32).to_ne_bytes())?;
+        let epilogue = match (self.bias, self.has_relu) {
+            (None, false) => CUBLASLT_EPILOGUE_DEFAULT,
+            (None, true) => CUBLASLT_EPILOGUE_RELU,
+            (Some(_), false) => CUBLASLT_EPILOGUE_BIAS,
+            (Some(_), true) => CUBLASLT_EPILOGUE_RELU_BIAS,
+        };
+        set(CUBLASLT_MATMUL_DESC_EPILOGUE, &(epilogue as u32).to_ne_bytes())?;
+        if let Some(bias) = self.bias {
+            set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias.to_ne_bytes())?;
+        }
         #[cfg(fp8_products)]
         if let Some(Fp8Scales { addresses, in_blocks }) = self.scales {
             use sys::cublasLtMatmulMatrixScale_t::*;
@@ -155,11 +172,12 @@ impl Handle {
             };
             let ([weight, x, addend, out], factors) =
                 (product.operands(), factors.unwrap_or(result));
+            let [rows, columns] = product.shape;
             let layouts = [
-                layout(factors, product.columns, weight)?,
-                layout(factors, product.columns, x)?,
-                layout(result, weight.rows, addend)?,
-                layout(result, weight.rows, out)?,
+                layout(factors, if product.is_transposed { rows } else { columns }, weight)?,
+                layout(factors, columns, x)?,
+                layout(result, rows, addend)?,
+                layout(result, rows, out)?,
             ];
             let ([a, b, c, d], wishes) = (layouts.each_ref().map(|l| l.0), product.preferences()?);
             // SAFETY: all of these are live.

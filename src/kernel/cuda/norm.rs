@@ -3,7 +3,11 @@
 use super::launch::{Grid, Launcher, Output, Queue};
 use super::views::{Packing, width};
 use crate::kernel::abi::kernels::{self, Kernels};
-use crate::kernel::abi::{self, NormParams, NormWeight, ROW_MAX_THREADS, RowTiling, SoftmaxParams};
+use crate::kernel::abi::{
+    self, Divisor, GroupNormParams, NormParams, NormWeight, ROW_MAX_THREADS, RowTiling,
+    SoftmaxParams,
+};
+use crate::kernel::call::group_norm::GroupNormCall;
 use crate::kernel::call::norm::{Added, NormCall, SoftmaxCall};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CudaStorage, Result, Tensor};
@@ -65,7 +69,10 @@ impl Plan {
         let mut phases: &[u32] = &[abi::PHASE_WHOLE];
         if let Some(scratch) = scratch {
             self.tiling.statistics = launcher.write(scratch)?;
-            phases = &[abi::PHASE_MEASURE, abi::PHASE_APPLY];
+            phases = match self.grid.is_cooperative {
+                true => &[abi::PHASE_COOPERATIVE],
+                false => &[abi::PHASE_MEASURE, abi::PHASE_APPLY],
+            };
         }
         let suffix = self.packing.suffix();
         phases.iter().try_for_each(|&phase| {
@@ -96,20 +103,71 @@ pub fn normalize(call: &NormCall, inputs: &Inputs<CudaStorage>) -> Result<Output
         x: launcher.rows(x)?,
         residual: launcher.optional_rows(residual.as_ref().map(|(_, residual)| residual))?,
         weight: NormWeight { data: weight.data, stride: weight.column_stride, offset, eps },
-        bias: bias.data,
-        bias_stride: bias.column_stride,
+        bias,
+        weight_rows: weight,
         out,
         sum_out: out + (len * dtype.size_in_bytes()) as u64,
         removes_mean: norm.removes_mean.into(),
     };
     let kernels = match (residual, is_layer_norm) {
         (None, false) => kernels::RMS_NORM,
+        (None, true) if call.is_adaptive => kernels::ADA_LAYER_NORM,
         (None, true) => kernels::LAYER_NORM,
         (Some((Added::Before, _)), false) => kernels::ADD_RMS_NORM,
         (Some((Added::Before, _)), true) => kernels::ADD_LAYER_NORM,
         (Some((Added::After, _)), _) => kernels::RMS_NORM_ADD,
     };
     plan.run(launcher, scratch.as_mut(), kernels, |tiling| NormParams { tiling, ..params })?;
+    Ok(result)
+}
+
+pub fn group_norm(call: &GroupNormCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
+    let (queue, x) = (Queue::new(inputs, &call.x)?, &call.x);
+    let mut packing = Packing::new(x.dtype());
+    packing.tensors([x]);
+    packing.columns(call.channel_len);
+    // Several small blocks on a multiprocessor overlap their loads and their stores, which one large block
+    // can't. So a group takes the smallest blocks with which it still fits a cluster.
+    let fewest = (width(x) / packing.size()).div_ceil(abi::GROUP_NORM_PACKS as usize);
+    let slices = if queue.gpu.has_clusters() { abi::MAX_CLUSTER as usize } else { 1 };
+    let most = Some(fewest.div_ceil(slices).next_power_of_two().max(BLOCK_THREADS))
+        .filter(|&threads| threads <= ROW_MAX_THREADS as usize)
+        .unwrap_or(2 * BLOCK_THREADS);
+    let (mut plan, mut scratch) =
+        Plan::new(&queue, x, packing, [abi::GROUP_NORM_PACKS, most as u32])?;
+    let kernel =
+        queue.gpu.kernel(kernels::GROUP_NORM, &packing.suffix(), BLOCK_THREADS as u32, 0)?;
+    let (rows, slices) = (plan.tiling.rows as usize, plan.tiling.slices as usize);
+    let is_cooperative = scratch.is_some() && slices <= kernel.resident_blocks;
+    let mut arrivals = is_cooperative.then(|| queue.scratch(rows)).transpose()?;
+    let mut result = queue.allocate(x.dtype(), x.elem_count())?;
+
+    let mut launcher = queue.launcher(inputs);
+    let (weight, bias) = (launcher.rows(&call.weight)?, launcher.rows(&call.bias)?);
+    let params = GroupNormParams {
+        tiling: plan.tiling,
+        x: launcher.read(x)?,
+        out: launcher.output(&mut result)?,
+        weight: weight.data,
+        weight_stride: weight.column_stride,
+        bias: bias.data,
+        bias_stride: bias.column_stride,
+        arrivals: arrivals.as_mut().map_or(Ok(0), |arrivals| launcher.write(arrivals))?,
+        channel_packs: Divisor::new(call.channel_len / packing.size()),
+        groups: Divisor::new(call.norm.groups),
+        group_channels: (width(x) / call.channel_len) as u32,
+        eps: call.norm.eps as f32,
+        silu: call.norm.has_silu.into(),
+    };
+    if is_cooperative {
+        launcher.zero_words(params.arrivals, rows)?;
+        plan.grid.blocks = rows.min(kernel.resident_blocks / slices) * slices;
+        plan.grid = plan.grid.cooperative();
+    }
+    plan.run(launcher, scratch.as_mut(), kernels::GROUP_NORM, |tiling| GroupNormParams {
+        tiling,
+        ..params
+    })?;
     Ok(result)
 }
 

@@ -1,7 +1,7 @@
 use super::launch::{Grid, Launcher, Output, Queue, start_of};
 use super::views::{self, Packing, dtype_code};
 use crate::kernel::abi::{Divisor, Heads, QKV_HEADS, QKV_THREADS, QkvParams, QkvPart, kernels};
-use crate::kernel::call::qkv::{Part, QkvCall};
+use crate::kernel::call::qkv::{Part, QkvCall, Rotation};
 use crate::kernel::inputs::{CachesMut, Inputs};
 use candle_core::{CudaStorage, DType, Layout, Result};
 
@@ -91,7 +91,12 @@ pub fn qkv(
 
     let lanes = widest.div_ceil(2 * packing.size()).next_power_of_two().min(32);
     let all_groups = first.dims()[0] * groups;
-    let kernel = queue.gpu.kernel(kernels::QKV, &packing.suffix(), QKV_THREADS, 0)?;
+    let axes = call.rotation.and_then(|rotation| rotation.axes());
+    let mut suffix = packing.suffix();
+    if axes.is_some() {
+        suffix.insert_str(0, "axes_");
+    }
+    let kernel = queue.gpu.kernel(kernels::QKV, &suffix, QKV_THREADS, 0)?;
     let tokens_in_flight = (kernel.resident_blocks * QKV_THREADS as usize).div_ceil(groups * lanes);
     let prefetch_distance = tokens_in_flight * 3 / 4;
     let params = QkvParams {
@@ -101,6 +106,10 @@ pub fn qkv(
         positions: launcher.indices(call.rotation.map(|rotation| rotation.positions))?,
         slots: launcher.indices(call.store.map(|store| store.slots))?,
         table: call.rotation.map_or(Ok(0), |rotation| launcher.read(&rotation.table.angles))?,
+        pair_axes: axes.map_or(Ok(0), |axes| launcher.read(&axes.on_device))?,
+        axis_stride: call.rotation.map_or(0, |Rotation { positions, .. }| {
+            (positions.stride()[0] * positions.dtype().size_in_bytes()) as u64
+        }),
         groups: all_groups as u64,
         groups_per_token: Divisor::new(groups),
         block_size: Divisor::new(call.store.map_or(1, |store| store.block_size())),

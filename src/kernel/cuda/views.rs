@@ -14,6 +14,7 @@ pub fn dtype_code(dtype: DType) -> u32 {
         DType::F16 => abi::DTYPE_F16,
         DType::BF16 => abi::DTYPE_BF16,
         DType::F8E4M3 => abi::DTYPE_E4M3,
+        DType::U8 => abi::DTYPE_U8,
         _ => abi::DTYPE_F32,
     }
 }
@@ -24,7 +25,10 @@ pub fn activation_code(activation: Activation) -> u32 {
         Activation::GeluTanh => abi::ACTIVATION_GELU_TANH,
         Activation::GeluErf => abi::ACTIVATION_GELU_ERF,
         Activation::Sigmoid => abi::ACTIVATION_SIGMOID,
+        Activation::Relu => abi::ACTIVATION_RELU,
+        Activation::QuickGelu => abi::ACTIVATION_QUICK_GELU,
         Activation::Sum => abi::ACTIVATION_SUM,
+        Activation::Stock(_) => unreachable!("these take the reference"),
     }
 }
 

@@ -28,7 +28,7 @@ pub enum Queries<'a> {
     Packed,
     /// Paged, with one for each sequence.
     OneEach,
-    /// Paged, with each sequence's number if the host knows them.
+    /// With each sequence's number, if the host knows them.
     Ragged(Option<&'a [usize]>),
 }
 

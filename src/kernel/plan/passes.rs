@@ -97,7 +97,7 @@ impl Attention<'_> {
         match self.queries {
             // Only one kernel, going through all keys in turn, gives a decoded token the bits of a prefilled one.
             _ if self.invariant => (0, true),
-            // Packed contexts are no longer than their queries, and so not worth splitting.
+            // Packed contexts are about as long as their queries, and so not worth splitting.
             Queries::Packed => (0, true),
             Queries::Dense | Queries::OneEach if tokens <= limit => (tokens, false),
             Queries::Dense | Queries::OneEach => (0, true),

@@ -4,8 +4,9 @@ use super::Card;
 use super::linear::{self, Kernel, Plan, Product};
 use crate::kernel::abi::encoding::TILE_ROWS;
 use crate::kernel::abi::linear::FP8_BLOCK;
-use crate::kernel::call::linear::Rounding;
+use crate::kernel::call::linear::{Matrix, Part, Rounding};
 use crate::kernel::inputs::Few;
+use candle_core::DType;
 
 /// From here on, FP8 products gain more than copying the weight out of its tiles costs.
 const MIN_FP8_TOKENS: usize = 512;
@@ -80,14 +81,16 @@ impl LayerPlan {
 }
 
 impl Route {
-    /// `dense_bytes` is the size of a dense weight's elements. The blocked GEMM's order of sums depends on
-    /// the number of tokens.
-    pub fn on_cpu(tokens: usize, dense_bytes: Option<usize>, is_invariant: bool) -> Self {
-        match dense_bytes {
-            Some(4) if tokens > MAX_CPU_F32_TOKENS && !is_invariant => Self::Gemm,
-            Some(_) if tokens > MAX_CPU_HALF_TOKENS && !is_invariant => Self::Gemm,
-            _ => Self::Cpu,
-        }
+    /// The blocked GEMM's order of sums depends on the number of tokens. Unlike our kernel, it reads a
+    /// transposed weight in its order in memory.
+    pub fn on_cpu(part: &Part, is_invariant: bool) -> Self {
+        let most = match part.matrix.data.dtype() {
+            _ if is_invariant || part.matrix.packed.is_some() => usize::MAX,
+            _ if part.matrices().any(Matrix::is_transposed) => 0,
+            DType::F32 => MAX_CPU_F32_TOKENS,
+            _ => MAX_CPU_HALF_TOKENS,
+        };
+        if part.tokens() > most { Self::Gemm } else { Self::Cpu }
     }
 }
 

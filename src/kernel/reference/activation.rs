@@ -1,26 +1,44 @@
 use super::{computed_wide, widened};
-use crate::kernel::call::activation::{Activation, ActivationCall};
-use candle_core::{Result, Tensor};
-use candle_nn::ops::sigmoid;
+use crate::kernel::call::activation::{Activation, ActivationCall, QUICK_GELU_SLOPE};
+use candle_core::{Module, Result, Tensor};
 
 pub(crate) fn evaluate(call: &ActivationCall) -> Result<Tensor> {
-    computed_wide(&call.gate, |gate| {
-        let activated = match call.activation {
-            Activation::Silu => gate.silu()?,
-            Activation::GeluTanh => gate.gelu()?,
-            Activation::GeluErf => gate.gelu_erf()?,
-            Activation::Sigmoid => sigmoid(&gate)?,
-            Activation::Sum => match call.soft_cap.map(f64::from) {
-                Some(cap) => ((gate / cap)?.tanh()? * cap)?,
-                None => gate,
-            },
-        };
-        match &call.up {
-            Some(up) if matches!(call.activation, Activation::Sum) => activated + widened(up)?,
-            Some(up) => activated * widened(up)?,
-            None => Ok(activated),
+    let up = call.up.as_ref().filter(|up| up.elem_count() > 0).map(widened).transpose()?;
+    computed_wide(&call.gate.to_dtype(call.dtype)?, |gate| formula(call, gate, up.as_ref()))
+}
+
+/// The call's arithmetic, in the dtype of `gate` and `up`.
+pub(crate) fn formula(call: &ActivationCall, gate: Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+    let activated = match call.activation {
+        Activation::Silu => gate.silu()?,
+        Activation::GeluTanh => gate.gelu()?,
+        Activation::GeluErf => gate.gelu_erf()?,
+        Activation::QuickGelu => {
+            (candle_nn::ops::sigmoid(&(&gate * f64::from(QUICK_GELU_SLOPE))?)? * gate)?
         }
-    })
+        Activation::Relu => gate.relu()?,
+        Activation::Sigmoid => candle_nn::ops::sigmoid(&gate.contiguous()?)?,
+        Activation::Stock(function) => function.forward(&gate)?,
+        Activation::Sum => match call.soft_cap.map(f64::from) {
+            Some(cap) => ((gate / cap)?.tanh()? * cap)?,
+            None => gate,
+        },
+    };
+    match up {
+        Some(up) if call.activation == Activation::Sum => activated + up,
+        Some(up) => activated * up,
+        None => Ok(activated),
+    }
+}
+
+/// Defines [`ops::sigmoid`](crate::ops::sigmoid).
+pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::alone(Activation::Sigmoid, xs)?)
+}
+
+/// Defines [`ops::quick_gelu`](crate::ops::quick_gelu).
+pub fn quick_gelu(xs: &Tensor) -> Result<Tensor> {
+    evaluate(&ActivationCall::alone(Activation::QuickGelu, xs)?)
 }
 
 /// Defines [`ops::silu`](crate::ops::silu).

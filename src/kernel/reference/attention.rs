@@ -2,7 +2,7 @@ use super::{norm::softmax_last_dim, read_indices, widened};
 use crate::kernel::call::Check;
 use crate::kernel::call::attention::{AttentionCall, AttentionOptions, PagedBatch, Sequence};
 use crate::kernel::call::packed::PackedSequences;
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 /// One sequence's `[tokens, heads, value_dim]` result.
 fn attend(call: &AttentionCall, sequence: &Sequence) -> Result<Tensor> {
@@ -37,7 +37,10 @@ fn attend(call: &AttentionCall, sequence: &Sequence) -> Result<Tensor> {
         scores = ((scores / cap)?.tanh()? * cap)?;
     }
     if let Some(mask) = &call.mask {
-        let mask = widened(&mask.get(sequence.outer)?.transpose(0, 1)?)?;
+        let stored = mask.get(sequence.outer)?.transpose(0, 1)?;
+        // The logarithm makes 0 of a visible key's 1, and -inf of a hidden one's 0.
+        let is_boolean = stored.dtype() == DType::U8;
+        let mask = if is_boolean { widened(&stored.ne(0u8)?)?.log()? } else { widened(&stored)? };
         let mask = mask.narrow(2, keys.start, keys.len())?;
         scores = (&scores + mask.to_dtype(scores.dtype())?)?;
     }
@@ -82,6 +85,7 @@ pub(crate) fn evaluate(call: &AttentionCall) -> Result<Tensor> {
         sequences.iter().map(|sequence| attend(call, sequence)).collect::<Result<Vec<_>>>()?;
     let joined = match call.is_dense() {
         false => Tensor::cat(&results, 0)?,
+        true if call.is_token_major => Tensor::stack(&results, 0)?,
         true => Tensor::stack(&results, 0)?.transpose(1, 2)?,
     };
     joined.contiguous()?.to_dtype(dtype)
@@ -109,7 +113,7 @@ pub fn sdpa_with(
     do_causal: bool,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    let options = AttentionOptions { causal: do_causal, ..options.clone() };
+    let options = options.clone().causal(do_causal);
     evaluate(&AttentionCall::dense_with(Check("sdpa"), [q, k, v], mask, options)?)
 }
 

@@ -1,7 +1,7 @@
 //! Every op as plain tensor math: its readable definition.
 //!
-//! These take the same arguments as their fused twins, and run in their place on Metal, in f64, and
-//! when an input tracks gradients. Half precision is computed in f32. Index tensors
+//! These take the same arguments as their fused twins, and run in their place in f64, when an input
+//! tracks gradients, and on Metal where candle-nn has no such op. Half precision is computed in f32. Index tensors
 //! are read on the host, which waits for the device.
 
 pub(crate) mod activation;
@@ -13,12 +13,13 @@ pub(crate) mod rope;
 pub(crate) mod router;
 
 pub use activation::{
-    gelu, gelu_erf, gelu_erf_mul, gelu_mul, sigmoid_mul, silu, silu_mul, soft_cap, swiglu,
+    gelu, gelu_erf, gelu_erf_mul, gelu_mul, quick_gelu, sigmoid, sigmoid_mul, silu, silu_mul,
+    soft_cap, swiglu,
 };
 pub use attention::{paged_attention, paged_attention_with, sdpa, sdpa_packed, sdpa_with};
 pub use norm::{
-    add_layer_norm, add_rms_norm, layer_norm, rms_norm, rms_norm_add, rms_norm_no_weight,
-    softmax_last_dim,
+    ada_layer_norm, add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm, rms_norm_add,
+    rms_norm_no_weight, softmax_last_dim,
 };
 pub use qkv::{
     qk_norm, qk_norm_rope, qk_rope, reshape_and_cache, reshape_and_cache_scaled, rope_and_cache,

@@ -1,6 +1,7 @@
 use super::{computed_wide, widened};
+use crate::kernel::call::group_norm::{GroupNorm, GroupNormCall};
 use crate::kernel::call::layer_norm::LayerNorm;
-use crate::kernel::call::norm::{Added, Norm, NormCall, RmsNorm, SoftmaxCall};
+use crate::kernel::call::norm::{Added, Norm, NormCall, RmsNorm, SoftmaxCall, adaptive_factors};
 use candle_core::{D, DType, Result, Tensor};
 
 pub(crate) fn normalize(x: &Tensor, norm: Norm) -> Result<Tensor> {
@@ -60,6 +61,24 @@ pub fn add_layer_norm(
     norm: &LayerNorm,
 ) -> Result<(Tensor, Tensor)> {
     evaluate(&NormCall::new("add_layer_norm", xs, Some((Added::Before, residual)), norm)?)
+}
+
+/// Defines [`ops::ada_layer_norm`](crate::ops::ada_layer_norm).
+pub fn ada_layer_norm(xs: &Tensor, scale: &Tensor, shift: &Tensor, eps: f32) -> Result<Tensor> {
+    Ok(evaluate(&NormCall::adaptive(xs, &adaptive_factors(xs, [scale, shift])?, eps)?)?.0)
+}
+
+/// Defines [`GroupNorm`]'s `forward`.
+pub fn group_norm(xs: &Tensor, norm: &GroupNorm) -> Result<Tensor> {
+    let GroupNormCall { x, channel_len, weight, bias, .. } = GroupNormCall::new(xs, norm)?;
+    let normalized = computed_wide(&x, |x| {
+        let plain = Norm { eps: norm.eps, removes_mean: true, ..Norm::without_weight(0.) };
+        let by_channel = normalize(&x, plain)?.reshape(((), weight.elem_count(), channel_len))?;
+        let scaled = by_channel.broadcast_mul(&widened(&weight)?.unsqueeze(1)?)?;
+        let shifted = scaled.broadcast_add(&widened(&bias)?.unsqueeze(1)?)?;
+        if norm.has_silu { shifted.silu() } else { Ok(shifted) }
+    });
+    normalized?.reshape(xs.shape())
 }
 
 /// Defines [`ops::softmax_last_dim`](crate::ops::softmax_last_dim).

@@ -4,16 +4,24 @@ use crate::kernel::call::qkv::{Part, QkvCall, Rotation, Store};
 use crate::kernel::call::rope_table::RopeTable;
 use candle_core::{DType, Result, Tensor};
 
+/// `[tokens, 2, dim / 2]`.
+fn angles_of_tokens(call: &QkvCall, rotation: Rotation) -> Result<Tensor> {
+    let Rotation { table: RopeTable { angles, .. }, positions } = rotation;
+    let checked = rotation.checked_positions(call.check, read_indices(positions)?)?;
+    let checked = Tensor::from_iter(checked.into_iter().map(|p| p as u32), angles.device())?;
+    let Some(axes) = rotation.axes() else { return angles.index_select(&checked, 0) };
+    let of_pairs = checked.reshape(positions.shape())?.index_select(&axes.on_device, 0)?.t()?;
+    angles.gather(&Tensor::stack(&[&of_pairs; 2], 1)?.contiguous()?, 0)
+}
+
 fn transform(call: &QkvCall, part: &Part) -> Result<Tensor> {
     computed_wide(&part.source, |mut x| {
         if let Some(norm) = part.norm {
             x = normalize(&x, norm.into())?;
         }
         let Some(rotation) = call.rotation.filter(|_| part.rotated) else { return Ok(x) };
-        let Rotation { table, positions } = rotation;
-        let positions = rotation.checked_positions(call.check, read_indices(positions)?)?;
-        let positions = Tensor::from_iter(positions.into_iter().map(|p| p as u32), x.device())?;
-        let angles = table.angles.index_select(&positions, 0)?.to_dtype(x.dtype())?;
+        let (table, angles) =
+            (rotation.table, angles_of_tokens(call, rotation)?.to_dtype(x.dtype())?);
         let (cos, sin) = (angles.narrow(1, 0, 1)?, angles.narrow(1, 1, 1)?);
 
         let dim = part.dims()[2];

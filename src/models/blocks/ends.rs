@@ -47,7 +47,7 @@ impl Ends {
                 true => embedding.clone(),
                 false => from.matrix(output, [vocab, hidden])?,
             };
-            let layer = Linear::new(weight).with_bias(from.bias(output, vocab, head_bias)?);
+            let layer = Linear::new(weight, from.bias(output, vocab, head_bias)?);
             let norm = from.norm("model.norm", hidden, norm)?;
             head = Some((layer.with_norm(norm.clone()), norm));
         } else {

@@ -4,7 +4,8 @@ use super::{Hidden, Residual};
 use crate::models::config::Config;
 use crate::models::shard::Output;
 use crate::models::tensors::{Bias, Tensors};
-use crate::{Activation, Embedding, Linear, RmsNorm, Step, ops};
+use crate::ops::activation::gated;
+use crate::{Activation, Embedding, Linear, RmsNorm, Step};
 use candle_core::{Module, Result, Tensor};
 
 #[derive(Debug)]
@@ -22,6 +23,7 @@ impl LayerInputs {
             embedding: Embedding::from_weight(embedding, from.dtype),
             projection: Linear::new(
                 from.matrix("model.per_layer_model_projection", [all, model.hidden])?,
+                None,
             ),
             norm: from.norm("model.per_layer_projection_norm", model.layer_input, model.norm)?,
         })
@@ -70,12 +72,11 @@ impl InputGate {
     }
 
     pub fn add_to(&self, hidden: Hidden, input: &Tensor) -> Result<Hidden<'_>> {
-        let gated = match self.activation {
-            Activation::Silu => ops::silu_mul,
-            Activation::GeluTanh => ops::gelu_mul,
-            Activation::GeluErf => ops::gelu_erf_mul,
-        };
         let (gate, state) = hidden.through(&self.gate, Linear::forward_norm_add)?;
-        self.residual.add(&self.projection, &gated(&gate, input)?, state)
+        self.residual.add(
+            &self.projection,
+            &gated(self.activation.function(), &gate, input)?,
+            state,
+        )
     }
 }

@@ -169,7 +169,7 @@ impl MixtureConfig {
             let (own, all) = (&from.shard.columns(width), &Own::from(hidden));
             let mut part = |of, shape| from.part(&name(&format!("shared_expert.{of}_proj")), shape);
             let gate_up = GatedLinear::new(part("gate", [own, all])?, part("up", [own, all])?)?;
-            let down = Linear::new(only_own(part("down", [all, own])?, own, prefix)?);
+            let down = Linear::new(only_own(part("down", [all, own])?, own, prefix)?, None);
             let gate = self
                 .shared_gate
                 .then(|| never_quantized(&name("shared_expert_gate"), [1, hidden], from));
@@ -216,7 +216,7 @@ fn deinterleave(both: &Tensor) -> Result<[Tensor; 2]> {
 /// A router is small, and its errors choose other experts.
 fn never_quantized(module: &str, shape: [usize; 2], from: &mut Tensors) -> Result<Linear> {
     Weight::dense(from.dense(&format!("{module}.weight"), &shape, from.dtype, from.device)?)
-        .map(Linear::new)
+        .map(|weight| Linear::new(weight, None))
 }
 
 /// From its norm to its residual.

@@ -141,8 +141,7 @@ impl FeedForward {
                 GatedLinear::new(gate, up)?.with_activation(activation).with_norm(norm).into(),
             ),
             [(gate, gate_bias), (up, up_bias)] => {
-                let layer =
-                    |weight, bias| Linear::new(weight).with_bias(bias).with_norm(norm.clone());
+                let layer = |weight, bias| Linear::new(weight, bias).with_norm(norm.clone());
                 GateUp::Apart(
                     [layer(gate, gate_bias).with_activation(activation), layer(up, up_bias)].into(),
                 )

@@ -125,8 +125,8 @@ impl ConfigJson {
         }
         let activation = match &*common.hidden_act {
             "silu" | "swish" => Activation::Silu,
-            "gelu" => Activation::GeluErf,
-            "gelu_pytorch_tanh" | "gelu_new" => Activation::GeluTanh,
+            "gelu" => Activation::Gelu,
+            "gelu_pytorch_tanh" | "gelu_new" => Activation::GeluPytorchTanh,
             other => bail!("the activation {other} is not supported, only silu and gelu"),
         };
         let (hidden, heads) = (common.hidden_size, common.num_attention_heads);

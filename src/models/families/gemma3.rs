@@ -153,7 +153,7 @@ pub fn from_multimodal_json(json: ConfigJson) -> Result<Config> {
 pub fn gguf_config(file: &GgufConfig, mut config: Config, local_dim: usize) -> Result<Config> {
     let keys = file.keys();
     config.set_windows(file.windows(config.layers.len(), PATTERN)?);
-    config.feed_forward().for_each(|mlp| mlp.activation = Activation::GeluTanh);
+    config.feed_forward().for_each(|mlp| mlp.activation = Activation::GeluPytorchTanh);
     let local_dim = keys.get("rope.dimension_count_swa", count)?.unwrap_or(local_dim);
     let local = RopeConfig::new(local_dim, keys.get("rope.freq_base_swa", real)?.unwrap_or(1e4))
         .times(keys.get("rope.scaling.attn_factor", real)?.unwrap_or(1.));

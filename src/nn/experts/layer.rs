@@ -1,6 +1,7 @@
 //! A mixture of experts, as a layer.
 
 use super::by_expert;
+use crate::Activation;
 use crate::kernel::abi::experts::{MAX_CHOICES, MAX_EXPERTS};
 use crate::kernel::call::Check;
 use crate::kernel::call::experts::{Bank, ExpertMatrices, ExpertsCall, Gating};
@@ -8,7 +9,7 @@ use crate::kernel::call::invariance;
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::router::{Router, Routing};
 use crate::nn::linear::product::{check_weight, normed, reshaped};
-use crate::nn::linear::{Activation, GatedLinear, Linear};
+use crate::nn::linear::{GatedLinear, Linear};
 use crate::nn::weight::Weight;
 use candle_core::{Module, Result, Tensor};
 use tracing::trace_span;
@@ -40,7 +41,8 @@ impl Experts {
     pub fn new(count: usize, gate: Weight, up: Weight, down: Weight) -> Result<Self> {
         let fits = (1..=MAX_EXPERTS as usize).contains(&count);
         CHECK.that(fits, "the number of experts", count, format_args!("1 to {MAX_EXPERTS}"))?;
-        let of = |name, weight: Weight| ExpertMatrices::new(CHECK, name, &weight.0, count);
+        let of =
+            |name, weight: Weight| ExpertMatrices::new(CHECK, name, &weight.checked()?.0, count);
         let matrices = [of("gate", gate)?, of("up", up)?, of("down", down)?];
         let [[width, hidden], up, down] =
             matrices.each_ref().map(|of| [of.all.rows, of.all.columns]);
@@ -77,7 +79,8 @@ impl Experts {
         Self { norm: Some(norm), ..self }
     }
 
-    /// Takes this function of the gate, and not SiLU.
+    /// Takes this function of the gate, and not SiLU. With one that has no kernel, the choices are read on the
+    /// host, so the layer can't be captured.
     #[must_use]
     pub fn with_activation(mut self, activation: Activation) -> Self {
         self.bank.gating = Gating::Plain(activation.function());
@@ -129,9 +132,12 @@ impl Experts {
         for (bias, of) in biases.iter().flatten().zip(matrices) {
             CHECK.operand("a bias", bias, &[of.count, of.all.rows], xs)?;
         }
-        if let &Gating::Clamped { alpha, limit } = gating {
-            CHECK.that(alpha.is_finite(), "alpha", alpha, "a finite number")?;
-            CHECK.that(limit > 0., "the limit", limit, "a positive number")?;
+        match *gating {
+            Gating::Plain(activation) => activation.check_for_layer(CHECK)?,
+            Gating::Clamped { alpha, limit } => {
+                CHECK.that(alpha.is_finite(), "alpha", alpha, "a finite number")?;
+                CHECK.that(limit > 0., "the limit", limit, "a positive number")?;
+            }
         }
         self.norm.iter().try_for_each(|norm| norm.check(CHECK, "the norm's weight", xs))?;
         residual.map_or(Ok(()), |residual| CHECK.operand("the residual", residual, xs.dims(), xs))
@@ -201,7 +207,10 @@ impl Experts {
             residual,
         };
         #[cfg(feature = "cuda")]
-        if x.device().is_cuda() && !crate::kernel::dispatch::needs_reference(&call.tensors()) {
+        if x.device().is_cuda()
+            && !matches!(self.bank.gating, Gating::Plain(function) if !function.has_kernel())
+            && !crate::kernel::dispatch::needs_reference(&call.tensors())
+        {
             return self.on_cuda(&call)?.reshape(xs.shape());
         }
         by_expert::forward(&ExpertsCall { x: &normed(call.norm, x)?, norm: None, ..call })?

@@ -1,15 +1,12 @@
 //! Layers from a `VarBuilder`, with candle-nn's names and signatures.
 
 use super::Linear;
-use crate::Weight;
-use candle_core::{DType, Module, Result, Tensor};
+use candle_core::Result;
 use candle_nn::VarBuilder;
 
-/// A faulty weight is an error at the first `forward`.
 impl From<candle_nn::Linear> for Linear {
     fn from(layer: candle_nn::Linear) -> Self {
-        let weight = Weight::dense(layer.weight().clone()).map_err(|error| error.to_string());
-        Self { weight, bias: layer.bias().cloned(), norm: None, activation: None }
+        Self::new(layer.weight().clone(), layer.bias().cloned())
     }
 }
 
@@ -25,45 +22,15 @@ impl From<candle_nn::Linear> for Linear {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
-    checked(&candle_nn::linear(in_dim, out_dim, vb)?)
+    linear_b(in_dim, out_dim, true, vb)
 }
 
 /// Loads `weight`, as `candle_nn::linear_no_bias` does.
 pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
-    checked(&candle_nn::linear_no_bias(in_dim, out_dim, vb)?)
+    linear_b(in_dim, out_dim, false, vb)
 }
 
-fn checked(layer: &candle_nn::Linear) -> Result<Linear> {
-    Ok(Linear::new(Weight::dense(layer.weight().clone())?).with_bias(layer.bias().cloned()))
-}
-
-/// Looks up a row for each id, in ids of any rank.
-#[derive(Clone, Debug)]
-pub struct Embedding {
-    weight: Weight,
-    dtype: DType,
-}
-
-impl Embedding {
-    /// Gives rows in `dtype`, from a dense or packed weight.
-    pub fn from_weight(weight: Weight, dtype: DType) -> Self {
-        Self { weight, dtype }
-    }
-
-    /// The table, for a head that is tied to it.
-    pub fn weight(&self) -> &Weight {
-        &self.weight
-    }
-}
-
-impl Module for Embedding {
-    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.weight.embed(ids, self.dtype)
-    }
-}
-
-/// Loads `weight`, as `candle_nn::embedding` does.
-pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
-    let table = candle_nn::embedding(in_size, out_size, vb)?.embeddings().clone();
-    Ok(Embedding { dtype: table.dtype(), weight: Weight::dense(table)? })
+/// Loads `weight`, and `bias` if there is one, as `candle_nn::linear_b` does.
+pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Into::into)
 }

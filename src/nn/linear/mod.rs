@@ -1,50 +1,33 @@
 //! Linear layers, fused with what stands before and after them.
 
 mod drop_in;
+mod epilogue;
 pub(super) mod product;
 mod slabs;
 
-pub use drop_in::{Embedding, embedding, linear, linear_no_bias};
+pub use drop_in::{linear, linear_b, linear_no_bias};
 
+use crate::Activation;
+use crate::kernel::call::layer_norm::LayerNorm;
 use crate::kernel::call::linear::{Matrix, NormAdd};
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::{Check, activation};
 use crate::nn::weight::{self, Weight};
 use candle_core::{Module, Result, Tensor};
 use product::Layer;
+use std::sync::OnceLock;
 use tracing::trace_span;
 
-/// A function that a layer applies to its product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `x * sigmoid(x)`.
-    Silu,
-    /// GELU by the tanh approximation, as `Tensor::gelu` and Gemma have it.
-    GeluTanh,
-    /// The exact GELU of `Tensor::gelu_erf`.
-    GeluErf,
-}
-
-impl Activation {
-    pub(super) fn function(self) -> activation::Activation {
-        match self {
-            Self::Silu => activation::Activation::Silu,
-            Self::GeluTanh => activation::Activation::GeluTanh,
-            Self::GeluErf => activation::Activation::GeluErf,
-        }
-    }
-}
-
-/// `activation(norm(x) Wᵀ + bias)`, for any kind of [`Weight`]. All but the product is optional.
+/// `activation(norm(x) Wᵀ + bias)`, for a tensor or any kind of [`Weight`]. All but the product is optional.
+/// It stands in for candle-nn's.
 ///
-/// Few tokens take one launch, or two with a norm and more than one token. Many go to cuBLAS.
+/// Few tokens take one launch, or two with a norm that is no RMSNorm of one token. Many go to cuBLAS, which
+/// adds the bias too.
 ///
 /// ```
 /// # use candle_core::{Device, Module, Tensor};
-/// use candle_fused::{Linear, Weight};
-/// let weight = Weight::dense(Tensor::new(&[[1f32, 2.], [3., 4.]], &Device::Cpu)?)?;
-/// let layer = Linear::new(weight).with_bias(Tensor::new(&[10f32, 20.], &Device::Cpu)?);
+/// let weight = Tensor::new(&[[1f32, 2.], [3., 4.]], &Device::Cpu)?;
+/// let layer = candle_fused::Linear::new(weight, Some(Tensor::new(&[10f32, 20.], &Device::Cpu)?));
 /// let x = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
 /// assert_eq!(layer.forward(&x)?.to_vec1::<f32>()?, [13., 27.]);
 /// assert_eq!(layer.forward_residual(&x, &x)?.to_vec1::<f32>()?, [14., 28.]);
@@ -52,40 +35,59 @@ impl Activation {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
-    /// The weight, or what is wrong with it, as a conversion from candle-nn's layer cannot fail.
-    weight: std::result::Result<Weight, String>,
+    weight: Weight,
     bias: Option<Tensor>,
-    norm: Option<RmsNorm>,
-    activation: Option<Activation>,
+    norm: Option<LayerNorm>,
+    activation: activation::Activation,
+    dense_copy: OnceLock<Tensor>,
 }
 
 impl Linear {
-    /// The plain product.
-    pub fn new(weight: Weight) -> Self {
-        Self { weight: Ok(weight), bias: None, norm: None, activation: None }
+    /// The weight is `[rows, columns]`, and the bias has an element for each row. As with candle-nn's, a
+    /// faulty one is an error at the first `forward`.
+    pub fn new(weight: impl Into<Weight>, bias: Option<Tensor>) -> Self {
+        let (weight, activation) = (weight.into(), activation::Activation::Sum);
+        Self { weight, bias, norm: None, activation, dense_copy: OnceLock::new() }
     }
 
-    /// Adds a bias, with one element for each row of the weight.
+    /// The weight as a tensor. Of a packed or stacked one, the first call makes a dense copy and keeps it.
+    pub fn weight(&self) -> &Tensor {
+        self.weight.as_tensor(&self.dense_copy)
+    }
+
+    /// What is added to the product.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+
+    /// Takes this bias in place of its own.
     #[must_use]
     pub fn with_bias(self, bias: impl Into<Option<Tensor>>) -> Self {
         Self { bias: bias.into(), ..self }
     }
 
-    /// Normalises the input first.
+    /// Normalises the input first, with an [`RmsNorm`] or a [`LayerNorm`].
     #[must_use]
-    pub fn with_norm(self, norm: RmsNorm) -> Self {
-        Self { norm: Some(norm), ..self }
+    pub fn with_norm(self, norm: impl Into<LayerNorm>) -> Self {
+        Self { norm: Some(norm.into()), ..self }
     }
 
     /// Applies a function after the bias, and before any residual.
     #[must_use]
     pub fn with_activation(self, activation: Activation) -> Self {
-        Self { activation: Some(activation), ..self }
+        Self { activation: activation.function(), ..self }
+    }
+
+    /// The same with [QuickGELU](crate::ops::quick_gelu), which candle-nn's `Activation` lacks.
+    #[must_use]
+    pub fn with_quick_gelu(self) -> Self {
+        Self { activation: activation::Activation::QuickGelu, ..self }
     }
 
     /// `forward(xs) + residual`.
     pub fn forward_residual(&self, xs: &Tensor, residual: &Tensor) -> Result<Tensor> {
-        self.run(xs, Some(residual))
+        let _span = trace_span!("linear").entered();
+        Layer { residual: Some(residual), ..self.layer()? }.forward(xs)
     }
 
     /// Returns `(forward(sum), sum)` for the sum of [`rms_norm_add`](crate::ops::rms_norm_add), which
@@ -101,23 +103,29 @@ impl Linear {
         self.layer()?.forward_norm_add(xs, NormAdd { norm, residual })
     }
 
-    fn run(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let _span = trace_span!("linear").entered();
-        Layer { residual, ..self.layer()? }.forward(xs)
-    }
-
     pub(super) fn layer(&self) -> Result<Layer<'_>> {
-        let (norm, bias) = (self.norm.as_ref(), self.bias.as_ref());
-        let weight = self.weight.as_ref().map_err(|fault| Check("linear").error(fault))?;
-        let plain = Layer::plain(Check("linear"), &weight.0);
-        let activation = self.activation.map_or(plain.activation, Activation::function);
-        Ok(Layer { norm, bias, activation, ..plain })
+        let plain = Layer::plain(Check("linear"), &self.weight.checked()?.0);
+        let (bias, activation) = (self.bias.as_ref(), self.activation);
+        Ok(Layer { bias, activation, ..plain }.with_norm(self.norm.as_ref()))
     }
 }
 
 impl Module for Linear {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        self.run(xs, None)
+        let _span = trace_span!("linear").entered();
+        // candle-nn's layer also takes an empty weight, and any bias that broadcasts.
+        if self.norm.is_none() && self.activation == activation::Activation::Sum {
+            if let Some(weight) = self.weight.as_irregular().filter(|weight| weight.rank() > 1) {
+                return candle_nn::Linear::new(weight.clone(), self.bias.clone()).forward(xs);
+            }
+            if let Some(bias) = self
+                .bias()
+                .filter(|bias| bias.rank() != 1 || bias.dims() == [1] && self.weight.shape()[0] > 1)
+            {
+                return Layer { bias: None, ..self.layer()? }.forward(xs)?.broadcast_add(bias);
+            }
+        }
+        self.layer()?.forward(xs)
     }
 }
 
@@ -138,17 +146,18 @@ pub struct GatedLinear {
     up: Weight,
     /// If they are dense, the one matrix that both are views of.
     stacked: Option<Matrix>,
-    norm: Option<RmsNorm>,
+    norm: Option<LayerNorm>,
     activation: Activation,
 }
 
 impl GatedLinear {
     /// The two weights must have the same shape. Dense ones are copied into one matrix, so that
     /// cuBLAS takes them in one call.
-    pub fn new(gate: Weight, up: Weight) -> Result<Self> {
-        let shape @ [rows, _] = gate.shape();
+    pub fn new(gate: impl Into<Weight>, up: impl Into<Weight>) -> Result<Self> {
+        let (gate, up): (Weight, Weight) = (gate.into(), up.into());
+        let shape @ [rows, _] = gate.checked()?.shape();
         Check("GatedLinear").that(
-            up.shape() == shape,
+            up.checked()?.shape() == shape,
             "up's shape",
             up.shape(),
             format_args!("{shape:?}"),
@@ -177,10 +186,10 @@ impl GatedLinear {
         Self { activation, ..self }
     }
 
-    /// Normalises the input first.
+    /// Normalises the input first, with an [`RmsNorm`] or a [`LayerNorm`].
     #[must_use]
-    pub fn with_norm(self, norm: RmsNorm) -> Self {
-        Self { norm: Some(norm), ..self }
+    pub fn with_norm(self, norm: impl Into<LayerNorm>) -> Self {
+        Self { norm: Some(norm.into()), ..self }
     }
 
     /// See [`Linear::forward_norm_add`].
@@ -198,10 +207,10 @@ impl GatedLinear {
         Layer {
             up: Some(&self.up.0),
             stacked: self.stacked.as_ref(),
-            norm: self.norm.as_ref(),
             activation: self.activation.function(),
             ..Layer::plain(Check("gated_linear"), &self.gate.0)
         }
+        .with_norm(self.norm.as_ref())
     }
 }
 

@@ -1,7 +1,9 @@
 //! Runs a layer on fused kernels where they apply, and otherwise as matrix products between ops.
 
-use super::slabs::{add, multiply_in_slabs};
+use super::epilogue::Epilogue;
+use super::slabs::multiply_in_slabs;
 use crate::kernel::call::activation::Activation;
+use crate::kernel::call::layer_norm::LayerNorm;
 use crate::kernel::call::linear::{Matrix, NormAdd, Part, ProductCall, Rounding, Selection};
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::{Check, invariance};
@@ -16,6 +18,7 @@ use {crate::kernel::cuda::linear as cuda, candle_core::Device};
 
 kernel!(ProductCall<'_>, linear::product, |call| ProductCall::tensors(call));
 
+#[derive(Clone, Copy)]
 pub struct Layer<'a> {
     pub check: Check,
     /// One below the other.
@@ -24,6 +27,8 @@ pub struct Layer<'a> {
     /// `weight` above `up`, if they lie so in memory.
     pub stacked: Option<&'a Matrix>,
     pub norm: Option<&'a RmsNorm>,
+    /// In place of that. No product's kernel applies it.
+    pub layer_norm: Option<&'a LayerNorm>,
     pub activation: Activation,
     pub bias: Option<&'a Tensor>,
     pub residual: Option<&'a Tensor>,
@@ -40,14 +45,21 @@ pub fn normed(norm: Option<&RmsNorm>, x: &Tensor) -> Result<Tensor> {
 
 impl<'a> Layer<'a> {
     pub fn plain(check: Check, weight: &'a [Matrix]) -> Self {
-        let (up, stacked, norm, bias, residual) = Default::default();
-        Self { check, weight, up, stacked, norm, activation: Activation::Sum, bias, residual }
+        let (up, stacked, norm, layer_norm, bias, residual) = Default::default();
+        let activation = Activation::Sum;
+        Self { check, weight, up, stacked, norm, layer_norm, activation, bias, residual }
+    }
+
+    pub fn with_norm(self, any: Option<&'a LayerNorm>) -> Self {
+        let norm = any.and_then(LayerNorm::as_rms_norm);
+        Self { norm, layer_norm: any.filter(|_| norm.is_none()), ..self }
     }
 
     /// Returns the result's shape.
     fn check(&self, xs: &Tensor) -> Result<Vec<usize>> {
         let (check, columns) = (self.check, self.weight[0].columns);
         check.float("x", xs)?;
+        self.activation.check_for_layer(check)?;
         if check.width("x", xs)? != columns {
             return Err(check.bad_shape("x", xs, format_args!("[.., {columns}]")));
         }
@@ -67,6 +79,9 @@ impl<'a> Layer<'a> {
 
     pub fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let (dims, columns) = (self.check(xs)?, self.weight[0].columns);
+        if let Some(norm) = self.layer_norm {
+            return Self { layer_norm: None, ..*self }.forward(&norm.forward(xs)?);
+        }
         let (tokens, rows) = (xs.elem_count() / columns, dims[dims.len() - 1]);
         if tokens == 0 {
             return Tensor::zeros(dims, xs.dtype(), xs.device());
@@ -82,32 +97,29 @@ impl<'a> Layer<'a> {
         }
 
         let x = normed(self.norm, &x)?;
+        let product = |weight| multiply(self.check, weight, &x, Epilogue::NONE);
         let y = match (self.stacked, self.up) {
             (Some(both), _) => {
-                let y = self.multiply(std::slice::from_ref(both), &x, None)?;
+                let y = product(std::slice::from_ref(both))?;
                 let half = |first| y.narrow(D::Minus1, first, rows);
                 activation::gated(self.activation, &half(0)?, &half(rows)?)?
             }
             (_, Some(up)) => {
-                let gate = self.multiply(self.weight, &x, None)?;
-                activation::gated(self.activation, &gate, &self.multiply(up, &x, None)?)?
+                activation::gated(self.activation, &product(self.weight)?, &product(up)?)?
             }
-            _ if bias.is_none() && matches!(self.activation, Activation::Sum) => {
-                return reshaped(&self.multiply(self.weight, &x, residual.as_ref())?, &dims);
+            _ => {
+                let (bias, activation) = (self.bias.cloned(), self.activation);
+                multiply(self.check, self.weight, &x, &Epilogue { bias, activation, residual })?
             }
-            _ => match (self.activation, self.multiply(self.weight, &x, bias.as_ref())?) {
-                (Activation::Sum, y) => y,
-                (function, y) => activation::alone(function, &y)?,
-            },
         };
-        reshaped(&add(y, residual.as_ref())?, &dims)
+        reshaped(&y, &dims)
     }
 
     /// The layer's result for `norm(xs)`. The norm is fused if the layer has none of its own.
     pub fn forward_behind(self, norm: Option<&'a RmsNorm>, xs: &Tensor) -> Result<Tensor> {
-        match self.norm {
-            Some(_) => self.forward(&normed(norm, xs)?),
-            None => Self { norm, ..self }.forward(xs),
+        match self.norm.is_some() || self.layer_norm.is_some() {
+            true => self.forward(&normed(norm, xs)?),
+            false => Self { norm, ..self }.forward(xs),
         }
     }
 
@@ -130,7 +142,7 @@ impl<'a> Layer<'a> {
     ) -> Result<Option<(Tensor, Tensor)>> {
         use crate::kernel::call::norm::{Added, NormCall};
         let columns = self.weight[0].columns;
-        if !xs.device().is_cuda() || xs.elem_count() != columns {
+        if !xs.device().is_cuda() || xs.elem_count() != columns || self.layer_norm.is_some() {
             return Ok(None);
         }
         NormCall::new("rms_norm_add", xs, Some((Added::After, step.residual)), step.norm)?;
@@ -184,53 +196,54 @@ impl<'a> Layer<'a> {
             dtype,
             norm_add: None,
         };
-        if !dispatch::needs_reference(&call.tensors()) {
+        if activation.has_kernel() && !dispatch::needs_reference(&call.tensors()) {
             call.plan = match x.device() {
                 #[cfg(feature = "cuda")]
                 Device::Cuda(device) => cuda::plan(&call.parts, norm, invariant, device)?,
-                _ => LayerPlan::of(call.parts.iter().map(|part| {
-                    let dense = part
-                        .matrix
-                        .packed
-                        .is_none()
-                        .then(|| part.matrix.data.dtype().size_in_bytes());
-                    Route::on_cpu(part.tokens(), dense, invariant)
-                })),
+                _ => LayerPlan::of(call.parts.iter().map(|part| Route::on_cpu(part, invariant))),
             };
         }
         Ok(Some(call))
     }
+}
 
-    /// `x Wᵀ + addend` for a matrix of tokens.
-    fn multiply(&self, weight: &[Matrix], x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-        let [matrix] = weight else {
-            let parts = weight.chunks(1).map(|matrix| self.multiply(matrix, x, None));
-            return add(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?, addend);
-        };
-        let alone = Layer::plain(self.check, weight);
-        let call =
-            alone.planned(x, &None, &None)?.context("internal error: a product has no plan")?;
-        let y = match call.plan.routes[0] {
-            Route::Cuda(_) | Route::Cpu => run_fused(call, x, &[x.dim(0)?, matrix.rows])?,
-            Route::RoundedToBf16 => {
-                alone.forward(&x.to_dtype(DType::BF16)?)?.to_dtype(x.dtype())?
-            }
-            Route::DenseCopy => {
-                let rows = activation::copy(&unpack(
-                    matrix,
-                    Selection::Range(0..matrix.rows),
-                    x.dtype(),
-                )?)?;
-                let dense = [Matrix::new(rows, None, [matrix.rows, matrix.columns])];
-                Layer::plain(self.check, &dense).forward(&sorted(matrix, x)?)?
-            }
-            #[cfg(fp8_products)]
-            Route::Fp8 if cuda::aligned(x.dtype(), [x]) => cuda::fp8::multiply(matrix, x)?,
-            #[cfg(fp8_products)]
-            Route::Fp8 => cuda::fp8::multiply(matrix, &activation::copy(x)?)?,
-            _ => return multiply_in_slabs(matrix, &sorted(matrix, x)?, addend),
-        };
-        add(y, addend)
+/// `x Wᵀ` and the epilogue, for a matrix of tokens.
+fn multiply(check: Check, weight: &[Matrix], x: &Tensor, epilogue: &Epilogue) -> Result<Tensor> {
+    if !epilogue.is_fusable() {
+        return epilogue.apply(multiply(check, weight, x, Epilogue::NONE)?);
+    }
+    let [matrix] = weight else {
+        let mut end = 0;
+        let parts = weight.chunks(1).map(|one| {
+            end += one[0].rows;
+            multiply(check, one, x, &epilogue.of_rows(&(end - one[0].rows..end))?)
+        });
+        return Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1);
+    };
+    let (alone, shape) = (Layer::plain(check, weight), [x.dim(0)?, matrix.rows]);
+    let call = alone.planned(x, &None, &None)?.context("internal error: a product has no plan")?;
+    match call.plan.routes[0] {
+        Route::Cuda(_) | Route::Cpu => {
+            let (bias, residual) = (epilogue.spread_bias(shape)?, epilogue.residual.clone());
+            run_fused(
+                ProductCall { bias, activation: epilogue.activation, residual, ..call },
+                x,
+                &shape,
+            )
+        }
+        Route::RoundedToBf16 => epilogue.apply_widened(&alone.forward(&x.to_dtype(DType::BF16)?)?),
+        Route::DenseCopy => {
+            let rows =
+                activation::copy(&unpack(matrix, Selection::Range(0..matrix.rows), x.dtype())?)?;
+            let dense = [Matrix::new(rows, None, [matrix.rows, matrix.columns])];
+            multiply(check, &dense, &sorted(matrix, x)?, epilogue)
+        }
+        #[cfg(fp8_products)]
+        Route::Fp8 => {
+            let x = if cuda::aligned(x.dtype(), [x]) { x.clone() } else { activation::copy(x)? };
+            epilogue.through_cublas(false, |ending| cuda::fp8::multiply(matrix, &x, ending))
+        }
+        _ => multiply_in_slabs(matrix, &sorted(matrix, x)?, epilogue),
     }
 }
 

@@ -1,7 +1,7 @@
 //! A product as dense matrix products, with a packed weight unpacked a slab at a time.
 
+use super::epilogue::Epilogue;
 use crate::kernel::abi::encoding::TILE_ROWS;
-use crate::kernel::call::activation::Activation;
 use crate::kernel::call::linear::{Matrix, Selection};
 use crate::ops::activation;
 use crate::ops::unpack::unpack;
@@ -12,12 +12,7 @@ use std::ops::Range;
 const GPU_SLAB: usize = 128 << 20;
 const CPU_SLAB: usize = 1 << 20;
 
-pub fn add(y: Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-    addend.map_or(Ok(y.clone()), |addend| activation::gated(Activation::Sum, &y, addend))
-}
-
-/// `x matrixᵀ + addend`.
-pub fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
+pub fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, epilogue: &Epilogue) -> Result<Tensor> {
     // candle's CPU product has no bf16, and accumulates f16 in f16 on some processors.
     let (dtype, slab) = match (x.device(), x.dtype()) {
         (Device::Cpu, DType::F64) => (DType::F64, CPU_SLAB),
@@ -37,37 +32,45 @@ pub fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, addend: Option<&Tensor>) -
     let slabs: Vec<_> =
         slabs.chain((aligned < matrix.rows).then_some(aligned..matrix.rows)).collect();
     let wide = contiguous(x.to_dtype(dtype)?)?;
-    let part = |rows: &Range<usize>, addend| {
-        dense_product(&wide, &unpack(matrix, Selection::Range(rows.clone()), dtype)?, addend)
+    let side_by_side = |of_rows: &dyn Fn(&Range<usize>) -> Result<Tensor>| {
+        Tensor::cat(&slabs.iter().map(of_rows).collect::<Result<Vec<_>>>()?, 1)
     };
-    match &slabs[..] {
-        [all] if dtype == x.dtype() => part(all, addend),
-        _ => {
-            let parts = slabs.iter().map(|rows| part(rows, None)).collect::<Result<Vec<_>>>()?;
-            add(Tensor::cat(&parts, 1)?.to_dtype(x.dtype())?, addend)
+    let part = |rows: &Range<usize>, epilogue: &Epilogue| {
+        dense_product(&wide, &slab_of(matrix, rows, dtype)?, epilogue)
+    };
+    match x.device().is_cuda() {
+        true => side_by_side(&|rows| part(rows, &epilogue.of_rows(rows)?)),
+        false => {
+            epilogue.apply(side_by_side(&|rows| part(rows, Epilogue::NONE))?.to_dtype(x.dtype())?)
         }
     }
+}
+
+/// A transposed weight is converted in its order in memory, and stays transposed.
+fn slab_of(matrix: &Matrix, rows: &Range<usize>, dtype: DType) -> Result<Tensor> {
+    if !matrix.is_transposed() || matrix.data.dtype() == dtype {
+        return unpack(matrix, Selection::Range(rows.clone()), dtype);
+    }
+    let columns = matrix.data.narrow(0, rows.start, rows.len())?.t()?;
+    let columns = Matrix::new(columns, None, [matrix.columns, rows.len()]);
+    unpack(&columns, Selection::Range(0..matrix.columns), dtype)?.t()
 }
 
 fn contiguous(x: Tensor) -> Result<Tensor> {
     if x.is_contiguous() { Ok(x) } else { activation::copy(&x)?.contiguous() }
 }
 
-/// `x rowsᵀ + addend`, for a contiguous `x`.
-fn dense_product(x: &Tensor, rows: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-    #[cfg(feature = "cuda")]
-    if x.device().is_cuda()
-        && !crate::kernel::dispatch::needs_reference(&[x, rows, addend.unwrap_or(x)])
-    {
-        use crate::kernel::cuda::linear::dense::{is_readable, multiply};
-        let rows = if is_readable(rows) { rows.clone() } else { contiguous(rows.clone())? };
-        return match addend.is_none_or(is_readable) {
-            true => multiply(x, &rows, addend),
-            false => add(multiply(x, &rows, None)?, addend),
-        };
-    }
+/// `x rowsᵀ` and the epilogue, for a contiguous `x`.
+fn dense_product(x: &Tensor, rows: &Tensor, epilogue: &Epilogue) -> Result<Tensor> {
     let transposed = rows.t()?;
+    #[cfg(feature = "cuda")]
+    if x.device().is_cuda() && !crate::kernel::dispatch::needs_reference(&[x, rows]) {
+        use crate::kernel::cuda::linear::dense::{is_readable, multiply};
+        let in_place = is_readable(rows) || is_readable(&transposed);
+        let rows = if in_place { rows.clone() } else { contiguous(rows.clone())? };
+        return epilogue.through_cublas(true, |ending| multiply(x, &rows, ending));
+    }
     let transposed =
         if transposed.is_contiguous() { transposed } else { contiguous(rows.clone())?.t()? };
-    add(x.matmul(&transposed)?, addend)
+    epilogue.apply(x.matmul(&transposed)?)
 }

@@ -10,7 +10,7 @@
 //! use candle_fused::{Linear, lowbit::Format};
 //! let dense = Tensor::new(&[[3f32, -1., 0., -4.]], &Device::Cpu)?.repeat((1, 32))?;
 //! let weight = Format::Q1_0.quantize(&dense)?;
-//! let y = Linear::new(weight).forward(&dense.get(0)?)?;
+//! let y = Linear::new(weight, None).forward(&dense.get(0)?)?;
 //! assert_eq!(y.to_vec1::<f32>()?, [32. * 2. * (3. + 1. + 0. + 4.)]);
 //! # Ok::<(), candle_core::Error>(())
 //! ```

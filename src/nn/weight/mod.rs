@@ -14,7 +14,7 @@ use crate::kernel::call::linear::{Matrix, Selection};
 use crate::ops::unpack;
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Result, Tensor};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// A `[rows, columns]` matrix for a linear layer or an embedding, dense or packed. Clones share its
 /// memory.
@@ -39,7 +39,33 @@ fn check_size(rows: usize, columns: usize) -> Result<()> {
     CHECK.countable("a dimension", &[rows.max(columns)]).map(drop)
 }
 
+/// As [`Weight::dense`]. A tensor that it would refuse gives the shape `[0, 0]`, and its error where it is used.
+impl From<Tensor> for Weight {
+    fn from(tensor: Tensor) -> Self {
+        Self::dense(tensor.clone())
+            .unwrap_or_else(|_| Self::from_matrix(Matrix::new(tensor, None, [0; 2])))
+    }
+}
+
 impl Weight {
+    /// The tensor that it was converted from, if that is no matrix of floats.
+    pub(crate) fn as_irregular(&self) -> Option<&Tensor> {
+        self.as_dense().filter(|_| self.0[0].rows == 0)
+    }
+
+    pub(crate) fn checked(&self) -> Result<&Self> {
+        self.as_irregular().map_or(Ok(self), |tensor| Self::dense(tensor.clone()).map(|_| self))
+    }
+
+    /// The tensor of a dense weight, or else a dense copy, which `copy` keeps. If there is no memory for
+    /// that, it is the weight's stored words, which no op takes for a weight.
+    pub(crate) fn as_tensor<'a>(&'a self, copy: &'a OnceLock<Tensor>) -> &'a Tensor {
+        let stored = &self.0[0].data;
+        let dtype = if stored.dtype().is_float() { stored.dtype() } else { DType::F32 };
+        let make = || self.dequantize(dtype).ok().map(|dense| copy.get_or_init(|| dense));
+        self.as_dense().or(copy.get()).or_else(make).unwrap_or(stored)
+    }
+
     /// A dense weight. It must have the dtype of the activations that it multiplies, but on the CPU
     /// f32 ones take a weight of 16 bits too. The weight shares the tensor's memory.
     pub fn dense(tensor: Tensor) -> Result<Self> {
@@ -61,7 +87,7 @@ impl Weight {
     /// use candle_fused::{Linear, Weight};
     /// let dense = Tensor::full(127f32, (2, 32), &Device::Cpu)?;
     /// let tensor = std::sync::Arc::new(QTensor::quantize(&dense, GgmlDType::Q8_0)?);
-    /// let layer = Linear::new(Weight::quantized(tensor)?); // was QMatMul::from_arc(tensor)?
+    /// let layer = Linear::new(Weight::quantized(tensor)?, None); // was QMatMul::from_arc(tensor)?
     /// assert_eq!(layer.forward(&dense.get(0)?)?.to_vec1::<f32>()?, [32. * 127. * 127.; 2]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
@@ -80,6 +106,7 @@ impl Weight {
         let Some((last, above)) = weights.split_last() else {
             return Err(CHECK.error("nothing to stack"));
         };
+        weights.iter().try_for_each(|weight| weight.checked().map(drop))?;
         let columns = last.shape()[1];
         for weight in above {
             CHECK.that(
@@ -165,29 +192,32 @@ impl Weight {
     /// The whole matrix, dense. In f32 it is just what its format defines, bit for bit.
     pub fn dequantize(&self, dtype: DType) -> Result<Tensor> {
         let whole = |matrix: &Matrix| unpack::rows(matrix, Selection::Range(0..matrix.rows), dtype);
-        Tensor::cat(&self.0.iter().map(whole).collect::<Result<Vec<_>>>()?, 0)
+        Tensor::cat(&self.checked()?.0.iter().map(whole).collect::<Result<Vec<_>>>()?, 0)
     }
 
     /// Looks up the rows that `ids` of any rank name, as an embedding does.
     ///
-    /// An id out of range is an error on the CPU. On CUDA it gives a row of NaN.
+    /// The ids are u8, u32, i32 or i64. As in candle, the largest number of their dtype is padding, and
+    /// gives a row of zeros. Any other id out of range is an error on the CPU, and on CUDA gives a row of NaN.
     pub fn embed(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
         let _span = tracing::trace_span!("embed").entered();
         let check = Check("embed");
         if ids.rank() != 1 {
-            let shape = [ids.dims(), &self.shape()[1..]].concat();
+            let shape = [ids.dims(), &self.checked()?.shape()[1..]].concat();
             return self.embed(&ids.flatten_all()?, dtype)?.reshape(shape);
         }
         let count = ids.elem_count();
         check.countable("the number of ids", &[count])?;
-        check.indices("ids", ids, &[count], ids)?;
+        if ids.dtype() != DType::U8 {
+            check.indices("ids", ids, &[count], ids)?;
+        }
         check.that(
             ids.device().same_device(&self.device()),
             "the ids' device",
             ids.device(),
             "the weight's",
         )?;
-        match &self.0[..] {
+        match &self.checked()?.0[..] {
             [matrix] => unpack::rows(matrix, Selection::Ids(ids.clone()), dtype),
             [first, ..] if self.0.iter().all(|m| m.packed.is_none() && m.is_like(first)) => {
                 unpack::rows(&join(&Vec::from_iter(&self.0))?, Selection::Ids(ids.clone()), dtype)

@@ -53,7 +53,7 @@ impl Case {
         };
         let norm = RmsNorm::new(x[1].clone(), 1e-5);
         let (mut linear, mut gated) = (
-            Linear::new(weight(0)?).with_bias(x[2].clone()),
+            Linear::new(weight(0)?, Some(x[2].clone())),
             GatedLinear::new(weight(0)?, weight(1)?)?,
         );
         if self.normed {
@@ -87,17 +87,13 @@ impl Case {
             }
             _ => product(x, weight),
         };
-        let activate = |y: Tensor| match self.activation {
-            Some(Activation::GeluTanh) => reference::gelu_mul(&y, &y.ones_like()?),
-            Some(Activation::GeluErf) => reference::gelu_erf_mul(&y, &y.ones_like()?),
-            None if self.form != Form::Gated => Ok(y),
-            _ => reference::silu(&y),
+        let function = self.activation.or((self.form == Form::Gated).then_some(Activation::Silu));
+        let gated = |gate: Tensor, up: Tensor| {
+            let Some(function) = function.map(candle_nn::Activation::from) else { return Ok(gate) };
+            let wide = if gate.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+            (function.forward(&gate.to_dtype(wide)?)? * up.to_dtype(wide)?)?.to_dtype(gate.dtype())
         };
-        let gated = |gate: Tensor, up: Tensor| match self.activation {
-            Some(Activation::GeluTanh) => reference::gelu_mul(&gate, &up),
-            Some(Activation::GeluErf) => reference::gelu_erf_mul(&gate, &up),
-            _ => reference::silu_mul(&gate, &up),
-        };
+        let activate = |y: Tensor| gated(y.clone(), y.ones_like()?);
         let biased = || activate(product(&input, &weights[0])?.broadcast_add(&x[2])?);
         let y = match self.form {
             Form::Plain => biased()?,

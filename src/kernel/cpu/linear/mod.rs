@@ -8,7 +8,7 @@ use super::activation::activate;
 use super::output::Output;
 use super::rows::{Rows, read_indices};
 use crate::kernel::abi::encoding::{RECORD_COLUMNS, TILE_ROWS};
-use crate::kernel::call::linear::{Matrix, Part, ProductCall, UnpackCall};
+use crate::kernel::call::linear::{Matrix, PADDING_ROW, Part, ProductCall, UnpackCall};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, DType, Result, bail};
 use decode::{Record, Tile};
@@ -148,7 +148,10 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
                 call.shape(),
                 0,
                 #[inline(always)]
-                |i, out, _| weights.copy(&[rows[i]], out),
+                |i, out, _| match rows[i] {
+                    PADDING_ROW => out.fill(0.),
+                    row => weights.copy(&[row], out),
+                },
             ));
         }
     };
@@ -157,7 +160,7 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
     let mut rest = &mut values[..];
     let runs = rows.chunk_by(|a, b| a / TILE_ROWS == b / TILE_ROWS);
     let runs: Vec<_> = runs.map(|run| (run, rest.split_off_mut(..run.len() * columns))).collect();
-    runs.into_par_iter().for_each(|(run, out)| {
+    runs.into_par_iter().filter(|(run, _)| run[0] != PADDING_ROW).for_each(|(run, out)| {
         let tile = first.skip(run[0] / TILE_ROWS);
         out.into_iter().for_each(|out| Record::unpack_rows(tile, run, out));
     });

@@ -59,18 +59,20 @@ pub fn plan_qkv_decode(
 }
 
 fn describe<'a>(call: &AttentionCall<'a>, latent: bool) -> Attention<'a> {
-    let queries = match call.batch {
-        Some(PagedBatch { query_starts: None, .. }) => Queries::OneEach,
-        Some(batch) => Queries::Ragged(batch.known_query_lens),
-        None if call.packed.is_some() => Queries::Packed,
-        None => Queries::Dense,
+    let queries = match (call.batch, call.packed.map(|packed| packed.longest)) {
+        (Some(PagedBatch { query_starts: None, .. }), _) => Queries::OneEach,
+        (Some(batch), _) => Queries::Ragged(batch.known_query_lens),
+        // Contexts that are much longer than their queries are worth splitting.
+        (_, Some([queries, keys])) if queries < keys / 4 => Queries::Ragged(None),
+        (_, Some(_)) => Queries::Packed,
+        (None, None) => Queries::Dense,
     };
     Attention {
         sizes: call.sizes,
         tier: best_tier(call),
         latent,
         queries,
-        causal: call.options.causal,
+        causal: call.options.keys_ahead() == 0,
         window: call.options.window,
         element_bytes: call.keys.dtype().size_in_bytes(),
         invariant: call.invariant,

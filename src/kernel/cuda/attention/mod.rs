@@ -10,7 +10,7 @@ use super::launch::{Grid, Launcher, Output, Queue};
 use super::views::dtype_code;
 use super::{graph, qkv};
 use crate::kernel::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr, kernels};
-use crate::kernel::call::attention::AttentionCall;
+use crate::kernel::call::{INDEX_LIMIT, attention::AttentionCall};
 use crate::kernel::inputs::{CachesMut, Inputs};
 use crate::kernel::plan::passes::{Pass, Plan};
 use candle_core::{CudaStorage, Result, Tensor, bail};
@@ -61,6 +61,8 @@ fn describe(
     let [outer_stride, token_stride, head_stride] = call.result_strides().map(bytes);
     let (tables, starts) = (call.batch.map(|b| b.block_tables), call.query_starts());
     let outer_stride = if starts.is_some() { 0 } else { outer_stride };
+    let packed_keys = call.packed.map_or(0, |_| call.keys.dims()[1]);
+    let longest = sizes.capacity.max(packed_keys);
     Ok(AttentionParams {
         query: launcher.heads(&call.query)?,
         keys,
@@ -73,6 +75,8 @@ fn describe(
         table_row_stride: tables.map_or(0, |t| (t.stride()[0] * t.dtype().size_in_bytes()) as u64),
         context_lens: launcher.indices(call.batch.map(|batch| batch.context_lens))?,
         query_starts: launcher.indices(starts)?,
+        key_starts: launcher.indices(call.packed.map(|packed| packed.key_starts))?,
+        packed_keys: packed_keys as u32,
         block_size: Divisor::new(sizes.block_size),
         group: Divisor::new(sizes.group()),
         kv_heads: Divisor::new(sizes.kv_heads),
@@ -86,11 +90,10 @@ fn describe(
         value_dim: sizes.value_dim as i32,
         dtype: dtype_code(dtype),
         mask_dtype: call.mask.as_ref().map_or(0, |mask| dtype_code(mask.dtype())),
-        causal: call.options.causal.into(),
-        packed: call.packed.is_some().into(),
+        ahead: call.options.keys_ahead().min(INDEX_LIMIT) as i32,
         invariant: call.invariant.into(),
         value_scale: call.value_scale,
-        window: call.options.window.filter(|&window| window < sizes.capacity).unwrap_or(0) as i32,
+        window: call.options.window.filter(|&window| window < longest).unwrap_or(0) as i32,
         scale: call.options.scale,
         soft_cap: call.options.soft_cap.unwrap_or(0.),
         ..AttentionParams::default()
@@ -121,7 +124,7 @@ fn grid_of<K>(pass: &Pass<K>) -> Grid {
 fn run_pass(launcher: &Launcher, pass: &Pass<Launch>, common: AttentionParams) -> Result<()> {
     let params = pass_params(pass, common)?;
     if params.next_item != 0 {
-        launcher.zero_word(params.next_item)?;
+        launcher.zero_words(params.next_item, 1)?;
     }
     match &pass.kernel {
         Launch::Plain(kernel) => launcher.launch(kernel, grid_of(pass), &params),

@@ -18,10 +18,22 @@ fn operand(launcher: &mut Launcher, matrix: &Tensor) -> Result<Operand> {
     Ok(Operand { data: launcher.read(matrix)?, rows, stride })
 }
 
-/// `x weightᵀ + addend`. All are [readable](is_readable), not empty, and of one dtype.
-pub fn multiply(x: &Tensor, weight: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
+/// What cuBLAS does after a product: `relu(product + addend + bias)`. All are in the result's dtype.
+#[derive(Clone, Copy)]
+pub struct Ending<'a> {
+    /// Contiguous and aligned.
+    pub bias: Option<&'a Tensor>,
+    pub has_relu: bool,
+    /// [Readable](is_readable).
+    pub addend: Option<&'a Tensor>,
+}
+
+/// `x` is [readable](is_readable), and so is the weight or its transpose. None is empty, and all have one dtype.
+pub fn multiply(x: &Tensor, weight: &Tensor, ending: Ending) -> Result<Tensor> {
     let ((tokens, columns), rows) = (x.dims2()?, weight.dim(0)?);
-    let tensors: Vec<_> = [x, weight].into_iter().chain(addend).collect();
+    let (Ending { bias, has_relu, addend }, is_transposed) = (ending, !is_readable(weight));
+    let weight = &if is_transposed { weight.t()? } else { weight.clone() };
+    let tensors: Vec<_> = [x, weight].into_iter().chain(addend).chain(bias).collect();
     dispatch::run_on_cuda(&tensors, (tokens, rows), |inputs| {
         let queue = Queue::new(inputs, x)?;
         let mut result = queue.allocate(x.dtype(), tokens * rows)?;
@@ -31,7 +43,10 @@ pub fn multiply(x: &Tensor, weight: &Tensor, addend: Option<&Tensor>) -> Result<
             x: operand(&mut launcher, x)?,
             addend: addend.map(|addend| operand(&mut launcher, addend)).transpose()?,
             out: Operand { data: launcher.output(&mut result)?, rows: tokens, stride: rows },
-            columns,
+            bias: bias.map(|bias| launcher.read(bias)).transpose()?,
+            has_relu,
+            shape: [rows, columns],
+            is_transposed,
             dtype: x.dtype(),
             #[cfg(fp8_products)]
             scales: None,

@@ -1,5 +1,6 @@
 //! Many tokens times an FP8 weight whose checkpoint asks for FP8 activations, on cuBLAS.
 
+use super::dense::Ending;
 use super::{a_thread_each, stride};
 use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
 use crate::kernel::abi::linear::{FP8_BLOCK, Fp8Params};
@@ -12,19 +13,21 @@ use crate::kernel::dispatch;
 use crate::kernel::inputs::Inputs;
 use candle_core::{CudaStorage, Result, Tensor};
 
-/// `x` has aligned rows.
-pub fn multiply(matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
+/// `x` has aligned rows, and the ending has no addend.
+pub fn multiply(matrix: &Matrix, x: &Tensor, ending: Ending) -> Result<Tensor> {
     let tokens = x.dims()[0];
     // cuBLAS reads scales four at a time.
     let padded = tokens.next_multiple_of(4);
-    let product = |inputs: &Inputs<_>| launch(matrix, x, padded, inputs);
-    dispatch::run_on_cuda(&[x, &matrix.data], (padded, matrix.rows), product)?.narrow(0, 0, tokens)
+    let product = |inputs: &Inputs<_>| launch(matrix, x, padded, ending, inputs);
+    let tensors = Vec::from_iter([x, &matrix.data].into_iter().chain(ending.bias));
+    dispatch::run_on_cuda(&tensors, (padded, matrix.rows), product)?.narrow(0, 0, tokens)
 }
 
 fn launch(
     matrix: &Matrix,
     x: &Tensor,
     tokens: usize,
+    ending: Ending,
     inputs: &Inputs<CudaStorage>,
 ) -> Result<Output> {
     let (queue, &Matrix { rows, columns, .. }) = (Queue::new(inputs, x)?, matrix);
@@ -45,7 +48,10 @@ fn launch(
         x: Operand { data: part(2), rows: tokens, stride: columns },
         out: Operand { data: launcher.output(&mut result)?, rows: tokens, stride: rows },
         addend: None,
-        columns,
+        bias: ending.bias.map(|bias| launcher.read(bias)).transpose()?,
+        has_relu: ending.has_relu,
+        shape: [rows, columns],
+        is_transposed: false,
         scales: Some(Fp8Scales { addresses: [part(1), part(3)], in_blocks }),
         dtype: x.dtype(),
     };

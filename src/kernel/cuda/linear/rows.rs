@@ -27,6 +27,7 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CudaStorage>) -> Result<Output>
         weight_stride: stride(matrix),
         column_stride: weight.column_stride,
         ids: launcher.indices(call.ids())?,
+        padding_id: call.padding_id() as u64,
         out: launcher.output(&mut result)?,
         pieces: (runs * pieces_per_row) as u64,
         pieces_per_row: Divisor::new(pieces_per_row),
