@@ -2,7 +2,8 @@
 
 All data is random bf16. A figure is the median of 7 replays of a CUDA graph of 20 calls, and
 inputs that would fit the L2 cache rotate over several copies. A whole model runs eagerly.
-The last three compile their kernels on first use; groups can do that side by side, but time them one at a time.
+The last three compile their kernels on first use; groups can do that side by side, but time them
+one at a time.
 """
 
 import argparse

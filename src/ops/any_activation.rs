@@ -87,6 +87,8 @@ impl Module for Activation {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         match self.function() {
             _ if *self == Self::Swiglu => swiglu(xs),
+            // There candle's is as fast as a copy, and ours would clear its result first.
+            Function::Relu if xs.device().is_cpu() => xs.relu(),
             function if function.has_kernel() && xs.dtype().is_float() => alone(function, xs),
             _ => candle_nn::Activation::from(*self).forward(xs),
         }

@@ -37,6 +37,13 @@ pub fn gather_columns(x: &Tensor, order: &Tensor) -> Result<Tensor> {
 pub fn unpack(matrix: &Matrix, rows: Selection, dtype: DType) -> Result<Tensor> {
     let (check, data) = (Check("embed"), &matrix.data);
     check.that(dtype.is_float(), "the dtype", dtype, "a floating-point one")?;
+    // candle copies whole rows on the CPU, which ours would widen and round again. Ours names a bad id.
+    if let Selection::Ids(ids) = &rows
+        && (data.device().is_cpu() && data.dtype() == dtype && data.is_contiguous())
+        && let Ok(rows) = data.index_select(ids, 0)
+    {
+        return Ok(rows);
+    }
     let has_kernel = matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
         && !dispatch::needs_reference(&[data]);
     match (rows, matrix.packed) {

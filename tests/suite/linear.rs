@@ -118,6 +118,12 @@ on_each_device! {
         }
     }
 
+    fn transposed_weights_across_their_strips(device) {
+        for (shape, tokens) in [[512, 13], [513, 64], [1100, 7]].into_iter().flat_map(|shape| [1, 8, 9].map(|tokens| (shape, tokens))) {
+            Case { shape, tokens, form: Form::Residual, view: View::Transposed, ..PLAIN }.check(device)?;
+        }
+    }
+
     fn mixed_stacks_keep_their_norm_bias_and_residual(device) {
         let (kinds, mut random) = ([Kind::Gguf("Q4_K"), Kind::Gguf("Q4_K"), Kind::Gguf("Q6_K"), Kind::Checkpoint(checkpoints::GPTQ), KINDS[1]], Random::new(1));
         let stored = kinds.iter().zip([32, 19, 35, 24, 7]).map(|(kind, rows)| kind.store(&random.tensor(&[rows, 512], 0.04, DType::F32)?, rows as u64));

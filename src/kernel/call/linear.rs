@@ -139,6 +139,17 @@ impl ProductCall<'_> {
     }
 }
 
+/// `activation(slabs + bias) + residual`, on the CPU, where the slabs of a product lie side by side.
+pub struct JoinCall<'a> {
+    /// In f32, each with some of the result's columns.
+    pub slabs: &'a [Tensor],
+    pub bias: Option<&'a Tensor>,
+    pub activation: Activation,
+    pub residual: Option<&'a Tensor>,
+    pub shape: [usize; 2],
+    pub dtype: DType,
+}
+
 pub enum Selection {
     /// A vector of indices.
     Ids(Tensor),

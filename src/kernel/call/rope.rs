@@ -37,10 +37,10 @@ impl<'a> RopeCall<'a> {
 
         let broadcast = |name, table: &Tensor| {
             check.alike(name, table, x)?;
-            let per_batch = match *table.dims() {
-                [rows, width] if rows >= seq && width == pairs => table.unsqueeze(0)?,
+            let used = match *table.dims() {
+                [rows, width] if rows >= seq && width == pairs => table.narrow(0, 0, seq)?,
                 [count, rows, width] if count == batch && rows >= seq && width == pairs => {
-                    table.clone()
+                    table.narrow(1, 0, seq)?
                 }
                 _ => {
                     let rows = format!("{seq} or more, {pairs}");
@@ -51,7 +51,11 @@ impl<'a> RopeCall<'a> {
                     ));
                 }
             };
-            per_batch.narrow(1, 0, seq)?.unsqueeze(head_axis)?.broadcast_as(&dims)
+            // Broadcasting adds leading dimensions by itself.
+            match head_axis + used.rank() - 3 {
+                0 => used.broadcast_as(&dims),
+                axis => used.unsqueeze(axis)?.broadcast_as(&dims),
+            }
         };
         let (cos, sin) = (broadcast("cos", cos)?, broadcast("sin", sin)?);
         Ok(Self { check, x, cos, sin, interleaved: form == RopeForm::Interleaved })

@@ -1,10 +1,10 @@
-use super::math::sigmoid;
+use super::math::{normal_cdf, sigmoid};
 use super::output::Output;
 use super::rows::{Rows, matrix_shape};
 use crate::kernel::call::activation::{Activation, ActivationCall, QUICK_GELU_SLOPE};
 use crate::kernel::inputs::Inputs;
-use candle_core::{CpuStorage, Result, cpu::erf::erf_f32};
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+use candle_core::{CpuStorage, Result};
+use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 #[inline(always)]
 pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
@@ -36,7 +36,7 @@ pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
         Activation::Sum => pairs.for_each(|(out, &x)| *out = x),
         Activation::GeluErf => {
             for (out, &x) in pairs {
-                *out = 0.5 * x * (1. + erf_f32(x * FRAC_1_SQRT_2));
+                *out = x * normal_cdf(x);
             }
         }
     }

@@ -113,6 +113,32 @@ pub fn sigmoid(x: f32) -> f32 {
     1. / (1. + exp(-x))
 }
 
+/// The normal distribution's integral up to `x`, without branches. It takes `erfc` from the Chebyshev fit of
+/// Press and others, whose relative error is about 1e-7 on the whole axis.
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    const FIT: [f32; 10] = [
+        0.170_872_77,
+        -0.822_152_2,
+        1.488_515_9,
+        -1.135_204,
+        0.278_868_07,
+        -0.186_288_06,
+        0.096_784_18,
+        0.374_091_96,
+        1.000_023_7,
+        -1.265_512_2,
+    ];
+    let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
+    let t = 1. / (1. + 0.5 * z);
+    let mut series = 0.;
+    for coefficient in FIT {
+        series = series * t + coefficient;
+    }
+    let tail = 0.5 * t * exp(series - z * z);
+    if x > 0. { 1. - tail } else { tail }
+}
+
 #[inline(always)]
 pub fn scale(x: &mut [f32], factor: f32) {
     for x in x {
@@ -162,6 +188,19 @@ mod tests {
         for bits in 0..=u16::MAX {
             let (got, want) = (super::widen_f16(bits), half::f16::from_bits(bits).to_f32());
             assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn the_normal_integral_is_accurate_in_its_tail_too() {
+        for step in -8000..8000 {
+            let x = step as f32 / 1000.;
+            let want = 0.5 * candle_core::cpu::erf::erfc_f64(-f64::from(x) / 2f64.sqrt());
+            let error = f64::from(super::normal_cdf(x)) - want;
+            assert!(
+                error.abs() < 3e-7 && (error / want).abs() < 1e-5,
+                "at {x} it is off by {error}"
+            );
         }
     }
 

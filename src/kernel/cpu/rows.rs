@@ -99,6 +99,16 @@ impl<'a> Rows<'a> {
         down.convert(offset_of(self.layout, &[0, column]), out);
     }
 
+    /// A column of a matrix from row `top` on, as [`Self::at`] gives a row.
+    #[inline(always)]
+    pub fn column<'b>(&self, [top, column]: [usize; 2], buffer: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        let down = Self { step: self.layout.stride()[0], ..*self };
+        down.read(offset_of(self.layout, &[top, column]), buffer)
+    }
+
     #[inline(always)]
     fn read<'b>(&self, offset: usize, buffer: &'b mut [f32]) -> &'b [f32]
     where

@@ -4,7 +4,7 @@ use super::Card;
 use super::linear::{self, Kernel, Plan, Product};
 use crate::kernel::abi::encoding::TILE_ROWS;
 use crate::kernel::abi::linear::FP8_BLOCK;
-use crate::kernel::call::linear::{Matrix, Part, Rounding};
+use crate::kernel::call::linear::{Part, Rounding};
 use crate::kernel::inputs::Few;
 use candle_core::DType;
 
@@ -14,6 +14,8 @@ const MIN_FP8_TOKENS: usize = 512;
 const MAX_CPU_F32_TOKENS: usize = 24;
 /// The same for a weight in 16 bits, which that GEMM needs widened first.
 const MAX_CPU_HALF_TOKENS: usize = 96;
+/// The same for a transposed one in 16 bits. In f32 the GEMM reads that as fast as we do.
+const MAX_CPU_TRANSPOSED_TOKENS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Route {
@@ -81,12 +83,12 @@ impl LayerPlan {
 }
 
 impl Route {
-    /// The blocked GEMM's order of sums depends on the number of tokens. Unlike our kernel, it reads a
-    /// transposed weight in its order in memory.
+    /// The blocked GEMM's order of sums depends on the number of tokens.
     pub fn on_cpu(part: &Part, is_invariant: bool) -> Self {
         let most = match part.matrix.data.dtype() {
             _ if is_invariant || part.matrix.packed.is_some() => usize::MAX,
-            _ if part.matrices().any(Matrix::is_transposed) => 0,
+            DType::F32 if part.matrix.is_transposed() => 0,
+            _ if part.matrix.is_transposed() => MAX_CPU_TRANSPOSED_TOKENS,
             DType::F32 => MAX_CPU_F32_TOKENS,
             _ => MAX_CPU_HALF_TOKENS,
         };

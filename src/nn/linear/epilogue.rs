@@ -1,9 +1,11 @@
 //! What follows a product, where the product's own kernel may not do it.
 
 use crate::kernel::call::activation::Activation;
-use crate::kernel::dispatch;
+use crate::kernel::call::linear::JoinCall;
+use crate::kernel::inputs::{Few, Inputs};
+use crate::kernel::{cpu, dispatch};
 use crate::ops::activation;
-use candle_core::{Result, Tensor};
+use candle_core::{CpuStorage, Result, Tensor};
 use std::ops::Range;
 
 /// `activation(product + bias) + residual`.
@@ -14,6 +16,20 @@ pub struct Epilogue {
     pub activation: Activation,
     /// `[tokens, rows]`.
     pub residual: Option<Tensor>,
+}
+
+impl dispatch::Kernel for JoinCall<'_> {
+    fn name(&self) -> &'static str {
+        "linear"
+    }
+
+    fn tensors(&self) -> Few<&Tensor> {
+        self.slabs.iter().chain(self.bias).chain(self.residual).collect()
+    }
+
+    fn cpu_fwd(&self, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+        cpu::linear::join(self, inputs)
+    }
 }
 
 fn add(y: Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
@@ -52,6 +68,21 @@ impl Epilogue {
             (function, y) => activation::alone(function, &y)?,
         };
         add(activated, self.residual.as_ref())
+    }
+
+    /// Puts a product's slabs side by side in `x`'s dtype, and does it all. On the CPU that is one pass.
+    pub fn apply_to_slabs(&self, slabs: &[Tensor], x: &Tensor) -> Result<Tensor> {
+        let (bias, residual, dtype) = (self.bias.as_ref(), self.residual.as_ref(), x.dtype());
+        let in_turn = || self.apply(Tensor::cat(slabs, 1)?.to_dtype(dtype)?);
+        let is_plain = bias.or(residual).is_none() && self.activation == Activation::Sum;
+        if is_plain && slabs.len() == 1 && slabs[0].dtype() == dtype
+            || dispatch::needs_reference(&[x])
+        {
+            return in_turn();
+        }
+        let shape = [x.dim(0)?, slabs.iter().map(|slab| slab.dims()[1]).sum()];
+        let call = JoinCall { slabs, bias, activation: self.activation, residual, shape, dtype };
+        dispatch::run(&call, x, &shape, in_turn)
     }
 
     /// Does it all to a product in bf16, in f32. The bias is added as the product is widened.

@@ -32,18 +32,12 @@ pub fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, epilogue: &Epilogue) -> Re
     let slabs: Vec<_> =
         slabs.chain((aligned < matrix.rows).then_some(aligned..matrix.rows)).collect();
     let wide = contiguous(x.to_dtype(dtype)?)?;
-    let side_by_side = |of_rows: &dyn Fn(&Range<usize>) -> Result<Tensor>| {
-        Tensor::cat(&slabs.iter().map(of_rows).collect::<Result<Vec<_>>>()?, 1)
+    let part = |rows: &Range<usize>| {
+        let own = if x.device().is_cuda() { &epilogue.of_rows(rows)? } else { Epilogue::NONE };
+        dense_product(&wide, &slab_of(matrix, rows, dtype)?, own)
     };
-    let part = |rows: &Range<usize>, epilogue: &Epilogue| {
-        dense_product(&wide, &slab_of(matrix, rows, dtype)?, epilogue)
-    };
-    match x.device().is_cuda() {
-        true => side_by_side(&|rows| part(rows, &epilogue.of_rows(rows)?)),
-        false => {
-            epilogue.apply(side_by_side(&|rows| part(rows, Epilogue::NONE))?.to_dtype(x.dtype())?)
-        }
-    }
+    let parts = slabs.iter().map(part).collect::<Result<Vec<_>>>()?;
+    if x.device().is_cuda() { Tensor::cat(&parts, 1) } else { epilogue.apply_to_slabs(&parts, x) }
 }
 
 /// A transposed weight is converted in its order in memory, and stays transposed.

@@ -3,12 +3,13 @@
 mod decode;
 mod dense;
 mod packed;
+mod transposed;
 
 use super::activation::activate;
 use super::output::Output;
 use super::rows::{Rows, read_indices};
 use crate::kernel::abi::encoding::{RECORD_COLUMNS, TILE_ROWS};
-use crate::kernel::call::linear::{Matrix, PADDING_ROW, Part, ProductCall, UnpackCall};
+use crate::kernel::call::linear::{JoinCall, Matrix, PADDING_ROW, Part, ProductCall, UnpackCall};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, DType, Result, bail};
 use decode::{Record, Tile};
@@ -40,17 +41,18 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Makes a product as `[tiles, tokens]`, by `multiply(tile, out, scratch)`.
+/// Makes a product as `[tiles, tokens]`, by `multiply(first tile, out, scratch)` for up to `together` tiles.
 ///
 /// The calling thread takes tiles too. Handing all of them to the pool would have it sleep and be
 /// woken, which costs as much as a small product does.
 fn by_tiles<S: Default>(
     matrix: &Matrix,
-    tokens: usize,
+    [tokens, together]: [usize; 2],
     multiply: impl Fn(usize, &mut [Lanes], &mut S) + Sync,
 ) -> Vec<Lanes> {
     let mut product = vec![[0.; TILE_ROWS]; matrix.rows.div_ceil(TILE_ROWS) * tokens];
-    let task_tiles = TASK_PRODUCTS.div_ceil(TILE_ROWS * matrix.columns * tokens);
+    let task_tiles =
+        TASK_PRODUCTS.div_ceil(TILE_ROWS * matrix.columns * tokens).next_multiple_of(together);
     let tasks = product.chunks_mut(task_tiles * tokens).enumerate();
     let helpers = rayon::current_num_threads().min(tasks.len().div_ceil(2)) - 1;
     let tasks = Mutex::new(tasks);
@@ -58,7 +60,9 @@ fn by_tiles<S: Default>(
         let mut scratch = S::default();
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
         while let Some((task, out)) = next() {
-            for (tile, out) in (task * task_tiles..).zip(out.chunks_mut(tokens)) {
+            for (tile, out) in
+                (task * task_tiles..).step_by(together).zip(out.chunks_mut(together * tokens))
+            {
                 multiply(tile, out, &mut scratch);
             }
         }
@@ -80,14 +84,21 @@ fn multiply(part: &Part, invariant: bool, inputs: &Inputs<CpuStorage>) -> Result
     }
     let prepared =
         part.matrix.packed.map(|encoding| packed::Tokens::new(&padded, width, encoding, invariant));
-    let times_x = |matrix| {
+    let times_x = |matrix: &Matrix| {
         Ok(match (Source::new(inputs, matrix)?, &prepared) {
-            (Source::Dense(weights), _) => by_tiles(matrix, tokens, |tile, out, buffer| {
+            (Source::Dense(weights), _) if matrix.is_transposed() => {
+                by_tiles(matrix, [tokens, transposed::STRIP_TILES], |tile, out, ()| {
+                    transposed::multiply((weights, matrix), tile, padded.chunks(width), out);
+                })
+            }
+            (Source::Dense(weights), _) => by_tiles(matrix, [tokens, 1], |tile, out, buffer| {
                 dense::multiply(weights, matrix, tile, &padded, out, buffer);
             }),
-            (Source::Packed(first), Some(x)) => by_tiles(matrix, tokens, |tile, out, panel| {
-                x.multiply(first.skip(tile), out, panel);
-            }),
+            (Source::Packed(first), Some(x)) => {
+                by_tiles(matrix, [tokens, 1], |tile, out, panel| {
+                    x.multiply(first.skip(tile), out, panel);
+                })
+            }
             _ => bail!("internal error: a gate and its up differ in kind"),
         })
     };
@@ -120,19 +131,43 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuSto
                 }
             };
             gather(0, scratch);
-            if let Some(bias) = bias {
-                scratch.iter_mut().zip(bias.row(token, out)).for_each(|(sum, term)| *sum += term);
-            }
+            add(bias, token, scratch, out);
             activate(call.activation, scratch, out);
             if gated {
                 gather(1, scratch);
                 out.iter_mut().zip(&*scratch).for_each(|(out, up)| *out *= up);
             }
-            if let Some(residual) = residual {
-                out.iter_mut()
-                    .zip(residual.row(token, scratch))
-                    .for_each(|(out, term)| *out += term);
+            add(residual, token, out, scratch);
+        },
+    ))
+}
+
+#[inline(always)]
+fn add(terms: Option<Rows>, token: usize, sums: &mut [f32], buffer: &mut [f32]) {
+    if let Some(terms) = terms {
+        sums.iter_mut().zip(terms.row(token, buffer)).for_each(|(sum, term)| *sum += term);
+    }
+}
+
+pub fn join(call: &JoinCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+    let slabs = call.slabs.iter().map(|slab| Ok((Rows::new(inputs, slab)?, slab.dim(1)?)));
+    let slabs = slabs.collect::<Result<Vec<_>>>()?;
+    let (bias, residual) =
+        (Rows::optional(inputs, call.bias)?, Rows::optional(inputs, call.residual)?);
+    Ok(Output::of_rows(
+        call.dtype,
+        call.shape,
+        call.shape[1],
+        #[inline(always)]
+        |token, out, scratch| {
+            let mut first = 0;
+            for (slab, rows) in &slabs {
+                slab.copy(&[token], &mut scratch[first..first + rows]);
+                first += rows;
             }
+            add(bias, 0, scratch, out);
+            activate(call.activation, scratch, out);
+            add(residual, token, out, scratch);
         },
     ))
 }
