@@ -29,6 +29,7 @@ mod kernels {
     const MODULES: &[(&str, std::ops::RangeInclusive<u32>)] = &[
         ("cuda/activation.cu", 0..=u32::MAX),
         ("cuda/group_norm.cu", 0..=u32::MAX),
+        ("cuda/ada_layer_norm.cu", 0..=u32::MAX),
         ("cuda/norm.cu", 0..=u32::MAX),
         ("cuda/qkv.cu", 0..=u32::MAX),
         ("cuda/rope.cu", 0..=u32::MAX),

@@ -44,7 +44,10 @@ template <class T, int N, class Gate = T> DEVICE void activation(const Activatio
   else if (p.activation == ACTIVATION_SOFT_CAP)
     finish([&](float x, float) { return p.soft_cap * tanhf(x * (1.f / p.soft_cap)); });
   else if (p.activation == ACTIVATION_SIGMOID)
-    finish([](float x, float y) { return sigmoid(x) * y; });
+    // In f32 this gives candle-nn's bits.
+    finish([](float x, float y) {
+      return (sizeof(T) == 4 ? 1.f / (1.f + expf(-x)) : sigmoid(x)) * y;
+    });
   else if (p.activation == ACTIVATION_RELU)
     finish([](float x, float y) { return fmaxf(x, 0.f) * y; });
   else if (p.activation == ACTIVATION_QUICK_GELU)

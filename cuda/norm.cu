@@ -1,24 +1,22 @@
-// RMSNorm and LayerNorm, alone or with a residual, and adaLN.
+// RMSNorm and LayerNorm, alone or with a residual.
 //
 // Contract: out = y / rms(y) * (weight + offset), or for LayerNorm (y - mean) / deviation * weight
-// + bias. adaLN takes 1 + weight, and each row has its own weight and bias. y is x, or with a
-// residual BEFORE, x + residual, which is rounded and also goes to sum_out. A residual AFTER is
-// added to the rounded result. Inputs have any strides, and outputs are contiguous. Tiling: a
-// RowTiling. A row stays in registers between its one read and its one write.
+// + bias. y is x, or with a residual BEFORE, x + residual, which is rounded and also goes to
+// sum_out. A residual AFTER is added to the rounded result. Inputs have any strides, and outputs
+// are contiguous. Tiling: a RowTiling. A row stays in registers between its one read and its one
+// write.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 
 enum Residual { NONE, BEFORE, AFTER };
 
-template <class T, int N, Residual RESIDUAL, bool CENTER, bool ADAPTIVE = false>
+template <class T, int N, Residual RESIDUAL, bool CENTER>
 DEVICE void normalize(const NormParams &p) {
   using Values = Pack<T, N>;
   constexpr int PACKS = CENTER && !RESIDUAL ? LAYER_NORM_PACKS : NORM_PACKS;
   const RowShare<PACKS> share(p.tiling);
   const Address x_row = row_address(p.x, share.row);
   const Address residual_row = RESIDUAL ? row_address(p.residual, share.row) : 0;
-  const Address weight_row = ADAPTIVE ? row_address(p.weight_rows, share.row) : p.weight.data;
-  const Address bias_row = ADAPTIVE ? row_address(p.bias, share.row) : p.bias.data;
   // Addresses are a good part of the work, so all of a thread's in one row follow from the first.
   const auto load = [&](Values &to, Address row, uint64_t stride, int i) {
     const uint64_t step = pack_stride<T, N>(stride);
@@ -29,7 +27,7 @@ DEVICE void normalize(const NormParams &p) {
   if (share.row == 0 && p.weight.data) {
     UNROLL for (int i = 0; i < PACKS; ++i) {
       if (share.has(i))
-        prefetch_line(weight_row + share.pack(i) * pack_stride<T, N>(p.weight.stride));
+        prefetch_line(p.weight.data + share.pack(i) * pack_stride<T, N>(p.weight.stride));
     }
   }
   await_previous_kernel();
@@ -39,8 +37,8 @@ DEVICE void normalize(const NormParams &p) {
     // LayerNorm's weights are read late, and so must stay in the L1 cache.
     if constexpr (N > 1 && PACKS > NORM_PACKS) {
       if (share.has(i))
-        reinterpret_cast<uint4 &>(x[i]) = stream_16_bytes(x_row + share.first_pack * PACK_BYTES +
-                                                          uint32_t(i * share.threads) * PACK_BYTES);
+        x[i] = Values::stream(x_row + share.first_pack * PACK_BYTES +
+                              uint32_t(i * share.threads) * PACK_BYTES);
     } else {
       load(x[i], x_row, p.x.column_stride, i);
     }
@@ -59,8 +57,8 @@ DEVICE void normalize(const NormParams &p) {
   if constexpr (CENTER) row = moments(share, x);
   Values weight[PACKS] = {}, bias[PACKS] = {};
   const auto load_factors = [&](int i) {
-    if (CENTER || p.weight.data) load(weight[i], weight_row, p.weight.stride, i);
-    if (CENTER && p.bias.data) load(bias[i], bias_row, p.bias.column_stride, i);
+    if (CENTER || p.weight.data) load(weight[i], p.weight.data, p.weight.stride, i);
+    if (CENTER && p.bias.data) load(bias[i], p.bias.data, p.bias.column_stride, i);
   };
   // If there are registers for them, the weights travel while the row is reduced.
   constexpr int EARLY = PACKS > NORM_PACKS ? 2 : PACKS;
@@ -81,10 +79,6 @@ DEVICE void normalize(const NormParams &p) {
     if (!share.has(i)) break;
     if (i + EARLY < PACKS) load_factors(i + EARLY);
     Values::of([&](int j) {
-      if constexpr (ADAPTIVE) {
-        const float y = (x[i][j] - row.mean) * scale;
-        return fmaf(y, weight[i][j], y + bias[i][j]);
-      }
       if (CENTER) return (x[i][j] - row.mean) * scale * weight[i][j] + bias[i][j];
       const float y = x[i][j] * scale * (weight[i][j] + p.weight.offset);
       return RESIDUAL == AFTER ? rounded_to<T>(y) + addend[i][j] : y;
@@ -103,5 +97,4 @@ NORM(rms_norm_add, ROW_MAX_THREADS, AFTER, false)
 // The launch bound is three times the usual block's size, which limits registers so that three
 // blocks fit a multiprocessor.
 NORM(layer_norm, 3 * LAYER_NORM_THREADS / 2, NONE, true)
-NORM(ada_layer_norm, 3 * LAYER_NORM_THREADS / 2, NONE, true, true)
 NORM(add_layer_norm, ROW_MAX_THREADS, BEFORE, true)

@@ -96,10 +96,10 @@ template <int PACKS> struct RowShare {
   // Packs from `first_pack` to the end of the row or slice; zero past the last row.
   int reach;
 
-  DEVICE explicit RowShare(const RowTiling &tiling, uint32_t block = blockIdx.x)
+  DEVICE explicit RowShare(const RowTiling &tiling)
       : tiling(tiling), threads(1 << tiling.threads_per_row_log2) {
-    const uint32_t row_block = tiling.slices == 1 ? block : block / tiling.slices;
-    slice = block - row_block * tiling.slices;
+    const uint32_t row_block = tiling.slices == 1 ? blockIdx.x : blockIdx.x / tiling.slices;
+    slice = blockIdx.x - row_block * tiling.slices;
     row = (uint64_t(row_block) * blockDim.x + threadIdx.x) >> tiling.threads_per_row_log2;
     first_pack = uint64_t(slice) * threads * PACKS + (threadIdx.x & (threads - 1));
     const bool inside = row < tiling.rows && first_pack < tiling.packs;
@@ -117,7 +117,12 @@ template <int PACKS> struct RowShare {
     const auto recorded = [&](int i) -> Statistic & {
       return global<Statistic>(tiling.statistics, row * tiling.slices + i);
     };
-    if (tiling.phase == PHASE_APPLY) return merge_all<Statistic>(tiling.slices, recorded);
+    if (tiling.phase == PHASE_APPLY) {
+      mine = threadIdx.x < tiling.slices ? recorded(threadIdx.x) : Statistic::empty();
+#pragma unroll 1
+      for (int i = threadIdx.x + threads; i < tiling.slices; i += threads)
+        mine = mine.merged(recorded(i));
+    }
 
     if (threads <= WARP) {
       mine = mine.over_lanes(threads);
@@ -128,12 +133,11 @@ template <int PACKS> struct RowShare {
       if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
       __syncthreads();
       const int first_warp = (threadIdx.x & -threads) / WARP;
-      const int warps = min(threads / WARP, WARP);
-      mine = merge_all<Statistic>(warps, [&](int i) { return of_warp[first_warp + i]; });
+      mine = merge_all<Statistic>(threads / WARP, [&](int i) { return of_warp[first_warp + i]; });
     }
     if (tiling.phase == PHASE_MEASURE) {
       if (threadIdx.x == 0) recorded(slice) = mine;
-    } else if (tiling.slices > 1) {
+    } else if (tiling.phase == PHASE_WHOLE && tiling.slices > 1) {
       __shared__ Statistic of_slice[MAX_CLUSTER];
       cluster_wait();
       if (threadIdx.x < tiling.slices) *in_block(&of_slice[slice], threadIdx.x) = mine;
@@ -144,11 +148,9 @@ template <int PACKS> struct RowShare {
   }
 
 private:
+  // `count` is at most WARP.
   template <class Statistic, class Each> static DEVICE Statistic merge_all(int count, Each each) {
-    Statistic mine = lane_id() < count ? each(lane_id()) : Statistic::empty();
-#pragma unroll 1
-    for (int i = lane_id() + WARP; i < count; i += WARP) mine = mine.merged(each(i));
-    return mine.over_lanes(WARP);
+    return (lane_id() < count ? each(lane_id()) : Statistic::empty()).over_lanes(WARP);
   }
 };
 

@@ -52,20 +52,6 @@ DEVICE bool is_last_to_arrive(Address counter, uint32_t blocks) {
   return __syncthreads_or(before == blocks - 1);
 }
 
-// Counts this block in, and waits until `blocks` have come. It then sees what they wrote before.
-// Only a cooperative launch guarantees that they all run at once.
-DEVICE void await_blocks(Address counter, uint32_t blocks) {
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-    uint32_t arrived;
-    do
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
-    while (arrived < blocks);
-  }
-  __syncthreads();
-}
-
 // Announces that this block runs, and so that its shared memory may be written.
 DEVICE void cluster_announce() {
 #if __CUDA_ARCH__ >= 900

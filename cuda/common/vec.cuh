@@ -22,6 +22,17 @@ template <class T, int N> struct Pack {
     return pack;
   }
 
+  // For data that is read once: it leaves the L1 cache to what is read again.
+  static DEVICE Pack stream(Address address) {
+    if constexpr (BYTES != PACK_BYTES) {
+      return load(address);
+    } else {
+      Pack pack;
+      reinterpret_cast<uint4 &>(pack) = stream_16_bytes(address);
+      return pack;
+    }
+  }
+
   DEVICE void store(Address address) const {
     if constexpr (BYTES < PACK_BYTES) global<Pack>(address) = *this;
     UNROLL for (int i = 0; i < BYTES / PACK_BYTES; ++i) {

@@ -41,15 +41,15 @@ on_each_device! {
     }
 
     fn groups_around_every_change_of_tiling(device) {
-        // In packs: part of a block, a block, a cluster, and then a cooperative launch.
-        for packs in [5, 11, 12, 14, 15, 16].into_iter().flat_map(|power| [1usize << power, (1 << power) + 2]) {
+        // In packs: part of a block, a block, a cluster, and then two launches.
+        for packs in [5, 10, 13, 14, 15, 16].into_iter().flat_map(|power| [1usize << power, (1 << power) + 2]) {
             check(device, &[1, 4, 4 * packs], 2, true, (DType::BF16, View::Fresh))?;
             check(device, &[2, 4, packs / 2], 2, false, (DType::F32, View::Misaligned))?;
         }
     }
 
     fn groups_larger_than_a_grid_has_room_for(device) {
-        // The first has more groups than run at once, and one group of the second fills the GPU.
+        // The first has more groups than run at once. The second has more slices than a block has threads.
         check(device, &[5, 8, 70_001], 8, true, (DType::F16, View::Fresh))?;
         check(device, &[1, 3, 1_000_001], 1, false, (DType::F32, View::Fresh))?;
     }

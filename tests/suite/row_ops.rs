@@ -163,6 +163,10 @@ on_each_device! {
                 op.check(device, &[2, packs], DType::F16, View::Misaligned)?;
             }
         }
+        // adaLN's threads have six packs each.
+        for packs in [6, 192, 768, 6144, 49152].into_iter().flat_map(|packs| [packs, packs + 1]) {
+            named("ada_layer_norm").check(device, &[3, 8 * packs], DType::BF16, View::Fresh)?;
+        }
         // More rows than multiprocessors take another tiling.
         for (op, packs) in REDUCTIONS.map(named).iter().flat_map(|op| [4, 5, 16, 17, 33, 65, 129, 257].map(|n| (op, n))) {
             op.check(device, &[200, 8 * packs], DType::BF16, View::Fresh)?;

@@ -215,7 +215,8 @@ on_each_device! {
         let engine = Engine::with_drafter(counted.clone(), Oracle::new(&wanted, &[3], 0.), config)?;
         let before = counted.1.load(Relaxed);
         assert!(events(&engine, vec![Request::new(vec![9; 3]).max_tokens(20); 3])? == [&wanted[..]; 3].concat());
-        assert_eq!(counted.1.load(Relaxed) - before == 1, device.is_cuda());
+        // These prompts are so short that they fit the graphs for proposals too.
+        assert_eq!(counted.1.load(Relaxed) == before, device.is_cuda());
         for graphs in [false, true] {
             let (count, events) = passes(exact().graphs(graphs), true, 3)?;
             // The size for one token may still be new, and its capture takes two passes.

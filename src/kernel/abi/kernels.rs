@@ -34,7 +34,7 @@ kernels! {
     RMS_NORM_ADD: NormParams = "norm", "rms_norm_add";
     LAYER_NORM: NormParams = "norm", "layer_norm";
     ADD_LAYER_NORM: NormParams = "norm", "add_layer_norm";
-    ADA_LAYER_NORM: NormParams = "norm", "ada_layer_norm";
+    ADA_LAYER_NORM: AdaLayerNormParams = "ada_layer_norm", "ada_layer_norm";
     GROUP_NORM: GroupNormParams = "group_norm", "group_norm";
     QKV: QkvParams = "qkv", "qkv";
     ROPE: RopeParams = "rope", "rope";

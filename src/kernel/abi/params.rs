@@ -33,6 +33,7 @@ shared_constants! {
     LAYER_NORM_THREADS = 512;
     SOFTMAX_PACKS = 8;
     GROUP_NORM_PACKS = 8;
+    ADA_LAYER_NORM_PACKS = 6;
     ROW_MAX_THREADS = 1024;
     /// The largest cluster that every GPU with clusters can launch.
     MAX_CLUSTER = 8;
@@ -42,8 +43,6 @@ shared_constants! {
     PHASE_MEASURE = 1;
     /// The second: each slice merges its row's statistics and writes its results.
     PHASE_APPLY = 2;
-    /// Both in one cooperative launch, whose blocks wait for each other in between. For GroupNorm alone.
-    PHASE_COOPERATIVE = 3;
 
     ACTIVATION_SILU = 0;
     ACTIVATION_GELU_TANH = 1;
@@ -152,12 +151,19 @@ shared_structs! {
         /// Its `data` may be absent.
         weight: NormWeight,
         bias: Rows,
-        /// For adaLN, whose weight and bias differ from row to row.
-        weight_rows: Rows,
         out: Ptr,
         sum_out: Ptr,
         /// For the LayerNorm kernels.
         removes_mean: u32,
+    }
+
+    AdaLayerNormParams {
+        tiling: RowTiling,
+        x: Rows,
+        scale: Rows,
+        shift: Rows,
+        out: Ptr,
+        eps: f32,
     }
 
     /// A row is one group of one sample.
@@ -169,8 +175,6 @@ shared_structs! {
         weight_stride: u64,
         bias: Ptr,
         bias_stride: u64,
-        /// In `PHASE_COOPERATIVE`, a zeroed counter for each row.
-        arrivals: Ptr,
         channel_packs: Divisor,
         groups: Divisor,
         group_channels: u32,

@@ -14,17 +14,43 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreferenceAttributes_t::*, cudaDataType, cudaDataType::*,
 };
 use cudarc::driver::CudaStream;
+use std::collections::HashMap;
 use std::ptr::from_ref;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// What cuBLAS asks for on Hopper.
 const MAX_WORKSPACE_BYTES: u64 = 32 << 20;
 
 type LtResult<T> = std::result::Result<T, CublasError>;
 
-/// Made at its first use.
+/// Every number of tokens has its own choice, so they are forgotten when there are this many.
+const MAX_CHOICES: usize = 8192;
+
 #[derive(Default)]
-pub struct Handle(OnceLock<LtResult<usize>>);
+pub struct Handle {
+    /// Made at its first use.
+    address: OnceLock<LtResult<usize>>,
+    /// Choosing an algorithm takes the host longer than a small product takes the GPU.
+    choices: Mutex<HashMap<Problem, sys::cublasLtMatmulHeuristicResult_t>>,
+}
+
+/// All that the choice of an algorithm depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct Problem {
+    /// The rows, stride and alignment of each operand.
+    operands: [(usize, usize, u32); 4],
+    bias_alignment: Option<u32>,
+    shape: [usize; 2],
+    dtype: DType,
+    options: [bool; 4],
+    #[cfg(fp8_products)]
+    has_block_scales: Option<bool>,
+}
+
+/// In bytes, up to the most that cuBLAS cares about.
+fn alignment(data: Ptr) -> u32 {
+    1 << data.trailing_zeros().min(8)
+}
 
 /// A matrix whose rows are contiguous.
 #[derive(Clone, Copy)]
@@ -91,10 +117,26 @@ impl Product {
         [self.weight, self.x, self.addend.unwrap_or(self.out), self.out]
     }
 
+    fn takes_tf32(&self) -> bool {
+        self.dtype == DType::F32 && gemm_reduced_precision_f32()
+    }
+
+    fn problem(&self) -> Problem {
+        Problem {
+            operands: self.operands().map(|of| (of.rows, of.stride, alignment(of.data))),
+            bias_alignment: self.bias.map(alignment),
+            shape: self.shape,
+            dtype: self.dtype,
+            options: [self.addend.is_some(), self.has_relu, self.is_transposed, self.takes_tf32()],
+            #[cfg(fp8_products)]
+            has_block_scales: self.scales.as_ref().map(|scales| scales.in_blocks),
+        }
+    }
+
     /// Also returns the type of the weight and of x, if that isn't the result's.
     fn describe(&self) -> LtResult<(Owned<sys::cublasLtMatmulDescOpaque_t>, Option<cudaDataType>)> {
-        let tf32 = self.dtype == DType::F32 && gemm_reduced_precision_f32();
-        let sums = if tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
+        let sums =
+            if self.takes_tf32() { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
         let description = Owned(lt::create_matmul_desc(sums, CUDA_R_32F)?, lt::destroy_matmul_desc);
         // SAFETY: each value has its attribute's size.
         let set = |name, value: &[u8]| unsafe {
@@ -149,7 +191,7 @@ impl Product {
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
         ];
         for (name, operand) in alignments.into_iter().zip(self.operands()) {
-            set(name, &(1u32 << operand.data.trailing_zeros().min(8)).to_ne_bytes())?;
+            set(name, &alignment(operand.data).to_ne_bytes())?;
         }
         Ok(preferences)
     }
@@ -159,7 +201,8 @@ impl Handle {
     fn plan<'a>(&self, stream: &CudaStream, product: &'a Product) -> Result<Plan<'a>> {
         candle_core::cuda::WrapErr::w(stream.context().bind_to_thread())?;
         let plan = || {
-            let handle = (*self.0.get_or_init(|| lt::create_handle().map(|at| at as usize)))? as _;
+            let handle =
+                (*self.address.get_or_init(|| lt::create_handle().map(|at| at as usize)))? as _;
             let (description, factors) = product.describe()?;
             let result = match product.dtype {
                 DType::F16 => CUDA_R_16F,
@@ -179,11 +222,21 @@ impl Handle {
                 layout(result, rows, addend)?,
                 layout(result, rows, out)?,
             ];
+            let choices = || self.choices.lock().unwrap_or_else(PoisonError::into_inner);
+            let known = choices().get(&product.problem()).copied();
+            if let Some(choice) = known {
+                return Ok(Plan { handle, product, description, layouts, choice });
+            }
             let ([a, b, c, d], wishes) = (layouts.each_ref().map(|l| l.0), product.preferences()?);
             // SAFETY: all of these are live.
             let choice = unsafe {
                 lt::get_matmul_algo_heuristic(handle, description.0, a, b, c, d, wishes.0)
             }?;
+            let mut choices = choices();
+            if choices.len() == MAX_CHOICES {
+                choices.clear();
+            }
+            choices.insert(product.problem(), choice);
             Ok(Plan { handle, product, description, layouts, choice })
         };
         plan().map_err(explain)

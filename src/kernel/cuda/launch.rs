@@ -119,7 +119,6 @@ pub struct Grid {
     pub threads: u32,
     pub shared_bytes: u32,
     pub cluster: u32,
-    pub is_cooperative: bool,
     paired: bool,
 }
 
@@ -131,7 +130,7 @@ thread_local! {
 
 impl Grid {
     pub fn new(blocks: usize, threads: u32) -> Self {
-        Self { blocks, threads, shared_bytes: 0, cluster: 1, is_cooperative: false, paired: false }
+        Self { blocks, threads, shared_bytes: 0, cluster: 1, paired: false }
     }
 
     pub fn shared(self, shared_bytes: u32) -> Self {
@@ -140,11 +139,6 @@ impl Grid {
 
     pub fn in_clusters(self, cluster: u32) -> Self {
         Self { cluster, ..self }
-    }
-
-    /// Has all blocks run at once, so that they can wait for each other. They must all fit the GPU.
-    pub fn cooperative(self) -> Self {
-        Self { is_cooperative: true, ..self }
     }
 
     /// Lets a multiprocessor hold no more than `blocks`, by asking for shared memory. A kernel that
@@ -288,10 +282,6 @@ impl<'a> Launcher<'a> {
         attributes[0].id =
             CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         attributes[0].value.programmaticStreamSerializationAllowed = starts_early.into();
-        if grid.is_cooperative {
-            attributes[0].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-            attributes[0].value.cooperative = 1;
-        }
         attributes[1].id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
         attributes[1].value.clusterDim.x = grid.cluster;
         attributes[1].value.clusterDim.y = 1;
@@ -306,8 +296,7 @@ impl<'a> Launcher<'a> {
             sharedMemBytes: grid.shared_bytes,
             hStream: self.stream.cu_stream(),
             attrs: attributes.as_mut_ptr(),
-            numAttrs: u32::from(self.gpu.has_clusters() || grid.is_cooperative)
-                + u32::from(grid.cluster > 1),
+            numAttrs: u32::from(self.gpu.has_clusters()) + u32::from(grid.cluster > 1),
         };
         let mut arguments = [std::ptr::from_ref(params).cast_mut().cast()];
         self.stream.context().bind_to_thread().w()?;

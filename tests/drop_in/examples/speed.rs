@@ -5,19 +5,22 @@ use candle::{DType, Device, Tensor};
 use drop_in::{Run, Setting, Size, jobs, relative_error};
 use std::time::Instant;
 
-const SAMPLES: usize = 5;
+const SAMPLES: usize = 7;
 
-/// The result, and the median milliseconds.
-fn time(mut run: Run, device: &Device) -> Result<(Tensor, f64)> {
-    let (result, mut samples) = (run()?, [0f64; SAMPLES]);
-    for sample in &mut samples {
-        device.synchronize()?;
-        let start = Instant::now();
-        run()?.device().synchronize()?;
-        *sample = start.elapsed().as_secs_f64() * 1e3;
+/// Each copy's result and median milliseconds. They take turns, as the host's speed drifts.
+fn time(mut runs: [Run; 3], device: &Device) -> Result<[(Tensor, f64); 3]> {
+    let results = [runs[0]()?, runs[1]()?, runs[2]()?];
+    let mut samples = [[0f64; SAMPLES]; 3];
+    for turn in 0..SAMPLES {
+        for (run, own) in runs.iter_mut().zip(&mut samples) {
+            device.synchronize()?;
+            let start = Instant::now();
+            run()?.device().synchronize()?;
+            own[turn] = start.elapsed().as_secs_f64() * 1e3;
+        }
     }
-    samples.sort_by(f64::total_cmp);
-    Ok((result, samples[SAMPLES / 2]))
+    samples.iter_mut().for_each(|own| own.sort_by(f64::total_cmp));
+    Ok(std::array::from_fn(|i| (results[i].clone(), samples[i][SAMPLES / 2])))
 }
 
 fn main() -> Result<()> {
@@ -35,9 +38,8 @@ fn main() -> Result<()> {
         });
         let dtype = if works { DType::BF16 } else { DType::F32 };
         let setting = Setting { size: Size::Published, dtype, ..half };
-        let (want, plain) = time(stock(&setting)?, &device)?;
-        let ((_, one_line), (got, both)) =
-            (time(swapped(&setting)?, &device)?, time(flash(&setting)?, &device)?);
+        let runs = [stock(&setting)?, swapped(&setting)?, flash(&setting)?];
+        let [(want, plain), (_, one_line), (got, both)] = time(runs, &device)?;
         let (dtype, error) = (dtype.as_str(), relative_error(&got, &want)?);
         println!(
             "| {name} | {dtype} | {plain:.1} | {:.2} x | {:.2} x | {error:.0e} |",

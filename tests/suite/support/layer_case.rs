@@ -37,9 +37,13 @@ pub const PLAIN: Case = Case {
     view: View::Fresh,
 };
 
+fn sum_dtype(x: &Tensor) -> DType {
+    if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
 /// `x Wᵀ`, summed in at least f32 and rounded to `x`'s dtype.
 pub fn product(x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
-    let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let wide = sum_dtype(x);
     let weight = weight.to_dtype(x.dtype())?.to_dtype(wide)?;
     x.to_dtype(wide)?.matmul(&weight.t()?)?.to_dtype(x.dtype())
 }
@@ -90,11 +94,17 @@ impl Case {
         let function = self.activation.or((self.form == Form::Gated).then_some(Activation::Silu));
         let gated = |gate: Tensor, up: Tensor| {
             let Some(function) = function.map(candle_nn::Activation::from) else { return Ok(gate) };
-            let wide = if gate.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+            let wide = sum_dtype(&gate);
             (function.forward(&gate.to_dtype(wide)?)? * up.to_dtype(wide)?)?.to_dtype(gate.dtype())
         };
         let activate = |y: Tensor| gated(y.clone(), y.ones_like()?);
-        let biased = || activate(product(&input, &weights[0])?.broadcast_add(&x[2])?);
+        // The bias joins the sum before that is rounded.
+        let biased = || {
+            let (dtype, wide) = (input.dtype(), |x: &Tensor| x.to_dtype(sum_dtype(x)));
+            let weight = wide(&weights[0].to_dtype(dtype)?)?;
+            let sums = wide(&input)?.matmul(&weight.t()?)?.broadcast_add(&wide(&x[2])?)?;
+            activate(sums.to_dtype(dtype)?)
+        };
         let y = match self.form {
             Form::Plain => biased()?,
             Form::Residual => (biased()? + &x[3])?,
