@@ -24,7 +24,8 @@ TOKENS = 128
 
 
 def generate(args: argparse.Namespace) -> None:
-    ours = [args.llama_paged, "--model", args.file, "--dtype", args.dtype, "--max-tokens", TOKENS]
+    ours = [args.llama_paged, "--model", args.file, "--max-tokens", TOKENS]
+    ours += ["--dtype", args.dtype] if args.dtype else []
     # Each alone, so that both programs decode one token at a time.
     rows = [json.loads(output(*ours, "--json", "--prompt", text)[0]) for text in QUESTIONS]
     lines = ([len(row["prompt_tokens"]), *row["prompt_tokens"], *row["tokens"]] for row in rows)
@@ -60,7 +61,7 @@ def main() -> None:
     first, second = steps.add_parser("generate"), steps.add_parser("compare")
     first.add_argument("llama_paged", help="the example's program")
     first.add_argument("llama_cpp", help="what llama_cpp/build made")
-    first.add_argument("--dtype", default="bf16")
+    first.add_argument("--dtype", help="[default: the program's own]")
     first.set_defaults(run=generate)
     second.add_argument("answers", nargs="+", type=Path, help="output of generate")
     second.set_defaults(run=compare)

@@ -5,7 +5,8 @@
 //   llama_cpp_bench MODEL -                  for each line "N TOKEN..." of stdin, prints the
 //                                            log-probability of each token after the first N
 //
-// In a timing, tokens are random and nothing is sampled. Of two rounds, the second counts.
+// In a timing, tokens are random and nothing is sampled. Of two rounds, the second counts. On the CPU
+// it takes every core, or as many as the variable THREADS says.
 #include "llama.h"
 
 #include <algorithm>
@@ -32,7 +33,9 @@ struct Session {
     params.n_ctx = sequences * (length + 256);
     params.n_seq_max = sequences;
     params.n_batch = params.n_ubatch = CHUNK;
-    params.n_threads = params.n_threads_batch = std::thread::hardware_concurrency();
+    const char *threads = getenv("THREADS");
+    params.n_threads = threads ? atoi(threads) : std::thread::hardware_concurrency();
+    params.n_threads_batch = params.n_threads;
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     context = llama_init_from_model(model, params);
     if (!context) exit(2);

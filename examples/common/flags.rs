@@ -40,7 +40,7 @@ pub struct ModelFlags {
     #[arg(long)]
     pub batch_invariant: bool,
 
-    /// [default: f32 on the CPU; bf16 on a GPU that has it, else f16, or f32 for Gemma]
+    /// Of the activations [default: on the CPU, f32 that products round as llama.cpp's do; bf16 on a GPU that has it, else f16, or f32 for Gemma]
     #[arg(long)]
     pub dtype: Option<Precision>,
     /// Of the KV cache. fp8 holds twice the tokens of 16 bits [default: that of --dtype]

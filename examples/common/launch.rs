@@ -99,7 +99,10 @@ fn load(
 ) -> Result<Decoder> {
     let dtype = hardware::dtype(flags, device, pretrained.overflows_f16())?;
     hardware::check_fit(pretrained.weight_bytes(dtype), candle_fused::free_memory(device)?)?;
-    Ok(pretrained.max_context(context).load(dtype, device)?)
+    Ok(pretrained
+        .max_context(context)
+        .round_activations(flags.dtype.is_none())
+        .load(dtype, device)?)
 }
 
 /// Loads the weights, with a cache for sequences of up to these lengths. The flags add to `config`.

@@ -44,6 +44,7 @@ pub struct Pretrained {
     /// Prompts that are tokens already need none, so its absence is an error only later.
     tokenizer: std::result::Result<Tokenizer, String>,
     quantization: Option<Quantization>,
+    rounds_activations: bool,
     group: Option<Group>,
 }
 
@@ -96,6 +97,7 @@ impl Pretrained {
             end_tokens,
             tokenizer,
             quantization: None,
+            rounds_activations: false,
             group: None,
         }
     }
@@ -224,6 +226,13 @@ impl Pretrained {
             .map_err(|error| Error::Msg(format!("there is no tokenizer: {error}")))
     }
 
+    /// Whether products on the CPU may [round their activations](crate::Weight::round_activations), which makes
+    /// them several times as fast. By default they don't.
+    #[must_use]
+    pub fn round_activations(self, rounds_activations: bool) -> Self {
+        Self { rounds_activations, ..self }
+    }
+
     /// How its publisher would have it sampled. The engine doesn't apply these by itself.
     pub fn sampling_defaults(&self) -> SamplingDefaults {
         self.sampling
@@ -302,6 +311,7 @@ impl Pretrained {
         let group = self.group.clone().filter(|group| group.ranks() > 1);
         let shard = Shard { group, unit: self.column_unit() };
         let mut tensors = Tensors::new(&mut self.weights, shard, self.quantization, dtype, device);
+        tensors.rounds_activations = self.rounds_activations;
         tensors.skip_layers(drafting);
         let mut decoder = Decoder::load(&self.config, self.context, &mut tensors)?;
         tensors.check_all_used()?;

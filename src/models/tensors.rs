@@ -85,6 +85,7 @@ pub struct Tensors<'a> {
     /// Why a bias didn't load. That waits for the end, as what is left over may tell more.
     lacking: Option<Error>,
     quantization: Option<Quantization>,
+    pub rounds_activations: bool,
     pub dtype: DType,
     pub device: &'a Device,
 }
@@ -100,7 +101,18 @@ impl<'a> Tensors<'a> {
         let naming = if let Source::Gguf(_) = source { Naming::Gguf } else { Naming::Transformers };
         let unused = source.whole().tensor_names().into_iter().collect();
         let renames = if naming == Naming::Gguf { GGUF_NAMES.into() } else { Vec::new() };
-        Self { source, shard, naming, renames, unused, lacking: None, quantization, dtype, device }
+        Self {
+            source,
+            shard,
+            naming,
+            renames,
+            unused,
+            lacking: None,
+            quantization,
+            rounds_activations: false,
+            dtype,
+            device,
+        }
     }
 
     /// A family's own names, which go before the common ones.
@@ -196,8 +208,17 @@ impl<'a> Tensors<'a> {
         })
     }
 
-    /// Loads a weight, and quantises it if that was asked for.
+    /// Loads a weight, with whatever rounding of it and of its activations was asked for.
     pub fn rounded(
+        &mut self,
+        module: &str,
+        load: impl FnOnce(&mut Self, DType, &Device) -> Result<Weight>,
+    ) -> Result<Weight> {
+        let weight = self.quantized(module, load)?;
+        Ok(if self.rounds_activations { weight.round_activations() } else { weight })
+    }
+
+    fn quantized(
         &mut self,
         module: &str,
         load: impl FnOnce(&mut Self, DType, &Device) -> Result<Weight>,

@@ -33,6 +33,7 @@ class Server:
                 resource.setrlimit(kind, (value, value))
 
         command = [os.environ["LLAMA_SERVE"], "--cpu", "-m", model, "--port", "0", *flags]
+        command += ["--dtype", "f32"]
         self.process = subprocess.Popen(
             command, stderr=subprocess.PIPE, text=True, preexec_fn=set_limits
         )

@@ -77,6 +77,7 @@ def llama_cpp_models():
 def run(model, lines, *flags):
     """The output lines, also of prompts that are refused."""
     command = [os.environ["LLAMA_PAGED"], "--cpu", "--json", "-m", model, "--prompts", "-", *flags]
+    command += ["--dtype", "f32"]
     text = "".join(json.dumps(line) + "\n" for line in lines)
     done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
     assert done.stdout, done.stderr.decode()

@@ -40,6 +40,7 @@ mod qk;
 mod quantized;
 mod recurrent;
 mod rope_table;
+mod rounded_activations;
 mod router;
 mod row_ops;
 mod safetensors;

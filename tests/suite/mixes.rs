@@ -3,7 +3,7 @@
 
 use crate::engine::events;
 use crate::parallel::{group, outcomes};
-use crate::support::goldens::{self, EXACT, Golden, ROUNDED, ROUTED, Stored};
+use crate::support::goldens::{self, EXACT, Golden, LOSSY, ROUNDED, ROUTED, Stored};
 use crate::support::*;
 use anyhow::{Context, ensure};
 use candle_fused::engine::*;
@@ -14,7 +14,7 @@ use rand::{Rng, rngs::StdRng};
 use std::sync::Arc;
 
 /// Numbers of requests. They lie on both sides of each size at which something changes: 8 for graphs' sizes
-/// and few-token kernels, 16 for the block tables' transpose, 24 and 96 for the CPU's products, 32 for the
+/// and few-token kernels, 16 for the block tables' transpose, 10, 24, 40 and 96 for the CPU's products, 32 for the
 /// GPU's, 64 for the graphs' arena, 128 for a tile of tokens, and 256 for graphs and running sequences.
 const COUNTS: [usize; 25] = [
     1, 2, 3, 7, 8, 9, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 96, 97, 128, 129, 255, 256, 257,
@@ -202,6 +202,7 @@ struct Subject<'a> {
     model: Arc<Decoder>,
     embedding: Option<Tensor>,
     dtype: DType,
+    rounds_activations: bool,
     /// Of the answers so far.
     errors: Vec<f64>,
     /// Prefix hits, preemptions, accepted proposals and steps launched ahead, so far.
@@ -217,9 +218,16 @@ impl<'a> Subject<'a> {
             model,
             embedding: plain_embedding(stored),
             dtype,
+            rounds_activations: false,
             errors: Vec::new(),
             features: [0; 4],
         })
+    }
+
+    fn rounding_activations(self) -> Result<Self> {
+        let model =
+            Pretrained::open(&self.stored.model)?.round_activations(true).load(self.dtype, CPU)?;
+        Ok(Self { model: model.into(), rounds_activations: true, ..self })
     }
 
     fn run(&mut self, mix: Mix) -> Result<()> {
@@ -227,8 +235,11 @@ impl<'a> Subject<'a> {
         if mix.ranks == 1 {
             return self.serve(self.model.clone(), mix).context(context);
         }
-        let (path, dtype) = (self.stored.model.clone(), self.dtype);
-        let share = move |group| Pretrained::open(&path)?.split(&group)?.load(dtype, CPU);
+        let (path, dtype, rounds) =
+            (self.stored.model.clone(), self.dtype, self.rounds_activations);
+        let share = move |group| {
+            Pretrained::open(&path)?.round_activations(rounds).split(&group)?.load(dtype, CPU)
+        };
         let of_other = share.clone();
         let (first, others) = group(mix.ranks, move |group| follow(of_other(group)?))?;
         self.serve(share(first)?.into(), mix).context(context)?;
@@ -260,10 +271,10 @@ impl<'a> Subject<'a> {
             false => Engine::new(model, config)?,
         };
 
-        let is_routed = self.stored.has_router() && self.dtype != DType::F32;
         let tolerance = match self.dtype {
-            DType::F32 => EXACT,
-            _ if is_routed => f64::INFINITY,
+            DType::F32 if !self.rounds_activations => EXACT,
+            _ if self.stored.has_router() => f64::INFINITY,
+            _ if self.stored.model.contains("fp8") && mix.step_tokens >= 512 => LOSSY,
             _ => ROUNDED,
         };
         let generations = engine.submit_all(Vec::from_iter(
@@ -343,6 +354,22 @@ fn lengthened(name: &str, dtype: DType, device: &Device) -> Result<Arc<Decoder>>
     config["max_position_embeddings"] = 2048.into();
     let weights = candle_fused::safetensors::Safetensors::open(folder)?;
     Ok(Pretrained::from_checkpoint(&config.to_string(), weights)?.load(dtype, device)?.into())
+}
+
+#[test]
+fn with_rounded_activations() -> Result<()> {
+    let random = &mut Random::new(5).0;
+    for stored in
+        [goldens::low_bit(), goldens::quantized(), goldens::mixtures(), goldens::dense_families()]
+            .concat()
+    {
+        let mut subject = Subject::load(&stored, DType::F32, CPU)?.rounding_activations()?;
+        for count in [1, 9, 65] {
+            let step_tokens = *STEP_TOKENS.choose(random).unwrap();
+            subject.run(Mix::random(count, step_tokens, random, CPU))?;
+        }
+    }
+    Ok(())
 }
 
 on_each_device! {

@@ -133,7 +133,6 @@ pub struct ExpertsCall<'a> {
     pub bank: &'a Bank,
     /// `[tokens, hidden]`, as are `shared` and `residual`.
     pub x: &'a Tensor,
-    pub invariant: bool,
     /// Whether the GEMVs for one token apply.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub takes_gemvs: bool,

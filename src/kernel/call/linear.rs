@@ -14,6 +14,8 @@ pub enum Rounding {
     Never,
     /// f32 to 16 bits. candle's own kernels round to 8, and take activations of any dtype.
     Half,
+    /// On the CPU alone: to 8 bits for a packed weight, and to bf16 for one in bf16.
+    Coarse,
     /// To E4M3. The weight has a scale for each row, or for each block of `FP8_BLOCK` both ways.
     Fp8 {
         in_blocks: bool,

@@ -1,5 +1,6 @@
 //! Arithmetic on f32 slices, written so that the compiler vectorises it.
 
+use super::machine::simd::with_simd;
 use candle_core::DType;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
@@ -10,11 +11,7 @@ const LANES: usize = 16;
 /// `body`, so mark the closure and whatever it calls `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = pulp::x86::V3::try_new() {
-        return simd.vectorize(body);
-    }
-    body()
+    with_simd!(|_simd| body())
 }
 
 /// Unlike `half`'s conversions, this is inlined and has no branch.

@@ -1,8 +1,10 @@
-//! The ops on the CPU: safe slice code that accumulates in f32.
+//! The ops on the CPU: slice code that accumulates in f32. All of its `unsafe` is in `machine`.
 
 pub mod activation;
 pub mod attention;
 pub mod linear;
+#[allow(unsafe_code)]
+mod machine;
 mod math;
 pub mod norm;
 mod output;
@@ -11,4 +13,3 @@ pub mod recurrent;
 pub mod rope;
 mod rows;
 pub mod sample;
-mod simd;

@@ -1,9 +1,10 @@
 //! Writing rows of f32 into a result or a cache of any dtype.
 
+use super::machine::threads;
 use super::math::{narrow_bf16, vectorized};
+use crate::kernel::inputs::Few;
 use candle_core::{CpuStorage, DType};
 use half::{bf16, f16, slice::HalfFloatSliceExt, vec::HalfBitsVecExt};
-use rayon::prelude::*;
 
 /// Elements that are worth handing to another thread.
 pub const TASK_SIZE: usize = 1 << 14;
@@ -14,10 +15,19 @@ pub struct Output(pub CpuStorage);
 impl Output {
     pub fn new(dtype: DType, len: usize) -> Self {
         Self(match dtype {
-            DType::F16 => CpuStorage::F16(zeros::<u16>(len).reinterpret_into()),
-            DType::BF16 => CpuStorage::BF16(zeros::<u16>(len).reinterpret_into()),
-            _ => CpuStorage::F32(zeros(len)),
+            DType::F16 => CpuStorage::F16(vec![0u16; len].reinterpret_into()),
+            DType::BF16 => CpuStorage::BF16(vec![0u16; len].reinterpret_into()),
+            _ => CpuStorage::F32(vec![0.; len]),
         })
+    }
+
+    pub fn rows_mut(&mut self, width: usize) -> Few<RowMut<'_>> {
+        match &mut self.0 {
+            CpuStorage::F32(data) => data.chunks_mut(width).map(RowMut::F32).collect(),
+            CpuStorage::F16(data) => data.chunks_mut(width).map(RowMut::F16).collect(),
+            CpuStorage::BF16(data) => data.chunks_mut(width).map(RowMut::BF16).collect(),
+            _ => unreachable!("`new` makes no other dtype"),
+        }
     }
 
     /// Makes `rows` rows of `width`. See [`Self::fill`].
@@ -81,19 +91,30 @@ impl Output {
     }
 }
 
-/// Results this large get fresh pages from the allocator, which need no clearing.
-const FRESH_BYTES: usize = 32 << 20;
+/// What is left to write of one row of a result.
+pub enum RowMut<'a> {
+    F32(&'a mut [f32]),
+    F16(&'a mut [f16]),
+    BF16(&'a mut [bf16]),
+}
 
-/// In parallel, as one thread takes as long to clear a result as two take to compute it.
-fn zeros<T: Copy + Default + Send + Sync>(len: usize) -> Vec<T> {
-    const RUN: usize = 1024;
-    if len < 8 * TASK_SIZE || len >= FRESH_BYTES / size_of::<T>() {
-        return vec![T::default(); len];
+impl RowMut<'_> {
+    pub fn take_front(&mut self, len: usize) -> Self {
+        match self {
+            Self::F32(row) => Self::F32(row.split_off_mut(..len).unwrap_or_default()),
+            Self::F16(row) => Self::F16(row.split_off_mut(..len).unwrap_or_default()),
+            Self::BF16(row) => Self::BF16(row.split_off_mut(..len).unwrap_or_default()),
+        }
     }
-    let runs = (0..len.div_ceil(RUN)).into_par_iter().with_min_len(TASK_SIZE / RUN);
-    let mut zeros = runs.map(|_| [T::default(); RUN]).collect::<Vec<_>>().into_flattened();
-    zeros.truncate(len);
-    zeros
+
+    #[inline(always)]
+    pub fn write(self, values: &[f32]) {
+        match self {
+            Self::F32(row) => row.copy_from_slice(values),
+            Self::F16(row) => row.convert_from_f32_slice(values),
+            Self::BF16(row) => narrow_row(row, values),
+        }
+    }
 }
 
 pub trait RowFn: Fn(usize, &mut [f32], &mut [f32]) + Sync {}
@@ -122,8 +143,11 @@ fn each_row<T: Send>(
     if data.len() <= width.max(2 * TASK_SIZE) {
         run_task(&mut vec![0.; scratch], (0, data));
     } else {
-        let tasks = data.par_chunks_mut(task_rows * width).enumerate();
-        tasks.for_each_init(|| vec![0.; scratch], run_task);
+        threads::for_each(
+            data.chunks_mut(task_rows * width).enumerate(),
+            || vec![0.; scratch],
+            run_task,
+        );
     }
 }
 
@@ -157,9 +181,9 @@ fn each_pair<T: Send>(
 ) {
     let task_rows = TASK_SIZE.div_ceil(width);
     let (firsts, seconds) = data.split_at_mut(data.len() / 2);
-    let tasks =
-        firsts.par_chunks_mut(task_rows * width).zip(seconds.par_chunks_mut(task_rows * width));
-    tasks.enumerate().for_each_init(
+    let tasks = firsts.chunks_mut(task_rows * width).zip(seconds.chunks_mut(task_rows * width));
+    threads::for_each(
+        tasks.enumerate(),
         || vec![0.; 2 * width + scratch],
         |scratch, (task, (firsts, seconds))| {
             let (wide, scratch) = scratch.split_at_mut(2 * width);
@@ -198,17 +222,5 @@ pub fn write_row(cache: &mut CpuStorage, offset: usize, step: usize, row: &[f32]
             scatter(&mut data[offset..], step, row, float8::F8E4M3::from_f32)
         }
         _ => unreachable!("other dtypes take the reference"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn zeros_on_both_sides_of_each_threshold() {
-        for len in [0, 8 * TASK_SIZE - 1, 8 * TASK_SIZE + 1, FRESH_BYTES / 4 - 1, FRESH_BYTES / 4] {
-            assert!(zeros::<f32>(len) == vec![0.; len], "{len}");
-        }
     }
 }

@@ -1,10 +1,10 @@
+use super::machine::threads;
 use super::math::{dot, scale, sigmoid, vectorized};
 use super::output::{Output, TASK_SIZE};
 use super::rows::{Rows, offset_of, read_indices};
 use crate::kernel::call::recurrent::{ConvCall, DeltaCall, L2_EPS};
 use crate::kernel::inputs::{CachesMut, Inputs};
 use candle_core::{CpuStorage, Layout, Result, bail};
-use rayon::prelude::*;
 
 /// A state for each slot, in any strides.
 struct States<'a> {
@@ -193,12 +193,12 @@ pub fn delta_rule(
                 },
             );
         };
-        let each = working
-            .par_chunks_mut(key_dim * value_dim)
-            .zip(by_head.par_chunks_mut(count * value_dim));
-        each.enumerate()
-            .with_min_len(TASK_SIZE.div_ceil(count * key_dim * value_dim))
-            .for_each(run_head);
+        let each =
+            working.chunks_mut(key_dim * value_dim).zip(by_head.chunks_mut(count * value_dim));
+        match heads * count * key_dim * value_dim < 2 * TASK_SIZE {
+            true => each.enumerate().for_each(run_head),
+            false => threads::for_each(each.enumerate(), || (), |(), head| run_head(head)),
+        }
 
         output.fill(
             member.tokens.start * heads * value_dim,

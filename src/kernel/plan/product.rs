@@ -10,7 +10,7 @@ use candle_core::DType;
 
 /// From here on, FP8 products gain more than copying the weight out of its tiles costs.
 const MIN_FP8_TOKENS: usize = 512;
-/// Past this many tokens, the CPU's blocked GEMM is faster for a dense weight in f32.
+/// Up to this many tokens, our kernels on the CPU beat candle's GEMM for a dense weight in f32.
 const MAX_CPU_F32_TOKENS: usize = 24;
 /// The same for a weight in 16 bits, which that GEMM needs widened first.
 const MAX_CPU_HALF_TOKENS: usize = 96;
@@ -83,12 +83,16 @@ impl LayerPlan {
 }
 
 impl Route {
-    /// The blocked GEMM's order of sums depends on the number of tokens.
+    /// candle's GEMM takes many tokens where it may be faster than ours. Its order of sums depends on their
+    /// number.
     pub fn on_cpu(part: &Part, is_invariant: bool) -> Self {
+        use candle_core::utils::{has_accelerate, has_mkl};
+        let is_ours_ahead = cfg!(target_arch = "x86_64") && !has_mkl() && !has_accelerate();
         let most = match part.matrix.data.dtype() {
             _ if is_invariant || part.matrix.packed.is_some() => usize::MAX,
             DType::F32 if part.matrix.is_transposed() => 0,
             _ if part.matrix.is_transposed() => MAX_CPU_TRANSPOSED_TOKENS,
+            _ if is_ours_ahead => usize::MAX,
             DType::F32 => MAX_CPU_F32_TOKENS,
             _ => MAX_CPU_HALF_TOKENS,
         };

@@ -2,13 +2,11 @@
 //! host. This is its definition, and serves the CPU, gradients, f64 and Metal.
 
 use crate::kernel::call::experts::{ExpertsCall, Gating};
-use crate::kernel::call::invariance;
 use crate::kernel::reference::{read_indices, widened};
 use crate::nn::linear::product::Layer;
 use crate::ops::activation;
 use candle_core::{Result, Tensor};
 use candle_nn::ops::sigmoid;
-use rayon::prelude::*;
 use std::slice::from_ref;
 
 fn clamped_swiglu(gate: &Tensor, up: &Tensor, alpha: f32, limit: f32) -> Result<Tensor> {
@@ -55,14 +53,9 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
         pairs_of.iter().enumerate().filter(|(_, pairs)| !pairs.is_empty()).collect();
     let run = |&(expert, pairs): &(usize, &Vec<usize>)| {
         let own = Tensor::from_iter(pairs.iter().map(|pair| (pair / choices) as u32), x.device())?;
-        invariance::with(call.invariant, || run_expert(call, expert, &x.index_select(&own, 0)?))
+        run_expert(call, expert, &x.index_select(&own, 0)?)
     };
-    // On a GPU, other threads would have other streams.
-    let results: Result<Vec<_>> = match x.device().is_cpu() {
-        true => chosen.par_iter().map(run).collect(),
-        false => chosen.iter().map(run).collect(),
-    };
-    let results = Tensor::cat(&results?, 0)?;
+    let results = Tensor::cat(&chosen.iter().map(run).collect::<Result<Vec<_>>>()?, 0)?;
 
     let mut rows = vec![0; tokens * choices];
     pairs_of.iter().flatten().zip(0u32..).for_each(|(&pair, row)| rows[pair] = row);

@@ -5,7 +5,6 @@ use crate::Activation;
 use crate::kernel::abi::experts::{MAX_CHOICES, MAX_EXPERTS};
 use crate::kernel::call::Check;
 use crate::kernel::call::experts::{Bank, ExpertMatrices, ExpertsCall, Gating};
-use crate::kernel::call::invariance;
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::router::{Router, Routing};
 use crate::nn::linear::product::{check_weight, normed, reshaped};
@@ -163,10 +162,9 @@ impl Experts {
         let hidden = self.bank.matrices[0].all.columns;
         let shape @ [tokens, _] = [xs.elem_count() / hidden, hidden];
         let x = &reshaped(xs, &shape)?;
-        let invariant = invariance::is_wanted();
         let takes_gemvs = match x.device() {
             #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(_) if !invariant => {
+            candle_core::Device::Cuda(_) if !crate::kernel::call::invariance::is_wanted() => {
                 crate::kernel::cuda::experts::one_token::applies(&self.bank, x, self.norm.as_ref())?
             }
             _ => false,
@@ -198,7 +196,6 @@ impl Experts {
             check: CHECK,
             bank: &self.bank,
             x,
-            invariant,
             takes_gemvs,
             norm,
             routing,

@@ -10,7 +10,7 @@ pub use quantize::Quantization;
 
 use crate::kernel::abi::encoding::TILE_ROWS;
 use crate::kernel::call::Check;
-use crate::kernel::call::linear::{Matrix, Selection};
+use crate::kernel::call::linear::{Matrix, Rounding, Selection};
 use crate::ops::unpack;
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Result, Tensor};
@@ -95,6 +95,21 @@ impl Weight {
         quantize::repack(&tensor.into()).map(Self::from_matrix)
     }
 
+    /// Lets products on the CPU round their activations, as llama.cpp's do, which makes them several times as
+    /// fast. For a packed weight they are rounded to 8 bits, with a scale for each 32 or 16. For one in bf16,
+    /// many tokens are rounded to bf16. It changes nothing for FP8, or on a GPU.
+    #[must_use]
+    pub fn round_activations(mut self) -> Self {
+        for matrix in self.0.iter_mut().filter(|matrix| matrix.data.device().is_cpu()) {
+            let is_plain_bf16 =
+                matrix.data.dtype() == DType::BF16 && matrix.rounding == Rounding::Never;
+            if matrix.packed.is_some() || is_plain_bf16 {
+                matrix.rounding = Rounding::Coarse;
+            }
+        }
+        self
+    }
+
     pub(crate) fn from_matrix(matrix: Matrix) -> Self {
         Self(vec![matrix])
     }
@@ -136,7 +151,6 @@ impl Weight {
     /// Deinterleaves: runs of `run` rows go to two weights in turn.
     #[cfg(feature = "models")]
     pub(crate) fn deinterleave(&self, run: usize) -> Result<[Self; 2]> {
-        use crate::kernel::call::linear;
         let [matrix] = &self.0[..] else { return Err(CHECK.error("a stack cannot be split")) };
         let unit = if matrix.packed.is_some() { TILE_ROWS } else { 1 };
         let expected = format_args!("a multiple of {unit}, as two projections are in one matrix");
@@ -145,7 +159,7 @@ impl Weight {
         // Blocks of FP8 scales count from the first row.
         let whole_blocks = run.is_multiple_of(crate::kernel::abi::linear::FP8_BLOCK as usize);
         let rounding = match matrix.rounding {
-            linear::Rounding::Fp8 { in_blocks: true } if !whole_blocks => linear::Rounding::Never,
+            Rounding::Fp8 { in_blocks: true } if !whole_blocks => Rounding::Never,
             other => other,
         };
         let hand = |which: usize| {

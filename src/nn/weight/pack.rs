@@ -25,14 +25,14 @@ pub const EMPTY: RowBlock =
 pub enum Order {
     /// That of a tensor core's left operand: see `cuda/formats/codes.cuh`.
     Fragments,
-    /// For SIMD. A plane of `b` bits is `8b` runs of 16 bytes, one for each of rows 0, 8, 1, 9 and so
-    /// on. From its lowest bit up, a byte of run `k` has columns `k`, `k + 8b`, `k + 16b` and so on.
-    Columns,
+    /// For SIMD dot products. A plane of `b` bits is `2b` runs of 64 bytes, with four for each of rows 0, 8,
+    /// 1, 9 and so on. From its lowest bit up, a row's byte `k` has columns `k`, `k + 8b`, `k + 16b` and so on.
+    Quads,
 }
 
 impl Order {
     pub fn of(device: &Device) -> Self {
-        if device.is_cuda() { Self::Fragments } else { Self::Columns }
+        if device.is_cuda() { Self::Fragments } else { Self::Quads }
     }
 }
 
@@ -117,11 +117,13 @@ fn write_plane<const BITS: usize>(
 ) {
     let (out, mask) = (&mut out[..BITS * PLANE_BYTES], u8::MAX >> (8 - BITS));
     let codes = |row: &RowBlock| row.codes.as_chunks::<RECORD_COLUMNS>().0[record];
-    if order == Order::Columns {
+    if order == Order::Quads {
         for (slot, row) in rows.as_flattened().iter().enumerate() {
             let codes = codes(row).map(|code| code >> below & mask);
-            for (k, run) in out.as_chunks_mut::<TILE_ROWS>().0.iter_mut().enumerate() {
-                run[slot] = (0..8 / BITS).map(|m| codes[k + 8 * BITS * m] << (m * BITS)).sum();
+            let quads: [u32; RECORD_COLUMNS / 4] = bytemuck::cast(codes);
+            for (k, run) in out.as_chunks_mut::<4>().0.chunks_exact_mut(TILE_ROWS).enumerate() {
+                let fields = (0..8 / BITS).map(|m| quads[k + 2 * BITS * m] << (m * BITS));
+                run[slot] = fields.sum::<u32>().to_ne_bytes();
             }
         }
         return;

@@ -2,7 +2,7 @@
 
 use super::golden::{check, repeated};
 use super::*;
-use crate::support::goldens::{EXACT, ROUNDED, Stored};
+use crate::support::goldens::{EXACT, LOSSY, ROUNDED, Stored};
 use std::collections::BTreeSet;
 
 /// The model's flags, each with the tolerance that it leaves. `MODEL` stands for the model's own folder.
@@ -15,7 +15,7 @@ const MODEL_FLAGS: [(&str, f64); 18] = [
     ("--dtype f32 --kv-dtype bf16", ROUNDED),
     ("--kv-dtype f32", ROUNDED),
     ("--kv-dtype fp8", LOSSY),
-    ("--quantize q8_0", ROUNDED),
+    ("--quantize q8_0 --dtype bf16", ROUNDED),
     ("--draft lookup", ROUNDED),
     ("--draft MODEL --dtype f32", EXACT),
     ("--draft MODEL --batch-invariant --no-graphs", ROUNDED),
@@ -26,8 +26,6 @@ const MODEL_FLAGS: [(&str, f64); 18] = [
     ("--gpu 0", ROUNDED),
     ("--gpus 0", ROUNDED),
 ];
-/// The golden files are of unrounded keys and values. FP8 has four bits fewer than bf16.
-const LOSSY: f64 = 1.;
 
 /// The cases that apply to a device, with the flags that select it.
 fn model_flags(model: &ChatModel, device: &Device) -> Vec<(Vec<String>, f64)> {

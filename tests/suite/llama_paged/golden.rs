@@ -121,7 +121,9 @@ on_each_device! {
         for Stored { model, golden } in goldens::mixtures() {
             check(&mut on(device, &model, "f32", &[]), &golden, EXACT)?;
             check(&mut on(device, &model, "f32", &["--block-size", "8", "--max-batch-tokens", "21"]), &golden, EXACT)?;
-            let error = mean_error(&mut on(device, &model, "bf16", &[]), &golden)?;
+            // One other choice of expert moves the mean of so few tokens, and each size of step rounds in its own way.
+            let errors = ["4096", "64", "21", "7"].map(|size| mean_error(&mut on(device, &model, "bf16", &["--max-batch-tokens", size]), &golden));
+            let error = errors.into_iter().sum::<Result<f64>>()? / 4.;
             assert!(error < ROUTED, "{model} is off by {error}");
         }
     }
@@ -188,8 +190,11 @@ on_each_device! {
 /// Downloads 270 MB into the Hugging Face cache, once.
 #[test]
 fn the_default_model() -> Result<()> {
-    let mut command = Command::new(program().get_program());
-    check(command.arg("--cpu"), "tests/data/smollm2-135m-instruct.jsonl", EXACT).map(drop)
+    let (golden, command) =
+        ("tests/data/smollm2-135m-instruct.jsonl", || Command::new(program().get_program()));
+    check(command().args(["--cpu", "--dtype", "f32"]), golden, EXACT)?;
+    // By default a prompt's activations may be rounded to bf16, and nothing else is.
+    check(command().arg("--cpu"), golden, ROUNDED / 4.).map(drop)
 }
 
 #[test]
@@ -207,5 +212,5 @@ fn old_config_keys_and_shards() -> Result<()> {
     }
     std::fs::remove_file(whole)?;
     model.write("model.safetensors.index.json", json!({ "weight_map": weight_map }).to_string())?;
-    check(&mut model.with(&[]), &format!("{TINY}/expected.jsonl"), EXACT).map(drop)
+    check(&mut model.with(&["--dtype", "f32"]), &format!("{TINY}/expected.jsonl"), EXACT).map(drop)
 }

@@ -128,7 +128,7 @@ fn first_line(from: impl Read) -> Result<String> {
 
 #[test]
 fn ranks_on_several_machines() -> Result<()> {
-    Machines::match_golden(|_| on_cpu(TINY, &[]), &format!("{TINY}/expected.jsonl"))
+    Machines::match_golden(|_| on_cpu(TINY, &["--dtype", "f32"]), &format!("{TINY}/expected.jsonl"))
 }
 
 /// NCCL lets two ranks share a GPU if they seem to be on different hosts.

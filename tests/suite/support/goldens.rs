@@ -31,6 +31,8 @@ const QUANTIZED: [&str; 8] = [
 /// The tolerances for a log-probability in f32, and in half precision.
 pub const EXACT: f64 = 0.005;
 pub const ROUNDED: f64 = 0.25;
+/// Where activations, keys or values are rounded to FP8, which has four bits fewer than bf16.
+pub const LOSSY: f64 = 1.;
 /// A mean, as in half precision a router may choose another expert.
 pub const ROUTED: f64 = 0.1;
 

@@ -2,8 +2,8 @@
 //! both products broadcast keys and values.
 
 use super::{Attention, TILE_KEYS, Task};
+use crate::kernel::cpu::machine::simd::{Simd, WIDTH, lanes};
 use crate::kernel::cpu::math::{exp, reciprocal_or_zero};
-use crate::kernel::cpu::simd::{Simd, WIDTH, lanes};
 use std::ops::Range;
 
 pub const ROWS: usize = 2 * WIDTH;
@@ -62,7 +62,7 @@ impl Tile {
 }
 
 #[inline(always)]
-pub fn run(simd: Simd, attention: &Attention, task: &Task) -> Vec<f32> {
+pub fn run(simd: impl Simd, attention: &Attention, task: &Task) -> Vec<f32> {
     let (rows, value_dim) = (attention.rows(task), attention.sizes.value_dim);
     let mut panels: Vec<_> = (0..rows)
         .step_by(ROWS)
@@ -93,7 +93,11 @@ pub fn run(simd: Simd, attention: &Attention, task: &Task) -> Vec<f32> {
 
 /// For each of a strip's numbers, the sum over the steps of that number times the rows.
 #[inline(always)]
-fn products(simd: Simd, rows: &[Lanes], strip: impl Fn(usize) -> [f32; STRIP]) -> [Lanes; STRIP] {
+fn products(
+    simd: impl Simd,
+    rows: &[Lanes],
+    strip: impl Fn(usize) -> [f32; STRIP],
+) -> [Lanes; STRIP] {
     let mut sums = [[0.; ROWS]; STRIP];
     for (step, rows) in rows.iter().enumerate() {
         for (sum, number) in sums.iter_mut().zip(strip(step)) {
@@ -126,7 +130,7 @@ impl Panel {
     #[inline(always)]
     fn score(
         &self,
-        simd: Simd,
+        simd: impl Simd,
         attention: &Attention,
         tile: &Tile,
         keys: Range<usize>,
@@ -171,7 +175,7 @@ impl Panel {
     }
 
     #[inline(always)]
-    fn absorb(&mut self, simd: Simd, tile: &Tile, first_key: usize, scores: &mut [Lanes]) {
+    fn absorb(&mut self, simd: impl Simd, tile: &Tile, first_key: usize, scores: &mut [Lanes]) {
         let mut max = self.max;
         for scores in scores.iter() {
             max = simd.max(*scores, max);

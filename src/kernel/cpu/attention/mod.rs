@@ -6,14 +6,13 @@
 mod lanes;
 mod rows;
 
+use super::machine::{simd::with_simd, threads};
 use super::math;
 use super::output::{Output, TASK_SIZE};
 use super::rows::{Rows, read_indices};
-use super::simd::with_simd;
 use crate::kernel::call::attention::{AttentionCall, AttentionOptions, AttentionSizes, Sequence};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, Result};
-use rayon::prelude::*;
 use std::ops::Range;
 
 const TASK_ROWS: usize = 64;
@@ -152,19 +151,20 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
     }
     let products: usize = sequences.iter().map(|s| s.tokens.len() * s.context_len).sum();
     let always_lanes = call.invariant;
-    let run = |task| {
-        with_simd(
-            #[inline(always)]
-            |simd| match always_lanes || 2 * attention.rows(task) >= lanes::ROWS {
+    let run = |(): &mut (), (task, result): (&Task, &mut Vec<f32>)| {
+        *result =
+            with_simd!(|simd| match always_lanes || 2 * attention.rows(task) >= lanes::ROWS {
                 true => lanes::run(simd, &attention, task),
                 false => rows::run(&attention, task),
-            },
-        )
+            });
     };
-    let results: Vec<Vec<f32>> = match products.saturating_mul(sizes.heads * sizes.key_dim) {
-        work if work < 8 * TASK_SIZE => tasks.iter().map(run).collect(),
-        _ => tasks.par_iter().map(run).collect(),
-    };
+    let mut results = vec![Vec::new(); tasks.len()];
+    // A causal sequence's last tasks are its longest, so they go first.
+    let each = tasks.iter().zip(&mut results).rev();
+    match products.saturating_mul(sizes.heads * sizes.key_dim) {
+        work if work < 2 * TASK_SIZE => each.for_each(|task| run(&mut (), task)),
+        _ => threads::for_each(each, || (), run),
+    }
 
     let [outer_stride, token_stride, head_stride] =
         call.result_strides().map(|s| s / sizes.value_dim);

@@ -6,17 +6,25 @@ use super::Lanes;
 use crate::kernel::abi::encoding::{
     BLOCK_RECORDS, CODEBOOKS, Codes, Encoding, Number, PLANE_BYTES, RECORD_COLUMNS, TILE_ROWS,
 };
-use crate::kernel::cpu::math::widen_f16;
-use crate::kernel::cpu::simd::{Simd, lanes, with_simd};
+use crate::kernel::cpu::machine::simd::{LINE_BYTES, Quad, Simd, lanes, with_simd};
 
 /// How far ahead of the current record the weight is prefetched.
 const PREFETCHED_BYTES: usize = 2048;
 
-type Bytes = [[u8; TILE_ROWS]; RECORD_COLUMNS];
+/// A byte for each weight of a record, four columns to a row's lane.
+pub type Values = [Quad; RECORD_COLUMNS / 4];
 
 #[inline(always)]
 pub fn slot(row: usize) -> usize {
     row % 8 * 2 + row % TILE_ROWS / 8
+}
+
+/// Puts sums that were made slot by slot in the order of their rows.
+#[inline(always)]
+pub fn in_row_order(sums: &mut [Lanes]) {
+    for sums in sums {
+        *sums = lanes(|row| sums[slot(row)]);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -43,6 +51,7 @@ impl<'a> Tile<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn skip(&self, tiles: usize) -> Self {
         Self { bytes: &self.bytes[tiles * self.tile_bytes..], ..*self }
     }
@@ -51,8 +60,8 @@ impl<'a> Tile<'a> {
 /// A weight is `scale * (value - zero) + offset`, with those of its group within the record.
 #[repr(align(64))]
 pub struct Record {
-    /// Signed bytes, or E4M3.
-    pub values: Bytes,
+    /// Signed bytes plus the `bias` that they were read with, or E4M3.
+    pub values: Values,
     pub scales: [Lanes; 4],
     pub zeros: [Lanes; 4],
     pub offsets: [Lanes; 4],
@@ -60,6 +69,7 @@ pub struct Record {
 }
 
 impl Record {
+    #[inline(always)]
     pub fn new() -> Self {
         let zeros = [[0.; _]; _];
         // Adding -0 changes nothing, not even the sign of a zero.
@@ -67,66 +77,114 @@ impl Record {
         Self { values: [[0; _]; _], scales: zeros, zeros, offsets, factors: [[0.; _]; _] }
     }
 
-    /// Reads record `index` of a tile. They must be read in order.
+    /// Reads record `index` of a tile. Those of a block must be read in order.
     #[inline(always)]
-    pub fn read(&mut self, simd: Simd, tile: &Tile, index: usize) {
-        let (encoding, record) = (tile.encoding, index % BLOCK_RECORDS);
-        let block = &tile.bytes[index / BLOCK_RECORDS * tile.block_bytes..];
-        simd.prefetch(
-            &block[tile.codes_at[record]],
-            PREFETCHED_BYTES,
-            tile.block_bytes / BLOCK_RECORDS,
-        );
+    pub fn read(&mut self, simd: impl Simd, tile: &Tile, index: usize, bias: u8) {
+        let codes = self.read_numbers(simd, (tile, tile.encoding), index);
+        read_values(simd, tile.encoding, bias, codes, &mut self.values);
+    }
+
+    /// The same, for an `encoding` that is a constant and has no codebook. The record then stays in registers.
+    #[inline(always)]
+    pub fn read_as(
+        &mut self,
+        simd: impl Simd,
+        (tile, encoding): (&Tile, Encoding),
+        index: usize,
+        bias: u8,
+    ) {
+        let runs = self.read_numbers(simd, (tile, encoding), index).as_chunks().0;
+        let [low, high] = encoding.codes.planes();
+        let table = match encoding.codes {
+            Codes::Binary => Some(lanes(|sign| bias.wrapping_add_signed(1 - 2 * sign as i8))),
+            Codes::Table => Some(lanes(|i| bias.wrapping_add_signed(encoding.lookup.table()[i]))),
+            _ => None,
+        };
+        let shift = [u32::from_ne_bytes([bias.wrapping_sub(center(encoding)); 4]); _];
+        // The compiler leaves a loop rolled for AVX2, and then no shift is a constant.
+        macro_rules! unrolled {
+            ($($quad:literal)+) => {$(
+                let mut codes = plane_quad(simd, runs, low, $quad);
+                if high > 0 {
+                    let above = plane_quad(simd, &runs[2 * low..], high, $quad);
+                    codes = simd.add_bytes(codes, simd.shift_left(above, low as u32));
+                }
+                self.values[$quad] = match table {
+                    Some(table) => simd.look_up(table, codes),
+                    None => simd.add_bytes(codes, shift),
+                };
+            )+};
+        }
+        unrolled!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    }
+
+    /// Returns the record's codes.
+    #[inline(always)]
+    fn read_numbers<'a>(
+        &mut self,
+        simd: impl Simd,
+        (tile, encoding): (&Tile<'a>, Encoding),
+        index: usize,
+    ) -> &'a [u8] {
+        let (block, record) =
+            (&tile.bytes[index / BLOCK_RECORDS * tile.block_bytes..], index % BLOCK_RECORDS);
+        let codes = &block[tile.codes_at[record]..][..encoding.record_bytes()];
+        // One more line covers the scales.
+        for line in 0..=codes.len() / LINE_BYTES {
+            simd.prefetch(&codes[0], PREFETCHED_BYTES + line * LINE_BYTES);
+        }
         let Encoding { scale, offset, .. } = encoding;
         if record == 0 && scale.factor_bytes() > 0 {
-            let stored = numbers(Number::F16, block, &self.factors[0]);
+            let stored = numbers(simd, Number::F16, block, &self.factors[0]);
             self.factors[0] = lanes(|i| stored[i] * encoding.lookup.unit());
         }
         if record == 0 && offset.factor_bytes() > 0 {
-            self.factors[1] = numbers(Number::F16, &block[Number::F16.bytes()..], &self.factors[1]);
+            self.factors[1] =
+                numbers(simd, Number::F16, &block[Number::F16.bytes()..], &self.factors[1]);
         }
         let (groups, center) = (encoding.groups_together(), center(encoding));
         let (scales, offsets) = block[tile.scales_at[record]..].split_at(groups * scale.bytes());
         for k in 0..groups {
-            self.scales[k] = numbers(scale, &scales[k * scale.bytes()..], &self.factors[0]);
+            self.scales[k] = numbers(simd, scale, &scales[k * scale.bytes()..], &self.factors[0]);
             let offsets = &offsets[k * offset.bytes()..];
             match offset {
                 Number::None => {}
                 Number::Zero => {
                     self.zeros[k] = lanes(|i| f32::from(offsets[i]) - f32::from(center))
                 }
-                _ => self.offsets[k] = numbers(offset, offsets, &self.factors[1]),
+                _ => self.offsets[k] = numbers(simd, offset, offsets, &self.factors[1]),
             }
         }
-        read_values(simd, encoding, center, &block[tile.codes_at[record]..], &mut self.values);
+        codes
     }
 
     /// Gives `visit` each column, with just the values that the format defines, and that column's `own`.
     #[inline(always)]
     pub fn each_column<T>(
         &self,
-        simd: Simd,
+        simd: impl Simd,
         encoding: Encoding,
         own: impl IntoIterator<Item = T>,
         mut visit: impl FnMut(Lanes, T),
     ) {
         let (group, mut own) = (encoding.group.min(RECORD_COLUMNS), own.into_iter());
-        for (k, values) in self.values.chunks(group).enumerate() {
+        for (k, quads) in self.values.chunks(group / 4).enumerate() {
             let (scale, zero, offset) = (self.scales[k], self.zeros[k], self.offsets[k]);
-            for (&values, own) in values.iter().zip(&mut own) {
-                let wide = if encoding.codes == Codes::Fp8 {
-                    widen_fp8(values)
-                } else {
-                    simd.widen_bytes(values)
-                };
-                // With an offset the product is exact, so it doesn't matter whether it is rounded.
-                visit(simd.mul_add(scale, lanes(|i| wide[i] - zero[i]), offset), own);
+            for &quad in quads {
+                for (which, own) in (0..4).zip(&mut own) {
+                    let wide = match encoding.codes {
+                        Codes::Fp8 => widen_fp8(quad, which),
+                        _ => simd.widen_byte(quad, which),
+                    };
+                    // With an offset the product is exact, so it doesn't matter whether it is rounded.
+                    visit(simd.mul_add(scale, lanes(|i| wide[i] - zero[i]), offset), own);
+                }
             }
         }
     }
 
     #[inline(always)]
-    pub fn weights(&self, simd: Simd, encoding: Encoding, out: &mut [Lanes; RECORD_COLUMNS]) {
+    pub fn weights(&self, simd: impl Simd, encoding: Encoding, out: &mut [Lanes; RECORD_COLUMNS]) {
         self.each_column(simd, encoding, out, |weights, out| *out = weights);
     }
 
@@ -134,21 +192,35 @@ impl Record {
     pub fn unpack_rows(tile: Tile, rows: &[usize], out: &mut [f32]) {
         let (mut record, mut weights) = (Self::new(), [[0.; _]; _]);
         let columns = out.len() / rows.len();
-        with_simd(
-            #[inline(always)]
-            |simd| {
-                for index in 0..tile.records {
-                    record.read(simd, &tile, index);
-                    record.weights(simd, tile.encoding, &mut weights);
-                    for (&row, out) in rows.iter().zip(out.chunks_mut(columns)) {
-                        let out = out[index * RECORD_COLUMNS..].iter_mut();
-                        out.zip(&weights).for_each(|(out, column)| *out = column[slot(row)]);
-                    }
-                }
-            },
-        );
+        with_simd!(|simd| for index in 0..tile.records {
+            record.read(simd, &tile, index, 0);
+            record.weights(simd, tile.encoding, &mut weights);
+            for (&row, out) in rows.iter().zip(out.chunks_mut(columns)) {
+                let out = out[index * RECORD_COLUMNS..].iter_mut();
+                out.zip(&weights).for_each(|(out, column)| *out = column[slot(row)]);
+            }
+        });
     }
 }
+
+/// The bias that leaves no value negative, and the bits that the largest then has.
+#[inline(always)]
+pub fn unsigned_form(encoding: Encoding) -> (u8, usize) {
+    let table = encoding.lookup.table();
+    match encoding.codes {
+        Codes::Binary => (1, 2),
+        Codes::Table => {
+            let lowest = table.into_iter().min().unwrap_or(0).unsigned_abs();
+            (lowest, (2 * usize::from(lowest)).ilog2() as usize + 1)
+        }
+        Codes::Grid1 => (GRID1_CENTER, 5),
+        Codes::Grid2 | Codes::Grid3 => (64, 7),
+        codes => (center(encoding), codes.planes().iter().sum()),
+    }
+}
+
+/// What is taken from an entry of the one-bit codebook, once its shift is added.
+const GRID1_CENTER: u8 = 9;
 
 /// What is taken from an integer code so that it fits a signed byte.
 #[inline(always)]
@@ -157,27 +229,28 @@ fn center(encoding: Encoding) -> u8 {
 }
 
 #[inline(always)]
-pub fn widen_fp8(codes: [u8; TILE_ROWS]) -> Lanes {
+pub fn widen_fp8(quad: Quad, which: usize) -> Lanes {
     lanes(|i| {
-        let size = i32::from(codes[i] & 0x7f);
+        let code = quad[i] >> (8 * which);
+        let size = (code & 0x7f) as i32;
         let bits = if size < 8 {
             (size as f32 / 512.).to_bits()
         } else {
             (size as u32 + (120 << 3)) << 20
         };
-        f32::from_bits(bits | u32::from(codes[i] & 0x80) << 24)
+        f32::from_bits(bits | (code & 0x80) << 24)
     })
 }
 
 #[inline(always)]
-fn numbers(number: Number, bytes: &[u8], factors: &Lanes) -> Lanes {
+fn numbers(simd: impl Simd, number: Number, bytes: &[u8], factors: &Lanes) -> Lanes {
     let halves = || bytes[..2 * TILE_ROWS].as_chunks::<2>().0;
     let nibbles = || -> [u8; TILE_ROWS] {
         let pairs: [u16; 8] = lanes(|i| u16::from(bytes[..8][i]));
         bytemuck::cast(pairs.map(|both| (both | both << 4) & 0x0f0f))
     };
     match number {
-        Number::F16 => lanes(|i| widen_f16(u16::from_le_bytes(halves()[i]))),
+        Number::F16 => simd.widen_f16(bytemuck::pod_read_unaligned(&bytes[..2 * TILE_ROWS])),
         Number::Bf16 => lanes(|i| f32::from_bits(u32::from(u16::from_le_bytes(halves()[i])) << 16)),
         Number::F32 => bytemuck::pod_read_unaligned(&bytes[..4 * TILE_ROWS]),
         Number::Power => lanes(|i| match u32::from(bytes[..TILE_ROWS][i]) {
@@ -191,12 +264,23 @@ fn numbers(number: Number, bytes: &[u8], factors: &Lanes) -> Lanes {
     }
 }
 
+/// One quad of a plane of so many bits.
+#[inline(always)]
+fn plane_quad(simd: impl Simd, runs: &[[u8; LINE_BYTES]], bits: usize, quad: usize) -> Quad {
+    simd.fields(
+        bytemuck::cast(runs[quad % (2 * bits)]),
+        (quad / (2 * bits) * bits) as u32,
+        bits as u32,
+    )
+}
+
 /// Sets each of `out` to `value(its field of BITS bits, what it was)`.
 #[inline(always)]
-fn plane<const BITS: usize>(bytes: &[u8], out: &mut Bytes, value: impl Fn(u8, u8) -> u8) {
+fn plane<const BITS: usize>(bytes: &[u8], out: &mut Values, value: impl Fn(u8, u8) -> u8) {
     let bytes = &bytes[..BITS * PLANE_BYTES];
     for place in 0..8 / BITS {
-        let out = &mut out.as_flattened_mut()[place * bytes.len()..][..bytes.len()];
+        let out =
+            &mut bytemuck::cast_slice_mut::<Quad, u8>(out)[place * bytes.len()..][..bytes.len()];
         for (out, byte) in out.iter_mut().zip(bytes) {
             *out = value(byte >> (place * BITS) & u8::MAX >> (8 - BITS), *out);
         }
@@ -204,12 +288,14 @@ fn plane<const BITS: usize>(bytes: &[u8], out: &mut Bytes, value: impl Fn(u8, u8
 }
 
 #[inline(always)]
-fn read_values(simd: Simd, encoding: Encoding, center: u8, bytes: &[u8], out: &mut Bytes) {
-    let whole = |code: u8, _| code.wrapping_sub(center);
+fn read_values(simd: impl Simd, encoding: Encoding, bias: u8, bytes: &[u8], out: &mut Values) {
+    let shift =
+        if encoding.codes == Codes::Table { 0 } else { bias.wrapping_sub(center(encoding)) };
+    let whole = |code: u8, _| code.wrapping_add(shift);
     let above = |bits: u8| move |high: u8, low: u8| low.wrapping_add(high << bits);
     match encoding.codes.planes() {
         _ if encoding.codes.indices() > 0 => read_grid(encoding, bytes, out),
-        [1, _] => plane::<1>(bytes, out, |sign, _| 1u8.wrapping_sub(2 * sign)),
+        [1, _] => plane::<1>(bytes, out, |sign, _| bias.wrapping_add(1).wrapping_sub(2 * sign)),
         [2, _] => plane::<2>(bytes, out, whole),
         [4, _] => plane::<4>(bytes, out, whole),
         _ => plane::<8>(bytes, out, whole),
@@ -219,10 +305,20 @@ fn read_values(simd: Simd, encoding: Encoding, center: u8, bytes: &[u8], out: &m
         Codes::Int5 => plane::<1>(&bytes[4 * PLANE_BYTES..], out, above(4)),
         Codes::Int6 => plane::<2>(&bytes[4 * PLANE_BYTES..], out, above(4)),
         Codes::Table => {
-            simd.look_up(bytemuck::cast(encoding.lookup.table()), out.as_flattened_mut())
+            let table = encoding.lookup.table();
+            let table = lanes(|i| bias.wrapping_add_signed(table[i]));
+            for quad in out {
+                *quad = simd.look_up(table, *quad);
+            }
+        }
+        Codes::Grid1 => {
+            for value in bytemuck::cast_slice_mut::<Quad, u8>(out) {
+                *value = value.wrapping_add(bias).wrapping_sub(GRID1_CENTER);
+            }
         }
         Codes::Grid2 | Codes::Grid3 => {
-            let signed = |sign: u8, size: u8| (size ^ sign.wrapping_neg()).wrapping_add(sign);
+            let signed =
+                |sign: u8, size: u8| (size ^ sign.wrapping_neg()).wrapping_add(sign + bias);
             plane::<1>(&bytes[encoding.planes_at()..], out, signed);
         }
         _ => {}
@@ -231,7 +327,7 @@ fn read_values(simd: Simd, encoding: Encoding, center: u8, bytes: &[u8], out: &m
 
 /// Looks up a record's entries. `nn/weight/pack.rs` has the order of their indices.
 #[inline(always)]
-fn read_grid(encoding: Encoding, bytes: &[u8], out: &mut Bytes) {
+fn read_grid(encoding: Encoding, bytes: &[u8], out: &mut Values) {
     let (book, bits) = (&CODEBOOKS[encoding.lookup.codebook()], encoding.lookup.high_bits());
     let high = &bytes[encoding.high_bits_at()..];
     let indices = |run: usize| -> [usize; 16] {
@@ -246,33 +342,29 @@ fn read_grid(encoding: Encoding, bytes: &[u8], out: &mut Bytes) {
         let low = bytes.as_chunks::<16>().0[run];
         lanes(|n| usize::from(low[n]) | usize::from(above[n]) << 8)
     };
-    // For each row, each eight columns' bytes.
-    let mut rows = [[0u64; 8]; TILE_ROWS];
-    for (g, pair) in rows.as_flattened_mut().as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        let entry = |index: usize| u64::from_le_bytes(book.as_chunks().0[index]);
-        let half = |index: usize| u64::from(u32::from_le_bytes(book.as_chunks().0[index]));
-        *pair = match encoding.codes {
-            Codes::Grid1 => indices(g)
-                .map(|index| entry(index & 2047) + (index >> 11) as u64 * 0x0202_0202_0202_0202),
-            Codes::Grid2 => indices(g).map(entry),
+    let entry = |index: usize| u64::from_le_bytes(book.as_chunks().0[index]);
+    let half = |index: usize| u64::from(u32::from_le_bytes(book.as_chunks().0[index]));
+    for g in 0..TILE_ROWS / 2 {
+        // Each eight columns' bytes of row `g`, and then of row `g + 8`.
+        let pair: [u64; 16] = match encoding.codes {
+            Codes::Grid1 => {
+                let indices = indices(g);
+                lanes(|n| {
+                    entry(indices[n] & 2047) + (indices[n] >> 11) as u64 * 0x0202_0202_0202_0202
+                })
+            }
+            Codes::Grid2 => {
+                let indices = indices(g);
+                lanes(|n| entry(indices[n]))
+            }
             _ => {
                 let (even, odd) = (indices(2 * g), indices(2 * g + 1));
                 lanes(|n| half(even[n]) | half(odd[n]) << 32)
             }
         };
-    }
-    // Transposes each square of eight by eight bytes, by swapping ever smaller corners.
-    for (step, mask) in [(4, 0xffff_ffff), (2, 0xffff_0000_ffff), (1, 0xff_00ff_00ff_00ff)] {
-        for (upper, lower) in rows.chunks_exact_mut(2 * step).map(|rows| rows.split_at_mut(step)) {
-            for (a, b) in upper.as_flattened_mut().iter_mut().zip(lower.as_flattened_mut()) {
-                let differing = (*a >> (8 * step) ^ *b) & mask;
-                (*a, *b) = (*a ^ differing << (8 * step), *b ^ differing);
-            }
+        for (n, eight) in pair.into_iter().enumerate() {
+            let (first, slot) = (n % 8 * 2, 2 * g + n / 8);
+            (out[first][slot], out[first + 1][slot]) = (eight as u32, (eight >> 32) as u32);
         }
-    }
-    let raise = if encoding.codes == Codes::Grid1 { 9 } else { 0 };
-    for (column, out) in out.iter_mut().enumerate() {
-        let both = [rows[column % 8][column / 8], rows[8 + column % 8][column / 8]];
-        *out = bytemuck::cast::<_, [u8; TILE_ROWS]>(both).map(|byte| byte.wrapping_sub(raise));
     }
 }

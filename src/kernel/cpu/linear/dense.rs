@@ -1,10 +1,10 @@
-//! Tokens times a tile of a dense weight, which is widened in registers.
+//! A few tokens times a tile of a dense weight, which is widened in registers.
 
 use super::Lanes;
 use crate::kernel::abi::encoding::TILE_ROWS;
 use crate::kernel::call::linear::Matrix;
+use crate::kernel::cpu::machine::simd::{LINE_BYTES, Simd, WIDTH, lanes, with_simd};
 use crate::kernel::cpu::rows::Rows;
-use crate::kernel::cpu::simd::{Simd, WIDTH, lanes, with_simd};
 
 /// Rows that share each load of x.
 const ROWS: usize = 4;
@@ -23,52 +23,47 @@ pub fn multiply(
     buffer: &mut Vec<f32>,
 ) {
     let (columns, top) = (matrix.columns, tile * TILE_ROWS);
-    with_simd(
-        #[inline(always)]
-        |simd| {
-            for first in (0..TILE_ROWS.min(matrix.rows - top)).step_by(ROWS) {
-                // Rows past the end repeat the last.
-                let rows: [_; ROWS] = lanes(|i| (top + first + i).min(matrix.rows - 1));
-                if let [Some(a), Some(b), Some(c), Some(d)] =
-                    lanes(|i| weights.bf16_row(rows[i], columns))
-                {
-                    each_token(simd, [a, b, c, d], tokens, first, out);
-                    continue;
-                }
-                buffer.resize(ROWS * columns, 0.);
-                let mut wide = [&[][..]; ROWS];
-                for ((wide, row), buffer) in
-                    wide.iter_mut().zip(rows).zip(buffer.chunks_mut(columns))
-                {
-                    *wide = weights.at(&[row], buffer);
-                }
-                each_token(simd, wide, tokens, first, out);
+    with_simd!(|simd| {
+        for first in (0..TILE_ROWS.min(matrix.rows - top)).step_by(ROWS) {
+            // Rows past the end repeat the last.
+            let rows: [_; ROWS] = lanes(|i| (top + first + i).min(matrix.rows - 1));
+            if let [Some(a), Some(b), Some(c), Some(d)] =
+                lanes(|i| weights.bf16_row(rows[i], columns))
+            {
+                each_token(simd, [a, b, c, d], tokens, first, out);
+                continue;
             }
-        },
-    );
+            buffer.resize(ROWS * columns, 0.);
+            let mut wide = [&[][..]; ROWS];
+            for ((wide, row), buffer) in wide.iter_mut().zip(rows).zip(buffer.chunks_mut(columns)) {
+                *wide = weights.at(&[row], buffer);
+            }
+            each_token(simd, wide, tokens, first, out);
+        }
+    });
 }
 
 trait Element: Copy + Into<f32> {
-    fn widen(simd: Simd, vector: [Self; WIDTH]) -> [f32; WIDTH];
+    fn widen(simd: impl Simd, vector: [Self; WIDTH]) -> [f32; WIDTH];
 }
 
 impl Element for f32 {
     #[inline(always)]
-    fn widen(_: Simd, vector: [Self; WIDTH]) -> [f32; WIDTH] {
+    fn widen(_: impl Simd, vector: [Self; WIDTH]) -> [f32; WIDTH] {
         vector
     }
 }
 
 impl Element for half::bf16 {
     #[inline(always)]
-    fn widen(simd: Simd, vector: [Self; WIDTH]) -> [f32; WIDTH] {
+    fn widen(simd: impl Simd, vector: [Self; WIDTH]) -> [f32; WIDTH] {
         simd.widen_bf16(vector)
     }
 }
 
 #[inline(always)]
 fn each_token<W: Element>(
-    simd: Simd,
+    simd: impl Simd,
     rows: [&[W]; ROWS],
     tokens: &[f32],
     first: usize,
@@ -100,7 +95,7 @@ const fn step_bytes<W>() -> usize {
 /// A sum's order doesn't depend on `TOKENS`.
 #[inline(always)]
 fn add_dots<W: Element, const TOKENS: usize>(
-    simd: Simd,
+    simd: impl Simd,
     rows: [&[W]; ROWS],
     x: &[f32],
     first: usize,
@@ -120,7 +115,9 @@ fn add_dots<W: Element, const TOKENS: usize>(
         }
         let mut sums = [[[0.; WIDTH]; ROWS]; TOKENS];
         for step in 0..steps {
-            simd.prefetch(&rows[0][0], next_rows.ahead, step_bytes::<W>());
+            for line in 0..step_bytes::<W>() / LINE_BYTES {
+                simd.prefetch(&rows[0][0], next_rows.ahead + line * LINE_BYTES);
+            }
             next_rows.ahead += next_rows.pace;
             let x: [_; TOKENS] = lanes(|t| tokens[t][step]);
             for r in 0..ROWS {

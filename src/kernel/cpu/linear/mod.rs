@@ -1,26 +1,48 @@
-//! Products that read each weight as it is stored. Activations and sums are f32.
+//! Products that read each weight as it is stored. Sums are in f32, or exact.
 
 mod decode;
 mod dense;
+mod gemm;
+mod integer;
 mod packed;
+mod product;
 mod transposed;
 
-use super::activation::activate;
+pub use product::{join, product};
+
+use super::machine::simd::LINE_BYTES;
+use super::machine::threads;
 use super::output::Output;
 use super::rows::{Rows, read_indices};
-use crate::kernel::abi::encoding::{RECORD_COLUMNS, TILE_ROWS};
-use crate::kernel::call::linear::{JoinCall, Matrix, PADDING_ROW, Part, ProductCall, UnpackCall};
+use crate::kernel::abi::encoding::TILE_ROWS;
+use crate::kernel::call::linear::{Matrix, PADDING_ROW, UnpackCall};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, DType, Result, bail};
 use decode::{Record, Tile};
-use rayon::prelude::*;
-use std::sync::{Mutex, PoisonError};
-
-/// Multiplications that are worth handing to another thread.
-const TASK_PRODUCTS: usize = 1 << 16;
 
 /// A number for each row of a tile.
 type Lanes = [f32; TILE_ROWS];
+
+/// Vectors that each fill one cache line. One that lay across two would take twice as long to load.
+#[derive(Default)]
+struct Aligned(Vec<f32>);
+
+impl Aligned {
+    fn zeroed(&mut self, count: usize) -> &mut [Lanes] {
+        self.0.clear();
+        self.0.resize((count + 1) * TILE_ROWS, 0.);
+        let start = self.start();
+        &mut self.0[start..].as_chunks_mut().0[..count]
+    }
+
+    fn lines(&self) -> &[Lanes] {
+        self.0[self.start()..].as_chunks().0
+    }
+
+    fn start(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % LINE_BYTES / size_of::<f32>()
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -39,137 +61,6 @@ impl<'a> Source<'a> {
             _ => bail!("internal error: a packed weight is not made of words"),
         }
     }
-}
-
-/// Makes a product as `[tiles, tokens]`, by `multiply(first tile, out, scratch)` for up to `together` tiles.
-///
-/// The calling thread takes tiles too. Handing all of them to the pool would have it sleep and be
-/// woken, which costs as much as a small product does.
-fn by_tiles<S: Default>(
-    matrix: &Matrix,
-    [tokens, together]: [usize; 2],
-    multiply: impl Fn(usize, &mut [Lanes], &mut S) + Sync,
-) -> Vec<Lanes> {
-    let mut product = vec![[0.; TILE_ROWS]; matrix.rows.div_ceil(TILE_ROWS) * tokens];
-    let task_tiles =
-        TASK_PRODUCTS.div_ceil(TILE_ROWS * matrix.columns * tokens).next_multiple_of(together);
-    let tasks = product.chunks_mut(task_tiles * tokens).enumerate();
-    let helpers = rayon::current_num_threads().min(tasks.len().div_ceil(2)) - 1;
-    let tasks = Mutex::new(tasks);
-    let work = || {
-        let mut scratch = S::default();
-        let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        while let Some((task, out)) = next() {
-            for (tile, out) in
-                (task * task_tiles..).step_by(together).zip(out.chunks_mut(together * tokens))
-            {
-                multiply(tile, out, &mut scratch);
-            }
-        }
-    };
-    rayon::in_place_scope(|scope| {
-        (0..helpers).for_each(|_| scope.spawn(|_| work()));
-        work();
-    });
-    product
-}
-
-/// The products of a part's matrix and of its `up`.
-fn multiply(part: &Part, invariant: bool, inputs: &Inputs<CpuStorage>) -> Result<Vec<Vec<Lanes>>> {
-    let (x, tokens) = (Rows::new(inputs, &part.x)?, part.tokens());
-    let width = part.matrix.columns.next_multiple_of(RECORD_COLUMNS);
-    let mut padded = vec![0.; tokens * width];
-    for (token, out) in padded.chunks_mut(width).enumerate() {
-        x.copy(&[token], &mut out[..part.matrix.columns]);
-    }
-    let prepared =
-        part.matrix.packed.map(|encoding| packed::Tokens::new(&padded, width, encoding, invariant));
-    let times_x = |matrix: &Matrix| {
-        Ok(match (Source::new(inputs, matrix)?, &prepared) {
-            (Source::Dense(weights), _) if matrix.is_transposed() => {
-                by_tiles(matrix, [tokens, transposed::STRIP_TILES], |tile, out, ()| {
-                    transposed::multiply((weights, matrix), tile, padded.chunks(width), out);
-                })
-            }
-            (Source::Dense(weights), _) => by_tiles(matrix, [tokens, 1], |tile, out, buffer| {
-                dense::multiply(weights, matrix, tile, &padded, out, buffer);
-            }),
-            (Source::Packed(first), Some(x)) => {
-                by_tiles(matrix, [tokens, 1], |tile, out, panel| {
-                    x.multiply(first.skip(tile), out, panel);
-                })
-            }
-            _ => bail!("internal error: a gate and its up differ in kind"),
-        })
-    };
-    part.matrices().map(times_x).collect()
-}
-
-/// Each `x` has been normalised already, and put in its matrix's order.
-pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-    let products = call
-        .parts
-        .iter()
-        .map(|part| multiply(part, call.invariant, inputs))
-        .collect::<Result<Vec<_>>>()?;
-    let bias = Rows::optional(inputs, call.bias.as_ref())?;
-    let residual = Rows::optional(inputs, call.residual.as_ref())?;
-    let (shape @ [tokens, rows], gated) = (call.shape(), call.parts[0].up.is_some());
-    Ok(Output::of_rows(
-        call.dtype,
-        shape,
-        rows,
-        #[inline(always)]
-        |token, out, scratch| {
-            let gather = |which: usize, mut out: &mut [f32]| {
-                for (part, products) in call.parts.iter().zip(&products) {
-                    let own;
-                    (own, out) = out.split_at_mut(part.matrix.rows);
-                    for (tile, own) in own.chunks_mut(TILE_ROWS).enumerate() {
-                        own.copy_from_slice(&products[which][tile * tokens + token][..own.len()]);
-                    }
-                }
-            };
-            gather(0, scratch);
-            add(bias, token, scratch, out);
-            activate(call.activation, scratch, out);
-            if gated {
-                gather(1, scratch);
-                out.iter_mut().zip(&*scratch).for_each(|(out, up)| *out *= up);
-            }
-            add(residual, token, out, scratch);
-        },
-    ))
-}
-
-#[inline(always)]
-fn add(terms: Option<Rows>, token: usize, sums: &mut [f32], buffer: &mut [f32]) {
-    if let Some(terms) = terms {
-        sums.iter_mut().zip(terms.row(token, buffer)).for_each(|(sum, term)| *sum += term);
-    }
-}
-
-pub fn join(call: &JoinCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
-    let slabs = call.slabs.iter().map(|slab| Ok((Rows::new(inputs, slab)?, slab.dim(1)?)));
-    let slabs = slabs.collect::<Result<Vec<_>>>()?;
-    let (bias, residual) =
-        (Rows::optional(inputs, call.bias)?, Rows::optional(inputs, call.residual)?);
-    Ok(Output::of_rows(
-        call.dtype,
-        call.shape,
-        call.shape[1],
-        #[inline(always)]
-        |token, out, scratch| {
-            let mut first = 0;
-            for (slab, rows) in &slabs {
-                slab.copy(&[token], &mut scratch[first..first + rows]);
-                first += rows;
-            }
-            add(bias, 0, scratch, out);
-            activate(call.activation, scratch, out);
-            add(residual, token, out, scratch);
-        },
-    ))
 }
 
 pub fn unpack(call: &UnpackCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
@@ -195,10 +86,14 @@ pub fn unpack(call: &UnpackCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStora
     let mut rest = &mut values[..];
     let runs = rows.chunk_by(|a, b| a / TILE_ROWS == b / TILE_ROWS);
     let runs: Vec<_> = runs.map(|run| (run, rest.split_off_mut(..run.len() * columns))).collect();
-    runs.into_par_iter().filter(|(run, _)| run[0] != PADDING_ROW).for_each(|(run, out)| {
-        let tile = first.skip(run[0] / TILE_ROWS);
-        out.into_iter().for_each(|out| Record::unpack_rows(tile, run, out));
-    });
+    threads::for_each(
+        runs.into_iter(),
+        || (),
+        |(), (run, out)| {
+            let Some(out) = out.filter(|_| run[0] != PADDING_ROW) else { return };
+            Record::unpack_rows(first.skip(run[0] / TILE_ROWS), run, out);
+        },
+    );
     Ok(match call.dtype {
         DType::F32 => CpuStorage::F32(values),
         dtype => Output::of_rows(dtype, call.shape(), 0, |i, out, _| {

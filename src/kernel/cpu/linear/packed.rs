@@ -1,37 +1,35 @@
-//! Tokens times a tile of a packed weight. A vector holds one column of the tile's rows, so an
+//! Tokens times a packed weight, in f32. A vector holds one column of a tile's rows, so an
 //! element of x is broadcast, and no sum crosses lanes.
 
 use super::Lanes;
-use super::decode::{Record, Tile, slot, widen_fp8};
+use super::decode::{Record, Tile, in_row_order, widen_fp8};
 use crate::kernel::abi::encoding::{
     BLOCK_RECORDS, Codes, Encoding, Number, RECORD_COLUMNS, TILE_ROWS,
 };
+use crate::kernel::cpu::machine::simd::{Quad, Simd, lanes, with_simd};
 use crate::kernel::cpu::math;
-use crate::kernel::cpu::simd::{Simd, lanes, with_simd};
 
 /// Tokens whose sums stay in registers.
 const TOGETHER: usize = 6;
 
-pub enum Tokens<'a> {
+pub enum Tokens {
     /// The token, and the sum of each group of it, or of each record if groups are wider.
-    One(&'a [f32], Vec<f32>),
+    One(Vec<f32>, Vec<f32>),
     /// The token, summed in the order of `Several`.
-    OneInOrder(&'a [f32]),
+    OneInOrder(Vec<f32>),
     /// `[runs of TOGETHER tokens, columns]`.
     Several(Vec<[f32; TOGETHER]>),
 }
 
-impl<'a> Tokens<'a> {
+impl Tokens {
     /// `x` has rows of `width`, which is a whole number of records.
-    pub fn new(x: &'a [f32], width: usize, encoding: Encoding, invariant: bool) -> Self {
+    pub fn new(x: Vec<f32>, width: usize, encoding: Encoding, invariant: bool) -> Self {
         if x.len() == width && invariant {
             return Self::OneInOrder(x);
         }
         if x.len() == width {
-            return Self::One(
-                x,
-                x.chunks(encoding.group.min(RECORD_COLUMNS)).map(math::sum).collect(),
-            );
+            let sums = x.chunks(encoding.group.min(RECORD_COLUMNS)).map(math::sum).collect();
+            return Self::One(x, sums);
         }
         let mut runs = vec![[0.; TOGETHER]; (x.len() / width).div_ceil(TOGETHER) * width];
         for (token, row) in x.chunks(width).enumerate() {
@@ -41,29 +39,35 @@ impl<'a> Tokens<'a> {
         Self::Several(runs)
     }
 
-    /// `out` starts as zeros, with an entry for each token.
-    pub fn multiply(&self, tile: Tile, out: &mut [Lanes], panel: &mut Panel) {
-        with_simd(
-            #[inline(always)]
-            |simd| match self {
-                Self::One(x, sums) => out[0] = one_token(simd, &tile, x, sums),
-                Self::OneInOrder(x) => out[0] = one_token_in_order(simd, &tile, x),
-                Self::Several(runs) => several_tokens(simd, &tile, runs, out, panel),
-            },
-        );
-        out.iter_mut().for_each(|out| *out = lanes(|row| out[slot(row)]));
+    /// `out` is `[tiles, tokens]` from the `first` tile on, and starts as zeros.
+    pub fn multiply(&self, first: Tile, tokens: usize, out: &mut [Lanes]) {
+        with_simd!(|simd| {
+            let mut panel = None;
+            for (tile, out) in out.chunks_mut(tokens).enumerate() {
+                let tile = &first.skip(tile);
+                match self {
+                    Self::One(x, sums) => out[0] = one_token(simd, tile, x, sums),
+                    Self::OneInOrder(x) => out[0] = one_token_in_order(simd, tile, x),
+                    Self::Several(runs) => {
+                        several_tokens(simd, tile, runs, out, panel.get_or_insert_default())
+                    }
+                }
+                in_row_order(out);
+            }
+        });
     }
 }
 
 /// Scales multiply each group's sum, and not its weights.
 #[inline(always)]
-fn one_token(simd: Simd, tile: &Tile, x: &[f32], x_sums: &[f32]) -> Lanes {
+fn one_token(simd: impl Simd, tile: &Tile, x: &[f32], x_sums: &[f32]) -> Lanes {
     let (encoding, mut record, mut total) = (tile.encoding, Record::new(), [0.; TILE_ROWS]);
     let (group, groups) = (encoding.group.min(RECORD_COLUMNS), encoding.groups_together());
     for (index, x) in x.as_chunks::<RECORD_COLUMNS>().0.iter().enumerate() {
-        record.read(simd, tile, index);
+        record.read(simd, tile, index, 0);
         for k in 0..groups {
-            let (values, x) = (&record.values[k * group..][..group], &x[k * group..][..group]);
+            let (values, x) =
+                (&record.values[k * group / 4..][..group / 4], &x[k * group..][..group]);
             let sum = match encoding.codes {
                 Codes::Fp8 => dot::<true>(simd, values, x),
                 _ => dot::<false>(simd, values, x),
@@ -80,12 +84,16 @@ fn one_token(simd: Simd, tile: &Tile, x: &[f32], x_sums: &[f32]) -> Lanes {
 }
 
 #[inline(always)]
-fn dot<const FP8: bool>(simd: Simd, values: &[[u8; TILE_ROWS]], x: &[f32]) -> Lanes {
+fn dot<const FP8: bool>(simd: impl Simd, values: &[Quad], x: &[f32]) -> Lanes {
     // Several sums, so that an addition seldom waits for the one before.
     let mut sums = [[0.; TILE_ROWS]; 4];
-    for (values, x) in values.as_chunks::<16>().0.iter().zip(x.as_chunks::<16>().0) {
+    for (values, x) in values.as_chunks::<4>().0.iter().zip(x.as_chunks::<16>().0) {
         for i in 0..16 {
-            let wide = if FP8 { widen_fp8(values[i]) } else { simd.widen_bytes(values[i]) };
+            let wide = if FP8 {
+                widen_fp8(values[i / 4], i % 4)
+            } else {
+                simd.widen_byte(values[i / 4], i % 4)
+            };
             sums[i % 4] = simd.mul_add(wide, [x[i]; _], sums[i % 4]);
         }
     }
@@ -94,12 +102,12 @@ fn dot<const FP8: bool>(simd: Simd, values: &[[u8; TILE_ROWS]], x: &[f32]) -> La
 
 /// Each addition waits for the one before, and the next weights are decoded in that time.
 #[inline(always)]
-fn one_token_in_order(simd: Simd, tile: &Tile, x: &[f32]) -> Lanes {
+fn one_token_in_order(simd: impl Simd, tile: &Tile, x: &[f32]) -> Lanes {
     let (mut record, mut total) = (Record::new(), [0.; TILE_ROWS]);
     for (block, x) in x.chunks(BLOCK_RECORDS * RECORD_COLUMNS).enumerate() {
         let mut sum = [0.; TILE_ROWS];
         for (index, x) in (block * BLOCK_RECORDS..).zip(x.as_chunks::<RECORD_COLUMNS>().0) {
-            record.read(simd, tile, index);
+            record.read(simd, tile, index, 0);
             record.each_column(
                 simd,
                 tile.encoding,
@@ -115,7 +123,7 @@ fn one_token_in_order(simd: Simd, tile: &Tile, x: &[f32]) -> Lanes {
 
 /// A block's weights as f32, which stay in the first-level cache while every token passes.
 #[repr(align(64))]
-pub struct Panel([[Lanes; RECORD_COLUMNS]; BLOCK_RECORDS]);
+struct Panel([[Lanes; RECORD_COLUMNS]; BLOCK_RECORDS]);
 
 impl Default for Panel {
     fn default() -> Self {
@@ -125,7 +133,7 @@ impl Default for Panel {
 
 #[inline(always)]
 fn several_tokens(
-    simd: Simd,
+    simd: impl Simd,
     tile: &Tile,
     runs: &[[f32; TOGETHER]],
     out: &mut [Lanes],
@@ -135,7 +143,7 @@ fn several_tokens(
     for first in (0..tile.records).step_by(BLOCK_RECORDS) {
         let panel = &mut panel.0[..BLOCK_RECORDS.min(tile.records - first)];
         for (index, weights) in (first..).zip(panel.iter_mut()) {
-            record.read(simd, tile, index);
+            record.read(simd, tile, index, 0);
             record.weights(simd, tile.encoding, weights);
         }
         for (run, out) in runs.chunks(tile.records * RECORD_COLUMNS).zip(out.chunks_mut(TOGETHER)) {
@@ -152,7 +160,7 @@ fn several_tokens(
 
 #[inline(always)]
 fn add_products<const TOKENS: usize>(
-    simd: Simd,
+    simd: impl Simd,
     weights: &[Lanes],
     x: &[[f32; TOGETHER]],
     out: &mut [Lanes],

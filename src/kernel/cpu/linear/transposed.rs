@@ -6,8 +6,8 @@ use crate::kernel::call::linear::Matrix;
 use crate::kernel::cpu::math::vectorized;
 use crate::kernel::cpu::rows::Rows;
 
-/// Tiles whose part of a column is read at once: long enough a run for the processor to prefetch.
-pub const STRIP_TILES: usize = 32;
+/// The shortest strip whose part of a column is a long enough run for the processor to prefetch.
+pub const STRIP_ROWS: usize = 512;
 /// Columns that are added to the sums in one pass over them.
 const TOGETHER: usize = 4;
 

@@ -1,0 +1,214 @@
+//! A layer as one round of tasks. Each takes a *strip* of the weight's rows for all tokens, and ends with the
+//! epilogue.
+
+use super::{Aligned, Lanes, Source, dense, gemm, integer, packed, transposed};
+use crate::kernel::abi::encoding::{Codes, RECORD_COLUMNS, TILE_ROWS};
+use crate::kernel::call::linear::{JoinCall, Matrix, Part, ProductCall, Rounding};
+use crate::kernel::cpu::activation::activate;
+use crate::kernel::cpu::machine::{self, threads};
+use crate::kernel::cpu::math::vectorized;
+use crate::kernel::cpu::output::{Output, RowMut};
+use crate::kernel::cpu::rows::Rows;
+use crate::kernel::inputs::{Few, Inputs};
+use candle_core::{CpuStorage, DType, Result};
+use std::ops::Range;
+
+/// A strip is whole tiles, and whole register tiles of the GEMM.
+const STRIP_UNIT: usize = TILE_ROWS * gemm::ROWS / 2;
+/// Multiplications that are worth handing to another thread.
+const TASK_PRODUCTS: usize = 1 << 16;
+/// A strip's sums should stay in the second-level cache.
+const STRIP_SUMS: usize = 1 << 15;
+
+/// A part's x, as its kernel reads it.
+enum Tokens {
+    /// Each row is padded to a whole number of records.
+    Few(Vec<f32>),
+    Many(gemm::Tokens),
+    Packed(packed::Tokens),
+    Rounded(integer::Tokens),
+}
+
+/// A part, ready to multiply.
+struct Factors<'a> {
+    /// Its matrix, and any `up`.
+    weights: smallvec::SmallVec<[(Source<'a>, &'a Matrix); 2]>,
+    x: Tokens,
+    tokens: usize,
+}
+
+#[derive(Default)]
+struct Scratch {
+    sums: Aligned,
+    of_gemm: Aligned,
+    rows: Vec<f32>,
+}
+
+impl<'a> Factors<'a> {
+    fn new(part: &'a Part, is_invariant: bool, inputs: &Inputs<'a, CpuStorage>) -> Result<Self> {
+        let (x, matrix) = (Rows::new(inputs, &part.x)?, part.matrix);
+        let shape @ [tokens, columns] = [part.tokens(), matrix.columns];
+        let (width, is_coarse) =
+            (columns.next_multiple_of(RECORD_COLUMNS), matrix.rounding == Rounding::Coarse);
+        let padded = || {
+            let mut padded = vec![0.; tokens * width];
+            padded
+                .chunks_mut(width)
+                .enumerate()
+                .for_each(|(token, out)| x.copy(&[token], &mut out[..columns]));
+            padded
+        };
+        let x = match matrix.packed {
+            Some(encoding) if is_coarse && encoding.codes != Codes::Fp8 => {
+                Tokens::Rounded(integer::Tokens::new(x, shape, encoding))
+            }
+            Some(encoding) => {
+                Tokens::Packed(packed::Tokens::new(padded(), width, encoding, is_invariant))
+            }
+            None if is_invariant || matrix.is_transposed() || !gemm::pays_for(tokens) => {
+                Tokens::Few(padded())
+            }
+            None => {
+                let is_bf16 =
+                    |of: &Matrix| of.data.dtype() == DType::BF16 && of.data.stride()[1] == 1;
+                let allows_bf16 =
+                    part.matrices().all(is_bf16) && (is_coarse || part.x.dtype() == DType::BF16);
+                Tokens::Many(gemm::Tokens::new(x, shape, allows_bf16))
+            }
+        };
+        let weights = part.matrices().map(|matrix| Ok((Source::new(inputs, matrix)?, matrix)));
+        Ok(Self { weights: weights.collect::<Result<_>>()?, x, tokens })
+    }
+
+    /// Strips shrink towards the end, so that the threads finish together. No sum depends on them.
+    fn strips(&self) -> impl Iterator<Item = Range<usize>> {
+        let matrix = self.weights[0].1;
+        let unit = if matrix.is_transposed() { transposed::STRIP_ROWS } else { STRIP_UNIT };
+        let fewest = TASK_PRODUCTS.div_ceil(matrix.columns * self.tokens);
+        let strip_at = move |first: usize| {
+            let left = matrix.rows - first;
+            let share = (left / (2 * rayon::current_num_threads())).min(STRIP_SUMS / self.tokens);
+            (left > 0).then(|| first..first + share.max(fewest).next_multiple_of(unit).min(left))
+        };
+        std::iter::successors(strip_at(0), move |strip| strip_at(strip.end))
+    }
+
+    /// Returns `[matrices, tiles, tokens]`.
+    fn multiply<'s>(
+        &self,
+        rows: &Range<usize>,
+        [sums, of_gemm]: [&'s mut Aligned; 2],
+        buffer: &mut Vec<f32>,
+    ) -> &'s [Lanes] {
+        let (first, each) = (rows.start / TILE_ROWS, rows.len().div_ceil(TILE_ROWS) * self.tokens);
+        let sums = sums.zeroed(self.weights.len() * each);
+        for (&(source, matrix), out) in self.weights.iter().zip(sums.chunks_mut(each)) {
+            match (source, &self.x) {
+                (Source::Packed(all), Tokens::Rounded(x)) => x.multiply(all.skip(first), out),
+                (Source::Packed(all), Tokens::Packed(x)) => {
+                    x.multiply(all.skip(first), self.tokens, out)
+                }
+                (Source::Dense(weights), Tokens::Many(x)) => {
+                    x.multiply((weights, matrix), rows.clone(), out, of_gemm)
+                }
+                (Source::Dense(weights), Tokens::Few(x)) if matrix.is_transposed() => {
+                    transposed::multiply(
+                        (weights, matrix),
+                        first,
+                        x.chunks(x.len() / self.tokens),
+                        out,
+                    );
+                }
+                (Source::Dense(weights), Tokens::Few(x)) => {
+                    for (tile, out) in (first..).zip(out.chunks_mut(self.tokens)) {
+                        dense::multiply(weights, matrix, tile, x, out, buffer);
+                    }
+                }
+                _ => unreachable!("a gate and its up are of one kind"),
+            }
+        }
+        sums
+    }
+}
+
+/// Each `x` has been normalised already, and put in its matrix's order.
+pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+    machine::check_variable()?;
+    let parts = call.parts.iter().map(|part| Factors::new(part, call.invariant, inputs));
+    let (parts, [tokens, width]) = (parts.collect::<Result<Vec<_>>>()?, call.shape());
+    let bias = Rows::optional(inputs, call.bias.as_ref())?;
+    let residual = Rows::optional(inputs, call.residual.as_ref())?;
+    let strips =
+        Vec::from_iter(parts.iter().flat_map(|part| part.strips().map(move |rows| (part, rows))));
+
+    let mut output = Output::new(call.dtype, tokens * width);
+    let (mut unwritten, mut end) = (output.rows_mut(width), 0);
+    let tasks = strips.into_iter().map(move |(part, rows)| {
+        end += rows.len();
+        let out: Few<RowMut> = unwritten.iter_mut().map(|row| row.take_front(rows.len())).collect();
+        (part, end - rows.len(), rows, out)
+    });
+    threads::for_each(tasks, Scratch::default, |scratch, (part, column, rows, out)| {
+        let sums =
+            part.multiply(&rows, [&mut scratch.sums, &mut scratch.of_gemm], &mut scratch.rows);
+        let (len, tiles) = (rows.len(), rows.len().div_ceil(TILE_ROWS));
+        scratch.rows.resize(2 * tiles * TILE_ROWS, 0.);
+        let (gathered, result) = scratch.rows.split_at_mut(tiles * TILE_ROWS);
+        let result = &mut result[..len];
+        vectorized(
+            #[inline(always)]
+            || {
+                for (token, out) in out.into_iter().enumerate() {
+                    gather(&sums[token..], tokens, gathered);
+                    add(bias, &[token, column], &mut gathered[..len], result);
+                    activate(call.activation, gathered, result);
+                    if part.weights.len() > 1 {
+                        gather(&sums[tiles * tokens + token..], tokens, gathered);
+                        result.iter_mut().zip(&*gathered).for_each(|(result, up)| *result *= up);
+                    }
+                    add(residual, &[token, column], result, &mut gathered[..len]);
+                    out.write(result);
+                }
+            },
+        );
+    });
+    Ok(output.0)
+}
+
+/// One token's sums, from each tile.
+#[inline(always)]
+fn gather(sums: &[Lanes], tokens: usize, out: &mut [f32]) {
+    for (tile, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+        *out = sums[tile * tokens];
+    }
+}
+
+#[inline(always)]
+fn add(terms: Option<Rows>, at: &[usize], sums: &mut [f32], buffer: &mut [f32]) {
+    if let Some(terms) = terms {
+        sums.iter_mut().zip(terms.at(at, buffer)).for_each(|(sum, term)| *sum += term);
+    }
+}
+
+pub fn join(call: &JoinCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
+    let slabs = call.slabs.iter().map(|slab| Ok((Rows::new(inputs, slab)?, slab.dim(1)?)));
+    let slabs = slabs.collect::<Result<Vec<_>>>()?;
+    let (bias, residual) =
+        (Rows::optional(inputs, call.bias)?, Rows::optional(inputs, call.residual)?);
+    Ok(Output::of_rows(
+        call.dtype,
+        call.shape,
+        call.shape[1],
+        #[inline(always)]
+        |token, out, scratch| {
+            let mut first = 0;
+            for (slab, rows) in &slabs {
+                slab.copy(&[token], &mut scratch[first..first + rows]);
+                first += rows;
+            }
+            add(bias, &[], scratch, out);
+            activate(call.activation, scratch, out);
+            add(residual, &[token], out, scratch);
+        },
+    ))
+}
