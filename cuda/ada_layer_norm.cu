@@ -25,12 +25,6 @@ template <class T, int N> DEVICE void ada_layer_norm(const AdaLayerNormParams &p
     if (share.has(i)) x[i] = Values::stream(x_at + offset(p.x, i));
   }
   const Address scale_at = first_of(p.scale), shift_at = first_of(p.shift);
-  // The factors are read late and in turns. Each lane asks for one of its packs, which covers every
-  // line.
-  if (const int own = lane_id() % 8; own < PACKS && share.has(own)) {
-    prefetch_line(scale_at + offset(p.scale, own));
-    prefetch_line(shift_at + offset(p.shift, own));
-  }
   const auto load_factors = [&](int i) {
     if (!share.has(i)) return;
     scale[i] = Values::load(scale_at + offset(p.scale, i));

@@ -39,13 +39,15 @@ template <class T, int N> DEVICE void group_norm(const GroupNormParams &p) {
           global<T>(j ? p.bias + channel * p.bias_stride : p.weight + channel * p.weight_stride));
     });
   }
-  Moments row = Moments::empty();
-  if (is_second)
+  Moments row;
+  if (is_second) {
     await_previous_kernel();
-  else
+    row = share.merge_many_slices<Moments>();
+  } else {
     row = moments(share, x);
-  UNROLL for (Values &pack : x) pack.forget_unpacked();
-  row = share.reduce(row);
+    UNROLL for (Values &pack : x) pack.forget_unpacked();
+    row = share.reduce(row);
+  }
   if (p.tiling.phase == PHASE_MEASURE) return;
 
   const float scale = rsqrtf(__fdividef(row.squares, float(p.tiling.packs * N)) + p.eps);

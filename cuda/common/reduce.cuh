@@ -117,27 +117,12 @@ template <int PACKS> struct RowShare {
     const auto recorded = [&](int i) -> Statistic & {
       return global<Statistic>(tiling.statistics, row * tiling.slices + i);
     };
-    if (tiling.phase == PHASE_APPLY) {
-      mine = threadIdx.x < tiling.slices ? recorded(threadIdx.x) : Statistic::empty();
-#pragma unroll 1
-      for (int i = threadIdx.x + threads; i < tiling.slices; i += threads)
-        mine = mine.merged(recorded(i));
-    }
+    if (tiling.phase == PHASE_APPLY) return merge_all<Statistic>(tiling.slices, recorded);
 
-    if (threads <= WARP) {
-      mine = mine.over_lanes(threads);
-    } else {
-      // A constant count of lanes leaves no branches between the shuffles.
-      mine = mine.over_lanes(WARP);
-      __shared__ Statistic of_warp[ROW_MAX_THREADS / WARP];
-      if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
-      __syncthreads();
-      const int first_warp = (threadIdx.x & -threads) / WARP;
-      mine = merge_all<Statistic>(threads / WARP, [&](int i) { return of_warp[first_warp + i]; });
-    }
+    mine = over_threads(mine);
     if (tiling.phase == PHASE_MEASURE) {
       if (threadIdx.x == 0) recorded(slice) = mine;
-    } else if (tiling.phase == PHASE_WHOLE && tiling.slices > 1) {
+    } else if (tiling.slices > 1) {
       __shared__ Statistic of_slice[MAX_CLUSTER];
       cluster_wait();
       if (threadIdx.x < tiling.slices) *in_block(&of_slice[slice], threadIdx.x) = mine;
@@ -147,10 +132,33 @@ template <int PACKS> struct RowShare {
     return mine;
   }
 
+  // `reduce` in PHASE_APPLY, for rows of hundreds of slices: the whole block reads them.
+  template <class Statistic> DEVICE Statistic merge_many_slices() const {
+    Statistic mine = Statistic::empty();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tiling.slices; i += threads)
+      mine = mine.merged(global<Statistic>(tiling.statistics, row * tiling.slices + i));
+    return over_threads(mine);
+  }
+
 private:
-  // `count` is at most WARP.
+  template <class Statistic> DEVICE Statistic over_threads(Statistic mine) const {
+    if (threads <= WARP) return mine.over_lanes(threads);
+    // A constant count of lanes leaves no branches between the shuffles.
+    mine = mine.over_lanes(WARP);
+    __shared__ Statistic of_warp[ROW_MAX_THREADS / WARP];
+    if (lane_id() == 0) of_warp[threadIdx.x / WARP] = mine;
+    __syncthreads();
+    const int first_warp = (threadIdx.x & -threads) / WARP;
+    const int warps = min(threads / WARP, WARP);
+    return merge_all<Statistic>(warps, [&](int i) { return of_warp[first_warp + i]; });
+  }
+
   template <class Statistic, class Each> static DEVICE Statistic merge_all(int count, Each each) {
-    return (lane_id() < count ? each(lane_id()) : Statistic::empty()).over_lanes(WARP);
+    Statistic mine = lane_id() < count ? each(lane_id()) : Statistic::empty();
+#pragma unroll 1
+    for (int i = lane_id() + WARP; i < count; i += WARP) mine = mine.merged(each(i));
+    return mine.over_lanes(WARP);
   }
 };
 

@@ -46,7 +46,7 @@ fn ensure_exact(stored: &Weight, weight: &Tensor, tokens: usize) -> Result<()> {
 fn nothing_else_is_rounded() -> Result<()> {
     // 64 tokens share a record's decoding, and those take 2,048 columns at a time.
     let cases: [(_, _, &[_]); 3] =
-        [(17, 1, &[1, 3]), (75, 577, &[1, 2, 63, 64, 65, 130]), (16, 2400, &[1, 64])];
+        [(24, 1, &[1, 3]), (72, 577, &[1, 2, 63, 64, 65, 130]), (16, 2400, &[1, 64])];
     for (rows, columns, counts) in cases {
         for each in weights(rows, columns) {
             let (kind, packed, weight) = each?;
@@ -92,7 +92,7 @@ fn an_element_goes_to_the_nearest_of_255_steps() -> Result<()> {
 fn a_token_has_the_same_bits_in_any_batch_and_on_any_threads() -> Result<()> {
     let pool = |threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build();
     let (one, five) = (pool(1)?, pool(5)?);
-    for each in weights(500, 300) {
+    for each in weights(504, 300) {
         let (kind, packed, weight) = each?;
         let layer = GatedLinear::new(packed.clone(), packed)?;
         let x = Random::new(2).tensor(&[70, weight.dim(1)?], 1., DType::F32)?;
@@ -111,7 +111,7 @@ fn a_token_has_the_same_bits_in_any_batch_and_on_any_threads() -> Result<()> {
 
 #[test]
 fn a_token_that_is_not_finite_spoils_only_itself() -> Result<()> {
-    for each in weights(20, 64) {
+    for each in weights(24, 64) {
         let (kind, packed, weight) = each?;
         let columns = weight.dim(1)?;
         let mut x = vec![0f32; 4 * columns];
@@ -121,8 +121,8 @@ fn a_token_that_is_not_finite_spoils_only_itself() -> Result<()> {
             (4, columns),
             CPU,
         )?)?)?;
-        assert!(y[..40].iter().all(|y| !y.is_finite()), "{kind:?}");
-        assert!(y[40..].iter().all(|y| y.abs() < 1e-30), "{kind:?}");
+        assert!(y[..48].iter().all(|y| !y.is_finite()), "{kind:?}");
+        assert!(y[48..].iter().all(|y| y.abs() < 1e-30), "{kind:?}");
     }
     Ok(())
 }

@@ -210,7 +210,9 @@ impl<'a> Layer<'a> {
 /// `x Wᵀ` and the epilogue, for a matrix of tokens.
 fn multiply(check: Check, weight: &[Matrix], x: &Tensor, epilogue: &Epilogue) -> Result<Tensor> {
     if !epilogue.is_fusable() {
-        return epilogue.apply(multiply(check, weight, x, Epilogue::NONE)?);
+        let (mut rest, none) = (epilogue.clone(), Epilogue::NONE.clone());
+        let bias = rest.bias.take_if(|bias| !dispatch::needs_reference(&[bias]));
+        return rest.apply(multiply(check, weight, x, &Epilogue { bias, ..none })?);
     }
     let [matrix] = weight else {
         let mut end = 0;
