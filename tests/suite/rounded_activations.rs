@@ -16,20 +16,25 @@ fn weights(rows: usize, columns: usize) -> impl Iterator<Item = Result<(Kind, We
     })
 }
 
-/// Rounding to 8 bits or to bf16 leaves these as they are. Each 32 columns have their own scale.
-fn whole_numbers(tokens: usize, columns: usize) -> Result<Tensor> {
+/// Rounding to 8 bits or to bf16 leaves these as they are. Each 32 columns have their own scale, unless they
+/// are to be permuted.
+fn whole_numbers(tokens: usize, columns: usize, is_permuted: bool) -> Result<Tensor> {
     let mut random = Random::new(tokens as u64).0;
     let element = |i: usize| {
         let (token, column) = (i / columns, i % columns);
+        if is_permuted {
+            return random.random_range(-1..=1) as f32 * 127.;
+        }
         let code = if column % 16 == 0 { -127 } else { random.random_range(-127..=127) };
         code as f32 / (16 << ((token + column / 32) % 4)) as f32
     };
     Ok(Tensor::from_iter((0..tokens * columns).map(element), CPU)?.reshape((tokens, columns))?)
 }
 
-fn ensure_exact(stored: &Weight, weight: &Tensor, tokens: usize) -> Result<()> {
+fn ensure_exact(kind: Kind, stored: &Weight, weight: &Tensor, tokens: usize) -> Result<()> {
     let layer = Linear::new(stored.clone(), None);
-    let x = whole_numbers(tokens, weight.dim(1)?)?;
+    let is_permuted = matches!(kind, Kind::Checkpoint(format) if format.act_order);
+    let x = whole_numbers(tokens, weight.dim(1)?, is_permuted)?;
     let error = (exact(&layer.forward(&x)?)? - product(&exact(&x)?, weight)?)?.abs()?;
     // Offsets are summed apart from the codes, so the bound is one of the largest weight.
     let largest = exact(weight)?.abs()?.max_keepdim(1)?.t()?;
@@ -51,7 +56,7 @@ fn nothing_else_is_rounded() -> Result<()> {
         for each in weights(rows, columns) {
             let (kind, packed, weight) = each?;
             for &tokens in counts {
-                ensure_exact(&packed, &weight, tokens)
+                ensure_exact(kind, &packed, &weight, tokens)
                     .with_context(|| format!("{kind:?}, {:?}", weight.dims()))?;
             }
         }
@@ -68,7 +73,7 @@ fn a_weight_in_bf16_takes_any_number_of_tokens() -> Result<()> {
     {
         let weight = Random::new(1).tensor(&shape, 1., DType::BF16)?;
         let dense = Weight::dense(weight.clone())?.round_activations();
-        ensure_exact(&dense, &weight, tokens).with_context(|| format!("{shape:?}"))?;
+        ensure_exact(Kind::Dense, &dense, &weight, tokens).with_context(|| format!("{shape:?}"))?;
     }
     Ok(())
 }

@@ -25,6 +25,9 @@ enum Floats<'a> {
 pub struct Rows<'a> {
     data: Floats<'a>,
     layout: &'a Layout,
+    /// The layout's, which it gives only by calls that aren't inlined.
+    start: usize,
+    strides: &'a [usize],
     /// From one column to the next.
     step: usize,
 }
@@ -42,6 +45,8 @@ impl<'a> Rows<'a> {
         Ok(Self {
             data,
             layout: tensor.layout(),
+            start: tensor.layout().start_offset(),
+            strides: tensor.stride(),
             step: tensor.stride().last().copied().unwrap_or(1),
         })
     }
@@ -59,8 +64,8 @@ impl<'a> Rows<'a> {
     where
         'a: 'b,
     {
-        let mut offset = self.layout.start_offset();
-        for (&size, stride) in self.layout.dims().iter().zip(self.layout.stride()).rev().skip(1) {
+        let mut offset = self.start;
+        for (&size, stride) in self.layout.dims().iter().zip(self.strides).rev().skip(1) {
             if number < size {
                 offset += number * stride;
                 break;
@@ -77,26 +82,26 @@ impl<'a> Rows<'a> {
     where
         'a: 'b,
     {
-        self.read(offset_of(self.layout, index), buffer)
+        self.read(self.offset(index), buffer)
     }
 
     /// A row of a matrix as it lies in memory, if that is in bf16 without gaps.
     #[inline(always)]
     pub fn bf16_row(&self, row: usize, len: usize) -> Option<&'a [bf16]> {
         let (Floats::BF16(data), 1) = (self.data, self.step) else { return None };
-        Some(&data[offset_of(self.layout, &[row])..][..len])
+        Some(&data[self.offset(&[row])..][..len])
     }
 
     /// Like [`Self::at`], but always into `out`.
     #[inline(always)]
     pub fn copy(&self, index: &[usize], out: &mut [f32]) {
-        self.convert(offset_of(self.layout, index), out);
+        self.convert(self.offset(index), out);
     }
 
     /// A column of a matrix.
     pub fn copy_column(&self, column: usize, out: &mut [f32]) {
-        let down = Self { step: self.layout.stride()[0], ..*self };
-        down.convert(offset_of(self.layout, &[0, column]), out);
+        let down = Self { step: self.strides[0], ..*self };
+        down.convert(self.offset(&[0, column]), out);
     }
 
     /// A column of a matrix from row `top` on, as [`Self::at`] gives a row.
@@ -105,8 +110,13 @@ impl<'a> Rows<'a> {
     where
         'a: 'b,
     {
-        let down = Self { step: self.layout.stride()[0], ..*self };
-        down.read(offset_of(self.layout, &[top, column]), buffer)
+        let down = Self { step: self.strides[0], ..*self };
+        down.read(self.offset(&[top, column]), buffer)
+    }
+
+    #[inline(always)]
+    fn offset(&self, index: &[usize]) -> usize {
+        self.start + index.iter().zip(self.strides).map(|(i, stride)| i * stride).sum::<usize>()
     }
 
     #[inline(always)]

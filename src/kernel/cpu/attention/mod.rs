@@ -1,7 +1,8 @@
 //! Attention with a running softmax, so that memory doesn't grow with the context.
 //!
 //! A task is a few tokens of one sequence in all the heads of one KV head. It converts each tile of
-//! keys and values once, for all of its rows.
+//! keys and values once, for all of its rows. With few rows there may be fewer such tasks than threads, so the keys are
+//! split into parts too.
 
 mod lanes;
 mod rows;
@@ -17,12 +18,20 @@ use std::ops::Range;
 
 const TASK_ROWS: usize = 64;
 const TILE_KEYS: usize = 64;
+/// The parts depend only on a context's length, so that the threads change no bit.
+const MIN_PART_KEYS: usize = 2 * TILE_KEYS;
+const MAX_PARTS: usize = 16;
 
+#[derive(Clone)]
 struct Task<'a> {
     sequence: &'a Sequence,
     kv_head: usize,
     /// Counted from the sequence's first.
     tokens: Range<usize>,
+    /// Those that any of its rows sees, or a part of them.
+    keys: Range<usize>,
+    /// Only the first part counts the sinks.
+    is_first: bool,
 }
 
 struct Attention<'a> {
@@ -45,7 +54,7 @@ impl Attention<'_> {
     }
 
     /// Where a row is in the query.
-    fn index(&self, Task { sequence, kv_head, tokens }: &Task, row: usize) -> [usize; 3] {
+    fn index(&self, Task { sequence, kv_head, tokens, .. }: &Task, row: usize) -> [usize; 3] {
         let group = self.sizes.group();
         [
             sequence.outer,
@@ -66,10 +75,9 @@ impl Attention<'_> {
         self.options.visible(sequence.context_len, sequence.tokens.len(), token)
     }
 
-    /// The keys that any row sees, a tile at a time. Tiles end at the same keys for every task.
+    /// Its keys, a tile at a time. Tiles end at the same keys for every task.
     fn tiles(&self, task: &Task) -> impl Iterator<Item = Range<usize>> {
-        let (start, end) =
-            (self.visible(task, 0).start, self.visible(task, self.rows(task) - 1).end);
+        let Range { start, end } = task.keys;
         let firsts = (start / TILE_KEYS * TILE_KEYS..end).step_by(TILE_KEYS);
         firsts
             .map(move |first| first.max(start)..end.min(first + TILE_KEYS))
@@ -78,7 +86,12 @@ impl Attention<'_> {
 
     /// A row's maximum and sum before its first key.
     fn empty_softmax(&self, task: &Task, row: usize) -> (f32, f32) {
-        match self.sinks.as_ref().map(|sinks| sinks[self.index(task, row)[2]]) {
+        match self
+            .sinks
+            .as_ref()
+            .filter(|_| task.is_first)
+            .map(|sinks| sinks[self.index(task, row)[2]])
+        {
             None | Some(f32::NEG_INFINITY) => (f32::MIN, 0.),
             Some(sink) => (sink, if sink.is_finite() { 1. } else { f32::NAN }),
         }
@@ -139,6 +152,8 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
         mask: Rows::optional(inputs, call.mask.as_ref())?,
     };
 
+    let is_invariant = call.invariant;
+    let takes_lanes = |task: &Task| is_invariant || 2 * attention.rows(task) >= lanes::ROWS;
     let task_tokens = TASK_ROWS.div_ceil(sizes.group());
     let mut tasks = Vec::new();
     for sequence in &sequences {
@@ -146,24 +161,49 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
         for (kv_head, first) in
             (0..sizes.kv_heads).flat_map(|h| (0..len).step_by(task_tokens).map(move |t| (h, t)))
         {
-            tasks.push(Task { sequence, kv_head, tokens: first..len.min(first + task_tokens) });
+            let tokens = first..len.min(first + task_tokens);
+            let [start, end] = [tokens.start, tokens.end - 1]
+                .map(|token| call.options.visible(sequence.context_len, len, token));
+            let task =
+                Task { sequence, kv_head, tokens, keys: start.start..end.end, is_first: true };
+            let parts = if takes_lanes(&task) {
+                1
+            } else {
+                (task.keys.len() / MIN_PART_KEYS).clamp(1, MAX_PARTS)
+            };
+            let edge = |part: usize| task.keys.start + task.keys.len() * part / parts;
+            tasks.extend((0..parts).map(|part| Task {
+                keys: edge(part)..edge(part + 1),
+                is_first: part == 0,
+                ..task.clone()
+            }));
         }
     }
     let products: usize = sequences.iter().map(|s| s.tokens.len() * s.context_len).sum();
-    let always_lanes = call.invariant;
-    let run = |(): &mut (), (task, result): (&Task, &mut Vec<f32>)| {
-        *result =
-            with_simd!(|simd| match always_lanes || 2 * attention.rows(task) >= lanes::ROWS {
-                true => lanes::run(simd, &attention, task),
-                false => rows::run(&attention, task),
-            });
+    let run = |buffer: &mut Vec<f32>,
+               (task, (whole, part)): (&Task, (&mut Vec<f32>, &mut rows::Partial))| {
+        with_simd!(|simd| match takes_lanes(task) {
+            true => *whole = lanes::run(simd, &attention, task),
+            false => *part = rows::run(simd, &attention, task, buffer),
+        })
     };
-    let mut results = vec![Vec::new(); tasks.len()];
+    let (mut results, mut parts) = (
+        vec![Vec::new(); tasks.len()],
+        Vec::from_iter(tasks.iter().map(|_| rows::Partial::default())),
+    );
     // A causal sequence's last tasks are its longest, so they go first.
-    let each = tasks.iter().zip(&mut results).rev();
+    let (each, mut buffer) =
+        (tasks.iter().zip(results.iter_mut().zip(&mut parts)).rev(), Vec::new());
     match products.saturating_mul(sizes.heads * sizes.key_dim) {
-        work if work < 2 * TASK_SIZE => each.for_each(|task| run(&mut (), task)),
-        _ => threads::for_each(each, || (), run),
+        work if work < 2 * TASK_SIZE => each.for_each(|task| run(&mut buffer, task)),
+        _ => threads::for_each(each, Vec::new, run),
+    }
+    let mut first = 0;
+    for of_rows in tasks.chunk_by(|_, next| !next.is_first) {
+        if !takes_lanes(&of_rows[0]) {
+            results[first] = rows::merge(&attention, &mut parts[first..][..of_rows.len()]);
+        }
+        first += of_rows.len();
     }
 
     let [outer_stride, token_stride, head_stride] =
