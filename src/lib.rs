@@ -6,8 +6,8 @@
 //! | Where | What |
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
-//! | `models`, `text`, `checkpoint` | Model families, tokenizers and their files, with the default feature `models`. The feature `grammar` adds JSON schemas |
-//! | `serve` | An HTTP server for any engine, with the feature `serve` |
+//! | `models`, `text`, `checkpoint` | Model families, tokenizers, conversations and their files, with the feature `models`. The default feature `grammar` adds tools and JSON schemas |
+//! | `openai`, `serve` | A reader for OpenAI's requests, and with the feature `serve` an HTTP server for any engine |
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`Embedding`], [`Activation`] | What replaces candle-nn's, and fused ops |
 //! | [`flash_attn`], [`flash_attn_varlen`] and their other forms | What replaces candle-flash-attn's |
 //! | [`PagedKvCache`] | A block pool with its tables, for a model's attention layers |
@@ -35,6 +35,8 @@ mod kernel;
 #[cfg(feature = "models")]
 pub mod models;
 mod nn;
+#[cfg(feature = "models")]
+pub mod openai;
 pub mod ops;
 pub mod parallel;
 #[cfg(feature = "serve")]

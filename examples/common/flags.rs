@@ -27,6 +27,9 @@ pub struct ModelFlags {
     /// Use this tokenizer, not the model's: a tokenizer.json, its folder, a .gguf file or a Hub id
     #[arg(long)]
     pub tokenizer: Option<String>,
+    /// Use the chat template in this Jinja file, not the model's
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<std::path::PathBuf>,
     /// The layout of GGUF type 42, for a file whose content doesn't tell
     #[arg(long, value_name = "FORMAT")]
     pub type_42: Option<Type42>,

@@ -85,10 +85,19 @@ pub fn open(flags: &ModelFlags) -> Result<Pretrained> {
     if let Some(layout) = flags.type_42 {
         pretrained = pretrained.with_type_42(layout.into())?;
     }
-    Ok(match chosen_tokenizer(flags)? {
-        Some(tokenizer) => pretrained.with_tokenizer(tokenizer)?,
-        None => pretrained,
-    })
+    if let Some(tokenizer) = chosen_tokenizer(flags)? {
+        pretrained = pretrained.with_tokenizer(tokenizer)?;
+    }
+    if flags.chat_template.is_some() {
+        let tokenizer = with_chosen_template(flags, pretrained.tokenizer()?)?;
+        pretrained = pretrained.with_tokenizer(tokenizer)?;
+    }
+    Ok(pretrained)
+}
+
+pub fn with_chosen_template(flags: &ModelFlags, tokenizer: Tokenizer) -> Result<Tokenizer> {
+    let Some(path) = &flags.chat_template else { return Ok(tokenizer) };
+    tokenizer.with_template_file(path).context("cannot use --chat-template")
 }
 
 fn load(

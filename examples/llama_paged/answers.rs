@@ -8,7 +8,7 @@ use crate::terminal::{self, show};
 use crate::{prompts::Prompt, spool::Spool};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_fused::engine::{Engine, Generation, Request};
-use candle_fused::text::{Thinking, Tokenizer};
+use candle_fused::text::{ReplyReader, Tokenizer};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 use std::collections::{BTreeSet, BinaryHeap};
@@ -19,6 +19,8 @@ use std::{cmp::Reverse, time::Instant};
 const WAVE_PROMPTS: usize = 4096;
 /// The most tokens that a wave's sequences may come to hold, with each alternative of `top_logprobs`.
 const WAVE_TOKENS: usize = 8 << 20;
+/// A grammar takes about as much memory as this many.
+const GRAMMAR_TOKENS: usize = 16 << 10;
 /// The most of the user's own keys that are named on stderr.
 const NAMED_KEYS: usize = 20;
 
@@ -36,6 +38,7 @@ struct Started {
     tokens: Vec<u32>,
     max_tokens: usize,
     request: Result<Request>,
+    reader: Option<ReplyReader>,
 }
 
 pub struct Batch<'a> {
@@ -68,9 +71,9 @@ impl<'a> Batch<'a> {
                 ensure!(!asked.as_ref().is_ok_and(Asked::needs_tokenizer), "{error:#}");
             }
             let tokens = asked.and_then(|asked| {
-                ensure!(!asked.is_empty_text(), "the prompt is empty");
-                let tokens = asked.tokens(args, tokenizer.as_ref().ok(), context)?;
-                longest.push(Reverse(asked.settings.longest(tokens.len(), context)));
+                ensure!(prompt.line["prompt"] != "", "the prompt is empty");
+                let tokens = asked.tokens(tokenizer.as_ref().ok(), context)?;
+                longest.push(Reverse(longest_sequence(&asked, &tokens, context)));
                 Ok(tokens)
             });
             if longest.len() > crate::common::launch::MAX_SEQUENCES {
@@ -98,13 +101,12 @@ impl<'a> Batch<'a> {
         let (Self { args, jobs, tokenizer, context, .. }, start) = (self, Instant::now());
         let count = jobs.len();
         let mut jobs = jobs.into_items()?.enumerate();
-        if let (1, Some(tokenizer), false) = (count, &tokenizer, args.json) {
-            let job = next_wave(args, &mut jobs, context)?.remove(0);
+        if count == 1 && tokenizer.is_some() && !args.json {
+            let job = next_wave(args, &mut jobs, tokenizer.as_ref(), context)?.remove(0);
             let generation =
                 job.request.and_then(|request| Ok(engine.submit(request)?)).context(job.origin)?;
-            let thinking = Thinking::after(&job.tokens, tokenizer);
             let (_, first_token) =
-                terminal::stream(generation, thinking, job.max_tokens, || false)?;
+                terminal::stream(generation, job.reader, job.max_tokens, || false)?;
             terminal::report(engine, first_token);
             return Ok(());
         }
@@ -115,18 +117,24 @@ impl<'a> Batch<'a> {
         let bar =
             ProgressBar::new(count as u64).with_style(style).with_finish(ProgressFinish::AndClear);
         let (mut refused, mut cut, mut cut_thinking, mut first_token) = (0, 0, 0, None);
-        while let wave = next_wave(args, &mut jobs, context)?
+        while let wave = next_wave(args, &mut jobs, tokenizer.as_ref(), context)?
             && !wave.is_empty()
         {
             for (job, generation) in submit(engine, wave) {
-                let record = Record::collect(job.tokens, generation, tokenizer.as_ref(), || {
-                    first_token.get_or_insert_with(|| start.elapsed());
-                    if !bar.is_hidden() {
-                        let stats = engine.stats();
-                        bar.set_position(stats.ended_requests as u64);
-                        bar.set_message(stats.generated_tokens.to_string());
-                    }
-                });
+                let record = Record::collect(
+                    job.tokens,
+                    generation,
+                    tokenizer.is_some(),
+                    job.reader,
+                    || {
+                        first_token.get_or_insert_with(|| start.elapsed());
+                        if !bar.is_hidden() {
+                            let stats = engine.stats();
+                            bar.set_position(stats.ended_requests as u64);
+                            bar.set_message(stats.generated_tokens.to_string());
+                        }
+                    },
+                );
                 let record = record.context(job.origin.clone())?;
                 if let Some(error) = &record.error {
                     bar.suspend(|| note(format_args!("{} is refused: {error}", job.origin)));
@@ -151,9 +159,15 @@ impl<'a> Batch<'a> {
     }
 }
 
+/// The most tokens that it can come to hold. Its last is never stored.
+fn longest_sequence(asked: &Asked, prompt: &[u32], context: usize) -> usize {
+    prompt.len().saturating_add(asked.settings.max_tokens.unwrap_or(1) - 1).clamp(1, context)
+}
+
 fn next_wave(
     args: &Args,
     jobs: &mut impl Iterator<Item = (usize, Result<Job>)>,
+    tokenizer: Option<&Tokenizer>,
     context: usize,
 ) -> Result<Vec<Started>> {
     let (mut wave, mut held) = (Vec::new(), 0);
@@ -163,19 +177,22 @@ fn next_wave(
     {
         let Job { prompt: Prompt { origin, line }, tokens } = job?;
         let (own_keys, asked) = Asked::read(args, line);
-        let max_tokens = asked.as_ref().map_or(0, |asked| asked.settings.max_tokens);
+        let max_tokens = asked.as_ref().map_or(0, |asked| asked.settings.max_tokens.unwrap_or(0));
         let request = tokens.clone().map_err(|error| anyhow!(error)).and_then(|tokens| {
             let asked = asked?;
             let alternatives = asked.settings.top_logprobs.min(100);
-            held += asked.settings.longest(tokens.len(), context) * (1 + alternatives);
-            Ok(asked.request(args, tokens, index))
+            held += longest_sequence(&asked, &tokens, context) * (1 + alternatives);
+            held += if asked.has_grammar() { GRAMMAR_TOKENS } else { 0 };
+            asked.request(args, &tokens, index, tokenizer)
         });
+        let reader = request.as_ref().ok().and_then(|(_, reader)| reader.clone());
         wave.push(Started {
             origin,
             own_keys,
             tokens: tokens.unwrap_or_default(),
             max_tokens,
-            request,
+            request: request.map(|(request, _)| request),
+            reader,
         });
     }
     Ok(wave)
@@ -200,7 +217,7 @@ pub fn print_tokens(args: &Args, prompts: Spool<Prompt>, tokenizer: &Tokenizer) 
     for prompt in prompts.into_items()? {
         let Prompt { origin, line } = prompt?;
         let (own_keys, asked) = Asked::read(args, line);
-        let line = match asked.and_then(|asked| asked.tokens(args, Some(tokenizer), usize::MAX)) {
+        let line = match asked.and_then(|asked| asked.tokens(Some(tokenizer), usize::MAX)) {
             Ok(tokens) => json!({ "prompt_tokens": tokens }),
             Err(error) => {
                 let error = with_remedy(&error);

@@ -1,9 +1,12 @@
 //! The command line.
 
 use crate::common::flags::{ModelFlags, positive};
-use candle_fused::{Sampling, Steering, engine::Request};
+use crate::input::Text;
+use anyhow::{Context, Result, ensure};
+use candle_fused::{Sampling, Steering, engine::Request, openai::Settings};
 use clap::Parser;
-use std::{collections::BTreeMap, path::PathBuf};
+use serde_json::{Map, Value, json};
+use std::path::PathBuf;
 
 /// Runs Llama, Mistral, Qwen, Phi-3, Granite, Gemma, gpt-oss and DeepSeek models through candle-fused's paged KV cache.
 #[derive(Parser)]
@@ -30,6 +33,16 @@ pub struct Args {
     /// Print only each prompt's tokens, as JSON lines. No weights are read
     #[arg(long, conflicts_with = "chat")]
     pub tokenize: bool,
+
+    /// A JSON file with a list of tools, as OpenAI's API has them. An answer's calls are printed, and not run
+    #[arg(long, value_name = "FILE", value_parser = json_file, conflicts_with_all = ["raw", "chat"])]
+    pub tools: Option<Value>,
+    /// A file with a JSON schema, which each answer must follow
+    #[arg(long, value_name = "FILE", value_parser = json_file)]
+    pub schema: Option<Value>,
+    /// How much the model thinks [default: as its template has it]
+    #[arg(long, value_name = "EFFORT", value_parser = ["none", "low", "medium", "high"], conflicts_with = "raw")]
+    pub reasoning_effort: Option<String>,
 
     /// The most tokens in an answer
     #[arg(short = 'n', long, value_name = "N", default_value_t = 256, value_parser = positive)]
@@ -60,83 +73,62 @@ pub struct Args {
     pub model: ModelFlags,
 }
 
+fn json_file(path: &str) -> Result<Value, String> {
+    let read = || {
+        let text = Text::new(std::fs::File::open(path)?, path).whole()?;
+        serde_json::from_str(&text).context("it is not JSON")
+    };
+    read().map_err(|error| format!("{error:#}"))
+}
+
 impl Args {
-    pub fn settings(&self) -> Settings {
-        let &Self { max_tokens, temperature, top_k, top_p, min_p, repeat_penalty, .. } = self;
-        let (stop, first_seed) = (self.stop.clone(), self.seed);
-        Settings {
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            stop,
-            first_seed,
-            ..Settings::default()
+    /// As far as that needs no model.
+    pub fn validate(&self) -> Result<()> {
+        ensure!(!self.stop.iter().any(String::is_empty), "a stop string is empty");
+        Sampling::random(self.temperature.unwrap_or(0.), 0)
+            .top_p(self.top_p.unwrap_or(1.))
+            .validate()?;
+        Ok(Steering::new()
+            .min_p(self.min_p.unwrap_or(0.))
+            .repetition_penalty(self.repeat_penalty)
+            .validate(1)?)
+    }
+
+    /// Gives a line the flags' tools, schema and thinking, where it has none of its own.
+    pub fn add_chat_defaults(&self, line: &mut Map<String, Value>) {
+        let format = self
+            .schema
+            .as_ref()
+            .map(|schema| json!({ "type": "json_schema", "json_schema": { "schema": schema } }));
+        let effort = self.reasoning_effort.clone().map(Value::from);
+        for (key, value) in [
+            ("tools", self.tools.clone()),
+            ("response_format", format),
+            ("reasoning_effort", effort),
+        ] {
+            if let Some(value) = value.filter(|_| line.get(key).is_none_or(Value::is_null)) {
+                line.insert(key.into(), value);
+            }
         }
     }
-}
 
-/// How one prompt is answered: by the flags, unless its JSON line says otherwise.
-#[derive(Default)]
-pub struct Settings {
-    pub max_tokens: usize,
-    pub stop: Vec<String>,
-    pub temperature: Option<f32>,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub first_seed: u64,
-    pub own_seed: Option<u64>,
-    pub repeat_penalty: f32,
-    pub frequency_penalty: f32,
-    pub presence_penalty: f32,
-    pub logit_bias: BTreeMap<u32, f32>,
-    pub allowed_tokens: Option<Vec<u32>>,
-    pub top_logprobs: usize,
-    pub prompt_logprobs: bool,
-}
-
-impl Settings {
-    /// As far as that needs no model.
-    pub fn validate(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(!self.stop.iter().any(String::is_empty), "a stop string is empty");
-        Ok(self.sampling(0).validate().and(self.steering().validate(1))?)
-    }
-
-    /// The most tokens that the sequence of such a prompt can come to hold. Its last is never stored.
-    pub fn longest(&self, prompt_len: usize, context: usize) -> usize {
-        prompt_len.saturating_add(self.max_tokens.max(1) - 1).clamp(1, context)
+    /// Takes from the flags what a line's own settings leave open.
+    pub fn complete(&self, mut own: Settings) -> Settings {
+        own.max_tokens.get_or_insert(self.max_tokens);
+        own.stop.get_or_insert_with(|| self.stop.clone());
+        own.repetition_penalty.get_or_insert(self.repeat_penalty);
+        (own.top_k, own.top_p, own.min_p) =
+            (own.top_k.or(self.top_k), own.top_p.or(self.top_p), own.min_p.or(self.min_p));
+        let draws = own.top_k.is_some_and(|k| k > 0)
+            || own.top_p.is_some()
+            || own.min_p.is_some_and(|p| p > 0.);
+        own.temperature.get_or_insert(self.temperature.unwrap_or(if draws { 1. } else { 0. }));
+        own
     }
 
     /// For the `index`th prompt or turn.
-    pub fn request(&self, prompt: Vec<u32>, index: usize) -> Request {
-        let request = Request::new(prompt)
-            .max_tokens(self.max_tokens)
-            .sampling(self.sampling(index))
-            .steering(self.steering())
-            .prompt_logprobs(self.prompt_logprobs);
-        self.stop.iter().fold(request, Request::stop)
-    }
-
-    fn sampling(&self, index: usize) -> Sampling {
-        let top_k = self.top_k.filter(|&k| k > 0);
-        let draws = top_k.is_some() || self.top_p.is_some() || self.min_p.is_some_and(|p| p > 0.);
-        let seed = self.own_seed.unwrap_or(self.first_seed.wrapping_add(index as u64));
-        Sampling::random(self.temperature.unwrap_or(if draws { 1. } else { 0. }), seed)
-            .top_k(top_k.unwrap_or(usize::MAX))
-            .top_p(self.top_p.unwrap_or(1.))
-    }
-
-    fn steering(&self) -> Steering {
-        let steering = Steering::new()
-            .min_p(self.min_p.unwrap_or(0.))
-            .repetition_penalty(self.repeat_penalty)
-            .frequency_penalty(self.frequency_penalty)
-            .presence_penalty(self.presence_penalty)
-            .logit_bias(self.logit_bias.clone())
-            .top_logprobs(self.top_logprobs);
-        self.allowed_tokens.clone().into_iter().fold(steering, Steering::allowed_tokens)
+    pub fn request(&self, settings: &Settings, prompt: Vec<u32>, index: usize) -> Request {
+        let seed = settings.seed.unwrap_or(self.seed.wrapping_add(index as u64));
+        settings.request(prompt, seed, &Default::default())
     }
 }

@@ -4,7 +4,8 @@ use crate::args::Args;
 use crate::{common::messages::note, terminal};
 use anyhow::Result;
 use candle_fused::engine::{Engine, EngineError};
-use candle_fused::text::{Message, Thinking, Tokenizer};
+use candle_fused::openai::Fields;
+use candle_fused::text::{Conversation, Message, Tokenizer};
 use std::io::{BufRead, Write, stderr, stdin};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,14 +15,19 @@ static ANSWERING: AtomicBool = AtomicBool::new(false);
 pub struct Chat<'a> {
     args: &'a Args,
     tokenizer: Tokenizer,
-    opening: Vec<Message>,
+    opening: Conversation,
 }
 
 impl<'a> Chat<'a> {
     /// Tries the template, so that a fault shows before the weights load.
     pub fn new(args: &'a Args, tokenizer: Tokenizer) -> Result<Self> {
-        let opening = Vec::from_iter(args.system.iter().map(Message::system));
-        tokenizer.encode_chat(&[&opening[..], &[Message::user("Hello")]].concat())?;
+        let mut flags = serde_json::Map::new();
+        args.add_chat_defaults(&mut flags);
+        let opening = Fields::new(flags.into())?
+            .conversation_of(Vec::from_iter(args.system.iter().map(Message::system)))?;
+        let mut trial = opening.clone();
+        trial.push(Message::user("Hello"));
+        tokenizer.reply_rules(&trial, &tokenizer.encode_conversation(&trial)?)?;
         Ok(Self { args, tokenizer, opening })
     }
 
@@ -43,15 +49,18 @@ impl<'a> Chat<'a> {
                 line => turns.push(Message::user(line)),
             }
             let submit = || {
-                let prompt = self.tokenizer.encode_chat(&[&self.opening[..], &turns].concat())?;
-                let thinking = Thinking::after(&prompt, &self.tokenizer);
-                anyhow::Ok((
-                    engine
-                        .submit(self.args.settings().request(prompt, turns.len() / 2).chat(true))?,
-                    thinking,
-                ))
+                let mut conversation = self.opening.clone();
+                conversation.messages_mut().extend(turns.iter().cloned());
+                let prompt = self.tokenizer.encode_conversation(&conversation)?;
+                let rules = self.tokenizer.reply_rules(&conversation, &prompt)?;
+                let request = self.args.request(
+                    &self.args.complete(Default::default()),
+                    prompt,
+                    turns.len() / 2,
+                );
+                anyhow::Ok((engine.submit(request.reply(&rules))?, rules.reader()))
             };
-            let (generation, thinking) = match submit() {
+            let (generation, reader) = match submit() {
                 Ok(submitted) => submitted,
                 Err(error) => {
                     match error.downcast_ref() {
@@ -68,11 +77,11 @@ impl<'a> Chat<'a> {
             };
             ANSWERING.store(true, Ordering::Relaxed);
             let (answer, waited) =
-                terminal::stream(generation, thinking, self.args.max_tokens, || {
+                terminal::stream(generation, Some(reader), self.args.max_tokens, || {
                     !ANSWERING.load(Ordering::Relaxed)
                 })?;
             ANSWERING.store(false, Ordering::Relaxed);
-            turns.push(Message::assistant(answer));
+            turns.push(answer);
             first_token = first_token.or(waited);
         }
         terminal::report(engine, first_token);

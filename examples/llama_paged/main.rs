@@ -45,11 +45,11 @@ fn tokenize(args: &Args) -> Result<()> {
         Some(chosen) => own().map_or(Ok(chosen.clone()), |own| chosen.or_template_of(&own))?,
         None => own()?,
     };
-    answers::print_tokens(args, prompts, &tokenizer)
+    answers::print_tokens(args, prompts, &launch::with_chosen_template(&args.model, tokenizer)?)
 }
 
 fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
-    args.settings().validate()?;
+    args.validate()?;
     if args.tokenize {
         return tokenize(args);
     }

@@ -5,14 +5,15 @@ use crate::line::Keys;
 use crate::terminal::{self, show};
 use anyhow::Result;
 use candle_fused::engine::{EngineError, Finish, Generation};
-use candle_fused::text::{Parts, Thinking, Tokenizer};
+use candle_fused::text::{Delta, Message, ReplyReader, ToolCall};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 /// Every key that a line of `--json` may have.
 #[rustfmt::skip]
-const OUTPUT_KEYS: [&str; 10] = [
-    "prompt_tokens", "tokens", "logprobs", "text", "finish_reason", "thinking", "answer", "top_logprobs",
-    "prompt_logprobs", "error",
+const OUTPUT_KEYS: [&str; 11] = [
+    "prompt_tokens", "tokens", "logprobs", "text", "finish_reason", "thinking", "answer", "tool_calls",
+    "top_logprobs", "prompt_logprobs", "error",
 ];
 
 #[derive(Default, Serialize)]
@@ -27,13 +28,15 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     answer: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     top_logprobs: Vec<Vec<Alternative>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     prompt_logprobs: Vec<f32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     #[serde(skip)]
-    parts: Option<Parts>,
+    deltas: Vec<Delta>,
 }
 
 #[derive(Serialize)]
@@ -67,11 +70,12 @@ impl Record {
     pub fn collect(
         prompt_tokens: Vec<u32>,
         generation: Result<Generation>,
-        tokenizer: Option<&Tokenizer>,
+        has_text: bool,
+        reader: Option<ReplyReader>,
         mut on_token: impl FnMut(),
     ) -> Result<Self> {
         let mut record =
-            Self { prompt_tokens, text: tokenizer.map(|_| String::new()), ..Self::default() };
+            Self { prompt_tokens, text: has_text.then(String::new), ..Self::default() };
         let generation = generation.inspect_err(|error| record.error = Some(with_remedy(error)));
         for event in generation.into_iter().flatten() {
             let event = match event {
@@ -95,18 +99,28 @@ impl Record {
             record.top_logprobs.extend((top.len() > 0).then(|| top.collect()));
             record.prompt_logprobs.extend(event.prompt_logprobs);
         }
+        record.split_text(reader);
         if record.error.is_some() {
             record.finish_reason = "refused";
         }
-        if let Some((text, tokenizer)) = record.text.as_ref().zip(tokenizer) {
-            let parts = Thinking::after(&record.prompt_tokens, tokenizer).push(text, true);
-            if parts.answer != *text {
-                (record.thinking, record.answer) =
-                    (Some(parts.thinking.clone()), Some(parts.answer.clone()));
-            }
-            record.parts = Some(parts);
-        }
         Ok(record)
+    }
+
+    fn split_text(&mut self, mut reader: Option<ReplyReader>) {
+        let Some(text) = &self.text else { return };
+        let mut said = Message::assistant("");
+        self.deltas = terminal::deltas(&mut reader, text, true);
+        self.deltas.iter().for_each(|delta| said.push(delta));
+        if said.text() != text {
+            (self.thinking, self.answer) = (Some(said.thinking().into()), Some(said.text().into()));
+        }
+        let each = |call: &ToolCall| json!({ "id": call.id(), "type": "function", "function": { "name": call.name(), "arguments": call.arguments() } });
+        self.tool_calls = said.calls().iter().map(each).collect();
+        if reader.is_some_and(|reader| reader.has_cut_call()) {
+            self.finish_reason = "length";
+        } else if !self.tool_calls.is_empty() && !self.is_cut() {
+            self.finish_reason = "tool_calls";
+        }
     }
 
     pub fn is_cut(&self) -> bool {
@@ -114,7 +128,7 @@ impl Record {
     }
 
     pub fn only_thinks(&self) -> bool {
-        self.answer.as_ref().is_some_and(String::is_empty)
+        matches!(self.deltas[..], [Delta::Thinking(_)])
     }
 
     pub fn print(&self, origin: &str, own_keys: Keys, as_json: bool) -> Result<()> {
@@ -122,9 +136,12 @@ impl Record {
             return Ok(show(&with_own_keys(self, own_keys)?)?);
         }
         show(&format!("[{origin}]\n"))?;
-        match &self.parts {
-            Some(parts) => terminal::show_parts(parts)?,
-            None => show(&format!("{:?}", self.tokens))?,
+        let mut said = Message::assistant("");
+        self.deltas
+            .iter()
+            .try_for_each(|delta| terminal::show_delta(delta, &said).map(|()| said.push(delta)))?;
+        if self.text.is_none() {
+            show(&format!("{:?}", self.tokens))?;
         }
         Ok(show("\n\n")?)
     }

@@ -3,7 +3,7 @@
 use crate::common::messages::{escaped, note};
 use anyhow::Result;
 use candle_fused::engine::{Engine, Finish, Generation, Throughput};
-use candle_fused::text::{Parts, Thinking};
+use candle_fused::text::{Delta, Message, ReplyReader};
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::{Duration, Instant};
 
@@ -16,42 +16,72 @@ pub fn show(text: &str) -> std::io::Result<()> {
     stdout().flush()
 }
 
-/// Thinking goes to stderr, and is faint in a terminal.
-pub fn show_parts(Parts { thinking, answer, .. }: &Parts) -> std::io::Result<()> {
-    if !thinking.is_empty() {
-        let [faint, plain] = if stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
-        write!(stderr(), "{faint}{}{plain}", escaped(thinking)).ok();
+/// Thinking goes to stderr, and is faint in a terminal. A call is a line of JSON, once it is whole.
+pub fn show_delta(delta: &Delta, said: &Message) -> std::io::Result<()> {
+    match delta {
+        Delta::Thinking(text) => {
+            let [faint, plain] =
+                if stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+            write!(stderr(), "{faint}{}{plain}", escaped(text)).ok();
+            Ok(())
+        }
+        Delta::Text(text) => show(text),
+        Delta::Call(call) => {
+            let lead = if said.text().is_empty() && said.calls().is_empty() { "" } else { "\n" };
+            show(&format!(
+                "{lead}{{\"name\": \"{}\", \"arguments\": {}}}",
+                call.name(),
+                call.arguments()
+            ))
+        }
+        _ => Ok(()),
     }
-    show(answer)
 }
 
-/// Shows an answer as it comes, until it ends or is `interrupted`. Returns its whole text, and how
+/// Without a reader, all of it is text.
+pub fn deltas(reader: &mut Option<ReplyReader>, piece: &str, last: bool) -> Vec<Delta> {
+    reader
+        .as_mut()
+        .map_or_else(|| vec![Delta::Text(piece.into())], |reader| reader.push(piece, last))
+}
+
+/// Shows an answer as it comes, until it ends or is `interrupted`. Returns all of it, and how
 /// long its first token took.
 pub fn stream(
     generation: Generation,
-    mut thinking: Thinking,
+    mut reader: Option<ReplyReader>,
     max_tokens: usize,
     interrupted: impl Fn() -> bool,
-) -> Result<(String, Option<Duration>)> {
-    let (start, mut first_token, mut text) = (Instant::now(), None, String::new());
-    let (mut tokens, mut finish, mut has_thought, mut has_answered) = (0, None, false, false);
+) -> Result<(Message, Option<Duration>)> {
+    let (start, mut first_token, mut said) = (Instant::now(), None, Message::assistant(""));
+    let (mut tokens, mut finish) = (0, None);
     let mut show_piece = |piece: &str, last| {
-        let parts = thinking.push(piece, last);
-        has_thought |= !parts.thinking.is_empty();
-        has_answered |= !parts.answer.is_empty();
-        show_parts(&parts)
+        deltas(&mut reader, piece, last)
+            .iter()
+            .try_for_each(|delta| show_delta(delta, &said).map(|()| said.push(delta)))
     };
     for event in generation.take_while(|_| !interrupted()) {
         let event = event?;
         first_token.get_or_insert_with(|| start.elapsed());
         show_piece(&event.text, false)?;
-        (tokens, finish, text) = (tokens + 1, event.finish, text + &event.text);
+        (tokens, finish) = (tokens + 1, event.finish);
     }
     show_piece("", true)?;
     show("\n")?;
-    if finish == Some(Finish::Length) {
-        let when =
-            if has_thought && !has_answered { ", while the model was still thinking" } else { "" };
+    let has_cut_call = reader.is_some_and(|reader| reader.has_cut_call());
+    if has_cut_call && finish == Some(Finish::StopString) {
+        note("warning: a stop string cut a call short");
+    } else if finish == Some(Finish::Length) {
+        let when = match () {
+            () if has_cut_call => ", within a call",
+            () if !said.thinking().is_empty()
+                && said.text().is_empty()
+                && said.calls().is_empty() =>
+            {
+                ", while the model was still thinking"
+            }
+            () => "",
+        };
         let why = if tokens < max_tokens {
             "The context or the cache is full"
         } else {
@@ -59,7 +89,7 @@ pub fn stream(
         };
         note(format_args!("warning: the answer was cut at {tokens} tokens{when}. {why}"));
     }
-    Ok((text, first_token))
+    Ok((said, first_token))
 }
 
 pub fn report(engine: &Engine, first_token: Option<Duration>) {

@@ -1,4 +1,4 @@
-//! Serves one of the library's models over HTTP, with OpenAI's API. Try `--help`.
+//! Serves one of the library's models over HTTP, with OpenAI's and Anthropic's APIs. Try `--help`.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -15,7 +15,7 @@ use tokio::signal;
 
 const DEFAULT_CONTEXT: usize = 32768;
 
-/// Serves a model with OpenAI's API, through candle-fused's paged KV cache.
+/// Serves a model with OpenAI's and Anthropic's APIs, through candle-fused's paged KV cache.
 #[derive(Parser)]
 #[command(name = "llama_serve", version)]
 struct Args {
@@ -31,6 +31,12 @@ struct Args {
     /// Without a key, a name besides localhost by which clients may reach it, as through a proxy
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
+    /// A site whose pages may use the server, such as https://example.com. Repeat it for several
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// The model's name in replies [default: its id, or its file's name]
+    #[arg(long, value_name = "NAME")]
+    alias: Option<String>,
     /// The most tokens in a prompt and its answer [default: the model's, up to 32768]
     #[arg(long, value_name = "N", value_parser = positive)]
     context: Option<usize>,
@@ -44,25 +50,25 @@ struct Args {
 
 fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     let api_key = args.api_key.clone().or_else(|| std::env::var(API_KEY_VARIABLE).ok());
-    ensure!(api_key.as_ref().is_none_or(|key| !key.trim().is_empty()), "the API key is empty");
     // Before the weights load, which may take minutes.
     let listener = Listener::bind((&*args.host, args.port), args.max_queue as usize)
         .with_context(|| format!("cannot listen on {}:{}", args.host, args.port))?;
+
+    let name = args.alias.clone().unwrap_or_else(|| public_name(&args.model.name));
+    let config = ServerConfig::new(&name)
+        .behind(&listener)
+        .api_key(api_key)
+        .log_refusals(log_in_background());
+    let config = args.allow_host.iter().chain([&args.host]).fold(config, ServerConfig::allow_host);
+    let config = args.allow_origin.iter().fold(config, ServerConfig::allow_origin);
+    config.validate()?;
 
     let (device, pretrained) = (hardware::device(&args.model)?, launch::open(&args.model)?);
     pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
     let most = pretrained.context();
     let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
     ensure!(context <= most, "--context is {context}, and the model's is {most}");
-    let name = public_name(&args.model.name);
-    let config = ServerConfig::new(&name)
-        .behind(&listener)
-        .sampling_defaults(pretrained.sampling_defaults());
-    let config = args
-        .allow_host
-        .iter()
-        .chain([&args.host])
-        .fold(config.api_key(api_key), ServerConfig::allow_host);
+    let config = config.sampling_defaults(pretrained.sampling_defaults());
     let sizing = (
         EngineConfig::new().capture_ahead(true),
         vec![context; launch::MAX_SEQUENCES.min(listener.queue())],
@@ -88,6 +94,13 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     engine.warning().into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
     served?;
     Ok(engine.failure().map_or(Ok(()), Err)?)
+}
+
+/// A stderr that nobody reads must not hold the server up, so lines are dropped once many are waiting.
+fn log_in_background() -> impl Fn(&str) + Send + Sync {
+    let (lines, waiting) = std::sync::mpsc::sync_channel::<String>(1024);
+    std::thread::spawn(move || waiting.into_iter().for_each(note));
+    move |line| drop(lines.try_send(line.into()))
 }
 
 /// Clients needn't know where a local model lies.

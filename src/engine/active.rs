@@ -11,7 +11,7 @@ use crate::cache::{Origin, origin::Overrides};
 use crate::scheduler::{self, RequestId};
 use crate::{Choice, Sample, Sampling, Steering};
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub struct Active {
     /// Each token of the answer is appended to its prompt, and recorded in its steering.
@@ -23,8 +23,11 @@ pub struct Active {
     pub overrides: Option<Arc<Overrides>>,
     /// The prompt's length as it was submitted, before anything was added for a grammar.
     pub asked_len: usize,
-    /// These two go out with the next event.
+    /// Where its first step began.
+    pub cached_tokens: Arc<OnceLock<usize>>,
+    /// These three go out with the next event.
     pub prompt_logprobs: Vec<f32>,
+    pub prompt_top: Vec<Vec<Sample>>,
     pub hidden_states: Vec<Vec<f32>>,
     pub text: Option<TextStream>,
     #[cfg(feature = "grammar")]
@@ -110,20 +113,24 @@ impl Active {
     pub fn readings(&mut self) -> Outcome {
         let mut prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
         prompt_logprobs.truncate(self.asked_len.saturating_sub(1));
+        let mut prompt_top = std::mem::take(&mut self.prompt_top);
+        prompt_top.truncate(prompt_logprobs.len());
         let hidden_states = std::mem::take(&mut self.hidden_states);
         if prompt_logprobs.iter().any(|logprob| logprob.is_nan())
             || hidden_states.iter().flatten().any(|value| !value.is_finite())
         {
             return Err(EngineError::NotFinite);
         }
-        let (token, logprob, text, top) = Default::default();
+        let (token, logprob, text, top, stop) = Default::default();
         Ok(Event {
             token,
             logprob,
             text,
             top,
             prompt_logprobs,
+            prompt_top,
             hidden_states,
+            stop,
             finish: Some(Finish::Length),
         })
     }
@@ -143,9 +150,9 @@ impl Active {
         let finish = if is_end { Some(Finish::EndToken) } else { self.finish_after(token)? };
         let spoken =
             |text: &mut TextStream| text.push((!is_end).then_some(token), finish.is_some());
-        let (text, stopped) = self.text.as_mut().map(spoken).unwrap_or_default();
-        let finish = if stopped { Some(Finish::StopString) } else { finish };
-        Ok(Event { token, logprob, text, top, finish, ..readings })
+        let (text, stop) = self.text.as_mut().map(spoken).unwrap_or_default();
+        let finish = if stop.is_some() { Some(Finish::StopString) } else { finish };
+        Ok(Event { token, logprob, text, top, finish, stop, ..readings })
     }
 
     #[cfg_attr(not(feature = "grammar"), allow(unused_variables))]

@@ -82,7 +82,9 @@ impl Admission {
             max_tokens: if generates { max_tokens } else { 0 },
             overrides: has_overrides.then(|| Arc::new(overrides)),
             asked_len,
+            cached_tokens: Arc::default(),
             prompt_logprobs: Vec::new(),
+            prompt_top: Vec::new(),
             hidden_states: Vec::new(),
             text: self.tokenizer.as_ref().map(|tokenizer| text_stream(&request, tokenizer)),
             #[cfg(feature = "grammar")]
@@ -130,6 +132,7 @@ impl Admission {
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             bail!("there may be {MAX_STOPS} stop strings, of up to {MAX_STOP_BYTES} bytes");
         }
+        crate::Steering::new().top_logprobs(request.prompt_top).validate(vocab)?;
         request.sampling.validate().and(request.steering.validate(vocab))
     }
 

@@ -48,6 +48,7 @@ impl Answers {
         let mut all = vec![Progress::default(); plan.entries().len()];
         for (index, (entry, progress)) in plan.entries().iter().zip(&mut all).enumerate() {
             let Some(active) = self.active.get_mut(&entry.request) else { continue };
+            active.cached_tokens.get_or_init(|| entry.start);
             if active.max_tokens == 0 {
                 progress.has_ended = entry.wants_token;
                 self.outgoing

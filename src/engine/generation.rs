@@ -3,6 +3,7 @@
 use super::{Engine, EngineError, worker::Command};
 use crate::Sample;
 use crate::scheduler::RequestId;
+use std::sync::{Arc, OnceLock};
 
 pub(super) type Outcome = Result<Event, EngineError>;
 
@@ -36,11 +37,15 @@ pub struct Event {
     /// In the first event, if the request asks: the log-probability of each of the prompt's tokens
     /// from the second on.
     pub prompt_logprobs: Vec<f32>,
+    /// The likeliest tokens in each of those places, if the request [asks](super::Request::prompt_top_logprobs).
+    pub prompt_top: Vec<Vec<Sample>>,
     /// If the request [asks](super::Request::hidden_states): a row for each token that the model has read
     /// since the last event. The last row is the one that this token was generated from.
     pub hidden_states: Vec<Vec<f32>>,
     /// Set in the last event.
     pub finish: Option<Finish>,
+    /// With [`Finish::StopString`]: which one it was.
+    pub stop: Option<String>,
 }
 
 /// A request's events: an iterator that blocks, or [`recv`](Self::recv) in async code.
@@ -53,6 +58,7 @@ pub struct Generation {
     engine: Engine,
     id: RequestId,
     events: async_channel::Receiver<Outcome>,
+    cached_tokens: Arc<OnceLock<usize>>,
     ended: bool,
 }
 
@@ -61,8 +67,14 @@ impl Generation {
         engine: Engine,
         id: RequestId,
         events: async_channel::Receiver<Outcome>,
+        cached_tokens: Arc<OnceLock<usize>>,
     ) -> Self {
-        Self { engine, id, events, ended: false }
+        Self { engine, id, events, cached_tokens, ended: false }
+    }
+
+    /// How many of the prompt's tokens were found in the cache. It is known from the first event on.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens.get().copied().unwrap_or(0)
     }
 
     /// The number by which the model and the drafter know this request.

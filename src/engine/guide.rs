@@ -46,7 +46,7 @@ impl Guide {
         steering: &mut Steering,
         model: &ModelInfo,
     ) -> Result<Self, EngineError> {
-        let mut follower = Box::new(grammar.follower(model.vocab, &model.end_tokens));
+        let mut follower = Box::new(Follower::new(grammar, model.vocab, &model.end_tokens));
         narrow(steering, follower.mask())?;
         Ok(Self { follower: Some(follower), overtime: Duration::ZERO, wants_mask: false })
     }

@@ -28,6 +28,8 @@
 mod active;
 mod admission;
 mod answers;
+#[cfg(feature = "models")]
+mod chat;
 mod config;
 mod draft;
 mod generation;
@@ -46,6 +48,8 @@ mod stats;
 mod text_stream;
 mod worker;
 
+#[cfg(feature = "models")]
+pub use chat::Reply;
 pub use config::EngineConfig;
 pub use draft::{Draft, DraftModel, Drafter, Lookup};
 pub use generation::{Event, Finish, Generation, Prefill, Prefilled};
@@ -246,11 +250,13 @@ impl Engine {
 
         let mut submitted = self.0.submitted.lock().unwrap_or_else(PoisonError::into_inner);
         let mut accepted = Vec::new();
-        let mut number = |(active, events)| {
+        let mut number = |(active, events): (active::Active, _)| {
             let id = RequestId(*submitted);
             *submitted += 1;
+            let generation =
+                Generation::new(self.clone(), id, events, active.cached_tokens.clone());
             accepted.push((id, active));
-            Generation::new(self.clone(), id, events)
+            generation
         };
         let generations = admitted.into_iter().map(|outcome| outcome.map(&mut number)).collect();
         self.0.report.stats().submitted_requests += accepted.len();

@@ -30,6 +30,7 @@ pub struct Request {
     pub(super) is_chat: Option<bool>,
     pub(super) ignores_end: bool,
     pub(super) prompt_logprobs: bool,
+    pub(super) prompt_top: usize,
     pub(super) salt: Arc<[u8]>,
     #[cfg(feature = "grammar")]
     pub(super) grammar: Option<crate::text::Grammar>,
@@ -52,6 +53,7 @@ impl Request {
             is_chat: None,
             ignores_end: false,
             prompt_logprobs,
+            prompt_top: 0,
             salt,
             #[cfg(feature = "grammar")]
             grammar: None,
@@ -110,11 +112,31 @@ impl Request {
         Self { grammar: Some(grammar), ..self }
     }
 
+    /// Makes the answer the reply to a conversation, with free thinking and then its calls or its JSON. If it
+    /// has tools or a schema, it gets no drafts.
+    #[cfg(feature = "models")]
+    #[must_use]
+    pub fn reply(self, rules: &crate::text::ReplyRules) -> Self {
+        Self {
+            is_chat: Some(!rules.continues),
+            #[cfg(feature = "grammar")]
+            grammar: rules.grammar.clone(),
+            ..self
+        }
+    }
+
     /// Whether to report [the prompt's own log-probabilities](super::Event::prompt_logprobs). The
     /// whole prompt is then computed, with no reused prefix.
     #[must_use]
     pub fn prompt_logprobs(self, wanted: bool) -> Self {
         Self { prompt_logprobs: wanted, ..self }
+    }
+
+    /// With [`prompt_logprobs`](Self::prompt_logprobs), also reports so many of
+    /// [the likeliest tokens](super::Event::prompt_top) in each place.
+    #[must_use]
+    pub fn prompt_top_logprobs(self, count: usize) -> Self {
+        Self { prompt_top: count, ..self }
     }
 
     /// Shares prefixes only with requests of the same salt. Give each tenant its own.

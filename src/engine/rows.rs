@@ -131,13 +131,21 @@ impl<'a> Rows<'a> {
             let (tokens, scores) = (&active.request.prompt, &mut active.prompt_logprobs);
             // After a preemption, the prompt starts again.
             scores.truncate(entry.start);
-            for rows in [self.inner[row].clone(), row..row + usize::from(!entry.wants_token)] {
-                if !rows.is_empty() {
-                    let next = &tokens[scores.len() + 1..][..rows.len()];
-                    scores.extend(log_probabilities(
-                        &logits.narrow(0, rows.start, rows.len())?,
-                        next,
-                    )?);
+            active.prompt_top.truncate(entry.start);
+            let last = row..row + usize::from(!entry.wants_token);
+            for rows in [self.inner[row].clone(), last].into_iter().filter(|rows| !rows.is_empty())
+            {
+                let (count, logits) = (rows.len(), logits.narrow(0, rows.start, rows.len())?);
+                scores.extend(log_probabilities(&logits, &tokens[scores.len() + 1..][..count])?);
+                if active.request.prompt_top > 0 {
+                    let steering = Steering::new().top_logprobs(active.request.prompt_top);
+                    let drawn = draw_steered(
+                        &logits,
+                        &vec![Sampling::greedy(); count],
+                        &vec![&steering; count],
+                        &vec![None; count],
+                    )?;
+                    active.prompt_top.extend(drawn.read()?.into_iter().map(|choice| choice.top));
                 }
             }
         }

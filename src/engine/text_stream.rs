@@ -8,6 +8,8 @@ pub(super) use crate::text::{TextStream, Tokenizer};
 #[cfg(feature = "models")]
 pub fn text_stream(request: &Request, tokenizer: &Tokenizer) -> TextStream {
     let is_chat = request.is_chat.unwrap_or_else(|| tokenizer.opens_reply(&request.prompt));
+    #[cfg(feature = "grammar")]
+    let tokenizer = request.grammar.as_ref().map_or(tokenizer, |grammar| &grammar.tokenizer);
     TextStream::new(tokenizer, &request.prompt, is_chat, request.stops.clone())
 }
 
@@ -28,7 +30,7 @@ mod absent {
     }
 
     impl TextStream {
-        pub fn push(&mut self, _: Option<u32>, _: bool) -> (String, bool) {
+        pub fn push(&mut self, _: Option<u32>, _: bool) -> (String, Option<String>) {
             match *self {}
         }
     }

@@ -83,10 +83,10 @@ impl Intake {
 
     pub async fn start<T: Send + 'static>(
         &self,
-        has_schema: bool,
+        has_grammar: bool,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        in_turn(if has_schema { &self.schemas } else { &self.small }, work).await
+        in_turn(if has_grammar { &self.schemas } else { &self.small }, work).await
     }
 }
 

@@ -1,29 +1,52 @@
 //! What a client asks for, in no API's terms, and the limits that hold for all of them.
 
+use super::Shared;
 use super::failure::{Failure, Result};
-use super::{Shared, settings::Settings};
-use crate::text::{Message, PromptError};
+use crate::openai::{Fields, Settings, values::Real};
+use crate::text::{Conversation, PromptError};
 
 /// `n` times the prompts.
 pub const MAX_CHOICES: usize = 128;
 /// Of all of a job's choices together. They are kept until the client has read them.
 const MAX_LOGPROBS: usize = 1 << 22;
-/// The same for the entries of `logit_bias`, of which each choice has a copy.
+/// The same for the entries of `logit_bias` and `allowed_tokens`, of which each choice has a copy.
 const MAX_BIASES: usize = 1 << 18;
+/// The same for the prompts that are echoed.
+const MAX_ECHOED_BYTES: usize = 16 << 20;
+/// It salts the cache's blocks, and so outlives its request.
+const MAX_USER_BYTES: usize = 512;
 
-pub struct Job {
-    pub prompts: Vec<Prompt>,
-    pub is_chat: bool,
+/// What a request says, before it is tokenized.
+pub struct Order {
+    pub input: Input,
     /// Choices for each prompt.
     pub n: usize,
     pub settings: Settings,
-    /// A JSON schema, as text.
-    pub schema: Option<String>,
+    pub has_logprobs: bool,
+    /// Whose it is. Only jobs with the same share cached prefixes.
+    pub salt: String,
 }
 
 pub enum Input {
-    Chat(Vec<Message>),
-    Completions(Vec<Given>),
+    Chat {
+        conversation: Conversation,
+        /// The fields that have the messages and the schema, for errors.
+        fields: [&'static str; 2],
+    },
+    Completions {
+        prompts: Vec<Given>,
+        schema: Option<String>,
+        echo: Echo,
+    },
+}
+
+/// Whether a choice begins with its prompt.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Echo {
+    No,
+    Yes,
+    /// And has nothing else.
+    Only,
 }
 
 #[derive(serde::Deserialize)]
@@ -33,63 +56,124 @@ pub enum Given {
     Tokens(Vec<u32>),
 }
 
+pub struct Job {
+    pub order: Order,
+    pub prompts: Vec<Prompt>,
+}
+
+#[derive(Default)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
-    /// The length of a completion's text. Its answer's offsets count on from there.
-    pub chars: usize,
+    /// A completion's.
+    pub text: String,
+}
+
+/// Reads the settings, within the ranges of OpenAI's API, which are narrower than the engine's.
+pub fn settings(fields: &mut Fields) -> Result<Settings> {
+    fields.peek::<Real<0, 200>>("temperature")?;
+    for penalty in ["frequency_penalty", "presence_penalty"] {
+        fields.peek::<Real<-200, 200>>(penalty)?;
+    }
+    Ok(fields.settings()?)
+}
+
+/// Reads the fields that name the user.
+pub fn salt(fields: &mut Fields, keys: &[&str]) -> Result<String> {
+    let mut names = Vec::new();
+    for key in keys {
+        let name = fields.take::<String>(key)?;
+        if name.as_ref().is_some_and(|name| name.len() > MAX_USER_BYTES) {
+            return Err(fields
+                .error(key, format_args!("it is over the limit of {MAX_USER_BYTES} bytes"))
+                .into());
+        }
+        names.extend(name);
+    }
+    Ok(serde_json::Value::from(names).to_string())
+}
+
+impl Order {
+    pub fn of_chat(
+        conversation: Conversation,
+        fields: [&'static str; 2],
+        settings: Settings,
+        salt: String,
+    ) -> Self {
+        Self {
+            input: Input::Chat { conversation, fields },
+            n: 1,
+            settings,
+            has_logprobs: false,
+            salt,
+        }
+    }
+
+    pub fn echo(&self) -> Echo {
+        if let Input::Completions { echo, .. } = self.input { echo } else { Echo::No }
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        match &self.input {
+            Input::Chat { conversation, .. } => conversation.is_constrained(),
+            Input::Completions { schema, .. } => schema.is_some(),
+        }
+    }
+}
+
+fn check_limit(param: &str, what: &str, count: usize, limit: usize) -> Result<()> {
+    let over = || {
+        Failure::of_field(param, format_args!("that is {count} {what}, over the limit of {limit}"))
+    };
+    (count <= limit).then_some(()).ok_or_else(over)
 }
 
 impl Job {
-    /// Checks the limits, and then tokenizes.
-    pub fn new(
-        input: Input,
-        n: usize,
-        settings: Settings,
-        schema: Option<String>,
-        server: &Shared,
-    ) -> Result<Self> {
-        let choices = n * if let Input::Completions(all) = &input { all.len() } else { 1 };
-        let longest = settings.max_tokens.min(server.engine.info().context);
-        let logprobs = settings
-            .top_logprobs
-            .map_or(0, |top| choices.saturating_mul(longest).saturating_mul(1 + top));
-        for (param, what, count, limit) in [
-            ("prompt", "choices, with n", choices, MAX_CHOICES),
-            ("logprobs", "of them, with max_tokens and n", logprobs, MAX_LOGPROBS),
-            (
-                "logit_bias",
-                "entries for all choices",
-                settings.logit_bias.len() * choices,
-                MAX_BIASES,
-            ),
-        ] {
-            if count > limit {
-                return Err(Failure::of_field(
-                    param,
-                    format_args!("that is {count} {what}, over the limit of {limit}"),
-                ));
+    /// Checks the limits, and tokenizes.
+    pub fn new(mut order: Order, server: &Shared) -> Result<Self> {
+        let (Order { n, settings, .. }, context) = (&order, server.engine.info().context);
+        let choices = n * if let Input::Completions { prompts, .. } = &order.input {
+            prompts.len()
+        } else {
+            1
+        };
+        let biases =
+            settings.logit_bias.len() + settings.allowed_tokens.as_ref().map_or(0, Vec::len);
+        check_limit("prompt", "choices, with n", choices, MAX_CHOICES)?;
+        check_limit("logit_bias", "entries for all choices", biases * choices, MAX_BIASES)?;
+        let mut scored = choices * settings.max_tokens.unwrap_or(usize::MAX).min(context);
+        let prompts = match &mut order.input {
+            Input::Chat { conversation, fields: [field, _] } => {
+                let tokens = server
+                    .tokenizer
+                    .encode_conversation(conversation)
+                    .map_err(|error| Failure::of_prompt(field, error))?;
+                vec![Prompt { tokens, ..Prompt::default() }]
             }
-        }
-        let is_chat = matches!(input, Input::Chat(_));
-        let prompts = match input {
-            Input::Chat(messages) => {
-                let tokens = server.tokenizer.encode_chat(&messages);
-                vec![Prompt {
-                    tokens: tokens.map_err(|error| Failure::of_prompt("messages", error))?,
-                    chars: 0,
-                }]
-            }
-            Input::Completions(all) => {
-                let each = all.into_iter().map(|given| Prompt::new(given, server));
+            Input::Completions { prompts, .. } => {
+                let each = prompts.drain(..).map(|given| Prompt::new(given, server));
                 each.collect::<std::result::Result<_, _>>()
                     .map_err(|error| Failure::of_prompt("prompt", error))?
             }
         };
-        Ok(Self { prompts, is_chat, n, settings, schema })
+        if order.echo() != Echo::No {
+            let total =
+                |size: fn(&Prompt) -> usize| order.n * prompts.iter().map(size).sum::<usize>();
+            check_limit(
+                "echo",
+                "bytes for all choices",
+                total(|prompt| prompt.text.len()),
+                MAX_ECHOED_BYTES,
+            )?;
+            scored += total(|prompt| prompt.tokens.len());
+        }
+        let logprobs =
+            if order.has_logprobs { scored * (1 + order.settings.top_logprobs) } else { 0 };
+        check_limit("logprobs", "of them, with max_tokens and n", logprobs, MAX_LOGPROBS)?;
+        Ok(Self { order, prompts })
     }
 
     pub fn choices(&self) -> usize {
-        self.prompts.len() * self.n
+        self.prompts.len() * self.order.n
     }
 }
 
@@ -106,9 +190,6 @@ impl Prompt {
         if tokens.len() > engine.info().context {
             return Err(PromptError::TooLong { context: engine.info().context });
         }
-        Ok(Self {
-            chars: text.unwrap_or_else(|| tokenizer.decode(&tokens)).chars().count(),
-            tokens,
-        })
+        Ok(Self { text: text.unwrap_or_else(|| tokenizer.decode(&tokens)), tokens })
     }
 }

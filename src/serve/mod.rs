@@ -1,4 +1,4 @@
-//! An HTTP server for any [`Engine`], with OpenAI's API. `docs/llama_serve.md` has its fields and limits.
+//! An HTTP server for any [`Engine`], with OpenAI's and Anthropic's APIs. `docs/llama_serve.md` has its fields and limits.
 //!
 //! ```no_run
 //! # async fn run(engine: candle_fused::engine::Engine) -> Result<(), Box<dyn std::error::Error>> {
@@ -9,20 +9,23 @@
 //! # Ok(()) }
 //! ```
 //!
-//! An API is a mapping from its request to a `Job`, and from that job's `Update`s to its reply.
+//! An API is a mapping from its request to an `Order`, and from the resulting job's `Update`s to its reply.
 
 mod access;
+mod anthropic;
+mod blocks;
+mod completions;
 mod connections;
 mod failure;
 mod intake;
 mod job;
 mod json_text;
 mod metrics;
-mod openai;
+mod responses;
 mod routes;
-mod settings;
+mod scoring;
+mod tokens;
 mod updates;
-mod wire;
 
 pub use connections::Listener;
 
@@ -42,13 +45,22 @@ pub struct ServerConfig {
     defaults: SamplingDefaults,
     access: Access,
     max_queue: usize,
+    log: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
 impl ServerConfig {
     /// `model` is the name that replies give.
     pub fn new(model: impl Into<String>) -> Self {
-        let access = Access { api_key: None, is_local: true, hosts: Vec::new() };
-        Self { model: model.into(), defaults: SamplingDefaults::default(), access, max_queue: 1024 }
+        let access =
+            Access { api_key: None, is_local: true, hosts: Vec::new(), origins: Vec::new() };
+        let log = Arc::new(|line: &str| tracing::warn!("{line}"));
+        Self {
+            model: model.into(),
+            defaults: SamplingDefaults::default(),
+            access,
+            max_queue: 1024,
+            log,
+        }
     }
 
     /// Takes the length of the queue from a listener, and whether other machines can reach it.
@@ -65,7 +77,7 @@ impl ServerConfig {
         Self { defaults, ..self }
     }
 
-    /// What clients must send as their bearer token.
+    /// What clients must send as their bearer token, or as `x-api-key`.
     #[must_use]
     pub fn api_key(mut self, key: impl Into<Option<String>>) -> Self {
         self.access.api_key = key.into();
@@ -77,6 +89,31 @@ impl ServerConfig {
     pub fn allow_host(mut self, name: impl Into<String>) -> Self {
         self.access.hosts.push(name.into());
         self
+    }
+
+    /// Lets the pages of a site, such as `https://example.com`, use it and read its answers.
+    #[must_use]
+    pub fn allow_origin(mut self, origin: impl AsRef<str>) -> Self {
+        self.access.origins.push(origin.as_ref().trim_end_matches('/').to_ascii_lowercase());
+        self
+    }
+
+    /// Takes a line for each request that is refused, with its path, status and field, and nothing of its prompt.
+    /// By default that is a warning to `tracing`.
+    #[must_use]
+    pub fn log_refusals(self, log: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { log: Arc::new(log), ..self }
+    }
+
+    /// [`Server::new`] does this too. A program can do it sooner, before it loads a model.
+    pub fn validate(&self) -> Result<()> {
+        if self.access.api_key.as_ref().is_some_and(|key| key.trim().is_empty()) {
+            bail!("the API key is empty");
+        }
+        match self.access.bad_origin() {
+            Some(origin) => bail!("{origin:?} is no origin, such as https://example.com:8443"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -111,9 +148,7 @@ impl std::fmt::Debug for Server {
 impl Server {
     /// The engine must have a [tokenizer](crate::engine::EngineConfig::tokenizer).
     pub fn new(engine: Engine, config: ServerConfig) -> Result<Self> {
-        if config.access.api_key.as_ref().is_some_and(|key| key.trim().is_empty()) {
-            bail!("the API key is empty");
-        }
+        config.validate()?;
         let Some(tokenizer) = engine.tokenizer() else {
             bail!("a server needs an engine that has a tokenizer")
         };

@@ -1,11 +1,12 @@
 //! The endpoints, and the queue in front of them.
 
+use super::completions::{self, Endpoint};
 use super::failure::{Failure, Result};
-use super::job::Job;
-use super::openai::{self, Endpoint};
+use super::job::{Job, Order};
 use super::updates::Updates;
-use super::{Shared, metrics};
-use axum::extract::{Request, State};
+use super::{Shared, anthropic, metrics, responses, tokens};
+use crate::openai::Fields;
+use axum::extract::{MatchedPath, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Json, Response};
@@ -25,21 +26,34 @@ fn take_places(server: &Shared, count: usize) -> Result<OwnedSemaphorePermit> {
     server.places.clone().try_acquire_many_owned(count as u32).map_err(full)
 }
 
-/// Takes a request through the queue to the engine. `read` is an API's mapping from a body to a job and to
+/// Takes a place in the queue, and has `work` read the body's fields in its turn.
+pub async fn read<T: Send + 'static>(
+    server: Arc<Shared>,
+    request: Request,
+    work: impl FnOnce(Fields, &Shared) -> Result<T> + Send + 'static,
+) -> Result<(OwnedSemaphorePermit, T)> {
+    // A connection that is closed with its body unread is reset, and the client may never see the 429.
+    let body = server.intake.receive(request.into_body()).await?;
+    let (place, own) = (take_places(&server, 1)?, server.clone());
+    let not_json = |error| Failure::of_field("body", format_args!("it is not JSON: {error}"));
+    let parse = move |body: &[u8]| {
+        work(Fields::new(serde_json::from_slice(body).map_err(not_json)?)?, &own)
+    };
+    Ok((place, server.intake.parse(body, parse).await?))
+}
+
+/// Takes a request through the queue to the engine. `map` is an API's mapping from a body to an order and to
 /// whatever its reply needs.
 pub async fn start<T: Send + 'static>(
     server: Arc<Shared>,
     request: Request,
-    read: impl FnOnce(Value, &Shared) -> Result<(Job, T)> + Send + 'static,
+    map: impl FnOnce(Fields) -> Result<(Order, T)> + Send + 'static,
 ) -> Result<(Updates, T)> {
-    let arrived = Instant::now();
-    // A connection that is closed with its body unread is reset, and the client may never see the 429.
-    let body = server.intake.receive(request.into_body()).await?;
-    let (mut places, [reader, starter]) =
-        (take_places(&server, 1)?, [server.clone(), server.clone()]);
-    let not_json = |error| Failure::of_field("body", format_args!("it is not JSON: {error}"));
-    let parse = move |body: &[u8]| read(serde_json::from_slice(body).map_err(not_json)?, &reader);
-    let (job, style) = server.intake.parse(body, parse).await?;
+    let (arrived, starter) = (Instant::now(), server.clone());
+    let tokenize = |fields, server: &Shared| {
+        map(fields).and_then(|(order, style)| Ok((Job::new(order, server)?, style)))
+    };
+    let (mut places, (job, style)) = read(server.clone(), request, tokenize).await?;
 
     let (choices, most) = (job.choices(), server.config.max_queue);
     if choices > most {
@@ -49,14 +63,9 @@ pub async fn start<T: Send + 'static>(
         ));
     }
     places.merge(take_places(&server, choices - 1)?);
-    let has_schema = job.schema.is_some();
-    Ok((
-        server
-            .intake
-            .start(has_schema, move || Updates::start(starter, &job, places, arrived))
-            .await?,
-        style,
-    ))
+    let has_grammar = job.order.has_grammar();
+    let submit = move || Updates::start(starter, job, places, arrived);
+    Ok((server.intake.start(has_grammar, submit).await?, style))
 }
 
 pub fn router(server: Arc<Shared>) -> Router {
@@ -65,33 +74,50 @@ pub fn router(server: Arc<Shared>) -> Router {
             Failure::new(status, format!("there is no {method} {}", uri.path()))
         }
     };
-    Router::new()
+    let router = Router::new()
         .route(
             "/v1/chat/completions",
-            post(|server, request| openai::complete(Endpoint::Chat, server, request)),
+            post(|server, request| completions::complete(Endpoint::Chat, server, request)),
         )
         .route(
             "/v1/completions",
-            post(|server, request| openai::complete(Endpoint::Completions, server, request)),
+            post(|server, request| completions::complete(Endpoint::Completions, server, request)),
         )
         .route(
             "/v1/models",
-            get(async |server| Json(json!({ "object": "list", "data": [openai::model(server)] }))),
+            get(async |server| {
+                Json(json!({ "object": "list", "data": [completions::model(server)] }))
+            }),
         )
-        .route("/v1/models/{*name}", get(async |server| Json(openai::model(server))))
+        .route("/v1/models/{*name}", get(async |server| Json(completions::model(server))))
+        .route("/v1/responses", post(responses::create))
+        .route(anthropic::PATH, post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
         .route("/metrics", get(metrics))
         .fallback(unknown(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(unknown(StatusCode::METHOD_NOT_ALLOWED))
         .layer(from_fn_with_state(server.clone(), guard))
-        .route("/health", get(health))
-        .with_state(server)
+        .route("/health", get(health));
+    server.config.access.cors().into_iter().fold(router, Router::layer).with_state(server)
 }
 
 async fn guard(State(server): State<Arc<Shared>>, request: Request, next: Next) -> Response {
-    let response = match server.config.access.check(request.headers()) {
+    let is_anthropic = request.uri().path().starts_with(anthropic::PATH);
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    let mut response = match server.config.access.check(request.headers()) {
         Ok(()) => next.run(request).await,
         Err(refusal) => refusal.into_response(),
     };
+    if let Some(failure) = response.extensions_mut().remove::<Failure>() {
+        let route = route.as_ref().map_or("an unknown path", MatchedPath::as_str);
+        (server.config.log)(&format!("refused a request to {route}: {}", failure.summary()));
+        if is_anthropic {
+            response.headers_mut().remove(header::CONTENT_LENGTH);
+            *response.body_mut() = failure.anthropic_body().to_string().into();
+        }
+    }
     server.metrics.count_response(response.status());
     response
 }

@@ -1,135 +1,217 @@
 //! A running job as one stream of updates, in no API's terms.
 
+use super::Shared;
 use super::failure::{Failure, Result};
-use super::{Shared, job::Job};
-use crate::Sample;
+use super::job::{Echo, Input, Job, Prompt};
+use super::scoring::{Scored, Scorer};
 use crate::engine::{EngineError, Event, Finish, Generation, Request};
-use crate::text::{Parts, Thinking, Tokenizer};
+use crate::kernel::call::without_backtrace;
+use crate::text::{Delta, Grammar, ReplyReader, ReplyRules, Tokenizer};
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
 use std::{sync::Arc, time::Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
-/// Some of a choice, or all of it.
+/// What one token adds to a choice.
 #[derive(Default)]
 pub struct Update {
-    pub thinking: String,
-    pub text: String,
+    pub deltas: Vec<Delta>,
     /// If log-probabilities are wanted.
     pub tokens: Vec<Scored>,
-    pub finish: Option<Finish>,
+    pub ending: Option<Ending>,
 }
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ending {
+    Finished,
+    StopString(String),
+    /// Also whenever a call is cut short.
+    Length,
+    Calls,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    /// Of the prompts' tokens.
+    pub cached: usize,
+    pub generated: usize,
+    /// Of the generated tokens.
+    pub thinking: usize,
+}
+
+/// An event, with its choice and the tokens of its prompt that were cached.
+type Arrival = (usize, std::result::Result<Event, EngineError>, usize);
 
 /// Dropping it, as the server does when a client goes, cancels its generations.
 pub struct Updates {
     pub server: Arc<Shared>,
-    events: SelectAll<BoxStream<'static, (usize, std::result::Result<Event, EngineError>)>>,
-    /// Of each choice.
-    readers: Vec<(Option<Thinking>, Option<Scorer>)>,
-    pub prompt_tokens: usize,
-    pub generated_tokens: usize,
+    events: SelectAll<BoxStream<'static, Arrival>>,
+    choices: Vec<Choice>,
+    pub usage: Usage,
     arrived: Instant,
     /// Its places in the queue.
     pub places: OwnedSemaphorePermit,
 }
 
+struct Choice {
+    reader: Option<ReplyReader>,
+    scorer: Option<Scorer>,
+    /// Until it has been sent.
+    echoed: Option<Arc<Prompt>>,
+    is_only_echo: bool,
+    /// Usage counts each prompt once, with its first choice's first token.
+    counts_cache: bool,
+    has_calls: bool,
+}
+
+enum Rules {
+    Chat(Box<ReplyRules>),
+    Completions(Option<Box<Grammar>>),
+}
+
+impl Rules {
+    fn of(Job { order, prompts }: &Job, tokenizer: &Tokenizer) -> Result<Self> {
+        let (rules, field) = match &order.input {
+            Input::Chat { conversation, fields: [_, field] } => {
+                let rules = tokenizer
+                    .reply_rules(conversation, &prompts[0].tokens)
+                    .map(Box::new)
+                    .map(Self::Chat);
+                (rules, if conversation.has_schema() { field } else { "tools" })
+            }
+            Input::Completions { schema, .. } => {
+                let grammar =
+                    schema.as_ref().map(|schema| tokenizer.json_grammar(schema).map(Box::new));
+                (grammar.transpose().map(Self::Completions), "response_format")
+            }
+        };
+        rules.map_err(|error| Failure::of_field(field, without_backtrace(error)))
+    }
+
+    fn apply(&self, request: Request) -> (Request, Option<ReplyReader>) {
+        match self {
+            Self::Chat(rules) => {
+                let mut reader = rules.reader();
+                reader.vary_ids(rand::random());
+                (request.reply(rules), Some(reader))
+            }
+            Self::Completions(grammar) => (
+                grammar.as_deref().cloned().into_iter().fold(request.chat(false), Request::grammar),
+                None,
+            ),
+        }
+    }
+}
+
 impl Updates {
-    /// Compiles the job's schema, and submits its choices.
+    /// Compiles the job's grammar, and submits its choices.
     pub fn start(
         server: Arc<Shared>,
-        job: &Job,
+        job: Job,
         places: OwnedSemaphorePermit,
         arrived: Instant,
     ) -> Result<Self> {
-        let grammar = job.schema.as_ref().map(|schema| server.tokenizer.json_grammar(schema));
-        let grammar =
-            grammar.transpose().map_err(|error| Failure::of_field("response_format", error))?;
-        let may_think = job.is_chat && grammar.is_none();
-        let thinking =
-            may_think.then(|| Thinking::after(&job.prompts[0].tokens, &server.tokenizer));
-        let (mut events, mut readers) = (SelectAll::new(), Vec::new());
-        for index in 0..job.choices() {
-            let prompt = &job.prompts[index / job.n];
-            let request =
-                job.settings.request(&prompt.tokens, index % job.n, &server.config.defaults);
-            let request = grammar.iter().cloned().fold(request.chat(job.is_chat), Request::grammar);
-            let next = move |mut generation: Generation| async move {
-                Some(((index, generation.recv().await?), generation))
-            };
-            events.push(stream::unfold(server.engine.submit(request)?, next).boxed());
-            server.metrics.answers.inc();
-            readers.push((
-                thinking.clone(),
-                job.settings.top_logprobs.map(|_| Scorer::after(prompt.chars)),
-            ));
+        let (rules, Job { order, prompts }) = (Rules::of(&job, &server.tokenizer)?, job);
+        let (mut events, mut choices, mut usage, echo) =
+            (SelectAll::new(), Vec::new(), Usage::default(), order.echo());
+        for prompt in prompts.into_iter().map(Arc::new) {
+            usage.prompt += prompt.tokens.len();
+            for number in 0..order.n as u64 {
+                let seed =
+                    order.settings.seed.map_or_else(rand::random, |seed| seed.wrapping_add(number));
+                let request =
+                    (order.settings.request(prompt.tokens.clone(), seed, &server.config.defaults))
+                        .salt(order.salt.as_str())
+                        .prompt_logprobs(order.has_logprobs && echo != Echo::No)
+                        .prompt_top_logprobs(order.settings.top_logprobs);
+                let ((request, reader), index) = (rules.apply(request), choices.len());
+                let next = move |mut generation: Generation| async move {
+                    Some((
+                        (index, generation.recv().await?, generation.cached_tokens()),
+                        generation,
+                    ))
+                };
+                events.push(stream::unfold(server.engine.submit(request)?, next).boxed());
+                server.metrics.answers.inc();
+                choices.push(Choice {
+                    reader,
+                    scorer: order.has_logprobs.then(|| Scorer::after(&prompt.text)),
+                    echoed: (echo != Echo::No).then(|| prompt.clone()),
+                    is_only_echo: echo == Echo::Only,
+                    counts_cache: number == 0,
+                    has_calls: false,
+                });
+            }
         }
-        let prompt_tokens = job.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-        Ok(Self { server, events, readers, prompt_tokens, generated_tokens: 0, arrived, places })
+        Ok(Self { server, events, choices, usage, arrived, places })
+    }
+
+    pub fn choices(&self) -> usize {
+        self.choices.len()
     }
 
     /// The next token of any choice, and which choice that is.
     pub async fn next(&mut self) -> Result<Option<(usize, Update)>> {
-        let Some((index, event)) = self.events.next().await else { return Ok(None) };
-        let (mut event, (thinking, scorer)) = (event?, &mut self.readers[index]);
-        if self.generated_tokens == 0 {
+        let Some((index, event, cached)) = self.events.next().await else { return Ok(None) };
+        let (mut event, choice, tokenizer) =
+            (event?, &mut self.choices[index], &self.server.tokenizer);
+        self.usage.cached += if std::mem::take(&mut choice.counts_cache) { cached } else { 0 };
+        let mut update = choice.echo(&mut event, tokenizer);
+        if choice.is_only_echo {
+            return Ok(Some((index, Update { ending: Some(Ending::Length), ..update })));
+        }
+        if self.usage.generated == 0 {
             self.server.metrics.count_first_token(self.arrived.elapsed());
         }
-        self.generated_tokens += 1;
-
-        let (text, finish) = (std::mem::take(&mut event.text), event.finish);
-        let (thinking, text) =
-            match thinking.as_mut().map(|thinking| thinking.push(&text, finish.is_some())) {
-                Some(Parts { thinking, answer }) => (thinking, answer),
-                None => (String::new(), text),
-            };
-        let scorer = scorer.as_mut().filter(|_| finish != Some(Finish::EndToken));
-        let tokens =
-            Vec::from_iter(scorer.map(|scorer| scorer.score(event, &self.server.tokenizer)));
-        Ok(Some((index, Update { thinking, text, tokens, finish })))
+        choice.read(event, tokenizer, &mut update);
+        self.usage.generated += 1;
+        self.usage.thinking += usize::from(matches!(update.deltas[..], [Delta::Thinking(_)]));
+        Ok(Some((index, update)))
     }
+}
 
-    /// Waits for all of every choice.
-    pub async fn collect(&mut self) -> Result<Vec<Update>> {
-        let mut choices = Vec::from_iter(self.readers.iter().map(|_| Update::default()));
-        while let Some((index, update)) = self.next().await? {
-            let whole = &mut choices[index];
-            whole.thinking += &update.thinking;
-            whole.text += &update.text;
-            whole.tokens.extend(update.tokens);
-            whole.finish = update.finish;
+impl Choice {
+    /// The prompt, if it is still to be sent.
+    fn echo(&mut self, first: &mut Event, tokenizer: &Tokenizer) -> Update {
+        let Some(prompt) = self.echoed.take() else { return Update::default() };
+        let logprobs = [None].into_iter().chain(first.prompt_logprobs.iter().copied().map(Some));
+        let (mut scorer, mut tops) =
+            (Scorer::after(""), [Vec::new()].into_iter().chain(first.prompt_top.drain(..)));
+        let scored = prompt.tokens.iter().zip(logprobs).filter(|_| self.scorer.is_some());
+        let tokens = scored.map(|(&token, logprob)| {
+            scorer.score(token, logprob, tops.next().unwrap_or_default(), tokenizer)
+        });
+        Update {
+            deltas: vec![Delta::Text(prompt.text.clone())],
+            tokens: tokens.collect(),
+            ending: None,
         }
-        Ok(choices)
-    }
-}
-
-/// A token as it is kept until it is sent. As JSON it would take a hundred times the memory.
-pub struct Scored {
-    pub token: u32,
-    pub logprob: f32,
-    pub top: Box<[Sample]>,
-    /// Where it begins in the prompt's and the answer's text together, in characters.
-    pub offset: usize,
-}
-
-/// Follows one choice's tokens. An event's own text won't do, as it lags behind for stop strings.
-struct Scorer {
-    decoder: encoding_rs::Decoder,
-    chars: usize,
-}
-
-impl Scorer {
-    fn after(prompt_chars: usize) -> Self {
-        Self { decoder: encoding_rs::UTF_8.new_decoder_without_bom_handling(), chars: prompt_chars }
     }
 
-    fn score(&mut self, event: Event, tokenizer: &Tokenizer) -> Scored {
-        let bytes = tokenizer.token_bytes(event.token);
-        let mut text =
-            String::with_capacity(self.decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
-        let _ = self.decoder.decode_to_string(&bytes, &mut text, false);
-        let before = self.chars;
-        self.chars += text.chars().count();
-        // A part of a character points to that character.
-        let offset = str::from_utf8(&bytes).map_or(before, |own| self.chars - own.chars().count());
-        Scored { token: event.token, logprob: event.logprob, top: event.top.into(), offset }
+    fn read(
+        &mut self,
+        Event { token, logprob, text, top, finish, stop, .. }: Event,
+        tokenizer: &Tokenizer,
+        update: &mut Update,
+    ) {
+        match &mut self.reader {
+            Some(reader) => update.deltas.extend(reader.push(&text, finish.is_some())),
+            None => update.deltas.push(Delta::Text(text)),
+        }
+        self.has_calls |= update.deltas.iter().any(|delta| matches!(delta, Delta::Call(_)));
+        let scorer = self.scorer.as_mut().filter(|_| finish != Some(Finish::EndToken));
+        update
+            .tokens
+            .extend(scorer.map(|scorer| scorer.score(token, Some(logprob), top, tokenizer)));
+        update.ending = finish.map(|why| match stop {
+            _ if why == Finish::Length
+                || self.reader.as_ref().is_some_and(ReplyReader::has_cut_call) =>
+            {
+                Ending::Length
+            }
+            _ if self.has_calls => Ending::Calls,
+            Some(stop) => Ending::StopString(stop),
+            None => Ending::Finished,
+        });
     }
 }

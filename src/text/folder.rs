@@ -1,6 +1,6 @@
 //! A `tokenizer.json`, and the files that `transformers` saves beside it.
 
-use super::{Tokenizer, template::Template, vocabulary::Vocabulary};
+use super::{Tokenizer, calls::ResponseTemplate, template::ChatSettings, vocabulary::Vocabulary};
 use crate::files::{cannot, read_optional_json, read_text};
 use candle_core::Result;
 use serde_json::Value;
@@ -24,8 +24,14 @@ pub fn read(path: &Path) -> Result<Tokenizer> {
         && settings["tokenizer_class"]
             .as_str()
             .is_some_and(|class| class.starts_with("LlamaTokenizer"));
-    let vocabulary = vocabulary(&read_text(path)?, &settings, &named, is_llama)
+    let mut vocabulary = vocabulary(&read_text(path)?, &settings, &named, is_llama)
         .map_err(|error| cannot("parse", path, error))?;
+
+    let response = ResponseTemplate::new(&settings["response_template"]);
+    for tag in response.thinking.iter().flatten() {
+        let tokens = vocabulary.encode(tag, None)?;
+        vocabulary.silent.retain(|token| !tokens.contains(token));
+    }
 
     let (file, listed) = (path.with_file_name("chat_template.jinja"), &settings["chat_template"]);
     let named_default =
@@ -34,8 +40,11 @@ pub fn read(path: &Path) -> Result<Tokenizer> {
         true => Some(read_text(&file)?),
         false => listed.as_str().or_else(named_default).map(str::to_owned),
     };
-    let template = source.map(|source| Arc::new(Template::new(&source, named)));
-    Tokenizer::new(Arc::new(vocabulary), template)
+    Tokenizer::new(
+        Arc::new(vocabulary),
+        source.as_deref(),
+        Arc::new(ChatSettings { named_tokens: named, response }),
+    )
 }
 
 /// `bos_token`, `pad_token` and the like, each a string or an object with one.

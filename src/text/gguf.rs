@@ -1,6 +1,6 @@
 //! The tokenizer that a GGUF file describes, as llama.cpp understands it.
 
-use super::{Tokenizer, pre_tokenizers, template::Template, vocabulary::Vocabulary};
+use super::{Tokenizer, pre_tokenizers, template::ChatSettings, vocabulary::Vocabulary};
 use crate::checkpoint::keys::{Keys, count, list, real};
 use crate::gguf::Value;
 use candle_core::{Error, Result, bail};
@@ -197,8 +197,6 @@ pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
         .silent
         .extend((0..).zip(types).filter(|&(_, kind)| kind == UNUSED).map(|(id, _)| id));
     let source = Keys::new(metadata, "tokenizer").get("chat_template", text)?;
-    Tokenizer::new(
-        Arc::new(vocabulary),
-        source.map(|source| Arc::new(Template::new(source, named))),
-    )
+    let settings = ChatSettings { named_tokens: named, ..ChatSettings::default() };
+    Tokenizer::new(Arc::new(vocabulary), source, Arc::new(settings))
 }

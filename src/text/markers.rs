@@ -1,4 +1,4 @@
-//! Keeps what a message says apart from the tokens that give a conversation its structure.
+//! Keeps what a message, a tool or a variable says apart from the tokens that give a conversation its structure.
 //!
 //! Where a message spells such a marker, its first character is swapped for a private-use one. The
 //! template and the search for added tokens see that, and the swap is undone before words are cut.
@@ -8,7 +8,8 @@
 //! messages side by side. That shows in a second rendering, in which every character that could begin or
 //! end a marker is swapped. If the two differ in their markers, the second is used.
 
-use super::{Message, template::Template, thinking, vocabulary::Vocabulary};
+use super::conversation::{Conversation, TextKind};
+use super::{template::Template, thinking, vocabulary::Vocabulary};
 use aho_corasick::AhoCorasick;
 use candle_core::{Error, Result, bail};
 use std::collections::{HashMap, HashSet};
@@ -67,13 +68,23 @@ impl Markers {
     }
 
     /// A conversation's text, in which only the template's own markers can be found.
-    pub fn render(&self, template: &Template, messages: &[Message]) -> Result<(String, Disguise)> {
+    pub fn render(
+        &self,
+        template: &Template,
+        conversation: &mut Conversation,
+    ) -> Result<(String, Disguise)> {
+        let (mut has_edges, mut taken) = (false, HashSet::new());
+        conversation.each_text(&mut |text, _| {
+            has_edges |= text.contains(|c| self.edges.contains(&c));
+            taken.extend(text.chars().filter(|c| PRIVATE_USE.contains(c)));
+        });
         let render = |all_edges| {
-            let (disguised, disguise) = self.disguise(messages, all_edges)?;
+            let mut disguised = conversation.clone();
+            let disguise = self.disguise(&mut disguised, &taken, all_edges)?;
             Result::Ok((template.render(&disguised)?, disguise))
         };
         let usual = render(false)?;
-        if !messages.iter().any(|turn| turn.content.contains(|c| self.edges.contains(&c))) {
+        if !has_edges {
             return Ok(usual);
         }
         let strict = render(true)?;
@@ -81,9 +92,13 @@ impl Markers {
         Ok(if markers(&usual.0).eq(markers(&strict.0)) { usual } else { strict })
     }
 
-    fn disguise(&self, messages: &[Message], all_edges: bool) -> Result<(Vec<Message>, Disguise)> {
-        let typed = messages.iter().flat_map(|turn| turn.role.chars().chain(turn.content.chars()));
-        let taken: HashSet<char> = typed.filter(|c| PRIVATE_USE.contains(c)).collect();
+    /// The conversation has the private-use characters that are `taken`.
+    fn disguise(
+        &self,
+        conversation: &mut Conversation,
+        taken: &HashSet<char>,
+        all_edges: bool,
+    ) -> Result<Disguise> {
         let mut spare = PRIVATE_USE.rev().filter(|c| !taken.contains(c));
         let (mut stand_ins, mut disguise) = (HashMap::new(), Disguise::default());
 
@@ -113,17 +128,20 @@ impl Markers {
             });
             swapped.collect::<Option<String>>()
         };
-        let messages = messages.iter().map(|Message { role, content }| {
-            Some(Message::new(
-                swap(role, false, false)?,
-                swap(content, role == "assistant", all_edges)?,
-            ))
+        let mut has_enough = true;
+        conversation.each_text(&mut |text, kind| match swap(
+            text,
+            kind == TextKind::Answer,
+            all_edges && kind != TextKind::Name,
+        ) {
+            Some(swapped) => *text = swapped,
+            None => has_enough = false,
         });
-        let Some(messages) = messages.collect() else {
-            bail!("the conversation uses every private-use character, and one is needed")
-        };
+        if !has_enough {
+            bail!("the conversation uses every private-use character, and one is needed");
+        }
         disguise.originals =
             stand_ins.iter().filter_map(|(&c, &other)| Some((other?, c))).collect();
-        Ok((messages, disguise))
+        Ok(disguise)
     }
 }

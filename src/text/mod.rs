@@ -1,4 +1,4 @@
-//! Between text and tokens: tokenizers and chat templates.
+//! Between text and tokens: tokenizers, conversations with their tools, and chat templates.
 //!
 //! ```no_run
 //! use candle_fused::text::{Message, Tokenizer};
@@ -7,23 +7,33 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod calls;
+mod conversation;
 mod folder;
 mod gguf;
 #[cfg(feature = "grammar")]
 mod grammar;
+mod habits;
 mod markers;
+mod message;
 mod pre_tokenizers;
+mod reply;
+mod schema;
 mod sentencepiece;
 mod stream;
 mod template;
 mod thinking;
 mod tojson;
+mod turns;
 mod vocabulary;
 
+pub use conversation::{Conversation, Effort, Tool, ToolChoice};
 #[cfg(feature = "grammar")]
 pub(crate) use grammar::Follower;
 #[cfg(feature = "grammar")]
 pub use grammar::Grammar;
+pub use message::{Message, Part, ToolCall};
+pub use reply::{Delta, ReplyReader, ReplyRules};
 pub(crate) use stream::TextStream;
 pub use thinking::{Parts, Thinking};
 
@@ -31,11 +41,13 @@ use crate::checkpoint::{GgufParts, Location};
 use candle_core::bail;
 use markers::Markers;
 use std::{path::Path, sync::Arc};
-use template::Template;
+use template::{ChatSettings, Template};
 use vocabulary::Vocabulary;
 
 /// A million tokens or so. Tokenizing takes up to 400 times a text's size in memory.
 const MAX_TEXT_BYTES: usize = 4 << 20;
+/// This leaves room for what a template adds.
+const MAX_RENDERED_BYTES: usize = 2 * MAX_TEXT_BYTES;
 /// A long text is measured in pieces of this size.
 const PIECE_BYTES: usize = 16 << 10;
 /// Cutting a text changes only the word at the cut, and so adds no more tokens than this.
@@ -58,6 +70,9 @@ pub enum PromptError {
     /// Only a plain text can be tokenized for this model.
     #[error("the model has no chat template")]
     NoTemplate,
+    /// The tools are over their limits, or the model cannot be given any.
+    #[error(transparent)]
+    Tools(candle_core::Error),
     /// The prompt is over the limit in bytes, or the template or the tokenizer has failed on it.
     #[error(transparent)]
     Other(#[from] candle_core::Error),
@@ -66,7 +81,7 @@ pub enum PromptError {
 impl From<PromptError> for candle_core::Error {
     fn from(error: PromptError) -> Self {
         match error {
-            PromptError::Other(error) => error,
+            PromptError::Other(error) | PromptError::Tools(error) => error,
             other => Self::wrap(other),
         }
     }
@@ -74,41 +89,17 @@ impl From<PromptError> for candle_core::Error {
 
 type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    role: String,
-    content: String,
-}
-
-impl Message {
-    /// A turn in any role that the model's template knows. A message that it would leave out is an error.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-
-    /// Instructions, which come first.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self::new("system", content)
-    }
-
-    /// What the user said.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new("user", content)
-    }
-
-    /// What the model answered.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self::new("assistant", content)
-    }
-}
-
 /// A model's vocabulary and chat template. Clones share them.
 #[derive(Clone)]
 pub struct Tokenizer {
     vocabulary: Arc<Vocabulary>,
     template: Option<Arc<Template>>,
+    settings: Arc<ChatSettings>,
     markers: Arc<Markers>,
+    /// Special tokens that have text all the same, as they mark the calls in a reply.
+    spoken: Arc<[u32]>,
+    #[cfg(feature = "grammar")]
+    grammars: Arc<grammar::Factories>,
     /// The end of the template's opening of a reply, without white space.
     reply_opening: Arc<str>,
     max_tokens: usize,
@@ -143,31 +134,68 @@ impl Tokenizer {
         gguf::read(file.metadata())
     }
 
-    fn new(vocabulary: Arc<Vocabulary>, template: Option<Arc<Template>>) -> Result<Self> {
+    fn new(
+        vocabulary: Arc<Vocabulary>,
+        source: Option<&str>,
+        settings: Arc<ChatSettings>,
+    ) -> Result<Self> {
+        let template = source.map(|source| Arc::new(Template::new(source, &settings)));
         let markers = Arc::new(Markers::new(&vocabulary, template.as_deref())?);
         let opening = template.as_ref().and_then(|template| template.reply_opening());
         let opening =
             Vec::from_iter(opening.unwrap_or_default().split_whitespace().flat_map(str::chars));
         let reply_opening =
             String::from_iter(&opening[opening.len().saturating_sub(OPENING_CHARS)..]).into();
-        Ok(Self { vocabulary, template, markers, reply_opening, max_tokens: usize::MAX })
+        Ok(Self {
+            vocabulary,
+            template,
+            settings,
+            markers,
+            spoken: Arc::default(),
+            #[cfg(feature = "grammar")]
+            grammars: Arc::default(),
+            reply_opening,
+            max_tokens: usize::MAX,
+        })
     }
 
     /// Takes `other`'s chat template, if this has none.
     pub fn or_template_of(self, other: &Self) -> Result<Self> {
         match self.template {
             Some(_) => Ok(self),
-            None => Self::new(self.vocabulary, other.template.clone()),
+            None => Self::new(
+                self.vocabulary,
+                other.template.as_ref().map(|own| &*own.source),
+                other.settings.clone(),
+            ),
         }
+    }
+
+    /// Takes another chat template, as Jinja's source.
+    pub fn with_template(self, source: &str) -> Result<Self> {
+        let tokenizer =
+            Self::new(self.vocabulary, Some(source), self.settings)?.max_tokens(self.max_tokens);
+        tokenizer.render_chat(&[Message::user("Hello")])?;
+        Ok(tokenizer)
+    }
+
+    /// The same, from a file.
+    pub fn with_template_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        self.with_template(&crate::files::read_text(path.as_ref())?)
     }
 
     /// Tokenizes a prompt of up to 4 MiB as it stands, with the start token if the model has one.
     /// A special token that it spells out becomes that token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, PromptError> {
+        let Vocabulary { before, after, .. } = &*self.vocabulary;
+        Ok([&before[..], &self.encode_alone(text)?, after].concat())
+    }
+
+    /// The same, with nothing around it.
+    pub(crate) fn encode_alone(&self, text: &str) -> Result<Vec<u32>, PromptError> {
         check_size(text.len())?;
         self.check_length(text)?;
-        let Vocabulary { before, after, .. } = &*self.vocabulary;
-        Ok([&before[..], &self.vocabulary.encode(text, None)?, after].concat())
+        Ok(self.vocabulary.encode(text, None)?)
     }
 
     /// Tokenizes a conversation of up to 4 MiB, up to where the assistant speaks next.
@@ -176,29 +204,64 @@ impl Tokenizer {
     /// can end its own turn. No message is left out: if the template takes only one system message, at
     /// the start, all instructions are joined into that, and any other loss is an error.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, PromptError> {
-        let bytes = messages.iter().map(|turn| turn.role.len() + turn.content.len()).sum();
+        self.encode_conversation(&Conversation::new(messages.to_vec()).continue_last(false))
+    }
+
+    /// The same with tools and variables, which stay text as a message does.
+    pub fn encode_conversation(
+        &self,
+        conversation: &Conversation,
+    ) -> Result<Vec<u32>, PromptError> {
+        let (mut conversation, mut bytes) = (conversation.clone(), 0);
+        conversation.each_text(&mut |text, _| bytes += text.len());
         check_size(bytes)?;
-        let template = self.template()?;
-        let messages = template.without_loss(messages)?;
-        // A disguise takes more tokens than what it stands for, so the plain text is measured.
-        if bytes > PIECE_BYTES {
-            self.check_length(&template.render(&messages)?)?;
+        let template = self.template_for(&mut conversation)?;
+        // A disguise takes more tokens than what it stands for, so the plain text is measured. JSON may be far
+        // longer than its texts.
+        let has_json = !conversation.tools.is_empty()
+            || conversation.messages.iter().any(|turn| !turn.calls.is_empty());
+        if bytes > PIECE_BYTES || has_json || !conversation.variables.is_empty() {
+            let text = template.render(&conversation)?;
+            if text.len() > MAX_RENDERED_BYTES {
+                check_size(text.len())?;
+            }
+            self.check_length(&text)?;
         }
-        let (text, disguise) = self.markers.render(template, &messages)?;
-        let tokens = self.vocabulary.encode(&text, Some(&disguise))?;
+        let (text, disguise) = self.markers.render(template, &mut conversation)?;
+        let mut tokens = self.vocabulary.encode(&text, Some(&disguise))?;
         let Vocabulary { before, starts_chats, .. } = &*self.vocabulary;
-        Ok(if *starts_chats && !tokens.starts_with(before) {
-            [&before[..], &tokens].concat()
-        } else {
-            tokens
-        })
+        if *starts_chats && !tokens.starts_with(before) {
+            tokens.splice(..0, before.iter().copied());
+        }
+        // Some templates open the thinking whatever they are told.
+        let thinking = Thinking::after(&tokens, self);
+        if conversation.wants_no_thinking() && thinking.closing().is_some() {
+            tokens.extend(self.vocabulary.encode(&thinking.way_to_answer(), None)?);
+        }
+        Ok(tokens)
     }
 
     /// The text that the chat template makes of a conversation. To prompt a model with it, use
     /// [`encode_chat`](Self::encode_chat), which keeps the messages apart from the template's markers.
     pub fn render_chat(&self, messages: &[Message]) -> Result<String, PromptError> {
+        self.render_conversation(&Conversation::new(messages.to_vec()).continue_last(false))
+    }
+
+    /// The same with tools and variables.
+    pub fn render_conversation(&self, conversation: &Conversation) -> Result<String, PromptError> {
+        let mut conversation = conversation.clone();
+        Ok(self.template_for(&mut conversation)?.render(&conversation)?)
+    }
+
+    /// Also gives the conversation a form that the template writes whole.
+    fn template_for(&self, conversation: &mut Conversation) -> Result<&Template, PromptError> {
         let template = self.template()?;
-        Ok(template.render(&template.without_loss(messages)?)?)
+        conversation.check_tools().and(conversation.check_choice()).map_err(PromptError::Tools)?;
+        if !conversation.shown_tools().is_empty() {
+            template.call_format().map_err(PromptError::Tools)?;
+        }
+        template.prevent_loss(conversation)?;
+        Ok(template)
     }
 
     fn template(&self) -> Result<&Template, PromptError> {
@@ -258,7 +321,10 @@ impl Tokenizer {
 
     /// A token's bytes, unless it is special. SentencePiece drops the space in front of a text's `first` one.
     pub(crate) fn spell(&self, token: u32, first: bool) -> Option<Vec<u8>> {
-        self.vocabulary.spell(token, first)
+        match self.spoken.contains(&token) {
+            true => self.vocabulary.pipeline.id_to_token(token).map(Vec::from),
+            false => self.vocabulary.spell(token, first),
+        }
     }
 
     /// How many tokens there are.

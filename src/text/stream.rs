@@ -33,13 +33,13 @@ impl TextStream {
         }
     }
 
-    /// Returns the text that is now certain, and whether a stop string follows it.
-    pub fn push(&mut self, token: Option<u32>, last: bool) -> (String, bool) {
+    /// Returns the text that is now certain, and the stop string that follows it, if one does.
+    pub fn push(&mut self, token: Option<u32>, last: bool) -> (String, Option<String>) {
         let marker = token.filter(|_| !self.stops.is_empty());
         let marker = marker.and_then(|token| self.tokenizer.marker_text(token));
         // A stop string that is just one such token ends the thinking too.
         if marker.as_ref().is_some_and(|marker| self.stops.contains(marker)) {
-            return (self.push(None, true).0, true);
+            return (self.push(None, true).0, marker);
         }
         let bytes = token.and_then(|token| self.tokenizer.spell(token, !self.has_begun));
         self.has_begun |= bytes.is_some();
@@ -52,7 +52,7 @@ impl TextStream {
             let answer = thinking.push(&piece, last).answer;
             if !thinking.is_answering() {
                 let decided = self.held.len() - thinking.undecided_bytes();
-                return (self.release(decided), false);
+                return (self.release(decided), None);
             }
             answer_start = self.held.len() - answer.len();
             self.thinking.take_if(|_| !answer.is_empty());
@@ -64,13 +64,15 @@ impl TextStream {
         }
 
         let answer = &self.held[answer_start..];
-        if let Some(at) = self.stops.iter().filter_map(|stop| answer.find(stop)).min() {
-            return (self.release(answer_start + at), true);
+        if let Some((at, stop)) =
+            self.stops.iter().filter_map(|stop| Some((answer.find(stop)?, stop.clone()))).min()
+        {
+            return (self.release(answer_start + at), Some(stop));
         }
         let begins_stop =
             |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&answer[at..]));
         let begun = answer.char_indices().map(|(at, _)| at).find(begins_stop).filter(|_| !last);
-        (self.release(answer_start + begun.unwrap_or(answer.len())), false)
+        (self.release(answer_start + begun.unwrap_or(answer.len())), None)
     }
 
     fn decode(&mut self, bytes: &[u8], last: bool) -> String {

@@ -1,10 +1,11 @@
 //! Chat templates, in the environment that `transformers` gives them.
 
-use super::{Message, tojson::tojson};
+use super::calls::{Format, ResponseTemplate};
+use super::{Conversation, Message, habits::Habits, tojson::tojson, turns};
 use candle_core::{Error, Result, bail};
-use minijinja::{Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
-use std::borrow::Cow;
+use minijinja::{Environment, ErrorKind, Value, syntax::SyntaxConfig};
 use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, OnceLock};
 
 const NAME: &str = "chat template";
 /// Instructions that one rendering may take, so that no template runs for ever.
@@ -13,83 +14,162 @@ const FUEL: u64 = 100_000_000;
 const INSTRUCTING_ROLES: [&str; 2] = ["system", "developer"];
 /// To find lost messages, each text is replaced by its message's number between two of these.
 const PROBE: &str = "~~";
+/// Marks the end of a message that is to be continued. Unicode promises never to use it.
+const OPEN_END: char = '\u{10ffff}';
+
+/// What a model's files say about its chats, besides the template.
+#[derive(Clone, Default)]
+pub struct ChatSettings {
+    /// `bos_token` and the like.
+    pub named_tokens: BTreeMap<String, String>,
+    pub response: ResponseTemplate,
+}
 
 pub struct Template {
-    source: String,
+    pub source: String,
     /// A template that doesn't compile is an error only for whoever chats.
     compiled: std::result::Result<Environment<'static>, minijinja::Error>,
+    own_format: Option<std::result::Result<Format, String>>,
+    habits: OnceLock<Habits>,
 }
 
 impl Template {
-    /// `named_tokens` has `bos_token` and the like.
-    pub fn new(source: &str, named_tokens: BTreeMap<String, String>) -> Self {
+    pub fn new(source: &str, settings: &ChatSettings) -> Self {
         let source = as_minijinja(source);
-        Self { compiled: compile(source.clone(), named_tokens), source }
+        let (compiled, own_format) = (
+            compile(source.clone(), settings.named_tokens.clone()),
+            settings.response.calls.clone(),
+        );
+        Self { compiled, source, own_format, habits: OnceLock::new() }
     }
 
-    /// The conversation in a form of which the template writes every message.
+    fn habits(&self) -> &Habits {
+        let render =
+            |conversation: &_, habits: &_, opens| self.run(conversation, habits, opens).ok();
+        self.habits.get_or_init(|| {
+            Habits::of(&render, &self.source, self.own_format.iter().flatten().next())
+        })
+    }
+
+    pub fn call_format(&self) -> Result<Arc<Format>> {
+        match (&self.habits().format, &self.own_format) {
+            (Some(format), _) => Ok(format.clone()),
+            (_, Some(Err(why))) => bail!(
+                "this model cannot be given tools. Its response_template cannot be followed: {why}"
+            ),
+            _ if self.habits().hides_tools => {
+                bail!("this model cannot be given tools, as its chat template has none")
+            }
+            _ => bail!(
+                "this model cannot be given tools, as its chat template writes calls in a format that we don't know"
+            ),
+        }
+    }
+
+    /// Gives the conversation a form of which the template writes every message.
     ///
     /// Many templates skip a role that they don't know, or instructions that don't come first, and the
     /// model would never see those. Instructions are then joined into one first message. Any other loss
     /// is an error.
-    pub fn without_loss<'a>(&self, messages: &'a [Message]) -> Result<Cow<'a, [Message]>> {
-        let lost = self.first_lost(messages);
+    pub fn prevent_loss(&self, conversation: &mut Conversation) -> Result<()> {
+        let lost = self.first_lost(conversation.clone());
         if let Ok(None) = lost {
-            return Ok(messages.into());
+            return Ok(());
         }
         let (instructions, turns): (Vec<_>, Vec<_>) =
-            messages.iter().partition(|turn| INSTRUCTING_ROLES.contains(&&*turn.role));
+            conversation.messages.iter().partition(|turn| INSTRUCTING_ROLES.contains(&&*turn.role));
         if !instructions.is_empty() {
             let texts = Vec::from_iter(instructions.iter().map(|turn| &*turn.content));
-            let opening = Message::system(texts.join("\n\n"));
-            let joined = Vec::from_iter([opening].into_iter().chain(turns.into_iter().cloned()));
-            if let Ok(None) = self.first_lost(&joined) {
-                return Ok(joined.into());
+            let mut joined = conversation.clone();
+            joined.messages = [Message::system(texts.join("\n\n"))]
+                .into_iter()
+                .chain(turns.into_iter().cloned())
+                .collect();
+            if let Ok(None) = self.first_lost(joined.clone()) {
+                *conversation = joined;
+                return Ok(());
             }
         }
         match lost {
             Ok(Some(index)) => bail!(
-                "the chat template leaves out message {}, whose role is {:?}, so the model would never see it",
+                "the chat template leaves out {}message {}, whose role is {:?}, so the model would never see it",
+                if conversation.messages[index].calls.is_empty() { "" } else { "a call of " },
                 index + 1,
-                messages[index].role
+                conversation.messages[index].role
             ),
             // If the template fails for the real texts too, that tells why.
-            _ => Ok(messages.into()),
+            _ => Ok(()),
         }
     }
 
-    /// The first message with any text that the template doesn't write.
-    fn first_lost(&self, messages: &[Message]) -> Result<Option<usize>> {
-        let numbered = |(index, turn): (usize, &Message)| match turn.content.is_empty() {
-            true => turn.clone(),
-            false => Message::new(&turn.role, format!("{PROBE}{index}{PROBE}")),
-        };
-        let text = self.render(&Vec::from_iter(messages.iter().enumerate().map(numbered)))?;
+    /// The first message with a text or a call that the template doesn't write. What the assistant says in front
+    /// of a call may be left out, as its thinking may.
+    fn first_lost(&self, mut conversation: Conversation) -> Result<Option<usize>> {
+        let mut owners = Vec::new();
+        for (index, turn) in conversation.messages.iter_mut().enumerate() {
+            let mut number = || {
+                owners.push(index);
+                format!("{PROBE}{}{PROBE}", owners.len() - 1)
+            };
+            if !turn.content.is_empty() {
+                turn.content = if turn.calls.is_empty() { number() } else { "a".into() };
+            }
+            turn.calls
+                .iter_mut()
+                .for_each(|call| call.arguments = format!(r#"{{"a": "{}"}}"#, number()));
+            turn.thinking.clear();
+        }
+        let text = self.render(&conversation)?;
         let written: HashSet<usize> = text.split(PROBE).flat_map(str::parse).collect();
-        Ok((0..messages.len()).find(|i| !messages[*i].content.is_empty() && !written.contains(i)))
+        Ok((0..owners.len()).find(|number| !written.contains(number)).map(|number| owners[number]))
     }
 
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
-        self.run(messages, true)
+    /// Up to where the assistant speaks next, or goes on.
+    pub fn render(&self, conversation: &Conversation) -> Result<String> {
+        let is_plain = |turn: &Message| {
+            turn.thinking.is_empty() && turn.calls.is_empty() && turn.answers.is_none()
+        };
+        let is_plain =
+            conversation.shown_tools().is_empty() && conversation.messages.iter().all(is_plain);
+        let habits = if is_plain { &Habits::default() } else { self.habits() };
+        let Some(continued) = conversation.continued() else {
+            return self.run(conversation, habits, true);
+        };
+        let mut open = conversation.clone();
+        if continued.is_empty() {
+            open.messages.pop();
+            return self.run(&open, habits, true);
+        }
+        open.messages.last_mut().into_iter().for_each(|last| last.content.push(OPEN_END));
+        match self.run(&open, habits, false)?.rsplit_once(OPEN_END) {
+            Some((text, _)) => Ok(text.into()),
+            None => bail!(
+                "the chat template doesn't write the last message as it is, so that cannot be continued"
+            ),
+        }
     }
 
     /// What a conversation ends with when the assistant is to speak. Where the template has no words
     /// for that, as Llama 2's, it is what ends the user's turn.
     pub fn reply_opening(&self) -> Option<String> {
+        let question = Conversation::new([Message::user(PROBE)]);
         let [closed, open] =
-            [false, true].map(|opens| self.run(&[Message::user(PROBE)], opens).ok());
+            [false, true].map(|opens| self.run(&question, &Habits::default(), opens).ok());
         let (closed, open) = (closed?, open?);
         let added = open.strip_prefix(&closed).filter(|added| !added.trim().is_empty());
         Some(added.or_else(|| Some(open.rsplit_once(PROBE)?.1))?.into())
     }
 
-    fn run(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
+    fn run(
+        &self,
+        conversation: &Conversation,
+        habits: &Habits,
+        opens_reply: bool,
+    ) -> Result<String> {
         let failure = |error: &_| Error::Msg(format!("the chat template failed: {error}"));
-        let turn = |Message { role, content }: &Message| {
-            context! { role => role.as_str(), content => content.as_str() }
-        };
-        let messages: Vec<Value> = messages.iter().map(turn).collect();
-        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
+        let mut variables = turns::variables(conversation, habits);
+        variables.insert("add_generation_prompt".into(), opens_reply.into());
+        let variables = Value::from(minijinja::value::Serde(variables));
         let template = self.compiled.as_ref().map_err(failure)?.get_template(NAME);
         template.and_then(|template| template.render(variables)).map_err(|error| failure(&error))
     }
@@ -102,8 +182,8 @@ impl Template {
             &["user", "assistant", "tool"],
         ];
         let rendered = conversations.map(|roles| {
-            let messages: Vec<_> = roles.iter().map(|&role| Message::new(role, "a")).collect();
-            self.render(&messages).unwrap_or_default()
+            let turns = Conversation::new(roles.iter().map(|&role| Message::new(role, "a")));
+            self.render(&turns).unwrap_or_default()
         });
         rendered.concat() + &self.source
     }

@@ -37,6 +37,13 @@ pub fn tojson(value: &Value, ensure_ascii: Option<Value>, named: Kwargs) -> Resu
     style.dump(value, 0)
 }
 
+/// With the filter's defaults.
+pub fn dumps(value: &serde_json::Value) -> String {
+    let separators = [", ", ": "].map(String::from);
+    let style = Style { ensure_ascii: false, indent: None, separators, sort_keys: false };
+    style.dump(&minijinja::value::Serde(value).into(), 0).unwrap_or_else(|_| value.to_string())
+}
+
 impl Style {
     fn dump(&self, value: &Value, depth: usize) -> Result<String, Error> {
         let [after_item, after_key] = &self.separators;

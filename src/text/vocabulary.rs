@@ -23,9 +23,6 @@ pub struct Vocabulary {
     /// Whether it has the markers of gpt-oss's messages.
     pub has_channels: bool,
     pub size: usize,
-    /// Made at first use.
-    #[cfg(feature = "grammar")]
-    pub grammars: std::sync::OnceLock<std::result::Result<llguidance::ParserFactory, String>>,
 }
 
 impl Vocabulary {
@@ -53,8 +50,6 @@ impl Vocabulary {
             silent,
             has_channels,
             size,
-            #[cfg(feature = "grammar")]
-            grammars: Default::default(),
         }
     }
 

@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -42,6 +43,7 @@ class Server:
         self.url = line.split()[-1]
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
         self.client = self.with_key("none")
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
 
     def with_key(self, key):
         url = self.url + "/v1"

@@ -52,14 +52,17 @@ def test_no_instruction_is_dropped(name, tmp_path):
 def test_json_comes_where_the_answer_belongs(name, way_to_answer, tmp_path):
     numbers = schema({"type": "array", "items": {"enum": [1, 2]}, "minItems": 9, "maxItems": 9})
     with serving_family(tmp_path, name) as (server, tokenizer):
-        [got] = server.chat(**numbers, max_tokens=99, logprobs=True).choices
+        # With these the model soon ends its thinking, or passes it by.
+        leave = dict.fromkeys(tokenizer.encode("f</think>" if "Qwen" in name else "f"), 9)
+        [got] = server.chat(**numbers, max_tokens=999, temperature=1, seed=1, logit_bias=leave).choices
         assert len(json.loads(got.message.content)) == 9
         prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False)
-        body = {"prompt": prompt + way_to_answer, "temperature": 0, "max_tokens": 99, "logprobs": 0}
-        [want] = server.http.post("/v1/completions", json=body | numbers).json()["choices"]
-        assert [token.logprob for token in got.logprobs.content] == want["logprobs"][
-            "token_logprobs"
-        ]
+        body = {"temperature": 0, "max_tokens": 99, "logprobs": 0} | numbers
+        got, want = (
+            server.http.post("/v1/completions", json=body | {"prompt": text}).json()["choices"][0]
+            for text in [prompt, prompt + way_to_answer]
+        )
+        assert got["logprobs"]["token_logprobs"] == want["logprobs"]["token_logprobs"]
 
 
 def test_cutting_thinking_out_joins_no_control_token(tmp_path):

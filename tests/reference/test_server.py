@@ -7,6 +7,8 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+import torch
+import transformers
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from serving import CONTEXT, HELLO, TOKENIZER, id_of, schema, serving
@@ -106,22 +108,23 @@ def test_a_long_chain_of_references(server):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "has none"),
+        ({"reasoning_effort": "some"}, "reasoning_effort", "not supported"),
+        ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "sets the variable"),
         ({"stream_options": {"x": 1}}, "stream_options.x", "not supported"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
             "messages[0].content[0].type",
             "image_url",
         ),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "tool"),
+        ({"messages": [{"role": "human", "content": ""}]}, "messages[0].role", "user"),
         ({"messages": [HELLO[0] | {"audio": {}}]}, "messages[0].audio", "not supported"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "expected a text"),
         ({"messages": []}, "messages", "empty"),
         ({"temperature": "hot"}, "temperature", "0 to 2"),
         ({"n": 0}, "n", "1 to 128"),
         ({"max_tokens": -2}, "max_tokens", "from 1"),
-        ({"tool_choice": "required"}, "tool_choice", "not supported"),
+        ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"n": 128, "max_tokens": 2000, "logprobs": True, "top_logprobs": 20}, "logprobs", "limit"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs"),
         ({"logit_bias": {"999": 1}}, None, "999"),
@@ -276,3 +279,70 @@ def test_a_long_answer_ends_where_the_cache_does(model):
     with serving(model, "--num-blocks", "2") as server:
         got = server.chat(max_tokens=32_000, extra_body={"ignore_eos": True})
         assert (got.choices[0].finish_reason, got.usage.total_tokens) == ("length", 33)
+
+
+def test_an_echo_scores_its_prompt_as_transformers_does(server, model):
+    """This is how lm-evaluation-harness asks for log-likelihoods."""
+    prompts = [list(range(65, 105)), [70]]
+    create = server.client.completions.create
+    scorer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for most in [0, 1]:
+        got = create(model="any", prompt=prompts, echo=True, logprobs=1, max_tokens=most, seed=1)
+        assert got.usage.completion_tokens == 2 * most
+        for prompt, choice in zip(prompts, got.choices, strict=True):
+            own, rows = choice.logprobs, scorer(torch.tensor([prompt])).logits[0].log_softmax(-1)
+            assert len(own.tokens) == len(prompt) + most
+            assert choice.text.startswith(TOKENIZER.decode(prompt))
+            assert own.token_logprobs[0] is None and own.top_logprobs[0] is None
+            for at, token in enumerate(prompt[1:], 1):
+                pair = own.token_logprobs[at], max(own.top_logprobs[at].values())
+                wanted = rows[at - 1, token].item(), rows[at - 1].max().item()
+                assert pair == pytest.approx(wanted, abs=1e-3)
+    pieces = create(model="any", prompt="Hi", echo=True, max_tokens=2, temperature=0, stream=True)
+    plain = create(model="any", prompt="Hi", max_tokens=2, temperature=0).choices[0].text
+    assert "".join(piece.choices[0].text for piece in pieces) == "Hi" + plain
+    with pytest.raises(openai.BadRequestError, match="logprobs: that is"):
+        create(model="any", prompt="a" * 20_000, echo=True, logprobs=20, n=16)
+
+
+def test_tokens_and_the_context_can_be_asked_for(server):
+    for key in ["content", "prompt"]:
+        got = server.http.post("/tokenize", json={key: "H\u00e9</s>"}).json()
+        assert (got["tokens"], got["count"]) == (TOKENIZER.encode("H\u00e9</s>"), 4)
+    assert server.http.post("/detokenize", json={"tokens": got["tokens"]}).json()[key] == "H\u00e9"
+    for path, body in [("/tokenize", {"content": "a" * 99_000}), ("/detokenize", {"tokens": [999]})]:
+        assert server.http.post(path, json=body).status_code == 400
+    assert server.client.models.retrieve("any").max_model_len == CONTEXT
+
+
+def test_a_last_message_from_the_assistant_is_continued(server):
+    whole = server.chat(logit_bias=dict.fromkeys(map(id_of, "abc"), 100)).choices[0].message.content
+    turns = [*HELLO, {"role": "assistant", "content": whole[:5]}]
+    prompt = server.http.post("/tokenize", json={"messages": turns}).json()["tokens"]
+    assert TOKENIZER.decode(prompt) == "u:Hello</s>a:" + whole[:5]
+    rest = server.chat(messages=turns, logit_bias=dict.fromkeys(map(id_of, "abc"), 100))
+    assert rest.choices[0].message.content[:7] == whole[5:]
+
+
+def test_named_sites_an_alias_a_template_and_the_log(model, server, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ messages[0].content }}", encoding="utf-16")
+    site = "https://chat.example.com"
+    asking = {"Origin": site, "Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in server.http.options("/", headers=asking).headers
+    flags = ["--allow-origin", site + "/", "--alias", "mine"]
+    with serving(model, *flags, "--chat-template", tmp_path / "own.jinja") as own:
+        asking["Access-Control-Request-Headers"] = "authorization"
+        allowed = own.http.options("/v1/responses", headers=asking).headers
+        assert allowed["access-control-allow-origin"] == site
+        assert allowed["access-control-allow-headers"] == "authorization"
+        got = own.chat(extra_headers={"Origin": site})
+        assert (got.model, got.usage.prompt_tokens) == ("mine", len("Hello"))
+        refused = own.http.get("/v1/models", headers={"Origin": site + ".evil.example"})
+        assert "access-control-allow-origin" not in refused.headers
+        own.http.post("/v1/chat/completions", json={"messages": HELLO, "stream": "A secret"})
+        own.http.post("/v1/completions", json={"prompt": "A secret", "x\x1b[2J\nsecret": 1})
+        assert [own.process.stderr.readline().strip() for _ in range(3)] == [
+            "refused a request to /v1/models: 403 Forbidden",
+            "refused a request to /v1/chat/completions: 400 Bad Request, stream",
+            "refused a request to /v1/completions: 400 Bad Request, unsupported_parameter, x",
+        ]

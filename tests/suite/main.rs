@@ -60,6 +60,8 @@ mod streams;
 #[cfg(feature = "models")]
 mod text;
 mod threads;
+#[cfg(feature = "grammar")]
+mod tools;
 #[cfg(feature = "models")]
 mod transcribe;
 mod variables;

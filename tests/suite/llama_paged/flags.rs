@@ -6,7 +6,7 @@ use crate::support::goldens::{EXACT, LOSSY, ROUNDED, Stored};
 use std::collections::BTreeSet;
 
 /// The model's flags, each with the tolerance that it leaves. `MODEL` stands for the model's own folder.
-const MODEL_FLAGS: [(&str, f64); 18] = [
+const MODEL_FLAGS: [(&str, f64); 19] = [
     ("", ROUNDED),
     ("--dtype f32 --batch-invariant", EXACT),
     ("--batch-invariant", ROUNDED),
@@ -14,6 +14,7 @@ const MODEL_FLAGS: [(&str, f64); 18] = [
     ("--dtype bf16 --kv-dtype f16", ROUNDED),
     ("--dtype f32 --kv-dtype bf16", ROUNDED),
     ("--kv-dtype f32", ROUNDED),
+    ("--chat-template MODEL/config.json", ROUNDED),
     ("--kv-dtype fp8", LOSSY),
     ("--quantize q8_0 --dtype bf16", ROUNDED),
     ("--draft lookup", ROUNDED),
@@ -82,13 +83,16 @@ on_each_device! {
             "--prompts - --max-tokens 9 --min-p 1",
             "--chat --max-tokens 9",
             "--prompt Hi --tokenize",
+            "--prompt Hi --tools MODEL/tools.json --schema MODEL/schema.json --reasoning-effort none",
         ];
+        model.write("tools.json", "[]")?;
+        model.write("schema.json", r#"{"enum": ["yes", "no"]}"#)?;
         for flags in cases {
             let said = |on_cpu: bool| {
                 let mut command = program();
                 command.args(["--model", "test/open", "--revision", "v1", "--dtype", "f32"]).args(on_cpu.then_some("--cpu"));
                 command.env("HF_ENDPOINT", &hub).env("HF_HUB_CACHE", cache.path());
-                let said = super::run(command.args(flags.split(' ')).stdin(std::fs::File::open(model.write("typed", "One\nTwo\n")?)?))?.0;
+                let said = super::run(command.args(flags.split(' ').map(|word| word.replace("MODEL", model.0.path().to_str().unwrap()))).stdin(std::fs::File::open(model.write("typed", "One\nTwo\n")?)?))?.0;
                 anyhow::Ok(match flags.contains("--json") {
                     true => json_lines(&said)?.iter().map(|line| line["tokens"].to_string()).collect(),
                     false => said,
@@ -107,8 +111,7 @@ mod of_the_server {
     use std::io::{BufRead, BufReader, Write};
     use std::process::{Child, Stdio};
 
-    const OWN_FLAGS: &str =
-        "--host 127.0.0.1 --port 0 --api-key secret --allow-host any --context 256 --max-queue 40";
+    const OWN_FLAGS: &str = "--host 127.0.0.1 --port 0 --api-key secret --allow-host any --allow-origin https://example.com --alias a --context 256 --max-queue 40";
 
     fn server() -> Command {
         Command::new(Path::new(program().get_program()).with_file_name("llama_serve"))

@@ -203,6 +203,58 @@ fn a_lines_settings_are_those_of_the_flags() -> Result<()> {
 }
 
 #[test]
+fn tools_and_schemas_from_a_line_or_from_a_flag() -> Result<()> {
+    let model = ChatModel::new()?;
+    let source = "{{ tools[0].function.description if tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}\
+        <tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}{{ '!' if enable_thinking is false }}";
+    // As an editor on Windows saves them.
+    let saved = |name, text: &str| {
+        model.write(name, format!("\u{feff}{text}\r\n")).map(|path| path.display().to_string())
+    };
+    let schema = json!({ "type": "object", "properties": { "a": { "enum": [1, 2] } }, "required": ["a"], "additionalProperties": false });
+    let tools = json!([{ "type": "function", "function": { "name": "f", "parameters": schema } }]);
+    let flags = ["--chat-template", &saved("own.jinja", source)?, "--reasoning-effort", "none"];
+    let (tools_file, schema_file) =
+        (saved("tools.json", &tools.to_string())?, saved("schema.json", &schema.to_string())?);
+
+    let mut line = json!({ "prompt": "Hi", "max_tokens": 200, "tool_choice": "required", "parallel_tool_calls": false });
+    let from_flag =
+        model.lines(&[line.clone()], &[&flags[..], &["--tools", &tools_file]].concat())?.remove(0);
+    line["tools"] = tools;
+    assert_eq!(model.lines(&[line.clone()], &flags)?, std::slice::from_ref(&from_flag));
+    let call = &from_flag["tool_calls"][0]["function"];
+    assert_eq!(
+        (&from_flag["finish_reason"], &call["name"], &from_flag["answer"]),
+        (&json!("tool_calls"), &json!("f"), &json!(""))
+    );
+    let shown = run(&mut model.piping(line.to_string(), &flags)?)?.0;
+    assert_eq!(
+        shown,
+        format!("{{\"name\": \"f\", \"arguments\": {}}}\n", call["arguments"].as_str().unwrap())
+    );
+    line["max_tokens"] = 30.into();
+    let cut = model.lines(&[line], &flags)?.remove(0);
+    assert_eq!((&cut["finish_reason"], &cut["tool_calls"]), (&json!("length"), &Value::Null));
+
+    for more in [&flags[..], &["--raw"]] {
+        let said = run(model.with(&["-p", "Hi", "--schema", &schema_file]).args(more))?.0;
+        assert!(
+            [1, 2].map(|a| json!({ "a": a })).contains(&serde_json::from_str(&said)?),
+            "{said}"
+        );
+    }
+    assert_error(
+        run(&mut model.with(&["--schema", &saved("bad.json", "{")?])),
+        &["bad.json", "not JSON"],
+    );
+    assert_error(
+        run(&mut model.with(&["--chat-template", &saved("bad.jinja", "{% if")?])),
+        &["--chat-template", "syntax"],
+    );
+    Ok(())
+}
+
+#[test]
 fn a_line_that_is_at_fault_is_refused_alone() -> Result<()> {
     let model = ChatModel::new()?;
     for (line, cause) in [
@@ -210,15 +262,23 @@ fn a_line_that_is_at_fault_is_refused_alone() -> Result<()> {
         (json!({ "prompt": "x".repeat(5 << 20) }), "limit of 4 MiB"),
         (json!({ "prompt_tokens": [99_999] }), "token 99999"),
         (json!({ "prompt": "Hi", "mirostat": 2 }), "\"mirostat\" is not supported"),
-        (json!({ "prompt": "Hi", "tools": [] }), "\"tools\" is not supported"),
+        (
+            json!({ "prompt": "Hi", "tools": [{ "type": "function", "function": { "name": "f" } }] }),
+            "cannot be given tools",
+        ),
+        (json!({ "prompt": "Hi", "n": 2 }), "\"n\" is not supported"),
+        (json!({ "prompt_tokens": [1], "reasoning_effort": "low" }), "needs the chat template"),
         (json!({ "prompt": "Hi", "logprobs": 5 }), "\"logprobs\" is not supported"),
-        (json!({ "prompt": "Hi", "temperature": 500 }), "temperature is 500"),
-        (json!({ "prompt": "Hi", "max_tokens": "2" }), "\"max_tokens\" must be"),
-        (json!({ "prompt": "Hi", "max_tokens": 0 }), "max_tokens is 0"),
+        (
+            json!({ "prompt": "Hi", "temperature": 500 }),
+            "temperature: expected a number from 0 to 100",
+        ),
+        (json!({ "prompt": "Hi", "max_tokens": "2" }), "max_tokens: expected a whole number"),
+        (json!({ "prompt": "Hi", "max_tokens": 0 }), "max_tokens: expected a whole number from 1"),
         (json!({ "messages": [] }), "is empty"),
         (
-            json!({ "messages": [{ "role": "assistant", "content": "", "tool_calls": [] }] }),
-            "tool_calls",
+            json!({ "messages": [{ "role": "assistant", "content": "", "tool_calls": [{}] }] }),
+            "messages[0].tool_calls[0].function",
         ),
     ] {
         let got =

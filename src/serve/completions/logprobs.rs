@@ -1,7 +1,7 @@
 //! Log-probabilities in the two shapes that OpenAI gives them.
 
 use crate::serve::json_text::{self, JsonText};
-use crate::serve::updates::Scored;
+use crate::serve::scoring::Scored;
 use crate::text::Tokenizer;
 use serde_json::{Map, Value, json};
 
@@ -19,13 +19,14 @@ fn spell(token: u32, prefix: &str, tokenizer: &Tokenizer) -> (String, Option<Vec
 }
 
 pub fn of_chat(tokens: Vec<Scored>, tokenizer: Tokenizer) -> JsonText {
-    let entry = move |token, logprob: f32| {
+    let entry = move |token, logprob: Option<f32>| {
         let (token, bytes) = spell(token, "", &tokenizer);
         json!({ "token": token, "logprob": logprob, "bytes": bytes })
     };
     let content = tokens.into_iter().map(move |scored| {
         let mut own = entry(scored.token, scored.logprob);
-        own["top_logprobs"] = scored.top.iter().map(|top| entry(top.token, top.logprob)).collect();
+        own["top_logprobs"] =
+            scored.top.iter().map(|top| entry(top.token, Some(top.logprob))).collect();
         json_text::of(&own)
     });
     json_text::with_field(&json!({ "refusal": null }), "content", json_text::list(content))
@@ -47,7 +48,7 @@ pub fn of_completion(tokens: Vec<Scored>, tokenizer: Tokenizer) -> JsonText {
         }
         // The sampled token is always among them.
         likeliest.insert(name(scored.token), scored.logprob.into());
-        json_text::of(&likeliest)
+        json_text::of(&scored.logprob.and(Some(likeliest)))
     });
     json_text::with_field(&short_lists, "top_logprobs", json_text::list(top))
 }
