@@ -85,8 +85,10 @@ impl Template {
                 .into_iter()
                 .chain(turns.into_iter().cloned())
                 .collect();
-            if let Ok(None) = self.first_lost(joined.clone()) {
-                *conversation = joined;
+            let moved = instructions_in_last_question(joined.clone());
+            let is_whole = |form: &Conversation| matches!(self.first_lost(form.clone()), Ok(None));
+            if let Some(whole) = [joined].into_iter().chain(moved).find(is_whole) {
+                *conversation = whole;
                 return Ok(());
             }
         }
@@ -187,6 +189,16 @@ impl Template {
         });
         rendered.concat() + &self.source
     }
+}
+
+/// Mistral's older templates write the instructions in front of the user's last message, and only if no call or
+/// result comes after it. The first message is the instructions.
+fn instructions_in_last_question(mut conversation: Conversation) -> Option<Conversation> {
+    conversation.messages.last().filter(|last| last.role == "tool")?;
+    let instructions = conversation.messages.remove(0).content;
+    let question = conversation.messages.iter_mut().rfind(|turn| turn.role == "user")?;
+    question.content = format!("{instructions}\n\n{}", question.content);
+    Some(conversation)
 }
 
 fn compile(

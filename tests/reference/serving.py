@@ -15,9 +15,10 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 from test_templates import byte_tokenizer
 
+# The tag is in two parts, or a reply could begin to think by itself.
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] + ':' + m.content + eos_token }}{% endfor %}a:"
-    "{% if messages[-1].content == 'Think' %}<think>{% endif %}"
+    "{% if messages[-1].content == 'Think' %}{{ '<think' }}>{% endif %}"
 )
 TOKENIZER = byte_tokenizer(TEMPLATE)
 id_of = TOKENIZER.convert_tokens_to_ids

@@ -32,7 +32,9 @@ def events_of(server, path, body):
     events = [
         dict(line.split(": ", 1) for line in event.split("\n")) for event in text.split("\n\n")[:-1]
     ]
-    pairs = [(event.get("event"), json.loads(event["data"])) for event in events if "{" in event["data"]]
+    pairs = [
+        (event.get("event"), json.loads(event["data"])) for event in events if "{" in event["data"]
+    ]
     assert all(name == data.get("type") for name, data in pairs)
     return [data for _, data in pairs]
 
@@ -145,7 +147,9 @@ def test_a_call_that_is_cut_short_is_never_passed_off_as_whole(caller):
     assert last["choices"][0]["finish_reason"] == "length"
     assert last["choices"][0]["delta"]["tool_calls"][0]["function"]["arguments"] == '{"city'
 
-    events = events_of(caller, "/v1/responses", RESPONSES | {"max_output_tokens": TOKENS_TO_MID_CALL})
+    events = events_of(
+        caller, "/v1/responses", RESPONSES | {"max_output_tokens": TOKENS_TO_MID_CALL}
+    )
     assert [event["type"] for event in events[-2:]] == [
         "response.function_call_arguments.delta",
         "response.incomplete",
@@ -174,10 +178,13 @@ def test_replies_are_valid_by_the_clients_own_types(caller):
 
 def test_json_and_the_choice_of_tool_in_each_api(caller):
     schema = {"const": {"a": 1}}
-    fields = {"tools": [], "text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}
+    fields = {
+        "tools": [],
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": schema}},
+    }
     assert json.loads(respond(caller, False, **fields).output_text) == schema["const"]
     fields = {"tools": [], "output_config": {"format": {"type": "json_schema", "schema": schema}}}
-    assert json.loads(message(caller, False, **fields).content[0].text) == schema["const"]
+    assert json.loads(message(caller, False, **fields).content[-1].text) == schema["const"]
 
     other = {"name": "other"}
     fields = {"tools": [*TOOLS, {"type": "function", "function": other}]}

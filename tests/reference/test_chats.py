@@ -54,7 +54,9 @@ def test_json_comes_where_the_answer_belongs(name, way_to_answer, tmp_path):
     with serving_family(tmp_path, name) as (server, tokenizer):
         # With these the model soon ends its thinking, or passes it by.
         leave = dict.fromkeys(tokenizer.encode("f</think>" if "Qwen" in name else "f"), 9)
-        [got] = server.chat(**numbers, max_tokens=999, temperature=1, seed=1, logit_bias=leave).choices
+        [got] = server.chat(
+            **numbers, max_tokens=999, temperature=1, seed=1, logit_bias=leave
+        ).choices
         assert len(json.loads(got.message.content)) == 9
         prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False)
         body = {"temperature": 0, "max_tokens": 99, "logprobs": 0} | numbers

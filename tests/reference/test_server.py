@@ -310,7 +310,10 @@ def test_tokens_and_the_context_can_be_asked_for(server):
         got = server.http.post("/tokenize", json={key: "H\u00e9</s>"}).json()
         assert (got["tokens"], got["count"]) == (TOKENIZER.encode("H\u00e9</s>"), 4)
     assert server.http.post("/detokenize", json={"tokens": got["tokens"]}).json()[key] == "H\u00e9"
-    for path, body in [("/tokenize", {"content": "a" * 99_000}), ("/detokenize", {"tokens": [999]})]:
+    for path, body in [
+        ("/tokenize", {"content": "a" * 99_000}),
+        ("/detokenize", {"tokens": [999]}),
+    ]:
         assert server.http.post(path, json=body).status_code == 400
     assert server.client.models.retrieve("any").max_model_len == CONTEXT
 

@@ -72,7 +72,10 @@ PARAMETERS = {
     "required": ["city"],
 }
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Tells.", "parameters": PARAMETERS}}
+    {
+        "type": "function",
+        "function": {"name": name, "description": "Tells.", "parameters": PARAMETERS},
+    }
     for name in ["weather", "air"]
 ]
 ARGUMENTS = {"city": 'O"s\nlo <é>', "days": [1, 2.5, True, None, {"b": "c", "a": []}]}
@@ -82,7 +85,11 @@ WITH_TOOLS += ("google-gemma-4", "openai-gpt-oss", "ibm-granite-granite-4")
 
 
 def with_a_call(arguments):
-    call = {"id": "abcdefgh1", "type": "function", "function": {"name": "air", "arguments": arguments}}
+    call = {
+        "id": "abcdefgh1",
+        "type": "function",
+        "function": {"name": "air", "arguments": arguments},
+    }
     result = {"role": "tool", "tool_call_id": call["id"], "name": "air", "content": "Clean <é>"}
     return [SYSTEM, USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
 
@@ -95,21 +102,32 @@ def test_template_with_tools(name, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     cases = [
         (theirs, ours, switch)
-        for theirs, ours in [([USER], [USER]), (with_a_call(ARGUMENTS), with_a_call(json.dumps(ARGUMENTS)))]
+        for theirs, ours in [
+            ([USER], [USER]),
+            (with_a_call(ARGUMENTS), with_a_call(json.dumps(ARGUMENTS))),
+        ]
         for switch in [{}, {"enable_thinking": True}]
     ]
     lines = [
-        {"messages": ours, "tools": TOOLS, "chat_template_kwargs": switch} for _, ours, switch in cases
+        {"messages": ours, "tools": TOOLS, "chat_template_kwargs": switch}
+        for _, ours, switch in cases
     ]
     for (messages, _, switch), row in zip(cases, run(tmp_path, lines, "--tokenize"), strict=True):
         if row.get("error"):
             assert "cannot be given tools" in row["error"] and not name.startswith(WITH_TOOLS)
             continue
         got = tokenizer.decode(row["prompt_tokens"])
-        want = tokenizer.apply_chat_template(
-            messages, tools=TOOLS, add_generation_prompt=True, tokenize=False, **switch
-        )
-        # We add just what `transformers` lets the template drop: the tools, or the call.
+        try:
+            want = tokenizer.apply_chat_template(
+                messages, tools=TOOLS, add_generation_prompt=True, tokenize=False, **switch
+            )
+        except TypeError:
+            assert not name.startswith(WITH_TOOLS)
+            continue
+        # We add just what `transformers` lets the template drop: the instructions, the tools, or the call.
+        if len(messages) > 1 and "Be brief." not in want:
+            assert "Be brief." in got
+            got = got.replace(SYSTEM["content"] + "\n\n", "")
         drops = "Tells." not in want or len(messages) > 1 and "2.5" not in want
         assert got == want or drops and not name.startswith(WITH_TOOLS)
         assert "Tells." in got and (len(messages) == 1 or "2.5" in got)

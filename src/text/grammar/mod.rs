@@ -39,11 +39,22 @@ impl std::fmt::Debug for Grammar {
     }
 }
 
-/// Some of llguidance's messages quote much of the schema between their first and last lines.
+/// Some of llguidance's messages quote much of the schema between their first and last lines. Those of a Lark
+/// grammar also have a place in it and its numbered lines, which no user has seen.
 fn brief(error: impl ToString) -> Error {
     let text = error.to_string();
-    let mut lines = text.lines().map(|line| line.chars().take(200).collect::<String>());
-    Error::Msg(Vec::from_iter(lines.next().into_iter().chain(lines.next_back())).join(" "))
+    let text = text
+        .strip_prefix("at ")
+        .and_then(|rest| rest.split_once("): "))
+        .map_or(&*text, |(_, rest)| rest);
+    let is_source = |line: &&str| {
+        line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|')
+    };
+    let mut lines = text
+        .lines()
+        .take_while(|line| !is_source(line))
+        .map(|line| line.chars().take(200).collect::<String>());
+    Error::Msg(Vec::from_iter(lines.next().into_iter().chain(lines.last())).join(" "))
 }
 
 /// What all grammars of a vocabulary share.

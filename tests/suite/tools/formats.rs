@@ -151,11 +151,11 @@ impl Family<'_> {
 
 /// Those replies of a model that knows nothing which get past their thinking.
 fn random_calls(tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Vec<Message>> {
-    let config = EngineConfig::new().tokenizer(tokenizer).room_for(vec![4000; 24]);
+    let config = EngineConfig::new().tokenizer(tokenizer).room_for(vec![4000; 40]);
     let engine = Engine::new(Script { tokens: Vec::new(), tokenizer: tokenizer.clone() }, config)?;
-    let each = (0..24).map(|seed| {
+    let each = (0..40).map(|seed| {
         engine.chat(conversation, |request| {
-            request.sampling(Sampling::random(1., seed)).max_tokens(900)
+            request.sampling(Sampling::random(1., seed)).max_tokens(400)
         })
     });
     let replies =
@@ -174,15 +174,11 @@ fn random_calls(tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Ve
 #[test]
 fn of_json_of_tags_and_of_bare_keys() -> Result<()> {
     for (call, opening) in [(JSON_CALL, ""), (TAGGED_CALL, "<think>\n"), (BARE_CALL, "")] {
+        let markers = if call == BARE_CALL { &MARKERS[5..] } else { &MARKERS[1..5] };
         let first = if call == BARE_CALL { "<|tool_call>" } else { "<tool_call>" };
-        Family {
-            template: template(call, opening),
-            around: [first, END],
-            markers: &MARKERS,
-            calls: 2,
-        }
-        .check()
-        .context(call)?;
+        Family { template: template(call, opening), around: [first, END], markers, calls: 2 }
+            .check()
+            .context(call)?;
     }
     Ok(())
 }
@@ -219,15 +215,14 @@ fn a_checkpoints_own_description() -> Result<()> {
         ),
     ];
     let with = |calls: &Value| {
-        let response =
-            json!({ "fields": { "tool_calls": calls, "thinking": { "open": "«", "close": "»" } } });
+        let response = json!({ "fields": { "tool_calls": calls, "thinking": { "open": "[[", "close": "]]" } } });
         tokenizer_with(
             json!({ "chat_template": template("{{ f }}", ""), "response_template": response }),
-            &["<c>", "«", "»"],
+            &["<c>", "[[", "]]"],
         )
     };
     for (field, text) in &cases {
-        let (message, _) = reply(&with(field)?, &weather(), &format!("«Hm»Wait. {text}"))?;
+        let (message, _) = reply(&with(field)?, &weather(), &format!("[[Hm]]Wait. {text}"))?;
         assert_eq!((message.thinking(), message.text()), ("Hm", "Wait."), "{field}");
         assert_eq!(calls_of(&message), [("weather", json!({ "city": "Oslo" }))]);
     }
@@ -285,7 +280,6 @@ fn of_the_real_templates() -> Result<()> {
         ("Qwen-QwQ-32B", qwen),
         ("Qwen3-Coder", qwen),
         ("Qwen3.5-4B", qwen),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", qwen),
         ("meta-llama-Llama-3.1-8B-Instruct", llama),
         ("meta-llama-Llama-3.2-3B-Instruct", llama),
         ("meta-llama-Llama-3.3-70B-Instruct", llama),

@@ -5,7 +5,7 @@ use candle_fused::text::Effort;
 
 #[test]
 fn all_that_a_user_gives_stays_text() -> Result<()> {
-    let source = template(JSON_CALL, "{{ extra.a }}");
+    let source = template(JSON_CALL, "{{ extra.a if extra }}");
     let model = tokenizer_with(json!({ "chat_template": source }), &MARKERS)?;
     let conversation = |text: &str| {
         let schema = json!({ "properties": { text: { "enum": [text] } } });
