@@ -40,12 +40,14 @@ async def stream(port: int, body: Body, delay: float) -> list[float]:
     await asyncio.sleep(delay)
     text, loop = json.dumps(body | {"stream": True}), asyncio.get_running_loop()
     connection, client = await loop.create_connection(Client, "127.0.0.1", port)
-    head = f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n"
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    head = f"POST {path} HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n"
     connection.write((head + text).encode())
     await client.closed.wait()
     # An event has two lines, and the last is [DONE].
     times = client.times[:-2:2]
-    if len(times) != 1 + body["max_tokens"]:
+    # Under a grammar, nothing keeps an end token from coming.
+    if len(times) < 2 or len(times) != 1 + body["max_tokens"] and "tools" not in body:
         raise SystemExit("an answer was refused or cut short")
     return times
 

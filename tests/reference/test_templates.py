@@ -124,7 +124,7 @@ def test_template_with_tools(name, tmp_path):
         except TypeError:
             assert not name.startswith(WITH_TOOLS)
             continue
-        # We add just what `transformers` lets the template drop: the instructions, the tools, or the call.
+        # We add just what `transformers` lets the template drop: instructions, tools or a call.
         if len(messages) > 1 and "Be brief." not in want:
             assert "Be brief." in got
             got = got.replace(SYSTEM["content"] + "\n\n", "")

@@ -27,7 +27,7 @@ mod latent_layer;
 mod launching_ahead;
 mod layering;
 mod linear;
-#[cfg(feature = "models")]
+#[cfg(feature = "grammar")]
 mod llama_paged;
 mod lowbit;
 #[cfg(feature = "models")]

@@ -16,6 +16,9 @@ pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
     }
     for item in fields.list("input")? {
         let mut item = item?;
+        if item.get("type") == "item_reference" {
+            return Err(item.lacks("type", "this server stores nothing, so an item_reference won't do. Set \"store\": false in the client"));
+        }
         match item.word("type", &ITEMS)?.unwrap_or("message") {
             "function_call" => {
                 let id = item.need("call_id")?;

@@ -178,6 +178,7 @@ impl<'a> Writer<'a> {
         let (mut each, mut others, end) =
             (Vec::new(), Vec::new(), exactly(&format!("{padding}{after_value}")));
         for branch in schema::branches(part, self.root) {
+            self.lark.check_size()?;
             let mut words = Vec::new();
             for kind in schema::types(branch) {
                 match (kind, schema::listed(branch)) {
@@ -217,6 +218,7 @@ impl<'a> Writer<'a> {
     }
 
     fn bare_branch(&mut self, branch: &'a Value, quote: &str) -> Result<String> {
+        self.lark.check_size()?;
         if let Some(name) = self.rules.get(&std::ptr::from_ref(branch)) {
             return Ok(name.clone());
         }

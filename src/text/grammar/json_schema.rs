@@ -71,6 +71,7 @@ pub fn with_options(mut schema: Value, is_strict: bool) -> Value {
 
 fn count_properties(schema: &Value) -> usize {
     let own = schema["properties"].as_object().map_or(0, |all| all.len());
+    let own = own.max(schema["required"].as_array().map_or(0, Vec::len));
     let inner = schema.as_object().into_iter().flat_map(|keys| keys.values());
     own + inner.chain(schema.as_array().into_iter().flatten()).map(count_properties).sum::<usize>()
 }
@@ -123,10 +124,11 @@ fn is_regular(pattern: &str) -> bool {
         && inner.is_ok_and(|inner| inner.properties().look_set().is_empty())
 }
 
-/// All values of a schema that only lists them.
-fn all_values(schema: &Value, root: &Value) -> Option<Vec<Value>> {
-    let mut values = Vec::new();
-    for branch in schema::branches(schema, root) {
+/// All values of a schema that only lists them. Looking at them takes some of the `room` too.
+fn all_values(schema: &Value, root: &Value, room: &mut usize) -> Option<Vec<Value>> {
+    let (mut values, branches) = (Vec::new(), (*room > 0).then(|| schema::branches(schema, root))?);
+    *room = room.saturating_sub(branches.iter().map(|branch| branch.to_string().len()).sum());
+    for branch in branches {
         let is_label = |key: &String| {
             ["enum", "const", "type", "title", "description", "default"].contains(&&**key)
         };
@@ -149,7 +151,7 @@ fn list_sets(schema: &mut Map<String, Value>, root: &Value, room: &mut usize) ->
     if *schema.get("uniqueItems")? == true && most > 1 {
         let is_plain = schema.get("type")? == "array"
             && ["prefixItems", "enum", "const"].iter().all(|&key| !schema.contains_key(key));
-        let values = all_values(schema.get("items")?, root).filter(|_| is_plain)?;
+        let values = all_values(schema.get("items")?, root, room).filter(|_| is_plain)?;
         let (mut sets, mut next) = (vec![Vec::<&Value>::new()], 0);
         while let Some(set) = sets.get(next).filter(|set| set.len() < most).cloned() {
             for value in values.iter().filter(|value| !set.contains(value)) {
@@ -170,7 +172,10 @@ fn list_sets(schema: &mut Map<String, Value>, root: &Value, room: &mut usize) ->
 
 /// Replaces `propertyNames`, where the names are any, are listed, or have a pattern or a length.
 fn name_properties(schema: &mut Map<String, Value>, root: &Value, room: &mut usize) -> Option<()> {
-    let [names] = schema::branches(schema.get("propertyNames")?, root)[..] else { return None };
+    let names = schema.get("propertyNames").filter(|_| *room > 0)?;
+    let branches = schema::branches(names, root);
+    *room = room.saturating_sub(branches.len());
+    let [names] = branches[..] else { return None };
     let is_label = |key: &&String| ["type", "title", "description"].contains(&&***key);
     let rules = Vec::from_iter(
         names
@@ -200,7 +205,10 @@ fn name_properties(schema: &mut Map<String, Value>, root: &Value, room: &mut usi
                     ))],
                 )
             }
-            _ => ("properties", all_values(names, root).filter(|all| all.len() <= MAX_PROPERTIES)?),
+            _ => (
+                "properties",
+                all_values(names, root, room).filter(|all| all.len() <= MAX_PROPERTIES)?,
+            ),
         };
         *room = room.checked_sub(keys.len() * value.to_string().len())?;
         let members = Map::from_iter(

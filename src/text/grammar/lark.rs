@@ -17,6 +17,8 @@ pub struct Lark {
     names: HashMap<String, String>,
     text: String,
     reserved: usize,
+    /// Of all definitions so far, with those that were known already.
+    bytes: usize,
 }
 
 /// A regular expression for just this text.
@@ -45,6 +47,7 @@ pub fn either(alternatives: impl IntoIterator<Item = String>) -> String {
 
 impl Lark {
     fn add(&mut self, [prefix, options]: [&str; 2], body: &str) -> String {
+        self.bytes += body.len();
         let count = self.names.len();
         let name = self.names.entry(format!("{prefix}{options}{body}")).or_insert_with(|| {
             self.text += &format!("{prefix}{count}{options}: {body}\n");
@@ -64,6 +67,7 @@ impl Lark {
     }
 
     pub fn define(&mut self, name: &str, body: &str) {
+        self.bytes += body.len();
         self.text += &format!("{name}: {body}\n");
     }
 
@@ -88,7 +92,7 @@ impl Lark {
     }
 
     pub fn check_size(&self) -> Result<()> {
-        if self.text.len() > MAX_BYTES {
+        if self.bytes > MAX_BYTES {
             bail!("the grammar is over the limit of {} MiB", MAX_BYTES >> 20);
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Conversations with tools, thinking and schemas, through an engine whose model follows a script.
 
 mod formats;
+mod mixes;
 mod prompts;
 mod replies;
 mod schemas;
@@ -40,10 +41,20 @@ fn template(call: &str, opening: &str) -> String {
 
 /// Of single bytes, the end token, and these markers as special tokens.
 fn tokenizer_with(settings: Value, markers: &[&str]) -> Result<Tokenizer> {
-    let bytes =
-        ('!'..='~').chain('\u{a1}'..='\u{ac}').chain('\u{ae}'..='\u{143}').map(String::from);
+    tokenizer_of(
+        ('!'..='~').chain('\u{a1}'..='\u{ac}').chain('\u{ae}'..='\u{143}'),
+        settings,
+        markers,
+    )
+}
+
+fn tokenizer_of(
+    bytes: impl Iterator<Item = char>,
+    settings: Value,
+    markers: &[&str],
+) -> Result<Tokenizer> {
     // A token that goes on past the end of a marker is the hard case for a grammar.
-    let all = bytes.chain([">x", ">\u{10a}"].map(String::from));
+    let all = bytes.map(String::from).chain([">x", ">\u{10a}"].map(String::from));
     let vocab: serde_json::Map<_, _> = all.zip(0..).map(|(text, id)| (text, json!(id))).collect();
     let special = |(text, id): (&&str, usize)| json!({ "id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false });
     let added = Vec::from_iter([END].iter().chain(markers).zip(vocab.len()..).map(special));

@@ -78,6 +78,29 @@ fn only_a_strict_tool_is_refused_for_what_cannot_be_enforced() -> Result<()> {
 }
 
 #[test]
+fn a_schema_that_would_grow_without_bound_is_refused() -> Result<()> {
+    let each = |schema: Value| {
+        serde_json::Map::from_iter((0..1000).map(|number| (format!("p{number}"), schema.clone())))
+    };
+    let (words, reference) = (
+        json!({ "enum": Vec::from_iter((0..30_000).map(|number| number.to_string())) }),
+        json!({ "$ref": "#/$defs/a" }),
+    );
+    for (schema, cause) in [
+        (json!({ "properties": each(reference.clone()), "$defs": { "a": words } }), "8 MiB"),
+        (
+            json!({ "properties": each(json!({ "type": "array", "items": reference, "uniqueItems": true })), "$defs": { "a": words } }),
+            "8 MiB",
+        ),
+        (json!({ "required": words["enum"] }), "1000 properties"),
+    ] {
+        let conversation = Conversation::new([]).tool(Tool::new("f", "", &schema.to_string())?);
+        assert_error(tokenizer(TAGGED_CALL, "")?.reply_rules(&conversation, &[]), &[cause]);
+    }
+    Ok(())
+}
+
+#[test]
 fn many_tools_and_schemas_that_hold_themselves() -> Result<()> {
     let tree = json!({ "type": "object", "properties": { "kids": { "type": "array", "items": { "$ref": "#" } }, "record": { "type": "object", "propertyNames": { "type": "string" } } } });
     let properties = json!({ "path": { "type": "string", "description": "x".repeat(99) }, "mode": { "oneOf": [{ "type": "integer" }, { "type": "number" }] }, "any": {} });
