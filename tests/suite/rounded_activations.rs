@@ -84,7 +84,7 @@ fn an_element_goes_to_the_nearest_of_255_steps() -> Result<()> {
     let weight = candle_fused::Quantization::Q8_0.apply(&identity, CPU)?.round_activations();
     let x = Random::new(1).tensor(&[5, 64], 3., DType::F32)?;
     let got = values(&Linear::new(weight, None).forward(&x)?)?;
-    for (got, x) in got.chunks(32).zip(values(&x)?.chunks(32)) {
+    for (got, x) in got.chunks(16).zip(values(&x)?.chunks(16)) {
         let step = x.iter().fold(0., |most, x| x.abs().max(most)) / 127.;
         for (got, x) in got.iter().zip(x) {
             assert!((got / 127. / step - (x / step).round()).abs() < 1e-3, "{got} for {x}");

@@ -20,7 +20,7 @@ const TOGETHER: usize = 64;
 /// As many `Rounded` as stay in the second-level cache while a strip's tiles go by.
 const CACHED: usize = 2048;
 
-/// A record's columns of one token. Each group of 32, or of 16 if the weight's are, has its own numbers.
+/// A record's columns of one token. Each [group](has_small_groups) has its own numbers.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(16))]
 struct Rounded {
@@ -73,7 +73,7 @@ impl Tokens {
                                 &mut row.as_flattened_mut()[..columns],
                             );
                             for (x, out) in row.iter().zip(out[token..].iter_mut().step_by(count)) {
-                                if encoding.group == 16 {
+                                if has_small_groups(encoding) {
                                     out.set::<16>(x, bias)
                                 } else {
                                     out.set::<32>(x, bias)
@@ -113,7 +113,7 @@ impl Tokens {
             Encoding::new(Codes::Int5, 32, Number::I8).with_offset(Number::I8) => 6, 8, 2;
             Encoding::new(Codes::Int6, 16, Number::I8) => 6, 4, 4;
             Encoding::new(Codes::Int4, 32, Number::F16) => 4, 8, 2;
-            Encoding::new(Codes::Int8, 32, Number::F16) => 8, 8, 2;
+            Encoding::new(Codes::Int8, 32, Number::F16) => 8, 4, 4;
             Encoding::new(Codes::Binary, 128, Number::F16) => 4, 8, 2;
             Encoding::new(Codes::Table, 32, Number::Power).with_lookup(Lookup::E2m1) => 6, 8, 2;
         }
@@ -168,6 +168,12 @@ impl Tokens {
     }
 }
 
+/// Whether x has a scale for each 16 columns, and not 32. Beside weights of 8 bits, its own error is most of all.
+#[inline(always)]
+fn has_small_groups(encoding: Encoding) -> bool {
+    encoding.group == 16 || encoding.codes == Codes::Int8
+}
+
 #[inline(always)]
 fn bias_for<S: Simd>(_: S, encoding: Encoding) -> u8 {
     if S::HAS_SIGNED_CODES { 0 } else { unsigned_form(encoding).0 }
@@ -181,9 +187,9 @@ fn add_record<S: Simd, const BITS: u32>(
     x: &[Rounded],
     out: &mut [Lanes],
 ) {
-    match encoding.group {
-        16 => add_groups::<S, BITS, 4, 4>(simd, encoding, record, x, out),
-        _ => add_groups::<S, BITS, 8, 2>(simd, encoding, record, x, out),
+    match has_small_groups(encoding) {
+        true => add_groups::<S, BITS, 4, 4>(simd, encoding, record, x, out),
+        false => add_groups::<S, BITS, 8, 2>(simd, encoding, record, x, out),
     }
 }
 
@@ -196,7 +202,7 @@ fn add_groups<S: Simd, const BITS: u32, const GROUP_QUADS: usize, const GROUPS: 
     out: &mut [Lanes],
 ) {
     // A group of the weight may be wider than one of the tokens.
-    let of_weight = |k: usize| if encoding.group >= RECORD_COLUMNS { 0 } else { k };
+    let of_weight = |k: usize| (k * GROUP_QUADS * 4) >> encoding.group.trailing_zeros();
     let (mut scales, mut bases) = ([[0.; _]; GROUPS], [[0.; _]; GROUPS]);
     for k in 0..GROUPS {
         let (zeros, offsets) = (record.zeros[of_weight(k)], record.offsets[of_weight(k)]);

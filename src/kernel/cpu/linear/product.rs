@@ -11,7 +11,7 @@ use crate::kernel::cpu::output::{Output, RowMut};
 use crate::kernel::cpu::rows::Rows;
 use crate::kernel::inputs::{Few, Inputs};
 use candle_core::{CpuStorage, DType, Result};
-use std::ops::Range;
+use std::{cell::Cell, ops::Range};
 
 /// A strip is whole tiles, and whole register tiles of the GEMM.
 const STRIP_UNIT: usize = TILE_ROWS * gemm::ROWS / 2;
@@ -42,6 +42,28 @@ struct Scratch {
     sums: Aligned,
     of_gemm: Aligned,
     rows: Vec<f32>,
+}
+
+thread_local! {
+    static SCRATCH: Cell<Scratch> = Cell::default();
+}
+
+/// A thread's scratch, which it gets back for its next product.
+struct Borrowed(Scratch);
+
+impl Scratch {
+    fn borrow() -> Borrowed {
+        Borrowed(SCRATCH.take())
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        // Thousands of tokens take more, which is not kept.
+        if self.0.sums.0.capacity().max(self.0.rows.capacity()) <= 4 * STRIP_SUMS {
+            SCRATCH.set(std::mem::take(&mut self.0));
+        }
+    }
 }
 
 impl<'a> Factors<'a> {
@@ -135,11 +157,13 @@ impl<'a> Factors<'a> {
 pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {
     machine::check_variable()?;
     let parts = call.parts.iter().map(|part| Factors::new(part, call.invariant, inputs));
-    let (parts, [tokens, width]) = (parts.collect::<Result<Vec<_>>>()?, call.shape());
+    let (parts, [tokens, width]) =
+        (parts.collect::<Result<smallvec::SmallVec<[_; 3]>>>()?, call.shape());
     let bias = Rows::optional(inputs, call.bias.as_ref())?;
     let residual = Rows::optional(inputs, call.residual.as_ref())?;
-    let strips =
-        Vec::from_iter(parts.iter().flat_map(|part| part.strips().map(move |rows| (part, rows))));
+    let strips = smallvec::SmallVec::<[_; 32]>::from_iter(
+        parts.iter().flat_map(|part| part.strips().map(move |rows| (part, rows))),
+    );
 
     let mut output = Output::new(call.dtype, tokens * width);
     let (mut unwritten, mut end) = (output.rows_mut(width), 0);
@@ -148,7 +172,7 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuSto
         let out: Few<RowMut> = unwritten.iter_mut().map(|row| row.take_front(rows.len())).collect();
         (part, end - rows.len(), rows, out)
     });
-    threads::for_each(tasks, Scratch::default, |scratch, (part, column, rows, out)| {
+    threads::for_each(tasks, Scratch::borrow, |Borrowed(scratch), (part, column, rows, out)| {
         let sums =
             part.multiply(&rows, [&mut scratch.sums, &mut scratch.of_gemm], &mut scratch.rows);
         let (len, tiles) = (rows.len(), rows.len().div_ceil(TILE_ROWS));
