@@ -15,13 +15,16 @@ pub type Quad = [u32; LANES];
 /// Evaluates `$body` compiled for the first of the listed instruction sets that the CPU has, or else for
 /// AVX2, or else for any CPU. That reaches only what is inlined, so mark whatever it calls `#[inline(always)]`.
 macro_rules! with_simd {
-    ($(x86: $($x86:ident),+;)? $(arm: $arm:ident;)? |$simd:ident| $body:expr) => {
-        'chosen: {
+    ($(x86: $($x86:ident),+;)? $(arm: $arm:ident;)? |$simd:ident| $body:expr) => {{
+        // On another architecture than theirs, no instruction set may be listed.
+        #[allow(unused_labels)]
+        let result = 'chosen: {
             $crate::kernel::cpu::machine::simd::if_simd!('chosen, $(x86: $($x86),+;)? $(arm: $arm;)? |$simd| $body);
             let $simd = $crate::kernel::cpu::machine::simd::Portable;
             $body
-        }
-    };
+        };
+        result
+    }};
 }
 
 /// The same without the form for any CPU. If there is a result, it ends the labelled block.
