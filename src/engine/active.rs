@@ -159,7 +159,7 @@ impl Active {
     fn finish_after(&mut self, token: u32) -> Result<Option<Finish>, EngineError> {
         #[cfg(feature = "grammar")]
         if let Some(guide) = &mut self.guide
-            && guide.advance(token, &mut self.request.steering)?
+            && guide.advance(token)?
         {
             return Ok(Some(Finish::Complete));
         }

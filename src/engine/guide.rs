@@ -1,7 +1,7 @@
 //! Holds an answer to its request's grammar.
 //!
-//! A mask usually takes microseconds, and is made on the engine's thread. Once an answer's masks have
-//! held the engine up, a helper thread makes them, and the request sits out the steps in between.
+//! A mask usually takes well under a millisecond, and a step's are made side by side before the next. Once an
+//! answer's masks have held the engine up, a helper thread makes them, and the request sits out the steps in between.
 
 use super::{EngineError, ModelInfo, worker::Command};
 use crate::Steering;
@@ -55,24 +55,32 @@ impl Guide {
         self.overtime > PATIENCE
     }
 
-    /// Takes the latest token, and returns whether the answer is complete. If not, it narrows the choice
-    /// of the next, or has a [job](Self::take_job) for the helper.
-    pub fn advance(&mut self, token: u32, steering: &mut Steering) -> Result<bool, EngineError> {
-        self.wants_mask = self.is_slow();
+    /// Takes the latest token, and returns whether the answer is complete. If not, it wants a mask: from
+    /// [`make_mask`](Self::make_mask), or if it is slow, from a [job](Self::take_job) for the helper.
+    pub fn advance(&mut self, token: u32) -> Result<bool, EngineError> {
         let away = || EngineError::Invalid("internal error: a token came before its mask".into());
-        let (follower, since) = (self.follower.as_mut().ok_or_else(away)?, Instant::now());
-        if follower.advance(token).map_err(failed)? {
-            return Ok(true);
-        }
-        if !self.wants_mask {
-            narrow(steering, follower.mask())?;
-            self.overtime += since.elapsed().saturating_sub(QUICK_MASK);
-        }
-        Ok(false)
+        let is_complete =
+            self.follower.as_mut().ok_or_else(away)?.advance(token).map_err(failed)?;
+        self.wants_mask = !is_complete;
+        Ok(is_complete)
+    }
+
+    pub fn wants_mask(&self) -> bool {
+        self.wants_mask
+    }
+
+    pub fn make_mask(&mut self, steering: &mut Steering) -> Result<(), EngineError> {
+        let (since, follower) = (Instant::now(), self.follower.as_mut());
+        let outcome = follower.map_or(Ok(()), |follower| narrow(steering, follower.mask()));
+        (self.wants_mask, self.overtime) =
+            (false, self.overtime + since.elapsed().saturating_sub(QUICK_MASK));
+        outcome
     }
 
     pub fn take_job(&mut self, request: RequestId) -> Option<MaskJob> {
-        let follower = self.follower.take_if(|_| std::mem::take(&mut self.wants_mask))?;
+        let is_slow = self.is_slow();
+        let follower =
+            self.follower.take_if(|_| is_slow && std::mem::take(&mut self.wants_mask))?;
         Some(MaskJob { request, follower, mask: Ok(Vec::new()) })
     }
 

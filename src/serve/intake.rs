@@ -14,7 +14,8 @@ const SMALL_BODY_BYTES: usize = 32 << 10;
 /// Of all large bodies that are arriving, or waiting for their turn.
 const MAX_HELD_BYTES: usize = 128 << 20;
 const LARGE_AT_ONCE: usize = 1;
-const SCHEMAS_AT_ONCE: usize = 2;
+/// Each takes a large stack.
+const GRAMMARS_AT_ONCE: usize = 4;
 
 pub struct Intake {
     held_bytes: Arc<Semaphore>,
@@ -34,7 +35,7 @@ impl Intake {
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let [held_bytes, small, large, schemas] =
-            [MAX_HELD_BYTES, cores, LARGE_AT_ONCE, SCHEMAS_AT_ONCE]
+            [MAX_HELD_BYTES, cores, LARGE_AT_ONCE, GRAMMARS_AT_ONCE.min(cores.max(2))]
                 .map(|count| Semaphore::new(count).into());
         Self { held_bytes, small, large, schemas }
     }

@@ -73,9 +73,10 @@ impl ReplyReader {
 
     #[cfg(feature = "grammar")]
     pub(super) fn awaited(&self) -> Option<Awaited<'_>> {
-        match self.thinking.is_answering() {
-            true => self.calls.as_ref()?.awaited(),
-            false => self.thinking.awaited(),
+        match self.thinking.undecided() {
+            Some(held) if held.trim().is_empty() => self.calls.as_ref()?.awaited(),
+            _ if self.thinking.is_answering() => self.calls.as_ref()?.awaited(),
+            _ => self.thinking.awaited(),
         }
     }
 }

@@ -147,6 +147,12 @@ impl Thinking {
         if let State::Until(close) = &self.state { Some(close) } else { None }
     }
 
+    /// What may yet open the thinking, if a reply that has no messages is still at its start.
+    #[cfg(feature = "grammar")]
+    pub(super) fn undecided(&self) -> Option<&str> {
+        (matches!(self.state, State::Start) && !self.in_messages).then_some(&self.held)
+    }
+
     #[cfg(feature = "grammar")]
     pub(super) fn awaited(&self) -> Option<super::reply::Awaited<'_>> {
         Some(super::reply::Awaited { markers: vec![self.closing()?], held: &self.held })

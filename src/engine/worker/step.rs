@@ -28,6 +28,12 @@ impl Worker {
         for (entry, progress) in plan.entries().iter().zip(&progress) {
             self.follow_up(entry, *progress)?;
         }
+        #[cfg(feature = "grammar")]
+        if plan.entries().iter().any(|entry| {
+            self.answers.active.get(&entry.request).is_some_and(|active| active.guide.is_some())
+        }) {
+            self.make_masks()?;
+        }
 
         let generated = progress.iter().map(|progress| progress.generated).sum();
         if let Some(speculation) = self.speculation.as_mut().filter(|_| may_draft) {

@@ -13,3 +13,6 @@ pub mod recurrent;
 pub mod rope;
 mod rows;
 pub mod sample;
+
+#[cfg(feature = "grammar")]
+pub use machine::threads;

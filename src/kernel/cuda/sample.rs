@@ -6,6 +6,7 @@ use crate::kernel::call::sample::{SampleCall, Task};
 use crate::kernel::call::steering::{Edit, Steering};
 use crate::kernel::inputs::Inputs;
 use candle_core::{CudaStorage, DType, Result, Tensor};
+use std::collections::HashMap;
 
 const fn words_of<T>() -> usize {
     size_of::<T>() / 4
@@ -65,6 +66,8 @@ pub fn upload_tasks(call: &SampleCall) -> Result<Option<Tensor>> {
     }
     let mut words = vec![0; tasks.len() * words_of::<SampleTask>()];
     let mut edits = Vec::<LogitEdit>::with_capacity(edit_count(call));
+    // A mask has 16 kB or more, and answers in the same state of a grammar have the same.
+    let mut masks_by_sum = HashMap::<u32, usize>::new();
     for (task, steering) in tasks.iter_mut().zip(call.tasks.iter().map(changing)) {
         let Some(steering) = steering else { continue };
         task.bounds_at = words.len() as u32;
@@ -75,8 +78,13 @@ pub fn upload_tasks(call: &SampleCall) -> Result<Option<Tensor>> {
         }
         words.resize(first + slices(call) + 1, edits.len() as u32);
         if let Some(mask) = steering.mask() {
-            (task.mask_at, task.mask_words) = (words.len() as u32, mask.len() as u32);
-            words.extend(mask);
+            let sum = mask.iter().fold(0, |sum: u32, &word| sum.wrapping_add(word));
+            let at = masks_by_sum.entry(sum).or_insert(words.len());
+            if !words[*at..].starts_with(mask) {
+                *at = words.len();
+                words.extend(mask);
+            }
+            (task.mask_at, task.mask_words) = (*at as u32, mask.len() as u32);
         }
     }
     // SAFETY: see their definitions.

@@ -229,7 +229,9 @@ impl CallReader {
     #[cfg(feature = "grammar")]
     pub(in crate::text) fn awaited(&self) -> Option<crate::text::reply::Awaited<'_>> {
         let markers = match (&self.state, &self.format.arguments) {
-            (State::Text, _) if self.has_free_text && self.calls == 0 => {
+            // A call may begin with no opening here, and no token holds all of its head.
+            (State::Start, _) if !self.unread.is_empty() => return None,
+            (State::Start | State::Text, _) if self.has_free_text && self.calls == 0 => {
                 self.format.openings.iter().map(String::as_str).collect()
             }
             (State::Arguments(call), Arguments::Tagged(tags)) if call.tagged.is_in_free_text() => {

@@ -14,7 +14,7 @@ const MODEL_FLAGS: [(&str, f64); 19] = [
     ("--dtype bf16 --kv-dtype f16", ROUNDED),
     ("--dtype f32 --kv-dtype bf16", ROUNDED),
     ("--kv-dtype f32", ROUNDED),
-    ("--chat-template MODEL/config.json", ROUNDED),
+    ("--chat-template MODEL/own.jinja", ROUNDED),
     ("--kv-dtype fp8", LOSSY),
     ("--quantize q8_0 --dtype bf16", ROUNDED),
     ("--draft lookup", ROUNDED),
@@ -44,6 +44,7 @@ fn model_flags(model: &ChatModel, device: &Device) -> Vec<(Vec<String>, f64)> {
 fn endless_model() -> Result<ChatModel> {
     let model = ChatModel::new()?;
     model.write("tokenizer_config.json", json!({ "chat_template": TEMPLATE }).to_string())?;
+    model.write("own.jinja", "{{ messages[0].content }}")?;
     Ok(model)
 }
 
