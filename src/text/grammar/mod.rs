@@ -12,7 +12,8 @@ use super::{Conversation, ReplyReader, Thinking, Tokenizer};
 use candle_core::{Error, Result, bail};
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar};
-use std::sync::{Arc, OnceLock};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// The compiler recurses along references, of which a schema can chain thousands.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
@@ -21,6 +22,8 @@ const MAX_ITEMS_IN_ROW: usize = 100 * json_schema::MAX_PROPERTIES;
 const MAX_ITEMS_IN_MASK: usize = 1000 * json_schema::MAX_PROPERTIES;
 /// The states of its patterns that one answer may hold, at up to 2 kB each.
 const MAX_LEXER_STATES: usize = 10_000;
+/// Compiling takes milliseconds, and a client sends the same tools or schema with every request.
+const KEPT_GRAMMARS: usize = 4;
 
 /// The texts that an answer may be, for [`Request::grammar`](crate::engine::Request::grammar).
 #[derive(Clone)]
@@ -63,6 +66,8 @@ struct Factory {
     /// The tokens that may follow a whole character.
     any_text: SimpleVob,
     spoken: Arc<[u32]>,
+    /// The latest grammars, each with its source. Nothing has advanced them.
+    kept: Mutex<VecDeque<(String, Matcher)>>,
 }
 
 /// Each is made at its first use. In the second, the markers of calls have text.
@@ -91,7 +96,22 @@ impl Factory {
         limits.verbose_errors = false;
         (limits.max_items_in_row, limits.step_max_items) = (MAX_ITEMS_IN_ROW, MAX_ITEMS_IN_MASK);
         limits.max_lexer_states = MAX_LEXER_STATES;
-        Ok(Self { parsers, any_text, spoken: tokenizer.spoken.clone() })
+        Ok(Self { parsers, any_text, spoken: tokenizer.spoken.clone(), kept: Mutex::default() })
+    }
+
+    fn compile(&self, grammar: TopLevelGrammar) -> Result<Matcher> {
+        let source = serde_json::to_string(&grammar).map_err(brief)?;
+        let kept = || self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, matcher)) = kept().iter().find(|(earlier, _)| *earlier == source) {
+            return Ok(matcher.deep_clone());
+        }
+        let matcher = Matcher::new(self.parsers.create_parser(grammar));
+        let mut kept = kept();
+        if !matcher.is_error() && kept.iter().all(|(earlier, _)| *earlier != source) {
+            kept.truncate(KEPT_GRAMMARS - 1);
+            kept.push_front((source, matcher.deep_clone()));
+        }
+        Ok(matcher)
     }
 
     fn trie(&self) -> &TokTrie {
@@ -162,7 +182,7 @@ impl Tokenizer {
             .get_or_init(make)
             .clone()
             .map_err(brief)?;
-        let compile = || Result::Ok(Matcher::new(factory.parsers.create_parser(source()?)));
+        let compile = || factory.compile(source()?);
         let matcher = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
             thread

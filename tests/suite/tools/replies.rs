@@ -156,5 +156,10 @@ fn a_last_message_from_the_assistant_is_continued() -> Result<()> {
     let schema = r#"{"const": [1, 2]}"#;
     assert_eq!(reply(&model, &begun("[1,").json_schema(schema), "2]")?.0.text(), "2]");
     assert_error(reply(&model, &begun("Sure").json_schema(schema), ""), &["cannot be continued"]);
+    // A grammar that is kept starts afresh, and no other is taken for it.
+    for last in [2, 3, 2, 4, 5, 6, 7, 2] {
+        let asked = begun("").json_schema(format!(r#"{{"const": [1, {last}]}}"#));
+        assert_eq!(reply(&model, &asked, "</think>[1,9]")?.0.text(), format!("[1,{last}]"));
+    }
     Ok(())
 }
