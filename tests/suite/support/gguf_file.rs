@@ -36,6 +36,7 @@ pub struct Contents {
 
 #[cfg_attr(not(feature = "models"), allow(dead_code))]
 impl Contents {
+    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
     pub fn read(path: &str) -> Result<Self> {
         let mut file = Gguf::open(path)?;
         let keys = file.metadata().clone().into_iter().collect();

@@ -92,6 +92,7 @@ pub fn quantized() -> Vec<Stored> {
     QUANTIZED.map(|name| Stored::named(&format!("quantized/{name}"))).into()
 }
 
+#[cfg_attr(not(feature = "grammar"), expect(dead_code))]
 pub fn all() -> Vec<Stored> {
     [dense_families(), mixtures(), low_bit(), quantized()].concat()
 }
