@@ -42,7 +42,8 @@ fn content(args: &Args, line: &mut Fields) -> Result<Content> {
         None if has_messages => line.messages()?,
         None => {
             let tokens = line
-                .take("prompt_tokens")?
+                .take("prompt_tokens")
+                .context("expected a list of token ids")?
                 .context("expected \"prompt\", \"messages\" or \"prompt_tokens\"")?;
             return without_template(args, line, Content::Tokens(tokens));
         }
