@@ -24,7 +24,7 @@ pub struct Stats {
     pub decode: Throughput,
     /// Tokens that were sampled.
     pub generated_tokens: usize,
-    /// Tokens that a [`Drafter`] proposed.
+    /// Tokens that a [`Drafter`](super::Drafter) proposed.
     pub proposed_tokens: usize,
     /// Those of them that were then sampled.
     pub accepted_tokens: usize,
