@@ -21,7 +21,7 @@ fn transcribe(device: &Device, args: &[PathBuf]) -> Result<Vec<Value>> {
         .collect::<Result<_, _>>()?)
 }
 
-/// What candle-transformers' Whisper gives for each clip alone. `tests/drop_in` writes it.
+/// What candle-transformers' Whisper gives for each clip alone. `.ci/swapped` writes it.
 fn stock_answers() -> Result<Vec<(PathBuf, Value)>> {
     let lines = std::fs::read_to_string(Path::new(SPEECH).join("expected.jsonl"))?;
     let answer = |line| {
