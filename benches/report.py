@@ -174,16 +174,14 @@ def main() -> None:
     gpu, _ = read(parser.parse_args().files)
     models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
     sampling = {name: by for name, by in models.items() if re.search("sampled|steered", name)}
-    encoder = {name: by for name, by in models.items() if name.endswith("sentences")}
     policies = {name: by for name, by in models.items() if re.search("invariant|verified", name)}
-    models = {name: by for name, by in models.items() if name not in sampling | encoder | policies}
+    models = {name: by for name, by in models.items() if name not in sampling | policies}
     # A quantised model has its type between its name and its job.
     dense = {name: by for name, by in models.items() if name.count(" ") == 2}
     tables = {
         "models": model_table({name: by for name, by in models.items() if name not in dense}),
         "dense models": model_table(dense),
         "policies": policy_table(policies, models),
-        "encoder": time_table(encoder),
         "attention": kernel_table(group(gpu, "attention ")),
         "recurrent": kernel_table(group(gpu, "recurrent ")),
         "rows": kernel_table(group(gpu, "row ")),

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
 //! | `models`, `text`, `checkpoint` | Model families, tokenizers, conversations and their files, with the feature `models`. The default feature `grammar` adds tools and JSON schemas |
+//! | `embed` | Vectors for texts and scores for pairs, from sentence-transformers' models, with the same feature |
 //! | `openai`, `serve` | A reader for OpenAI's requests, and with the feature `serve` an HTTP server for any engine |
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`Embedding`], [`Activation`] | What replaces candle-nn's, and fused ops |
 //! | [`flash_attn`], [`flash_attn_varlen`] and their other forms | What replaces candle-flash-attn's |
@@ -29,6 +30,8 @@
 mod cache;
 #[cfg(feature = "models")]
 pub mod checkpoint;
+#[cfg(feature = "models")]
+pub mod embed;
 pub mod engine;
 mod graph;
 mod kernel;
@@ -117,7 +120,7 @@ pub use ops::norm::load_rms_norm as rms_norm;
 pub use ops::sample::{sample, sample_speculative, sample_steered};
 
 #[cfg(all(doctest, feature = "models"))]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/chat.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"), include_str!("../docs/parallel.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/chat.md"), include_str!("../docs/embedding.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"), include_str!("../docs/parallel.md"))]
 struct Manual;
 
 #[cfg(all(doctest, feature = "stock-candle"))]

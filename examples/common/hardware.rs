@@ -1,6 +1,6 @@
 //! What the hardware allows: the device, the dtype and the size of the model.
 
-use super::flags::ModelFlags;
+use super::flags::{ModelFlags, Precision};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 
@@ -33,8 +33,8 @@ pub fn device(flags: &ModelFlags) -> Result<Device> {
     Ok(device)
 }
 
-pub fn dtype(flags: &ModelFlags, device: &Device, overflows_f16: bool) -> Result<DType> {
-    let wanted = flags.dtype.map(DType::from);
+pub fn dtype(wanted: Option<Precision>, device: &Device, overflows_f16: bool) -> Result<DType> {
+    let wanted = wanted.map(DType::from);
     match device {
         Device::Cpu => Ok(wanted.unwrap_or(DType::F32)),
         _ => gpu_dtype(wanted, has_bf16(device)?, overflows_f16),

@@ -27,10 +27,7 @@ pub unsafe fn main(
 ) -> ExitCode {
     // SAFETY: the caller's promise.
     unsafe {
-        // RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
-        if std::env::var_os("RUST_LIB_BACKTRACE").is_none() {
-            std::env::set_var("RUST_LIB_BACKTRACE", "0");
-        }
+        leave_out_backtraces();
         // candle reads this as well as rayon.
         if let Some(threads) = flags.threads {
             std::env::set_var("RAYON_NUM_THREADS", threads.to_string());
@@ -46,6 +43,22 @@ pub unsafe fn main(
             _ => follow_first(flags, before_following, &mut ranks),
         });
     ranks.end(&outcome);
+    report(outcome)
+}
+
+/// RUST_BACKTRACE would also have candle add a backtrace to the text of an ordinary error.
+///
+/// # Safety
+///
+/// No other thread may have started.
+pub unsafe fn leave_out_backtraces() {
+    if std::env::var_os("RUST_LIB_BACKTRACE").is_none() {
+        // SAFETY: the caller's promise.
+        unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
+    }
+}
+
+pub fn report(outcome: Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // Whoever was reading has had enough.
     if error
@@ -106,7 +119,7 @@ fn load(
     context: usize,
     device: &Device,
 ) -> Result<Decoder> {
-    let dtype = hardware::dtype(flags, device, pretrained.overflows_f16())?;
+    let dtype = hardware::dtype(flags.dtype, device, pretrained.overflows_f16())?;
     hardware::check_fit(pretrained.weight_bytes(dtype), candle_fused::free_memory(device)?)?;
     Ok(pretrained
         .max_context(context)

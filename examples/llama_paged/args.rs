@@ -1,7 +1,7 @@
 //! The command line.
 
 use crate::common::flags::{ModelFlags, positive};
-use crate::input::Text;
+use crate::text::Text;
 use anyhow::{Context, Result, ensure};
 use candle_fused::{Sampling, Steering, engine::Request, openai::Settings};
 use clap::Parser;

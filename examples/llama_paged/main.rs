@@ -11,6 +11,8 @@ mod prompts;
 mod record;
 mod spool;
 mod terminal;
+#[path = "../common/text.rs"]
+mod text;
 
 use anyhow::{Result, anyhow};
 use args::Args;

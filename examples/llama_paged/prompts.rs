@@ -1,12 +1,12 @@
 //! Gathers the prompts from the flags, a file or a pipe.
 
 use crate::common::messages::note;
-use crate::input::{self, Text};
 use crate::{args::Args, spool::Spool};
-use anyhow::{Context, Result, bail, ensure};
+use crate::{input, text::Text};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use std::io::{BufRead, IsTerminal, stdin};
-use std::{fs::File, path::Path, sync::mpsc, time::Duration};
+use std::{path::Path, sync::mpsc, time::Duration};
 
 const DEMONSTRATION: &str = "Explain in a few sentences why the sky is blue.";
 /// With `--prompt`, stdin may be a pipe that the caller has only left open.
@@ -77,11 +77,8 @@ fn stdin_speaks() -> bool {
 }
 
 fn read_batch(path: &Path, prompts: &mut Spool<Prompt>) -> Result<()> {
-    let name = if path == "-" { "stdin".into() } else { path.display().to_string() };
-    let mut text = match path == "-" {
-        true => Text::new(stdin(), &name),
-        false => Text::new(File::open(path).with_context(|| format!("cannot read {name}"))?, &name),
-    };
+    let mut text = Text::open(path)?;
+    let name = text.name.clone();
     let (head, earlier) = (text.head()?, prompts.len());
     let is_json = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("json" | "jsonl" | "ndjson") => true,
@@ -90,7 +87,9 @@ fn read_batch(path: &Path, prompts: &mut Spool<Prompt>) -> Result<()> {
     };
     match is_json {
         true => text.each_value(|origin, line| prompts.push(&Prompt { origin, line }))?,
-        false => text.each_line(|origin, line| prompts.push(&Prompt::text(origin, &line)))?,
+        false => text.filled_lines().try_for_each(|line| {
+            line.and_then(|(origin, line)| prompts.push(&Prompt::text(origin, &line)))
+        })?,
     }
     ensure!(prompts.len() > earlier, "{name} holds no prompt");
     Ok(())

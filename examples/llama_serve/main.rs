@@ -2,20 +2,23 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod embedder;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use candle_fused::engine::EngineConfig;
+use candle_core::Device;
+use candle_fused::engine::{Engine, EngineConfig};
 use candle_fused::serve::{Listener, Server, ServerConfig};
+use candle_fused::{embed::PretrainedEmbedder, models::SamplingDefaults};
 use clap::Parser;
 use common::flags::{ModelFlags, positive};
 use common::ranks::{API_KEY_VARIABLE, Ranks};
-use common::{hardware, launch, messages::note};
+use common::{hardware, hub, launch, messages::note};
 use std::process::ExitCode;
 use tokio::signal;
 
 const DEFAULT_CONTEXT: usize = 32768;
 
-/// Serves a model with OpenAI's and Anthropic's APIs, through candle-fused's paged KV cache.
+/// Serves a model that chats, embeds or reranks, with OpenAI's and Anthropic's APIs.
 #[derive(Parser)]
 #[command(name = "llama_serve", version)]
 struct Args {
@@ -37,7 +40,7 @@ struct Args {
     /// The model's name in replies [default: its id, or its file's name]
     #[arg(long, value_name = "NAME")]
     alias: Option<String>,
-    /// The most tokens in a prompt and its answer [default: the model's, up to 32768]
+    /// The most tokens in a prompt and its answer, or in a text to embed [default: the model's, up to 32768]
     #[arg(long, value_name = "N", value_parser = positive)]
     context: Option<usize>,
     /// The most answers that run or wait. Further requests get a 429
@@ -46,6 +49,21 @@ struct Args {
 
     #[command(flatten)]
     model: ModelFlags,
+}
+
+fn start_engine(
+    args: &Args,
+    queue: usize,
+    place: (&Device, &mut Ranks),
+) -> Result<(Engine, SamplingDefaults)> {
+    let pretrained = launch::open(&args.model)?;
+    pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
+    let (most, defaults) = (pretrained.context(), pretrained.sampling_defaults());
+    let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
+    ensure!(context <= most, "--context is {context}, and the model's is {most}");
+    let sizing =
+        (EngineConfig::new().capture_ahead(true), vec![context; launch::MAX_SEQUENCES.min(queue)]);
+    Ok((launch::start(&args.model, pretrained, sizing, place)?, defaults))
 }
 
 fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
@@ -63,18 +81,21 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     let config = args.allow_origin.iter().fold(config, ServerConfig::allow_origin);
     config.validate()?;
 
-    let (device, pretrained) = (hardware::device(&args.model)?, launch::open(&args.model)?);
-    pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
-    let most = pretrained.context();
-    let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));
-    ensure!(context <= most, "--context is {context}, and the model's is {most}");
-    let config = config.sampling_defaults(pretrained.sampling_defaults());
-    let sizing = (
-        EngineConfig::new().capture_ahead(true),
-        vec![context; launch::MAX_SEQUENCES.min(listener.queue())],
-    );
-    let engine = launch::start(&args.model, pretrained, sizing, (&device, ranks))?;
-    let server = Server::new(engine.clone(), config)?;
+    let device = hardware::device(&args.model)?;
+    let path = hub::locate_any_model(&args.model.name, args.model.revision.as_deref())?;
+    let (server, engine) = match PretrainedEmbedder::recognizes(&path)? {
+        true => (
+            Server::for_embedder(
+                embedder::load(&args.model, &path, args.context, &device)?,
+                config,
+            )?,
+            None,
+        ),
+        false => {
+            let (engine, defaults) = start_engine(args, listener.queue(), (&device, ranks))?;
+            (Server::new(engine.clone(), config.sampling_defaults(defaults))?, Some(engine))
+        }
+    };
 
     let runtime = tokio::runtime::Runtime::new()?;
     let mut stop_signal = runtime.block_on(async { stop_signals() })?;
@@ -91,9 +112,12 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
         first_note.take().into_iter().for_each(note);
     }));
     runtime.shutdown_background();
-    engine.warning().into_iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    engine
+        .iter()
+        .flat_map(Engine::warning)
+        .for_each(|warning| note(format_args!("warning: {warning}")));
     served?;
-    Ok(engine.failure().map_or(Ok(()), Err)?)
+    Ok(server.failure().map_or(Ok(()), Err)?)
 }
 
 /// A stderr that nobody reads must not hold the server up, so lines are dropped once many are waiting.

@@ -42,7 +42,7 @@ mod ranks;
 mod request;
 mod rows;
 mod runner;
-mod shortage;
+pub(crate) mod shortage;
 mod sizing;
 mod stats;
 mod text_stream;
@@ -207,6 +207,12 @@ impl Engine {
     /// to have its prefix cached. Its settings for an answer count for nothing.
     pub fn prefill(&self, request: Request) -> Result<Prefill, EngineError> {
         self.queue([request], false).remove(0).map(Prefill)
+    }
+
+    /// The same for several, at one instant.
+    #[cfg(feature = "models")]
+    pub(crate) fn prefill_all(&self, requests: Vec<Request>) -> Vec<Result<Prefill, EngineError>> {
+        self.queue(requests, false).into_iter().map(|queued| queued.map(Prefill)).collect()
     }
 
     /// Its model's sizes.

@@ -4,14 +4,17 @@
 //! A folder means what `transformers` takes it to mean, and a GGUF file what llama.cpp does. A
 //! setting or a tensor that would change the result is used, or refused by name.
 
+pub(crate) mod backbone;
 mod blocks;
-mod config;
+pub(crate) mod config;
 mod decoder;
+pub(crate) mod encoders;
 mod families;
 mod layer;
 mod pretrained;
 mod shard;
 mod tensors;
+pub(crate) mod top;
 
 pub use config::sampling::SamplingDefaults;
 pub use decoder::Decoder;

@@ -243,6 +243,10 @@ impl Pretrained {
         self.config.vocab
     }
 
+    pub(super) fn hidden_size(&self) -> usize {
+        self.config.hidden
+    }
+
     /// The most tokens in a sequence.
     pub fn context(&self) -> usize {
         self.context
@@ -270,12 +274,24 @@ impl Pretrained {
     /// Reads the weights. `dtype` is that of the activations and the cache: f32 is fastest on the
     /// CPU, and bf16 on a GPU that has it.
     pub fn load(self, dtype: DType, device: &Device) -> Result<Decoder> {
-        let Some(group) = self.group.clone() else { return self.load_shard(dtype, device) };
+        let load = |model: Self| Ok(model.load_shard(dtype, device, |_| Ok(()))?.0);
+        let Some(group) = self.group.clone() else { return load(self) };
         group.all_or_none(|| {
             self.check_ranks(group.ranks())?;
             self.check_same_model(dtype, &group)?;
-            Self { context: group.share(self.context)?, ..self }.load_shard(dtype, device)
+            load(Self { context: group.share(self.context)?, ..self })
         })
+    }
+
+    /// For its hidden states. `first` takes what it wants of the head, in whose place the embedding then stands.
+    pub(super) fn load_without_head<T>(
+        mut self,
+        dtype: DType,
+        device: &Device,
+        first: impl FnOnce(&mut Tensors) -> Result<T>,
+    ) -> Result<(Decoder, T)> {
+        self.config.tied_head = true;
+        self.load_shard(dtype, device, first)
     }
 
     /// The sum of two different models' shares would be nonsense, and no error.
@@ -302,7 +318,12 @@ impl Pretrained {
         Ok(())
     }
 
-    fn load_shard(mut self, dtype: DType, device: &Device) -> Result<Decoder> {
+    fn load_shard<T>(
+        mut self,
+        dtype: DType,
+        device: &Device,
+        first: impl FnOnce(&mut Tensors) -> Result<T>,
+    ) -> Result<(Decoder, T)> {
         self.end_tokens.extend(self.tokenizer.iter().flat_map(Tokenizer::end_tokens));
         let drafting = match &mut self.weights {
             Source::Gguf(file) => GgufConfig::new(file)?.drafting_layers()?,
@@ -313,6 +334,7 @@ impl Pretrained {
         let mut tensors = Tensors::new(&mut self.weights, shard, self.quantization, dtype, device);
         tensors.rounds_activations = self.rounds_activations;
         tensors.skip_layers(drafting);
+        let taken = first(&mut tensors)?;
         let mut decoder = Decoder::load(&self.config, self.context, &mut tensors)?;
         tensors.check_all_used()?;
         let (info, vocab) = (&mut decoder.info, self.config.vocab);
@@ -320,6 +342,6 @@ impl Pretrained {
             (self.group, self.tokenizer.ok(), self.end_tokens);
         let known = self.suppressed.iter().filter(|&&token| token < vocab);
         info.suppressed = known.map(|&token| token as u32).collect();
-        Ok(decoder)
+        Ok((decoder, taken))
     }
 }

@@ -74,6 +74,8 @@ pub struct Shard {
 }
 
 impl Shard {
+    pub const WHOLE: Self = Self { group: None, unit: STRIP };
+
     fn place(&self) -> [usize; 2] {
         self.group.as_ref().map_or([0, 1], |group| [group.rank(), group.ranks()])
     }

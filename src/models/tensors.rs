@@ -4,7 +4,7 @@
 use super::shard::{Own, Shard};
 use crate::checkpoint::Source;
 use crate::nn::weight::slice::Slice;
-use crate::{Linear, Quantization, RmsNorm, Weight};
+use crate::{LayerNorm, Linear, Quantization, RmsNorm, Weight};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use std::{collections::BTreeSet, ops::Range};
 
@@ -250,6 +250,37 @@ impl<'a> Tensors<'a> {
             config.eps,
         );
         Ok(if config.unit_offset { norm.with_unit_offset() } else { norm })
+    }
+
+    pub fn layer_norm(
+        &mut self,
+        module: &str,
+        len: usize,
+        eps: f64,
+        bias: Bias,
+    ) -> Result<LayerNorm> {
+        let weight = self.dense(&format!("{module}.weight"), &[len], self.dtype, self.device)?;
+        Ok(match self.bias(module, len, bias)? {
+            Some(bias) => LayerNorm::new(weight, bias, eps),
+            None => LayerNorm::new_no_bias(weight, eps),
+        })
+    }
+
+    /// From now on, loads in f32 on the CPU and rounds nothing.
+    pub fn load_for_host(&mut self) {
+        (self.dtype, self.device) = (DType::F32, &Device::Cpu);
+        (self.quantization, self.rounds_activations) = (None, false);
+    }
+
+    /// One row of a module's weight, as `[1, columns]` in f32. The weight doesn't count as used.
+    pub fn row_on_host(&mut self, module: &str, shape: [usize; 2], row: usize) -> Result<Tensor> {
+        let name = self.name(module, "weight");
+        if row >= shape[0] {
+            bail!("{name} has no row {row}");
+        }
+        let [rows, columns] = [row..row + 1, 0..shape[1]].map(|run| Vec::from_iter([run]));
+        let slice = Slice { name, shape, rows, columns };
+        self.source.slice(&slice, None, DType::F32, &Device::Cpu)?.dequantize(DType::F32)
     }
 
     /// Any other tensor, by its whole name.

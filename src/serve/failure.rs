@@ -42,6 +42,10 @@ impl Failure {
             .code("rate_limit_exceeded")
     }
 
+    pub fn too_long(self) -> Self {
+        self.code(TOO_LONG)
+    }
+
     pub fn code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }
@@ -99,7 +103,7 @@ impl From<EngineError> for Failure {
             EngineError::Invalid(_) => Self::new(StatusCode::BAD_REQUEST, error),
             EngineError::TooLong { .. } | EngineError::OutOfBlocks { .. } => {
                 Self::new(StatusCode::BAD_REQUEST, format!("the request is too long: {error}"))
-                    .code(TOO_LONG)
+                    .too_long()
             }
             EngineError::Stopped(_) | EngineError::OutOfMemory => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)

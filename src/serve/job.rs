@@ -130,7 +130,7 @@ fn check_limit(param: &str, what: &str, count: usize, limit: usize) -> Result<()
 impl Job {
     /// Checks the limits, and tokenizes.
     pub fn new(mut order: Order, server: &Shared) -> Result<Self> {
-        let (Order { n, settings, .. }, context) = (&order, server.engine.info().context);
+        let (Order { n, settings, .. }, context) = (&order, server.model.context());
         let choices = n * if let Input::Completions { prompts, .. } = &order.input {
             prompts.len()
         } else {
@@ -181,14 +181,14 @@ impl Prompt {
     /// One that is too long is refused here, before the next is tokenized.
     fn new(
         given: Given,
-        Shared { tokenizer, engine, .. }: &Shared,
+        Shared { tokenizer, model, .. }: &Shared,
     ) -> std::result::Result<Self, PromptError> {
         let (tokens, text) = match given {
             Given::Text(text) => (tokenizer.encode(&text)?, Some(text)),
             Given::Tokens(tokens) => (tokens, None),
         };
-        if tokens.len() > engine.info().context {
-            return Err(PromptError::TooLong { context: engine.info().context });
+        if tokens.len() > model.context() {
+            return Err(PromptError::TooLong { context: model.context() });
         }
         Ok(Self { text: text.unwrap_or_else(|| tokenizer.decode(&tokens)), tokens })
     }

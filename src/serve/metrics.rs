@@ -1,6 +1,7 @@
 //! Counts, for Prometheus.
 
-use crate::engine::{Engine, Stats};
+use super::served::Served;
+use crate::engine::Stats;
 use axum::http::StatusCode;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
@@ -21,7 +22,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(engine: Engine, places: Arc<Semaphore>, max_queue: usize) -> Self {
+    pub fn new(model: Served, places: Arc<Semaphore>, max_queue: usize) -> Self {
         let (mut registry, responses, answers) =
             (Registry::with_prefix("llama_serve"), Family::default(), Counter::default());
         let first_token = Histogram::new(exponential_buckets(0.005, 2., 15));
@@ -32,7 +33,7 @@ impl Metrics {
             "From a request's arrival to its first token",
             first_token.clone(),
         );
-        registry.register_collector(Box::new(EngineCounts { engine, places, max_queue }));
+        registry.register_collector(Box::new(ModelCounts { model, places, max_queue }));
         Self { registry, responses, answers, first_token }
     }
 
@@ -44,52 +45,59 @@ impl Metrics {
         self.first_token.observe(waited.as_secs_f64());
     }
 
-    /// How many answers there have been, if the engine will do no more for any.
-    pub fn settled_answers(&self, engine: &Engine) -> Option<u64> {
-        let Stats { submitted_requests, ended_requests, .. } = engine.stats();
-        (submitted_requests == ended_requests || engine.failure().is_some())
-            .then(|| self.answers.get())
-    }
-
     pub fn render(&self) -> Result<String, fmt::Error> {
         let mut page = String::new();
         text::encode(&mut page, &self.registry).map(|()| page)
     }
 }
 
-/// What the engine and the queue count themselves.
+/// What the model and the queue count themselves.
 #[derive(Debug)]
-struct EngineCounts {
-    engine: Engine,
+struct ModelCounts {
+    model: Served,
     places: Arc<Semaphore>,
     max_queue: usize,
 }
 
-impl Collector for EngineCounts {
+impl Collector for ModelCounts {
+    #[rustfmt::skip]
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let stats @ Stats { cache, scheduler, prefill, decode, .. } = self.engine.stats();
-        let count =
-            |value: usize| Box::new(ConstCounter::new(value as u64)) as Box<dyn EncodeMetric>;
+        let count = |value: usize| Box::new(ConstCounter::new(value as u64)) as Box<dyn EncodeMetric>;
         let seconds = |time: Duration| Box::new(ConstCounter::new(time.as_secs_f64())) as _;
         let gauge = |value: usize| Box::new(ConstGauge::new(value as u64)) as _;
-        #[rustfmt::skip]
-        let all = [
-            ("ended_answers", "Answers that finished, failed or were cancelled.", count(stats.ended_requests)),
-            ("queue_places", "Places in the queue that are taken.", gauge(self.max_queue - self.places.available_permits())),
-            ("running_answers", "Answers that are in the cache.", gauge(cache.sequences)),
-            ("generated_tokens", "Tokens that were sampled.", count(stats.generated_tokens)),
-            ("prefill_tokens", "Tokens of steps with a prompt.", count(prefill.tokens)),
-            ("prefill_seconds", "Time in those steps.", seconds(prefill.time)),
-            ("decode_seconds", "Time in the other steps.", seconds(decode.time)),
-            ("proposed_tokens", "Tokens that were drafted.", count(stats.proposed_tokens)),
-            ("accepted_tokens", "Drafted tokens that were right.", count(stats.accepted_tokens)),
-            ("prefix_hit_tokens", "Tokens that were found in the cache.", count(scheduler.prefix_hit_tokens)),
-            ("preemptions", "Times that an answer lost its blocks.", count(scheduler.preemptions)),
-            ("out_of_memory_steps", "Steps that ran out of memory and were rolled back.", count(stats.steps_out_of_memory)),
-            ("cache_blocks", "Blocks in the cache.", gauge(cache.total_blocks)),
-            ("used_cache_blocks", "Blocks that answers hold.", gauge(cache.used_blocks)),
-        ];
-        all.into_iter().try_for_each(|(name, help, metric)| {
+        let own = match &self.model {
+            Served::Engine(engine) => {
+                let stats @ Stats { cache, scheduler, prefill, decode, .. } = engine.stats();
+                vec![
+                    ("ended_answers", "Answers that finished, failed or were cancelled.", count(stats.ended_requests)),
+                    ("running_answers", "Answers that are in the cache.", gauge(cache.sequences)),
+                    ("generated_tokens", "Tokens that were sampled.", count(stats.generated_tokens)),
+                    ("prefill_tokens", "Tokens of steps with a prompt.", count(prefill.tokens)),
+                    ("prefill_seconds", "Time in those steps.", seconds(prefill.time)),
+                    ("decode_seconds", "Time in the other steps.", seconds(decode.time)),
+                    ("proposed_tokens", "Tokens that were drafted.", count(stats.proposed_tokens)),
+                    ("accepted_tokens", "Drafted tokens that were right.", count(stats.accepted_tokens)),
+                    ("prefix_hit_tokens", "Tokens that were found in the cache.", count(scheduler.prefix_hit_tokens)),
+                    ("preemptions", "Times that an answer lost its blocks.", count(scheduler.preemptions)),
+                    ("out_of_memory_steps", "Steps that ran out of memory and were rolled back.", count(stats.steps_out_of_memory)),
+                    ("cache_blocks", "Blocks in the cache.", gauge(cache.total_blocks)),
+                    ("used_cache_blocks", "Blocks that answers hold.", gauge(cache.used_blocks)),
+                ]
+            }
+            Served::Embedder(embedder) => {
+                let stats = embedder.stats();
+                vec![
+                    ("embedded_texts", "Texts, or pairs, that the model has read.", count(stats.texts)),
+                    ("embedded_tokens", "Their tokens.", count(stats.tokens)),
+                    ("batches", "Batches that they went in.", count(stats.batches)),
+                    ("batch_seconds", "Time in those batches.", seconds(stats.time)),
+                    ("waiting_texts", "Texts that are running or waiting.", gauge(stats.waiting_texts)),
+                ]
+            }
+        };
+        let taken = gauge(self.max_queue - self.places.available_permits());
+        let mut all = own.into_iter().chain([("queue_places", "Places in the queue that are taken.", taken)]);
+        all.try_for_each(|(name, help, metric)| {
             metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
         })
     }

@@ -1,4 +1,4 @@
-//! An HTTP server for any [`Engine`], with OpenAI's and Anthropic's APIs. `docs/llama_serve.md` has its fields and limits.
+//! An HTTP server for any [`Engine`] or [`Embedder`], with OpenAI's and Anthropic's APIs. `docs/llama_serve.md` has its fields and limits.
 //!
 //! ```no_run
 //! # async fn run(engine: candle_fused::engine::Engine) -> Result<(), Box<dyn std::error::Error>> {
@@ -16,6 +16,7 @@ mod anthropic;
 mod blocks;
 mod completions;
 mod connections;
+mod embeddings;
 mod failure;
 mod intake;
 mod job;
@@ -24,14 +25,16 @@ mod metrics;
 mod responses;
 mod routes;
 mod scoring;
+mod served;
 mod tokens;
 mod updates;
 
 pub use connections::Listener;
 
-use crate::{engine::Engine, models::SamplingDefaults, text::Tokenizer};
+use crate::{embed::Embedder, engine::Engine, models::SamplingDefaults, text::Tokenizer};
 use access::Access;
 use candle_core::{Result, bail};
+use served::Served;
 use std::{sync::Arc, time::Duration};
 use tokio::sync::Semaphore;
 
@@ -124,12 +127,12 @@ impl std::fmt::Debug for ServerConfig {
     }
 }
 
-/// An engine behind a bounded queue. Clones share it.
+/// A model behind a bounded queue. Clones share it.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
 
 struct Shared {
-    engine: Engine,
+    model: Served,
     tokenizer: Tokenizer,
     config: ServerConfig,
     metrics: metrics::Metrics,
@@ -148,20 +151,35 @@ impl std::fmt::Debug for Server {
 impl Server {
     /// The engine must have a [tokenizer](crate::engine::EngineConfig::tokenizer).
     pub fn new(engine: Engine, config: ServerConfig) -> Result<Self> {
+        match engine.tokenizer().cloned() {
+            Some(tokenizer) => Self::of(Served::Engine(engine), tokenizer, config),
+            None => bail!("a server needs an engine that has a tokenizer"),
+        }
+    }
+
+    /// A server for `/v1/embeddings`, or for `/v1/rerank`, whichever the model does.
+    pub fn for_embedder(embedder: Embedder, config: ServerConfig) -> Result<Self> {
+        let tokenizer = embedder.tokenizer().clone();
+        Self::of(Served::Embedder(embedder), tokenizer, config)
+    }
+
+    fn of(model: Served, tokenizer: Tokenizer, config: ServerConfig) -> Result<Self> {
         config.validate()?;
-        let Some(tokenizer) = engine.tokenizer() else {
-            bail!("a server needs an engine that has a tokenizer")
-        };
         let places = Arc::new(Semaphore::new(config.max_queue));
         Ok(Self(Arc::new(Shared {
-            tokenizer: tokenizer.clone().max_tokens(engine.info().context),
-            metrics: metrics::Metrics::new(engine.clone(), places.clone(), config.max_queue),
+            tokenizer: tokenizer.max_tokens(model.context()),
+            metrics: metrics::Metrics::new(model.clone(), places.clone(), config.max_queue),
             intake: intake::Intake::new(),
             started: routes::unix_time(),
-            engine,
+            model,
             config,
             places,
         })))
+    }
+
+    /// Why its model has stopped, if it has.
+    pub fn failure(&self) -> Option<crate::engine::EngineError> {
+        self.0.model.failure()
     }
 
     /// Its routes, for an application of your own. That must then limit connections and their idle time.
@@ -176,7 +194,7 @@ impl Server {
         listener: Listener,
         mut stop: impl AsyncFnMut(),
     ) -> std::io::Result<()> {
-        let (Shared { metrics, engine, .. }, (stop_accepting, stopping)) =
+        let (Shared { metrics, model, .. }, (stop_accepting, stopping)) =
             (&*self.0, tokio::sync::watch::channel(()));
         let winding_down = async {
             stop().await;
@@ -184,10 +202,8 @@ impl Server {
             // A client that has stopped reading or writing would otherwise keep the server for ever.
             let finished = async {
                 let mut seen = None;
-                while metrics
-                    .settled_answers(engine)
-                    .is_none_or(|now| seen.replace(now) != Some(now))
-                {
+                let settled_answers = || model.is_settled().then(|| metrics.answers.get());
+                while settled_answers().is_none_or(|now| seen.replace(now) != Some(now)) {
                     tokio::time::sleep(LAST_READS).await;
                 }
             };

@@ -4,7 +4,7 @@ use super::completions::{self, Endpoint};
 use super::failure::{Failure, Result};
 use super::job::{Job, Order};
 use super::updates::Updates;
-use super::{Shared, anthropic, metrics, responses, tokens};
+use super::{Shared, anthropic, embeddings, metrics, responses, tokens};
 use crate::openai::Fields;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
@@ -20,7 +20,7 @@ pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-fn take_places(server: &Shared, count: usize) -> Result<OwnedSemaphorePermit> {
+pub fn take_places(server: &Shared, count: usize) -> Result<OwnedSemaphorePermit> {
     let most = server.config.max_queue;
     let full = |_| Failure::busy(format_args!("the queue of {most} answers is full"));
     server.places.clone().try_acquire_many_owned(count as u32).map_err(full)
@@ -51,6 +51,7 @@ pub async fn start<T: Send + 'static>(
 ) -> Result<(Updates, T)> {
     let (arrived, starter) = (Instant::now(), server.clone());
     let tokenize = |fields, server: &Shared| {
+        server.model.engine()?;
         map(fields).and_then(|(order, style)| Ok((Job::new(order, server)?, style)))
     };
     let (mut places, (job, style)) = read(server.clone(), request, tokenize).await?;
@@ -93,6 +94,10 @@ pub fn router(server: Arc<Shared>) -> Router {
         .route("/v1/responses", post(responses::create))
         .route(anthropic::PATH, post(anthropic::create))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/rerank", post(embeddings::rerank))
+        .route("/v2/rerank", post(embeddings::rerank))
+        .route("/rerank", post(embeddings::rerank))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/metrics", get(metrics))
@@ -124,7 +129,7 @@ async fn guard(State(server): State<Arc<Shared>>, request: Request, next: Next) 
 
 async fn health(State(server): State<Arc<Shared>>) -> Result<Json<Value>> {
     server
-        .engine
+        .model
         .failure()
         .map_or(Ok(Json(json!({ "status": "ok" }))), |failure| Err(failure.into()))
 }

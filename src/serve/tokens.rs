@@ -14,7 +14,7 @@ pub async fn tokenize(State(server): State<Arc<Shared>>, request: Request) -> Re
         let tokens = tokens_of(&mut fields, server)?;
         let idle = [("parse_special", true), ("add_generation_prompt", true), ("with_pieces", false), ("return_token_strs", false)];
         fields.finish(&["model"], &idle.map(|(key, value)| (key, value.into())))?;
-        Ok(json!({ "count": tokens.len(), "max_model_len": server.engine.info().context, "tokens": tokens }))
+        Ok(json!({ "count": tokens.len(), "max_model_len": server.model.context(), "tokens": tokens }))
     })
     .await?;
     Ok(Json(reply))
@@ -44,7 +44,7 @@ pub async fn detokenize(
     request: Request,
 ) -> Result<Json<Value>> {
     let (_, text) = routes::read(server, request, |mut fields, server| {
-        let (tokens, context) = (fields.need::<Vec<u32>>("tokens")?, server.engine.info().context);
+        let (tokens, context) = (fields.need::<Vec<u32>>("tokens")?, server.model.context());
         fields.finish(&["model"], &[])?;
         if tokens.len() > context {
             return Err(Failure::of_prompt("tokens", PromptError::TooLong { context }));

@@ -131,7 +131,7 @@ impl Updates {
                         generation,
                     ))
                 };
-                events.push(stream::unfold(server.engine.submit(request)?, next).boxed());
+                events.push(stream::unfold(server.model.engine()?.submit(request)?, next).boxed());
                 server.metrics.answers.inc();
                 choices.push(Choice {
                     reader,

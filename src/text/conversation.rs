@@ -103,6 +103,8 @@ pub struct Conversation {
     pub(super) effort: Option<Effort>,
     pub(super) variables: Map<String, Value>,
     continues: bool,
+    /// A template's `add_generation_prompt`, where nothing is continued.
+    pub(super) opens_reply: bool,
 }
 
 impl Conversation {
@@ -119,6 +121,7 @@ impl Conversation {
             effort,
             variables,
             continues: true,
+            opens_reply: true,
         }
     }
 
@@ -188,6 +191,10 @@ impl Conversation {
     #[must_use]
     pub fn continue_last(self, continues: bool) -> Self {
         Self { continues, ..self }
+    }
+
+    pub(crate) fn open_reply(self, opens_reply: bool) -> Self {
+        Self { opens_reply, ..self }
     }
 
     /// Whether the reply is held to a grammar.

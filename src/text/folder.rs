@@ -1,17 +1,19 @@
 //! A `tokenizer.json`, and the files that `transformers` saves beside it.
 
-use super::{Tokenizer, calls::ResponseTemplate, template::ChatSettings, vocabulary::Vocabulary};
+use super::vocabulary::{PairFrame, Vocabulary};
+use super::{Tokenizer, calls::ResponseTemplate, template::ChatSettings};
 use crate::files::{cannot, read_optional_json, read_text};
 use candle_core::Result;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::{path::Path, sync::Arc};
+use tokenizers::normalizers::{self, BertNormalizer, Lowercase};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, Encoding, ModelWrapper, NormalizerWrapper, Token};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 
-pub fn read(path: &Path) -> Result<Tokenizer> {
+pub fn read(path: &Path, lowercases: bool) -> Result<Tokenizer> {
     let settings = read_optional_json(&path.with_file_name("tokenizer_config.json"))?;
     let mut named = named_tokens(&settings);
     // Older folders name their tokens here, and list no added ones.
@@ -20,12 +22,17 @@ pub fn read(path: &Path) -> Result<Tokenizer> {
         named.extend(named_tokens(&older));
     }
     let family = read_optional_json(&path.with_file_name("config.json"))?["model_type"].take();
-    let is_llama = (family.is_null() || family == "llama")
-        && settings["tokenizer_class"]
-            .as_str()
-            .is_some_and(|class| class.starts_with("LlamaTokenizer"));
-    let mut vocabulary = vocabulary(&read_text(path)?, &settings, &named, is_llama)
-        .map_err(|error| cannot("parse", path, error))?;
+    let build = |json: String| {
+        let mut pipeline: tokenizers::Tokenizer = json.parse()?;
+        pipeline.with_padding(None).with_truncation(None)?;
+        set_stages(&mut pipeline, &settings, family.as_str())?;
+        if lowercases {
+            let stages = [Lowercase.into()].into_iter().chain(pipeline.get_normalizer().cloned());
+            pipeline.with_normalizer(Some(normalizers::Sequence::new(stages.collect())))?;
+        }
+        vocabulary(pipeline, &settings, &named)
+    };
+    let mut vocabulary = build(read_text(path)?).map_err(|error| cannot("parse", path, error))?;
 
     let response = ResponseTemplate::new(&settings["response_template"]);
     for tag in response.thinking.iter().flatten() {
@@ -57,25 +64,49 @@ fn named_tokens(settings: &Value) -> BTreeMap<String, String> {
     named.collect()
 }
 
+/// For some classes of tokenizer, `transformers` sets these stages by the settings, whatever the file has.
+fn set_stages(
+    pipeline: &mut tokenizers::Tokenizer,
+    settings: &Value,
+    family: Option<&str>,
+) -> tokenizers::Result<()> {
+    let class = settings["tokenizer_class"].as_str().map(|class| class.trim_end_matches("Fast"));
+    let is = |wanted: &str, of: &str| class.map_or(family == Some(of), |class| class == wanted);
+    let adds_space = settings["add_prefix_space"] != false;
+    match pipeline.get_model() {
+        ModelWrapper::BPE(model)
+            if model.byte_fallback
+                && class == Some("LlamaTokenizer")
+                && family.is_none_or(|family| family == "llama") =>
+        {
+            let spaces = match (adds_space, settings["legacy"] == true) {
+                (false, _) => PrependScheme::Never,
+                (_, true) => PrependScheme::Always,
+                _ => PrependScheme::First,
+            };
+            pipeline.with_normalizer(None::<NormalizerWrapper>)?;
+            pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', spaces, false)));
+        }
+        ModelWrapper::WordPiece(_) if is("BertTokenizer", "bert") => {
+            let [splits_chinese, lowercases] =
+                ["tokenize_chinese_chars", "do_lower_case"].map(|key| settings[key] != false);
+            let strips = settings["strip_accents"].as_bool();
+            let normalizer = BertNormalizer::new(true, splits_chinese, strips, lowercases);
+            pipeline.with_normalizer(Some(normalizer))?;
+        }
+        ModelWrapper::Unigram(_) if is("XLMRobertaTokenizer", "xlm-roberta") => {
+            pipeline.with_pre_tokenizer(Some(super::gguf_words::unigram_words(adds_space, true)));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
 fn vocabulary(
-    json: &str,
+    mut pipeline: tokenizers::Tokenizer,
     settings: &Value,
     named: &BTreeMap<String, String>,
-    is_llama: bool,
 ) -> tokenizers::Result<Vocabulary> {
-    let mut pipeline: tokenizers::Tokenizer = json.parse()?;
-    pipeline.with_padding(None).with_truncation(None)?;
-    if is_llama && matches!(pipeline.get_model(), ModelWrapper::BPE(model) if model.byte_fallback) {
-        // `transformers` sets these stages by the settings, whatever the file has.
-        let spaces = match (&settings["add_prefix_space"], &settings["legacy"]) {
-            (Value::Bool(false), _) => PrependScheme::Never,
-            (_, Value::Bool(true)) => PrependScheme::Always,
-            _ => PrependScheme::First,
-        };
-        pipeline.with_normalizer(None::<NormalizerWrapper>)?;
-        pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', spaces, false)));
-    }
-
     // The settings may add tokens that tokenizer.json lacks. New ones are numbered in order.
     let listed: Option<BTreeMap<u32, AddedToken>> =
         serde_json::from_value(settings["added_tokens_decoder"].clone()).unwrap_or_default();
@@ -90,11 +121,16 @@ fn vocabulary(
     }
 
     // What the post-processor puts around a text shows on a text of one made-up token.
-    let probe = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
-    let wrapped = pipeline.post_process(probe, None, true)?;
-    let mut sides = wrapped.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
-    let (before, after) = (sides.next().unwrap_or_default(), sides.next().unwrap_or_default());
+    let probe =
+        |kind| Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], kind);
+    let around = |wrapped: &Encoding| {
+        let mut parts = wrapped.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
+        [(); 3].map(|()| parts.next().unwrap_or_default())
+    };
+    let [before, after, _] = around(&pipeline.post_process(probe(0), None, true)?);
+    let two = pipeline.post_process(probe(0), Some(probe(1)), true)?;
+    let pair = PairFrame { parts: around(&two), has_types: two.get_type_ids().last() == Some(&1) };
     let ends = ["eos_token", "eot_token"].map(|key| pipeline.token_to_id(named.get(key)?));
     let end_tokens = ends.into_iter().flatten().collect();
-    Ok(Vocabulary { before, after, end_tokens, ..Vocabulary::new(pipeline) })
+    Ok(Vocabulary { before, after, pair, end_tokens, ..Vocabulary::new(pipeline) })
 }

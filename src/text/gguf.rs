@@ -1,6 +1,8 @@
 //! The tokenizer that a GGUF file describes, as llama.cpp understands it.
 
-use super::{Tokenizer, pre_tokenizers, template::ChatSettings, vocabulary::Vocabulary};
+use super::gguf_words::{unigram, word_piece};
+use super::vocabulary::{PairFrame, Vocabulary};
+use super::{Tokenizer, pre_tokenizers, template::ChatSettings};
 use crate::checkpoint::keys::{Keys, count, list, real};
 use crate::gguf::Value;
 use candle_core::{Error, Result, bail};
@@ -12,7 +14,7 @@ use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrap
 
 /// Values of `token_type`.
 const UNKNOWN: usize = 2;
-const CONTROL: usize = 3;
+pub const CONTROL: usize = 3;
 const USER_DEFINED: usize = 4;
 const UNUSED: usize = 5;
 
@@ -124,37 +126,54 @@ fn merges(keys: &Keys, vocab: &Vocab) -> Result<Merges> {
     Ok(keys.need("merges", list(text))?.into_iter().filter_map(pair).collect())
 }
 
-pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
-    let keys = Keys::new(metadata, "tokenizer.ggml");
-    let kind = keys.need("model", text)?;
+/// The pipeline of a vocabulary that merges, with each token's score where those rank the merges, and whether
+/// it adds a start token by default.
+fn merging(
+    kind: &str,
+    keys: &Keys,
+    tokens: &[&str],
+) -> Result<(tokenizers::Tokenizer, Option<Vec<f32>>, bool)> {
     let mut stages = match kind {
         "gpt2" => Stages::byte_level(keys.get("pre", text)?.unwrap_or_default())?,
         "llama" => {
             Stages::sentencepiece(keys.get("add_space_prefix", Value::to_bool)?.unwrap_or(true))
         }
         "gemma4" => Stages { pre_tokenizers: vec![split(r"\n+")], ..Stages::sentencepiece(false) },
-        _ => bail!("the file's tokenizer is of the kind {kind}, and not gpt2, llama or gemma4"),
+        _ => bail!(
+            "the file's tokenizer is of the kind {kind}, and not gpt2, llama, gemma4, bert or t5"
+        ),
     };
     if keys.get("normalizer.nfc", Value::to_bool)? == Some(true) {
         stages.normalizers.insert(0, json!({ "type": "NFC" }));
     }
-    let tokens = keys.need("tokens", list(text))?;
     let vocab: Vocab = tokens.iter().zip(0..).map(|(&token, id)| (token.into(), id)).collect();
     let (merges, scores) = match kind {
-        "llama" => {
-            let mut scores =
-                keys.get("scores", list(|score| Ok(real(score)? as f32)))?.unwrap_or_default();
-            scores.resize(tokens.len(), 0.);
-            (Vec::new(), Some(scores))
-        }
-        _ => (merges(&keys, &vocab)?, None),
+        "llama" => (Vec::new(), Some(scores(keys, tokens.len())?)),
+        _ => (merges(keys, &vocab)?, None),
     };
     let model = BPE::builder().vocab_and_merges(vocab, merges);
     let model = model.ignore_merges(stages.whole_words).byte_fallback(kind != "gpt2").build();
-    let adds_start = keys.get("add_bos_token", Value::to_bool)?.unwrap_or(stages.adds_start);
-    let mut pipeline = model.and_then(|model| stages.around(model)).map_err(Error::msg)?;
+    let adds_start = stages.adds_start;
+    Ok((model.and_then(|model| stages.around(model)).map_err(Error::msg)?, scores, adds_start))
+}
 
+pub fn scores(keys: &Keys, tokens: usize) -> Result<Vec<f32>> {
+    let mut scores = keys.get("scores", list(|score| Ok(real(score)? as f32)))?.unwrap_or_default();
+    scores.resize(tokens, 0.);
+    Ok(scores)
+}
+
+pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
+    let keys = Keys::new(metadata, "tokenizer.ggml");
+    let (kind, tokens) = (keys.need("model", text)?, keys.need("tokens", list(text))?);
     let types = keys.get("token_type", list(count))?.unwrap_or_default();
+    let (mut pipeline, scores, adds_start) = match kind {
+        "bert" => (word_piece(&keys, &tokens, &types)?, None, true),
+        "t5" => (unigram(&keys, &tokens)?, None, false),
+        _ => merging(kind, &keys, &tokens)?,
+    };
+    let adds_start = keys.get("add_bos_token", Value::to_bool)?.unwrap_or(adds_start);
+
     let end_tokens = end_tokens(metadata)?;
     let name = Keys::new(metadata, "general").get("name", text)?.unwrap_or_default().to_lowercase();
     let is_phi_3 = name.contains("phi-3") || name.contains("phi3");
@@ -170,8 +189,19 @@ pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
     pipeline.add_tokens(added).map_err(Error::msg)?;
 
     let mut named = BTreeMap::new();
-    let defaults = if kind == "llama" { [Some(1), Some(2), Some(0), None] } else { [None; 4] };
-    let names = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+    let defaults = match kind {
+        "llama" => [Some(1), Some(2), Some(0), None, None],
+        "bert" => [Some(101), None, Some(100), Some(0), Some(102)],
+        _ => [None; 5],
+    };
+    // The last key's spelling is the format's.
+    let names = [
+        ("bos", "bos"),
+        ("eos", "eos"),
+        ("unk", "unknown"),
+        ("pad", "padding"),
+        ("sep", "seperator"),
+    ];
     for ((name, key), default) in names.into_iter().zip(defaults) {
         let id = keys.get(&format!("{key}_token_id"), count)?.or(default);
         named
@@ -181,7 +211,16 @@ pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
         Vec::from_iter(named.get(name).filter(|_| added).and_then(|t| pipeline.token_to_id(t)))
     };
     let before = if_added("bos_token", adds_start || kind == "gemma4");
-    let after = if_added("eos_token", keys.get("add_eos_token", Value::to_bool)? == Some(true));
+    let adds = |key: &str| keys.get(key, Value::to_bool).map(|adds| adds == Some(true));
+    let after = match kind {
+        "bert" => if_added("sep_token", true),
+        _ => if_added("eos_token", adds("add_eos_token")?),
+    };
+    // RoBERTa has its separator twice between a pair's texts, and BERT and ModernBERT once.
+    let is_doubled = kind != "bert" && keys.get("pre", text)? != Some("modern-bert");
+    let between = [after.clone(), if_added("sep_token", is_doubled)].concat();
+    let pair =
+        PairFrame { parts: [before.clone(), between, after.clone()], has_types: kind == "bert" };
 
     let size = tokens.len();
     let mut vocabulary = Vocabulary {
@@ -189,6 +228,7 @@ pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
         scores,
         before,
         after,
+        pair,
         end_tokens,
         size,
         ..Vocabulary::new(pipeline)

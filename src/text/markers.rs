@@ -31,6 +31,11 @@ pub struct Disguise {
 }
 
 impl Disguise {
+    /// For a text in which nothing was swapped, and which must not come to have these tokens.
+    pub fn hiding(tokens: impl IntoIterator<Item = u32>) -> Self {
+        Self { hidden: tokens.into_iter().collect(), ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.hidden.is_empty()
     }

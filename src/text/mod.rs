@@ -11,11 +11,13 @@ mod calls;
 mod conversation;
 mod folder;
 mod gguf;
+mod gguf_words;
 #[cfg(feature = "grammar")]
 mod grammar;
 mod habits;
 mod markers;
 mod message;
+mod passages;
 mod pre_tokenizers;
 mod reply;
 mod schema;
@@ -33,6 +35,7 @@ pub(crate) use grammar::Follower;
 #[cfg(feature = "grammar")]
 pub use grammar::Grammar;
 pub use message::{Message, Part, ToolCall};
+pub(crate) use passages::Passages;
 pub use reply::{Delta, ReplyReader, ReplyRules};
 pub(crate) use stream::TextStream;
 pub use thinking::{Parts, Thinking};
@@ -117,8 +120,10 @@ impl Tokenizer {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         match path.join(folder::TOKENIZER_FILE) {
-            inside if inside.exists() => folder::read(&inside),
-            _ if path.is_file() && !crate::checkpoint::is_weights(path) => folder::read(path),
+            inside if inside.exists() => folder::read(&inside, false),
+            _ if path.is_file() && !crate::checkpoint::is_weights(path) => {
+                folder::read(path, false)
+            }
             _ => match Location::of(path)? {
                 Location::Folder(folder) => Self::of_folder(&folder),
                 Location::Gguf(file) => Self::of_gguf(&GgufParts::open(file)?),
@@ -127,7 +132,12 @@ impl Tokenizer {
     }
 
     pub(crate) fn of_folder(path: &Path) -> Result<Self> {
-        folder::read(&path.join(folder::TOKENIZER_FILE))
+        folder::read(&path.join(folder::TOKENIZER_FILE), false)
+    }
+
+    /// The same, and it puts every text in lower case first.
+    pub(crate) fn lowercasing(path: &Path) -> Result<Self> {
+        folder::read(&path.join(folder::TOKENIZER_FILE), true)
     }
 
     pub(crate) fn of_gguf(file: &GgufParts) -> Result<Self> {

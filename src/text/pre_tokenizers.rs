@@ -40,6 +40,7 @@ pub fn named(name: &str) -> Option<PreTokenizer> {
     let patterns: &[&str] = match name {
         "" | "default" => &[r"[\p{P}$+<=>^~|]+", GPT_2, r"\p{N}+", "[0-9]{3}"],
         "gpt-2" | "phi-2" | "mpt" | "olmo" | "trillion" | "granite-docling" => &[GPT_2],
+        "roberta-bpe" | "modern-bert" => &[GPT_2],
         "smollm" | "starcoder" | "refact" | "command-r" | "minerva-7b" => &[DIGIT, GPT_2],
         "falcon" => &[r"[\p{P}$+<=>^~|`]+", GPT_2, "[0-9]{3}"],
         "tekken" | "pixtral" => &[&cased_words("", DIGIT)],

@@ -135,7 +135,7 @@ impl Template {
             conversation.shown_tools().is_empty() && conversation.messages.iter().all(is_plain);
         let habits = if is_plain { &Habits::default() } else { self.habits() };
         let Some(continued) = conversation.continued() else {
-            return self.run(conversation, habits, true);
+            return self.run(conversation, habits, conversation.opens_reply);
         };
         let mut open = conversation.clone();
         if continued.is_empty() {

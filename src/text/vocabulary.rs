@@ -5,8 +5,18 @@ use super::{markers::Disguise, sentencepiece};
 use candle_core::{Error, Result};
 use std::collections::HashSet;
 use tokenizers::{
-    Decoder, DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Token,
+    AddedVocabulary, Decoder, DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer,
+    Token,
 };
+
+/// The tokens that a cross-encoder has around its two texts.
+#[derive(Clone, Debug, Default)]
+pub struct PairFrame {
+    /// In front of the first text, between the two, and behind the second.
+    pub parts: [Vec<u32>; 3],
+    /// Whether the second text, with what is behind it, has a token type of its own.
+    pub has_types: bool,
+}
 
 pub struct Vocabulary {
     pub pipeline: tokenizers::Tokenizer,
@@ -15,6 +25,7 @@ pub struct Vocabulary {
     /// What goes around a prompt that has no template.
     pub before: Vec<u32>,
     pub after: Vec<u32>,
+    pub pair: PairFrame,
     /// Whether a chat gets `before` too if its template leaves that out, as it does in llama.cpp.
     pub starts_chats: bool,
     pub end_tokens: Vec<u32>,
@@ -39,13 +50,14 @@ impl Vocabulary {
             .collect();
         let last_added = added.keys().max().map_or(0, |&id| id as usize + 1);
         let size = pipeline.get_vocab_size(false).max(last_added);
-        let (before, after, end_tokens) = Default::default();
+        let (before, after, pair, end_tokens) = Default::default();
         Self {
             pipeline,
             scores: None,
             starts_chats: false,
             before,
             after,
+            pair,
             end_tokens,
             silent,
             has_channels,
@@ -55,9 +67,18 @@ impl Vocabulary {
 
     /// The pipeline's stages, with the disguise taken off once the added tokens have been found.
     pub fn encode(&self, text: &str, disguise: Option<&Disguise>) -> Result<Vec<u32>> {
+        self.encode_finding(self.pipeline.get_added_vocabulary(), text, disguise)
+    }
+
+    /// The same, with other added tokens than its own.
+    pub fn encode_finding(
+        &self,
+        added: &AddedVocabulary,
+        text: &str,
+        disguise: Option<&Disguise>,
+    ) -> Result<Vec<u32>> {
         let Self { pipeline, .. } = self;
-        let mut pieces =
-            pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
+        let mut pieces = added.extract_and_normalize(pipeline.get_normalizer(), text);
         let disguise = disguise.filter(|disguise| !disguise.is_empty());
         let mut tokenize = || {
             if let Some(disguise) = disguise {

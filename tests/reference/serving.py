@@ -61,10 +61,10 @@ class Server:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
-    def connect(self, body):
-        """Sends a request for a completion, and reads nothing."""
+    def connect(self, body, path="/v1/completions"):
+        """Sends a request, and reads nothing."""
         text = json.dumps(body)
-        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n"
         head += f"Content-Length: {len(text)}\r\n\r\n"
         connection = self.silent_client()
         connection.sendall((head + text).encode())

@@ -10,9 +10,7 @@ import transformers
 from support import edit_keys, llama_cpp_models, run
 
 VOCABULARIES = sorted(
-    path.with_suffix("")
-    for path in llama_cpp_models().glob("ggml-vocab-*.gguf.inp")
-    if "bert" not in path.name
+    path.with_suffix("") for path in llama_cpp_models().glob("ggml-vocab-*.gguf.inp")
 )
 PIECES = [
     *" " * 12,
@@ -23,10 +21,10 @@ PIECES = [
 
 
 def our_ids(vocabulary, texts):
-    """Without the start token."""
+    """Without the start token, or the separator that BERT ends with."""
     lines = [{"prompt": text} for text in ["", *texts]]
     start, *rest = (row["prompt_tokens"] for row in run(vocabulary, lines, "--tokenize", "--raw"))
-    return [ids[len(start) :] for ids in rest]
+    return [ids[1:-1] if len(start) == 2 else ids[len(start) :] for ids in rest]
 
 
 def check_a_random_text(vocabulary):
@@ -39,7 +37,7 @@ def check_a_random_text(vocabulary):
 
 
 def test_none_is_missing():
-    assert len(VOCABULARIES) == 14
+    assert len(VOCABULARIES) == 15
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES, ids=lambda path: path.stem)
@@ -49,7 +47,9 @@ def test_vocabulary(vocabulary):
     lines = vocabulary.with_suffix(".gguf.out").read_text().splitlines()
     want = [[int(word) for word in line.split()] for line in lines]
     assert our_ids(vocabulary, texts) == want
-    check_a_random_text(vocabulary)
+    # llama.cpp departs from BERT on combining marks and Hangul, and there we keep to BERT.
+    if "bert" not in vocabulary.name:
+        check_a_random_text(vocabulary)
 
 
 @pytest.mark.parametrize(

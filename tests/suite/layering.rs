@@ -6,7 +6,7 @@ use std::fs::{read_dir, read_to_string};
 use std::path::{Path, PathBuf};
 
 /// From the lowest up, as in docs/architecture.md.
-const LAYERS: [&str; 12] = [
+const LAYERS: [&str; 13] = [
     "kernel",
     "ops",
     "cache",
@@ -17,6 +17,7 @@ const LAYERS: [&str; 12] = [
     "text",
     "engine",
     "models",
+    "embed",
     "openai",
     "serve",
 ];

@@ -11,6 +11,8 @@ mod cross_attention;
 mod decode_step;
 mod drop_in;
 #[cfg(feature = "models")]
+mod embed;
+#[cfg(feature = "models")]
 mod engine;
 mod experts;
 mod flash_attn;

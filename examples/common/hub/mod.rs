@@ -7,6 +7,7 @@ mod repo;
 
 use address::Address;
 use anyhow::{Context, Result, bail, ensure};
+use candle_fused::embed::PretrainedEmbedder;
 use candle_fused::{checkpoint::GgufParts, models::Pretrained, safetensors::Safetensors};
 use repo::{Repo, is_offline};
 use std::path::{Path, PathBuf};
@@ -15,12 +16,45 @@ const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_SETTINGS: [&str; 3] =
     ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 const GENERATION_SETTINGS: &str = "generation_config.json";
+const MODULES: &str = "modules.json";
 /// Of a repository of GGUF files, llama.cpp takes this one too.
 const USUAL_QUANTIZATION: &str = "Q4_K_M";
 
 /// A folder or a file, downloaded if need be.
 pub fn locate_model(name: &str, revision: Option<&str>) -> Result<PathBuf> {
-    locate(name, revision, model)
+    locate(name, revision, |repo| model(repo, |config| Pretrained::check_config(config)))
+}
+
+/// The same for a model that embeds or reranks.
+#[allow(dead_code, reason = "the embed example uses it")]
+pub fn locate_embedder(name: &str) -> Result<PathBuf> {
+    locate(name, None, |repo| {
+        with_modules(repo, model(repo, |config| PretrainedEmbedder::check_config(config))?)
+    })
+}
+
+/// The same for a model of either kind.
+#[allow(dead_code, reason = "llama_serve uses it")]
+pub fn locate_any_model(name: &str, revision: Option<&str>) -> Result<PathBuf> {
+    let check = |config: &Path| {
+        PretrainedEmbedder::check_config(config).or_else(|_| Pretrained::check_config(config))
+    };
+    locate(name, revision, |repo| {
+        let path = model(repo, check)?;
+        if path.is_dir() && !PretrainedEmbedder::recognizes(&path)? {
+            repo.complete(&path, &[MODULES]);
+        }
+        if PretrainedEmbedder::recognizes(&path)? { with_modules(repo, path) } else { Ok(path) }
+    })
+}
+
+/// Adds sentence-transformers' files to a folder. Without them, its vectors would be other ones.
+fn with_modules(repo: &Repo, path: PathBuf) -> Result<PathBuf> {
+    if path.is_dir() {
+        repo.fetch_unknown(&path, &[MODULES])?;
+        repo.fetch_unknown(&path, &PretrainedEmbedder::module_files(&path)?)?;
+    }
+    Ok(path)
 }
 
 /// The same, without a folder's weights.
@@ -29,7 +63,7 @@ pub fn locate_tokenizer(name: &str, revision: Option<&str>) -> Result<PathBuf> {
 }
 
 /// One file of a folder.
-#[allow(dead_code, reason = "the embed example uses it")]
+#[allow(dead_code, reason = "the transcribe example uses it")]
 pub fn locate_file(name: &str, file: &str) -> Result<PathBuf> {
     let found = locate(name, None, |repo| repo.file(file))?;
     Ok(if found.is_dir() { found.join(file) } else { found })
@@ -91,7 +125,8 @@ fn tokenizer(repo: &Repo) -> Result<PathBuf> {
     repo.required(TOKENIZER)
 }
 
-fn model(repo: &Repo) -> Result<PathBuf> {
+/// `check` is given a folder's `config.json` before its weights are downloaded.
+fn model(repo: &Repo, check: fn(&Path) -> candle_core::Result<()>) -> Result<PathBuf> {
     let settings = [&TOKENIZER_SETTINGS[..], &[GENERATION_SETTINGS, TOKENIZER]].concat();
     let folder_of = |config: &Path| config.parent().map(PathBuf::from).unwrap_or_default();
     if let Some(config) = repo.cached("config.json")
@@ -125,7 +160,7 @@ fn model(repo: &Repo) -> Result<PathBuf> {
         }
         found => found.map_or_else(|| repo.required("config.json"), Ok)?,
     };
-    Pretrained::check_config(&config)?;
+    check(&config)?;
     // NVIDIA's ModelOpt may say here alone that it has quantised a model.
     if repo.optional("hf_quant_config.json")?.is_some() {
         bail!("{} is quantised with ModelOpt, which is not supported", repo.id);

@@ -135,12 +135,16 @@ impl Repo {
     }
 
     /// Fetches those of `files` that the cache knows nothing of, from the commit that the cached file
-    /// `beside` is of. A model may run without them, so a failure is only told.
+    /// `beside` is of.
+    pub fn fetch_unknown(&self, beside: &Path, files: &[impl AsRef<str>]) -> Result<()> {
+        let (pinned, files) = (self.pinned_to(beside), files.iter().map(AsRef::as_ref));
+        let mut unknown = files.filter(|file| self.cached(file).is_none() && !self.lacks(file));
+        unknown.try_for_each(|file| pinned.optional(file).map(drop))
+    }
+
+    /// The same for files that a model may run without, so a failure is only told.
     pub fn complete(&self, beside: &Path, files: &[&str]) {
-        let pinned = self.pinned_to(beside);
-        let mut unknown =
-            files.iter().filter(|file| self.cached(file).is_none() && !self.lacks(file));
-        if let Err(error) = unknown.try_for_each(|file| pinned.optional(file).map(drop)) {
+        if let Err(error) = self.fetch_unknown(beside, files) {
             eprintln!(
                 "warning: going on with the files that are cached: {}",
                 format!("{error:#}").escape_debug()

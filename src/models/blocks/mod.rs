@@ -13,7 +13,7 @@ pub mod side_experts;
 
 use super::shard::Output;
 use super::tensors::{Bias, Tensors};
-use crate::{Activation, GatedLinear, Linear, RmsNorm, ops};
+use crate::{Activation, GatedLinear, LayerNorm, Linear, RmsNorm, ops};
 use candle_core::{Module, Result, Tensor};
 
 /// How a block's output joins the hidden state.
@@ -121,10 +121,11 @@ impl FeedForward {
     pub fn load(
         config: &FeedForwardConfig,
         prefix: &str,
-        (norm, residual): (RmsNorm, Residual),
+        (norm, residual): (impl Into<LayerNorm>, Residual),
         from: &mut Tensors,
     ) -> Result<Self> {
         let &FeedForwardConfig { width, activation, joined, bias } = config;
+        let norm: LayerNorm = norm.into();
         let hidden = norm.weight().elem_count();
         let [gate, up, both, down] =
             ["gate", "up", "gate_up", "down"].map(|name| format!("{prefix}.{name}_proj"));

@@ -46,7 +46,15 @@ impl<'a> GgufConfig<'a> {
     }
 
     pub fn has(&self, tensor: &str) -> bool {
-        self.file.shape(tensor).is_some()
+        self.shape(tensor).is_some()
+    }
+
+    pub fn shape(&self, tensor: &str) -> Option<&[usize]> {
+        self.file.shape(tensor)
+    }
+
+    pub fn word(&self, key: &str) -> Result<Option<&str>> {
+        Ok(self.keys().get(key, Value::to_string)?.map(String::as_str))
     }
 
     /// The last layers, which only draft further tokens.
@@ -166,8 +174,7 @@ impl<'a> GgufConfig<'a> {
         let plain = RopeConfig::new(dim, keys.get("rope.freq_base", real)?.unwrap_or(10_000.))
             .times(keys.get("rope.scaling.attn_factor", real)?.unwrap_or(1.));
         let plain = if pairs == Pairs::Neighbours { plain.interleaved() } else { plain };
-        let kind =
-            keys.get("rope.scaling.type", Value::to_string)?.map_or("linear", String::as_str);
+        let kind = self.word("rope.scaling.type")?.unwrap_or("linear");
         let factor =
             keys.get("rope.scaling.factor", real)?.or(keys.get("rope.scale_linear", real)?);
         let factor = factor.filter(|&factor| factor != 0. && kind != "none").unwrap_or(1.);

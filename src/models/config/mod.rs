@@ -18,7 +18,7 @@ use crate::kernel::call::INDEX_LIMIT;
 use candle_core::{Result, bail};
 
 /// More than any real model has, and few enough to make a list of.
-const MAX_LAYERS: usize = 4096;
+pub const MAX_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -58,7 +58,7 @@ pub fn check_sizes<const N: usize>(sizes: [(usize, &str); N]) -> Result<()> {
     }
 }
 
-fn check_factors<const N: usize>(factors: [(f64, &str); N]) -> Result<()> {
+pub fn check_factors<const N: usize>(factors: [(f64, &str); N]) -> Result<()> {
     match factors.iter().find(|(factor, _)| !(0. ..=f32::MAX.into()).contains(factor)) {
         Some((factor, name)) => bail!("the model's {name} is {factor}"),
         None => Ok(()),

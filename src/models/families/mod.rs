@@ -14,6 +14,7 @@ mod qwen;
 mod qwen3_5;
 
 use super::config::{Config, gguf::GgufConfig, json::ConfigJson};
+use super::encoders::EncoderConfig;
 use candle_core::{Result, bail};
 
 pub fn from_json(json: serde_json::Value) -> Result<Config> {
@@ -67,6 +68,11 @@ pub fn from_gguf(mut file: GgufConfig) -> Result<Config> {
 }
 
 fn unsupported<T>(name: &str) -> Result<T> {
+    if EncoderConfig::has_family(name) {
+        bail!(
+            "the architecture {name} is an encoder, which embeds or reranks, and cannot generate text"
+        );
+    }
     bail!(
         "the architecture {name} is not supported, only Llama, Mistral, Ministral 3, Mixtral, Qwen2, \
          Qwen3, Qwen3.5, Phi-3, Granite, Gemma 3, Gemma 4, gpt-oss, DeepSeek-V3 and GLM-4.7-Flash"

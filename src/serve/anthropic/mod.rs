@@ -25,6 +25,7 @@ pub async fn count_tokens(
     request: Request,
 ) -> Result<Json<Value>> {
     let (_, tokens) = routes::read(server, request, |mut fields, server| {
+        server.model.engine()?;
         let (conversation, _) = request::conversation(&mut fields)?;
         fields.finish(&request::IGNORED, &[])?;
         server

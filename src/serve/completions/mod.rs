@@ -48,7 +48,7 @@ pub async fn complete(
 }
 
 pub fn model(State(server): State<Arc<Shared>>) -> Value {
-    let context = server.engine.info().context;
+    let context = server.model.context();
     // Clients look for the context under vLLM's name, or under OpenRouter's.
     json!({
         "id": server.config.model, "object": "model", "created": server.started, "owned_by": "candle-fused",

@@ -7,16 +7,12 @@ use crate::serve::routes::unix_time;
 use crate::serve::scoring::Scored;
 use crate::serve::updates::{Ending, Update, Updates, Usage};
 use crate::text::{Delta, Message};
+use axum::http::header;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use axum::{body::Body, http::header};
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 use std::convert::Infallible;
-use tokio::sync::OwnedSemaphorePermit;
-
-/// The pieces of JSON in one write of a long reply. Other clients are served between two writes.
-const PIECES_IN_A_FRAME: usize = 64;
 
 struct Reply {
     updates: Updates,
@@ -52,7 +48,7 @@ pub(super) async fn send(updates: Updates, style: Style) -> Result<Response> {
     let choices = choices.map(each).collect();
     let text = reply.envelope(choices, true);
     let body = if style.logprobs {
-        in_frames(text, reply.updates.places)
+        json_text::in_frames(text, reply.updates.places)
     } else {
         String::from_iter(text).into()
     };
@@ -187,13 +183,4 @@ fn chunk_message(deltas: &[Delta], begun: &mut Option<usize>) -> Value {
         chunk["tool_calls"] = calls.into();
     }
     chunk
-}
-
-/// The reply keeps its `places` in the queue until all of it is written.
-fn in_frames(text: JsonText, places: OwnedSemaphorePermit) -> Body {
-    Body::from_stream(stream::unfold((text, places), async |(mut text, places)| {
-        tokio::task::yield_now().await;
-        let frame = String::from_iter(text.by_ref().take(PIECES_IN_A_FRAME));
-        (!frame.is_empty()).then_some((Ok::<_, Infallible>(frame), (text, places)))
-    }))
 }
