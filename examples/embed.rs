@@ -53,7 +53,7 @@ struct Args {
     /// Of the activations [default: f32 on the CPU; bf16 on a GPU that has it, else f16]
     #[arg(long)]
     dtype: Option<Precision>,
-    /// The most tokens in a batch [default: 1024 on the CPU, else 16384]
+    /// The most tokens in a batch [default: 2048 on the CPU, else 16384]
     #[arg(long, value_name = "N", value_parser = positive)]
     max_batch_tokens: Option<usize>,
     /// Give each text the same bits in any batch

@@ -64,7 +64,7 @@ pub struct ModelFlags {
     /// Blocks in the cache [default: what the prompts need, if memory allows]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub num_blocks: Option<usize>,
-    /// The most tokens in one step; longer prompts go in chunks [default: 512 on the CPU, else 4096]
+    /// The most tokens in one step; longer prompts go in chunks [default: 512 on the CPU, else 4096; four times that to embed]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub max_batch_tokens: Option<usize>,
     /// Launch every kernel from the host, without CUDA graphs

@@ -14,7 +14,7 @@ use std::{path::Path, sync::Arc};
 /// A decoder may claim far more, which its cache would have to hold.
 const LONGEST_USUAL_CONTEXT: usize = 32768;
 /// On the CPU a batch's activations should stay in its caches, and a GPU wants enough to fill it.
-const CPU_BATCH_TOKENS: usize = 1024;
+const CPU_BATCH_TOKENS: usize = 2048;
 const GPU_BATCH_TOKENS: usize = 16384;
 
 /// A model that embeds or reranks, whose settings and tokenizer have been read, and whose weights have not.
@@ -124,7 +124,7 @@ impl PretrainedEmbedder {
         self
     }
 
-    /// The most tokens in a batch. A longer text goes alone. The default is 1,024 on the CPU, and else 16,384.
+    /// The most tokens in a batch. A longer text goes alone. The default is 2,048 on the CPU, and else 16,384.
     #[must_use]
     pub fn max_batch_tokens(self, tokens: impl Into<Option<usize>>) -> Self {
         Self { batch_tokens: tokens.into(), ..self }

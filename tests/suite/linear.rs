@@ -329,3 +329,33 @@ on_each_device! {
         }
     }
 }
+
+/// With so many tokens the CPU transposes the weight, and a task takes 96 of them by up to 384 rows.
+#[test]
+fn drawn_crowds_of_tokens() -> Result<()> {
+    let sizes = (
+        select(&[40, 95, 96, 97, 200][..]),
+        select(&[1, 17, 47, 64, 113, 385, 1000][..]),
+        select(&[1, 13, 97, 385, 800][..]),
+    );
+    let cases = (
+        select(&FORMS[..]),
+        select(&ACTIVATIONS[..]),
+        sizes,
+        select(&DTYPES[..]),
+        select(&VIEWS[..]),
+    );
+    for_all(60, cases, |(form, activation, (tokens, rows, columns), dtype, view)| {
+        Case {
+            kind: Kind::Dense,
+            form,
+            activation,
+            normed: false,
+            tokens,
+            shape: [rows, columns],
+            dtype,
+            view,
+        }
+        .check(CPU)
+    })
+}

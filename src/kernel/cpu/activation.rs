@@ -1,3 +1,4 @@
+use super::machine::simd::with_simd;
 use super::math::{normal_cdf, sigmoid};
 use super::output::Output;
 use super::rows::{Rows, matrix_shape};
@@ -34,12 +35,14 @@ pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
         Activation::Relu => pairs.for_each(|(out, &x)| *out = x.max(0.)),
         Activation::Stock(_) => unreachable!("these take the reference"),
         Activation::Sum => pairs.for_each(|(out, &x)| *out = x),
-        Activation::GeluErf => {
-            for (out, &x) in pairs {
-                *out = x * normal_cdf(x);
-            }
-        }
+        Activation::GeluErf => gelu_erf(x, out),
     }
+}
+
+fn gelu_erf(x: &[f32], out: &mut [f32]) {
+    with_simd!(|simd| for (out, &x) in out.iter_mut().zip(x) {
+        *out = x * normal_cdf(simd, x);
+    })
 }
 
 pub fn activation(call: &ActivationCall, inputs: &Inputs<CpuStorage>) -> Result<CpuStorage> {

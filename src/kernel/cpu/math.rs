@@ -1,6 +1,6 @@
 //! Arithmetic on f32 slices, written so that the compiler vectorises it.
 
-use super::machine::simd::with_simd;
+use super::machine::simd::{Portable, Simd, with_simd};
 use candle_core::DType;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
@@ -88,18 +88,24 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 /// `e^x` to about 2 ulp, without branches. Results under 1e-37 become zero.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
+    exp_with(Portable, x)
+}
+
+/// The same in half the instructions, where multiplying and adding are one.
+#[inline(always)]
+pub fn exp_with(simd: impl Simd, x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits of the mantissa.
     const ROUND: f32 = 12_582_912.;
     const LN_2_HIGH: f32 = 0.693_359_4;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
     let bounded = x.clamp(-86., 89.);
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUND;
+    let shifted = simd.fused(bounded, std::f32::consts::LOG2_E, ROUND);
     let n = shifted - ROUND;
-    let r = bounded - n * LN_2_HIGH - n * LN_2_LOW;
+    let r = simd.fused(n, -LN_2_LOW, simd.fused(n, -LN_2_HIGH, bounded));
     // The series is doubled and the power halved, so that 2^n still fits an f32 at n = 128.
     let mut series = 2. / 5040.;
     for coefficient in [2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.] {
-        series = series * r + coefficient;
+        series = simd.fused(series, r, coefficient);
     }
     let half_power = f32::from_bits(shifted.to_bits().wrapping_add(126) << 23);
     if x < -86. { 0. } else { series * half_power }
@@ -113,7 +119,7 @@ pub fn sigmoid(x: f32) -> f32 {
 /// The normal distribution's integral up to `x`, without branches. It takes `erfc` from the Chebyshev fit of
 /// Press and others, whose relative error is about 1e-7 on the whole axis.
 #[inline(always)]
-pub fn normal_cdf(x: f32) -> f32 {
+pub fn normal_cdf(simd: impl Simd, x: f32) -> f32 {
     const FIT: [f32; 10] = [
         0.170_872_77,
         -0.822_152_2,
@@ -130,9 +136,9 @@ pub fn normal_cdf(x: f32) -> f32 {
     let t = 1. / (1. + 0.5 * z);
     let mut series = 0.;
     for coefficient in FIT {
-        series = series * t + coefficient;
+        series = simd.fused(series, t, coefficient);
     }
-    let tail = 0.5 * t * exp(series - z * z);
+    let tail = 0.5 * t * exp_with(simd, simd.fused(z, -z, series));
     if x > 0. { 1. - tail } else { tail }
 }
 
@@ -180,10 +186,12 @@ pub fn round_to(dtype: DType, x: &mut [f32]) {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn every_f16_widens_exactly() {
         for bits in 0..=u16::MAX {
-            let (got, want) = (super::widen_f16(bits), half::f16::from_bits(bits).to_f32());
+            let (got, want) = (widen_f16(bits), half::f16::from_bits(bits).to_f32());
             assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{bits:#x}");
         }
     }
@@ -193,25 +201,29 @@ mod tests {
         for step in -8000..8000 {
             let x = step as f32 / 1000.;
             let want = 0.5 * candle_core::cpu::erf::erfc_f64(-f64::from(x) / 2f64.sqrt());
-            let error = f64::from(super::normal_cdf(x)) - want;
-            assert!(
-                error.abs() < 3e-7 && (error / want).abs() < 1e-5,
-                "at {x} it is off by {error}"
-            );
+            for got in [normal_cdf(Portable, x), with_simd!(|simd| normal_cdf(simd, x))] {
+                let error = f64::from(got) - want;
+                assert!(
+                    error.abs() < 3e-7 && (error / want).abs() < 1e-5,
+                    "at {x} it is off by {error}"
+                );
+            }
         }
     }
 
     #[test]
     fn exp_is_accurate_over_its_whole_range() {
-        for step in -85_000..88_700 {
-            let x = step as f32 / 1000.;
-            let error = f64::from(super::exp(x)) / f64::from(x).exp() - 1.;
-            assert!(error.abs() < 3e-7, "exp({x}) is off by {error}");
+        for exp in [exp, |x| with_simd!(|simd| exp_with(simd, x))] {
+            for step in -85_000..88_700 {
+                let x = step as f32 / 1000.;
+                let error = f64::from(exp(x)) / f64::from(x).exp() - 1.;
+                assert!(error.abs() < 3e-7, "exp({x}) is off by {error}");
+            }
+            assert_eq!(
+                [f32::NEG_INFINITY, 0., 89., f32::INFINITY].map(exp),
+                [0., 1., f32::INFINITY, f32::INFINITY]
+            );
+            assert!(exp(f32::NAN).is_nan());
         }
-        assert_eq!(
-            [f32::NEG_INFINITY, 0., 89., f32::INFINITY].map(super::exp),
-            [0., 1., f32::INFINITY, f32::INFINITY]
-        );
-        assert!(super::exp(f32::NAN).is_nan());
     }
 }

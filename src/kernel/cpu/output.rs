@@ -4,7 +4,7 @@ use super::machine::threads;
 use super::math::{narrow_bf16, vectorized};
 use crate::kernel::inputs::Few;
 use candle_core::{CpuStorage, DType};
-use half::{bf16, f16, slice::HalfFloatSliceExt, vec::HalfBitsVecExt};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 /// Elements that are worth handing to another thread.
 pub const TASK_SIZE: usize = 1 << 14;
@@ -15,9 +15,9 @@ pub struct Output(pub CpuStorage);
 impl Output {
     pub fn new(dtype: DType, len: usize) -> Self {
         Self(match dtype {
-            DType::F16 => CpuStorage::F16(vec![0u16; len].reinterpret_into()),
-            DType::BF16 => CpuStorage::BF16(vec![0u16; len].reinterpret_into()),
-            _ => CpuStorage::F32(vec![0.; len]),
+            DType::F16 => CpuStorage::F16(threads::zeroed(len)),
+            DType::BF16 => CpuStorage::BF16(threads::zeroed(len)),
+            _ => CpuStorage::F32(threads::zeroed(len)),
         })
     }
 

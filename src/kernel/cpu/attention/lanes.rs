@@ -3,7 +3,7 @@
 
 use super::{Attention, TILE_KEYS, Task};
 use crate::kernel::cpu::machine::simd::{Simd, WIDTH, lanes};
-use crate::kernel::cpu::math::{exp, reciprocal_or_zero};
+use crate::kernel::cpu::math::{exp_with, reciprocal_or_zero};
 use std::ops::Range;
 
 pub const ROWS: usize = 2 * WIDTH;
@@ -108,6 +108,7 @@ fn products(
 }
 
 impl Panel {
+    #[inline(always)]
     fn new(attention: &Attention, task: &Task, rows: Range<usize>) -> Self {
         let (mut queries, mut buffer) =
             (vec![[0.; ROWS]; attention.sizes.key_dim], vec![0.; attention.sizes.key_dim]);
@@ -182,13 +183,13 @@ impl Panel {
         }
         let factor: Lanes = lanes(
             #[inline(always)]
-            |i| exp(self.max[i] - max[i]),
+            |i| exp_with(simd, self.max[i] - max[i]),
         );
         for scores in scores.iter_mut() {
             *scores = simd.mul_add(max, [-1.; ROWS], *scores);
         }
         for score in scores.as_flattened_mut() {
-            *score = exp(*score);
+            *score = exp_with(simd, *score);
         }
         let mut sum = [0.; ROWS];
         for weights in scores.iter() {

@@ -1,13 +1,14 @@
-//! Many tokens times a dense weight, which is read as it lies.
+//! Many tokens times a dense weight. One factor is transposed into *panels*, and the other is read as it lies.
 //!
-//! A vector holds one *step* of sixteen tokens: a column in f32, or two in bf16. Each weight is broadcast, and a
-//! register tile is six rows by a *panel* of one to four vectors. The order of sums depends on the number of
-//! tokens.
+//! A vector holds one *step* of sixteen of the first factor's rows: a column in f32, or two in bf16. Each element of
+//! the second is broadcast, and a register tile is six of its rows by a panel of one to four vectors. The tokens are
+//! the first factor, unless there are so many that the weight is less to transpose. The order of sums depends on the
+//! number of tokens.
 
 use super::{Aligned, Lanes};
 use crate::kernel::abi::encoding::TILE_ROWS;
 use crate::kernel::call::linear::Matrix;
-use crate::kernel::cpu::machine::simd::{LANES, Simd, with_simd};
+use crate::kernel::cpu::machine::simd::{LANES, Simd, lanes, with_simd};
 use crate::kernel::cpu::machine::threads;
 use crate::kernel::cpu::math::{narrow_bf16, vectorized};
 use crate::kernel::cpu::rows::Rows;
@@ -22,6 +23,11 @@ const CACHED: usize = 4096;
 /// Steps that one accumulator adds up. Summing runs keeps a long row's error small.
 const LONGEST_RUN: usize = 2048;
 
+/// Of a weight's panel, as many vectors as stay in the first-level cache while the tokens go by.
+const NEAREST: usize = 384;
+/// A weight's widest panel.
+pub const PANEL_ROWS: usize = 4 * LANES;
+
 /// Whether registers are wide, and whether there are dot products in bf16.
 fn abilities() -> (bool, bool) {
     fn of<S: Simd>(_: S) -> (bool, bool) {
@@ -35,20 +41,27 @@ pub fn pays_for(tokens: usize) -> bool {
     tokens >= if abilities().0 { 10 } else { 40 }
 }
 
-pub struct Tokens {
+/// Tokens in panels need transposing twice, in x and in the result, and they leave a task few rows.
+pub fn transposes_weight(tokens: usize, matrix: &Matrix, allows_bf16: bool) -> bool {
+    let (&Matrix { rows, columns, .. }, is_faster_in_pairs) =
+        (matrix, allows_bf16 && abilities().1);
+    !is_faster_in_pairs && rows * columns / (rows + columns) <= 2 * tokens
+}
+
+pub struct Panels {
     /// `[panels, steps, vectors of the panel]`.
     vectors: Aligned,
     /// The vectors of each.
     panels: Vec<Range<usize>>,
-    tokens: usize,
+    rows: usize,
     steps: usize,
     in_pairs: bool,
 }
 
-impl Tokens {
+impl Panels {
     /// `allows_bf16` says that the weight's rows are in bf16 without gaps, and that x may be rounded to that.
-    pub fn new(x: Rows, [tokens, columns]: [usize; 2], allows_bf16: bool) -> Self {
-        let (count, (is_wide, has_bf16_dots)) = (tokens.div_ceil(LANES), abilities());
+    pub fn new(factor: Rows, [all_rows, columns]: [usize; 2], allows_bf16: bool) -> Self {
+        let (count, (is_wide, has_bf16_dots)) = (all_rows.div_ceil(LANES), abilities());
         let in_pairs = allows_bf16 && has_bf16_dots && columns.is_multiple_of(2);
         let (steps, widest) = (columns >> usize::from(in_pairs), if is_wide { 4 } else { 1 });
         let panel_at = |first: usize| {
@@ -56,8 +69,8 @@ impl Tokens {
         };
         let panels =
             Vec::from_iter(std::iter::successors(panel_at(0), |panel| panel_at(panel.end)));
-        let mut vectors = Aligned::default();
-        let mut rest = vectors.zeroed(count * steps);
+        let mut vectors = Aligned::new(count * steps);
+        let mut rest = vectors.lines_mut();
         let tasks = panels
             .iter()
             .map(|panel| (panel, rest.split_off_mut(..panel.len() * steps).unwrap_or_default()));
@@ -71,8 +84,8 @@ impl Tokens {
                     vectorized(
                         #[inline(always)]
                         || {
-                            for (token, row) in (first..).zip(rows.chunks_exact_mut(columns)) {
-                                x.copy(&[token.min(tokens - 1)], row);
+                            for (index, row) in (first..).zip(rows.chunks_exact_mut(columns)) {
+                                factor.copy(&[index.min(all_rows - 1)], row);
                             }
                             transpose(
                                 rows,
@@ -84,11 +97,42 @@ impl Tokens {
                 }
             },
         );
-        Self { vectors, panels, tokens, steps, in_pairs }
+        Self { vectors, panels, rows: all_rows, steps, in_pairs }
     }
 
-    /// `out` is `[tiles, tokens]`, for the weight's `rows`.
-    pub fn multiply(
+    /// For a weight's panels. `out` is `[tiles, tokens]`, with the tokens padded to whole register tiles, and `rows`
+    /// begins at a multiple of [`PANEL_ROWS`].
+    pub fn times_tokens(
+        &self,
+        x: Rows,
+        [tokens, rows]: [&Range<usize>; 2],
+        out: &mut [Lanes],
+        buffer: &mut Vec<f32>,
+    ) {
+        let first_at = |row: usize| self.panels.partition_point(|panel| panel.start * LANES < row);
+        let (panels, groups) =
+            (&self.panels[first_at(rows.start)..first_at(rows.end)], tokens.len().div_ceil(ROWS));
+        let (weights, out, run) =
+            (self.vectors.lines(), out.as_chunks_mut().0, NEAREST / panels[0].len());
+        with_simd!(x86: Avx512; |simd| for first in (0..self.steps).step_by(run) {
+            let len = run.min(self.steps - first);
+            buffer.resize(groups * ROWS * len, 0.);
+            for (token, row) in tokens.clone().zip(buffer.chunks_mut(len)) {
+                x.copy(&[token, first], row);
+            }
+            for panel in panels {
+                let weights = &weights[panel.start * self.steps + first * panel.len()..];
+                for (group, x) in buffer.chunks_exact(ROWS * len).enumerate() {
+                    let words = lanes(|row| bytemuck::cast_slice(&x[row * len..][..len]));
+                    let out = &mut out[(panel.start - panels[0].start) * groups + group..];
+                    add_panel::<_, false>(simd, (words, size_of_val(x)), (weights, panel.len()), (out, groups));
+                }
+            }
+        })
+    }
+
+    /// For the tokens' panels. `out` is `[tiles, tokens]`, for the weight's `rows`.
+    pub fn times_weight(
         &self,
         weight: (Rows, &Matrix),
         rows: Range<usize>,
@@ -145,21 +189,18 @@ impl Tokens {
                     for panel in panels {
                         let x = &x[panel.start * self.steps + first * panel.len()..];
                         let sums = &mut sums[panel.start - first_vector..];
-                        match panel.len() {
-                            4 if S::IS_WIDE => {
-                                add_products::<S, IN_PAIRS, 4>(simd, words, next_rows, x, sums)
-                            }
-                            2 if S::IS_WIDE => {
-                                add_products::<S, IN_PAIRS, 2>(simd, words, next_rows, x, sums)
-                            }
-                            _ => add_products::<S, IN_PAIRS, 1>(simd, words, next_rows, x, sums),
-                        }
+                        add_panel::<S, IN_PAIRS>(
+                            simd,
+                            (words, next_rows),
+                            (x, panel.len()),
+                            (sums, 1),
+                        );
                     }
                 }
             }
             for row in 0..rows.len() {
-                let out = &mut out[row / TILE_ROWS * self.tokens..][..self.tokens]
-                    [first_vector * LANES..];
+                let out =
+                    &mut out[row / TILE_ROWS * self.rows..][..self.rows][first_vector * LANES..];
                 for (out, sums) in
                     out.chunks_mut(LANES).zip(&sums[row / ROWS * vectors..][..vectors])
                 {
@@ -172,7 +213,7 @@ impl Tokens {
     }
 }
 
-/// From a row for each of a vector's tokens to a vector for each step.
+/// From sixteen rows to a vector for each step.
 #[inline(always)]
 fn transpose<'a>(rows: &mut [f32], in_pairs: bool, steps: impl Iterator<Item = &'a mut Lanes>) {
     let columns = rows.len() / LANES;
@@ -189,14 +230,28 @@ fn transpose<'a>(rows: &mut [f32], in_pairs: bool, steps: impl Iterator<Item = &
     }
 }
 
-/// The rows that come `next_rows` bytes on are prefetched meanwhile.
+/// The rows that come `next_rows` bytes on are prefetched meanwhile. Each vector's sums are `stride` apart.
+#[inline(always)]
+fn add_panel<S: Simd, const IN_PAIRS: bool>(
+    simd: S,
+    (rows, next_rows): ([&[[u8; 4]]; ROWS], usize),
+    (panel, vectors): (&[Lanes], usize),
+    out: (&mut [[Lanes; ROWS]], usize),
+) {
+    match vectors {
+        4 if S::IS_WIDE => add_products::<S, IN_PAIRS, 4>(simd, rows, next_rows, panel, out),
+        2 if S::IS_WIDE => add_products::<S, IN_PAIRS, 2>(simd, rows, next_rows, panel, out),
+        _ => add_products::<S, IN_PAIRS, 1>(simd, rows, next_rows, panel, out),
+    }
+}
+
 #[inline(always)]
 fn add_products<S: Simd, const IN_PAIRS: bool, const VECTORS: usize>(
     simd: S,
     mut rows: [&[[u8; 4]]; ROWS],
     next_rows: usize,
     x: &[Lanes],
-    out: &mut [[Lanes; ROWS]],
+    (out, stride): (&mut [[Lanes; ROWS]], usize),
 ) {
     let x = &x.as_chunks::<VECTORS>().0[..rows[0].len()];
     for row in &mut rows {
@@ -221,7 +276,7 @@ fn add_products<S: Simd, const IN_PAIRS: bool, const VECTORS: usize>(
     }
     for v in 0..VECTORS {
         for r in 0..ROWS {
-            out[v][r] = simd.mul_add(sums[v][r], [1.; LANES], out[v][r]);
+            out[v * stride][r] = simd.mul_add(sums[v][r], [1.; LANES], out[v * stride][r]);
         }
     }
 }

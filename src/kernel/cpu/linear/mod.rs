@@ -28,11 +28,20 @@ type Lanes = [f32; TILE_ROWS];
 struct Aligned(Vec<f32>);
 
 impl Aligned {
+    /// With all threads' help.
+    fn new(count: usize) -> Self {
+        Self(threads::zeroed((count + 1) * TILE_ROWS))
+    }
+
     fn zeroed(&mut self, count: usize) -> &mut [Lanes] {
         self.0.clear();
         self.0.resize((count + 1) * TILE_ROWS, 0.);
+        &mut self.lines_mut()[..count]
+    }
+
+    fn lines_mut(&mut self) -> &mut [Lanes] {
         let start = self.start();
-        &mut self.0[start..].as_chunks_mut().0[..count]
+        self.0[start..].as_chunks_mut().0
     }
 
     fn lines(&self) -> &[Lanes] {

@@ -1,5 +1,5 @@
-//! A layer as one round of tasks. Each takes a *strip* of the weight's rows for all tokens, and ends with the
-//! epilogue.
+//! A layer as one round of tasks. Each takes a *strip* of the weight's rows for a *block* of tokens, which is
+//! mostly all of them, and ends with the epilogue.
 
 use super::{Aligned, Lanes, Source, dense, gemm, integer, packed, transposed};
 use crate::kernel::abi::encoding::{Codes, RECORD_COLUMNS, TILE_ROWS};
@@ -20,11 +20,17 @@ const TASK_PRODUCTS: usize = 1 << 16;
 /// A strip's sums should stay in the second-level cache.
 const STRIP_SUMS: usize = 1 << 15;
 
+/// Of a task on a weight's panels. Its x and its sums stay in the second-level cache.
+const BLOCK_TOKENS: usize = 16 * gemm::ROWS;
+const BLOCK_ROWS: usize = 6 * gemm::PANEL_ROWS;
+
 /// A part's x, as its kernel reads it.
-enum Tokens {
+enum Tokens<'a> {
     /// Each row is padded to a whole number of records.
     Few(Vec<f32>),
-    Many(gemm::Tokens),
+    Many(gemm::Panels),
+    /// As it lies, with each of the part's matrices in panels.
+    Crowd(Rows<'a>, Vec<gemm::Panels>),
     Packed(packed::Tokens),
     Rounded(integer::Tokens),
 }
@@ -33,7 +39,7 @@ enum Tokens {
 struct Factors<'a> {
     /// Its matrix, and any `up`.
     weights: smallvec::SmallVec<[(Source<'a>, &'a Matrix); 2]>,
-    x: Tokens,
+    x: Tokens<'a>,
     tokens: usize,
 }
 
@@ -95,7 +101,13 @@ impl<'a> Factors<'a> {
                     |of: &Matrix| of.data.dtype() == DType::BF16 && of.data.stride()[1] == 1;
                 let allows_bf16 =
                     part.matrices().all(is_bf16) && (is_coarse || part.x.dtype() == DType::BF16);
-                Tokens::Many(gemm::Tokens::new(x, shape, allows_bf16))
+                let panels = |of: &'a Matrix| {
+                    Ok(gemm::Panels::new(Rows::new(inputs, &of.data)?, [of.rows, columns], false))
+                };
+                match gemm::transposes_weight(tokens, matrix, allows_bf16) {
+                    true => Tokens::Crowd(x, part.matrices().map(panels).collect::<Result<_>>()?),
+                    false => Tokens::Many(gemm::Panels::new(x, shape, allows_bf16)),
+                }
             }
         };
         let weights = part.matrices().map(|matrix| Ok((Source::new(inputs, matrix)?, matrix)));
@@ -109,29 +121,50 @@ impl<'a> Factors<'a> {
         let fewest = TASK_PRODUCTS.div_ceil(matrix.columns * self.tokens);
         let strip_at = move |first: usize| {
             let left = matrix.rows - first;
+            if let Tokens::Crowd(..) = self.x {
+                let strips =
+                    (4 * rayon::current_num_threads()).div_ceil(self.tokens.div_ceil(BLOCK_TOKENS));
+                let len =
+                    matrix.rows.div_ceil(strips).next_multiple_of(gemm::PANEL_ROWS).min(BLOCK_ROWS);
+                return (left > 0).then(|| first..first + len.min(left));
+            }
             let share = (left / (2 * rayon::current_num_threads())).min(STRIP_SUMS / self.tokens);
             (left > 0).then(|| first..first + share.max(fewest).next_multiple_of(unit).min(left))
         };
         std::iter::successors(strip_at(0), move |strip| strip_at(strip.end))
     }
 
-    /// Returns `[matrices, tiles, tokens]`.
+    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        let len = if let Tokens::Crowd(..) = self.x { BLOCK_TOKENS } else { self.tokens };
+        (0..self.tokens).step_by(len).map(move |first| first..self.tokens.min(first + len))
+    }
+
+    /// Returns `[matrices, tiles, tokens]`, and the last of those sizes, which may be padded.
     fn multiply<'s>(
         &self,
-        rows: &Range<usize>,
+        [block, rows]: [&Range<usize>; 2],
         [sums, of_gemm]: [&'s mut Aligned; 2],
         buffer: &mut Vec<f32>,
-    ) -> &'s [Lanes] {
-        let (first, each) = (rows.start / TILE_ROWS, rows.len().div_ceil(TILE_ROWS) * self.tokens);
+    ) -> (&'s [Lanes], usize) {
+        let padded = match self.x {
+            Tokens::Crowd(..) => block.len().next_multiple_of(gemm::ROWS),
+            _ => block.len(),
+        };
+        let (first, each) = (rows.start / TILE_ROWS, rows.len().div_ceil(TILE_ROWS) * padded);
         let sums = sums.zeroed(self.weights.len() * each);
-        for (&(source, matrix), out) in self.weights.iter().zip(sums.chunks_mut(each)) {
+        for (index, (&(source, matrix), out)) in
+            self.weights.iter().zip(sums.chunks_mut(each)).enumerate()
+        {
             match (source, &self.x) {
+                (_, Tokens::Crowd(x, panels)) => {
+                    panels[index].times_tokens(*x, [block, rows], out, buffer)
+                }
                 (Source::Packed(all), Tokens::Rounded(x)) => x.multiply(all.skip(first), out),
                 (Source::Packed(all), Tokens::Packed(x)) => {
                     x.multiply(all.skip(first), self.tokens, out)
                 }
                 (Source::Dense(weights), Tokens::Many(x)) => {
-                    x.multiply((weights, matrix), rows.clone(), out, of_gemm)
+                    x.times_weight((weights, matrix), rows.clone(), out, of_gemm)
                 }
                 (Source::Dense(weights), Tokens::Few(x)) if matrix.is_transposed() => {
                     transposed::multiply(
@@ -149,7 +182,7 @@ impl<'a> Factors<'a> {
                 _ => unreachable!("a gate and its up are of one kind"),
             }
         }
-        sums
+        (sums, padded)
     }
 }
 
@@ -161,41 +194,58 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CpuStorage>) -> Result<CpuSto
         (parts.collect::<Result<smallvec::SmallVec<[_; 3]>>>()?, call.shape());
     let bias = Rows::optional(inputs, call.bias.as_ref())?;
     let residual = Rows::optional(inputs, call.residual.as_ref())?;
-    let strips = smallvec::SmallVec::<[_; 32]>::from_iter(
-        parts.iter().flat_map(|part| part.strips().map(move |rows| (part, rows))),
-    );
+    let mut tasks = smallvec::SmallVec::<[_; 32]>::new();
+    let mut first_column = 0;
+    for part in &parts {
+        for rows in part.strips() {
+            tasks.extend(
+                part.blocks().map(|block| (part, first_column + rows.start, [block, rows.clone()])),
+            );
+        }
+        first_column += part.weights[0].1.rows;
+    }
 
     let mut output = Output::new(call.dtype, tokens * width);
-    let (mut unwritten, mut end) = (output.rows_mut(width), 0);
-    let tasks = strips.into_iter().map(move |(part, rows)| {
-        end += rows.len();
-        let out: Few<RowMut> = unwritten.iter_mut().map(|row| row.take_front(rows.len())).collect();
-        (part, end - rows.len(), rows, out)
+    let mut unwritten = output.rows_mut(width);
+    let tasks = tasks.into_iter().map(move |(part, column, [block, rows])| {
+        let out: Few<RowMut> =
+            unwritten[block.clone()].iter_mut().map(|row| row.take_front(rows.len())).collect();
+        (part, column, [block, rows], out)
     });
-    threads::for_each(tasks, Scratch::borrow, |Borrowed(scratch), (part, column, rows, out)| {
-        let sums =
-            part.multiply(&rows, [&mut scratch.sums, &mut scratch.of_gemm], &mut scratch.rows);
-        let (len, tiles) = (rows.len(), rows.len().div_ceil(TILE_ROWS));
-        scratch.rows.resize(2 * tiles * TILE_ROWS, 0.);
-        let (gathered, result) = scratch.rows.split_at_mut(tiles * TILE_ROWS);
-        let result = &mut result[..len];
-        vectorized(
-            #[inline(always)]
-            || {
-                for (token, out) in out.into_iter().enumerate() {
-                    gather(&sums[token..], tokens, gathered);
-                    add(bias, &[token, column], &mut gathered[..len], result);
-                    activate(call.activation, gathered, result);
-                    if part.weights.len() > 1 {
-                        gather(&sums[tiles * tokens + token..], tokens, gathered);
-                        result.iter_mut().zip(&*gathered).for_each(|(result, up)| *result *= up);
+    threads::for_each(
+        tasks,
+        Scratch::borrow,
+        |Borrowed(scratch), (part, column, [block, rows], out)| {
+            let (sums, stride) = part.multiply(
+                [&block, &rows],
+                [&mut scratch.sums, &mut scratch.of_gemm],
+                &mut scratch.rows,
+            );
+            let (len, tiles) = (rows.len(), rows.len().div_ceil(TILE_ROWS));
+            scratch.rows.resize(2 * tiles * TILE_ROWS, 0.);
+            let (gathered, result) = scratch.rows.split_at_mut(tiles * TILE_ROWS);
+            let result = &mut result[..len];
+            vectorized(
+                #[inline(always)]
+                || {
+                    for ((own, token), out) in block.enumerate().zip(out) {
+                        gather(&sums[own..], stride, gathered);
+                        add(bias, &[token, column], &mut gathered[..len], result);
+                        activate(call.activation, gathered, result);
+                        if part.weights.len() > 1 {
+                            gather(&sums[tiles * stride + own..], stride, gathered);
+                            result
+                                .iter_mut()
+                                .zip(&*gathered)
+                                .for_each(|(result, up)| *result *= up);
+                        }
+                        add(residual, &[token, column], result, &mut gathered[..len]);
+                        out.write(result);
                     }
-                    add(residual, &[token, column], result, &mut gathered[..len]);
-                    out.write(result);
-                }
-            },
-        );
-    });
+                },
+            );
+        },
+    );
     Ok(output.0)
 }
 

@@ -74,16 +74,16 @@ pub trait Simd: Copy {
     /// Whether [`Self::add_bf16_pairs`] is one instruction.
     const HAS_BF16_DOTS: bool = false;
 
-    /// `a b + c`, in one instruction where the CPU has that. Elsewhere `mul_add` is a slow call.
+    /// `a b + c`, in one instruction where the CPU has that. Elsewhere `f32::mul_add` is a slow call.
+    #[inline(always)]
+    fn fused(self, a: f32, b: f32, c: f32) -> f32 {
+        if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }
+    }
+
+    /// The same in each lane.
     #[inline(always)]
     fn mul_add<const N: usize>(self, a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] {
-        lanes(|i| {
-            if cfg!(target_arch = "aarch64") {
-                a[i].mul_add(b[i], c[i])
-            } else {
-                a[i] * b[i] + c[i]
-            }
-        })
+        lanes(|i| self.fused(a[i], b[i], c[i]))
     }
 
     #[inline(always)]

@@ -18,6 +18,9 @@ const SHIFT: Duration = Duration::from_millis(20);
 /// Between these many looks at the board, a thread offers its core to any other that is ready.
 const SPINS: usize = 64;
 
+/// So many take a few microseconds to clear.
+const ZEROED_BYTES: usize = 128 << 10;
+
 type Work<'a> = &'a (dyn Fn() + Sync);
 
 #[derive(Default)]
@@ -48,6 +51,20 @@ pub fn for_each<T: Send, S>(
             run(own.get_or_insert_with(&scratch), task);
         }
     });
+}
+
+/// `vec![0; len]`, for a result that threads are about to fill. They share the zeroing and its page faults too.
+pub fn zeroed<T: bytemuck::Zeroable + Clone + Send>(len: usize) -> Vec<T> {
+    let each = ZEROED_BYTES / size_of::<T>();
+    if len < 2 * each {
+        return vec![T::zeroed(); len];
+    }
+    let mut all = Vec::with_capacity(len);
+    let parts = all.spare_capacity_mut()[..len].chunks_mut(each);
+    for_each(parts, || (), |(), part| part.iter_mut().for_each(|x| _ = x.write(T::zeroed())));
+    // SAFETY: every element has just been written.
+    unsafe { all.set_len(len) };
+    all
 }
 
 /// Runs `work` here, and at the same time on whichever helpers come before it ends.

@@ -145,6 +145,11 @@ impl<const LEVEL: usize> Simd for X86<LEVEL> {
     const HAS_BF16_DOTS: bool = LEVEL == AVX512_BF16;
 
     #[inline(always)]
+    fn fused(self, a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+
+    #[inline(always)]
     fn mul_add<const N: usize>(self, a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] {
         if const { Self::IS_WIDE && N == LANES } {
             return from_wide(unsafe {
