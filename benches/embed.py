@@ -20,7 +20,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 SHORTEST, LONGEST = 8, 512
-BATCH_SIZES = {"cpu": [4, 8, 16, 32], "cuda": [32, 64, 128, 256, 512]}
+BATCH_SIZES = {"cpu": [2, 4, 8, 32], "cuda": [32, 64, 128, 256, 512]}
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 

@@ -16,7 +16,9 @@ use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, Result};
 use std::ops::Range;
 
-const TASK_ROWS: usize = 64;
+/// Where a call has enough rows for many tasks, they are larger, and fetch their keys less often.
+const TASK_ROWS: [usize; 2] = [64, 256];
+const MANY_TASKS: usize = 64;
 const TILE_KEYS: usize = 64;
 /// The parts depend only on a context's length, so that the threads change no bit.
 const MIN_PART_KEYS: usize = 2 * TILE_KEYS;
@@ -154,7 +156,9 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
 
     let is_invariant = call.invariant;
     let takes_lanes = |task: &Task| is_invariant || 2 * attention.rows(task) >= lanes::ROWS;
-    let task_tokens = TASK_ROWS.div_ceil(sizes.group());
+    let all_rows = call.query.elem_count() / sizes.key_dim;
+    let task_tokens =
+        TASK_ROWS[usize::from(all_rows >= MANY_TASKS * TASK_ROWS[1])].div_ceil(sizes.group());
     let mut tasks = Vec::new();
     for sequence in &sequences {
         let len = sequence.tokens.len();
@@ -208,7 +212,7 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
 
     let [outer_stride, token_stride, head_stride] =
         call.result_strides().map(|s| s / sizes.value_dim);
-    let mut rows: Vec<&[f32]> = vec![&[]; call.query.elem_count() / sizes.key_dim];
+    let mut rows: Vec<&[f32]> = vec![&[]; all_rows];
     for (task, result) in tasks.iter().zip(&results) {
         for (i, row) in result.chunks_exact(sizes.value_dim).enumerate() {
             let [outer, token, head] = attention.index(task, i);

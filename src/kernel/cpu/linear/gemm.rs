@@ -25,6 +25,8 @@ const LONGEST_RUN: usize = 2048;
 
 /// Of a weight's panel, as many vectors as stay in the first-level cache while the tokens go by.
 const NEAREST: usize = 384;
+/// The most tokens that go by a weight's panels at once. They stay in the second-level cache.
+pub const BLOCK_TOKENS: usize = 16 * ROWS;
 /// A weight's widest panel.
 pub const PANEL_ROWS: usize = 4 * LANES;
 
@@ -117,15 +119,18 @@ impl Panels {
         with_simd!(x86: Avx512; |simd| for first in (0..self.steps).step_by(run) {
             let len = run.min(self.steps - first);
             buffer.resize(groups * ROWS * len, 0.);
-            for (token, row) in tokens.clone().zip(buffer.chunks_mut(len)) {
-                x.copy(&[token, first], row);
+            // Tokens past the end repeat the last.
+            let mut words: [&[[u8; 4]]; BLOCK_TOKENS] = [&[]; _];
+            for ((token, words), buffer) in (tokens.start..).zip(&mut words).zip(buffer.chunks_mut(len)) {
+                *words = bytemuck::cast_slice(x.at(&[token.min(tokens.end - 1), first], buffer));
             }
+            let groups = &words.as_chunks::<ROWS>().0[..groups];
+            let next_rows = words[ROWS].as_ptr().addr().wrapping_sub(words[0].as_ptr().addr());
             for panel in panels {
                 let weights = &weights[panel.start * self.steps + first * panel.len()..];
-                for (group, x) in buffer.chunks_exact(ROWS * len).enumerate() {
-                    let words = lanes(|row| bytemuck::cast_slice(&x[row * len..][..len]));
-                    let out = &mut out[(panel.start - panels[0].start) * groups + group..];
-                    add_panel::<_, false>(simd, (words, size_of_val(x)), (weights, panel.len()), (out, groups));
+                for (group, &words) in groups.iter().enumerate() {
+                    let out = &mut out[(panel.start - panels[0].start) * groups.len() + group..];
+                    add_panel::<_, false>(simd, (words, next_rows), (weights, panel.len()), (out, groups.len()));
                 }
             }
         })
@@ -248,35 +253,46 @@ fn add_panel<S: Simd, const IN_PAIRS: bool>(
 #[inline(always)]
 fn add_products<S: Simd, const IN_PAIRS: bool, const VECTORS: usize>(
     simd: S,
-    mut rows: [&[[u8; 4]]; ROWS],
+    rows: [&[[u8; 4]]; ROWS],
     next_rows: usize,
     x: &[Lanes],
     (out, stride): (&mut [[Lanes; ROWS]], usize),
 ) {
-    let x = &x.as_chunks::<VECTORS>().0[..rows[0].len()];
-    for row in &mut rows {
-        *row = &row[..x.len()];
-    }
+    let (lines, rest) = x.as_chunks::<VECTORS>().0[..rows[0].len()].as_chunks::<LANES>();
+    let of_rows: [&[[[u8; 4]; LANES]]; ROWS] = lanes(|r| &rows[r].as_chunks().0[..lines.len()]);
     let mut sums = [[[0.; LANES]; ROWS]; VECTORS];
-    for (step, x) in x.iter().enumerate() {
-        if step % LANES == 0 {
-            for row in rows {
-                simd.prefetch(&row[step], next_rows);
-            }
+    for (line, x) in lines.iter().enumerate() {
+        for row in of_rows {
+            simd.prefetch(&row[line], next_rows);
         }
-        for r in 0..ROWS {
-            let weight = [f32::from_ne_bytes(rows[r][step]); LANES];
-            for v in 0..VECTORS {
-                sums[v][r] = match IN_PAIRS {
-                    true => simd.add_bf16_pairs(weight, x[v], sums[v][r]),
-                    false => simd.mul_add(weight, x[v], sums[v][r]),
-                };
-            }
+        for (step, x) in x.iter().enumerate() {
+            add_step::<S, IN_PAIRS, VECTORS>(simd, |r| of_rows[r][line][step], x, &mut sums);
         }
+    }
+    for (step, x) in (lines.len() * LANES..).zip(rest) {
+        add_step::<S, IN_PAIRS, VECTORS>(simd, |r| rows[r][step], x, &mut sums);
     }
     for v in 0..VECTORS {
         for r in 0..ROWS {
             out[v * stride][r] = simd.mul_add(sums[v][r], [1.; LANES], out[v * stride][r]);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_step<S: Simd, const IN_PAIRS: bool, const VECTORS: usize>(
+    simd: S,
+    of_row: impl Fn(usize) -> [u8; 4],
+    x: &[Lanes; VECTORS],
+    sums: &mut [[Lanes; ROWS]; VECTORS],
+) {
+    for r in 0..ROWS {
+        let broadcast = [f32::from_ne_bytes(of_row(r)); LANES];
+        for (sums, &x) in sums.iter_mut().zip(x) {
+            sums[r] = match IN_PAIRS {
+                true => simd.add_bf16_pairs(broadcast, x, sums[r]),
+                false => simd.mul_add(broadcast, x, sums[r]),
+            };
         }
     }
 }

@@ -20,8 +20,7 @@ const TASK_PRODUCTS: usize = 1 << 16;
 /// A strip's sums should stay in the second-level cache.
 const STRIP_SUMS: usize = 1 << 15;
 
-/// Of a task on a weight's panels. Its x and its sums stay in the second-level cache.
-const BLOCK_TOKENS: usize = 16 * gemm::ROWS;
+/// Of a task on a weight's panels, whose sums should stay there too.
 const BLOCK_ROWS: usize = 6 * gemm::PANEL_ROWS;
 
 /// A part's x, as its kernel reads it.
@@ -122,8 +121,8 @@ impl<'a> Factors<'a> {
         let strip_at = move |first: usize| {
             let left = matrix.rows - first;
             if let Tokens::Crowd(..) = self.x {
-                let strips =
-                    (4 * rayon::current_num_threads()).div_ceil(self.tokens.div_ceil(BLOCK_TOKENS));
+                let strips = (4 * rayon::current_num_threads())
+                    .div_ceil(self.tokens.div_ceil(gemm::BLOCK_TOKENS));
                 let len =
                     matrix.rows.div_ceil(strips).next_multiple_of(gemm::PANEL_ROWS).min(BLOCK_ROWS);
                 return (left > 0).then(|| first..first + len.min(left));
@@ -135,7 +134,7 @@ impl<'a> Factors<'a> {
     }
 
     fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        let len = if let Tokens::Crowd(..) = self.x { BLOCK_TOKENS } else { self.tokens };
+        let len = if let Tokens::Crowd(..) = self.x { gemm::BLOCK_TOKENS } else { self.tokens };
         (0..self.tokens).step_by(len).map(move |first| first..self.tokens.min(first + len))
     }
 
