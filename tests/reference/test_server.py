@@ -151,7 +151,7 @@ def test_other_errors_have_the_same_shape(server):
         ("POST", "/v1/completions", b'{"prompt": "\xff"}', 400, "not JSON"),
         ("POST", "/v1/completions", b'{"prompt": []}', 400, "prompt is empty"),
         ("POST", "/v1/completions", b" " * (4 << 20) + b"{}", 413, "4 MiB"),
-        ("POST", "/v1/embeddings", b"", 404, "/v1/embeddings"),
+        ("POST", "/v1/moderations", b"", 404, "/v1/moderations"),
         ("GET", "/v1/completions", b"", 405, "GET"),
     ]:
         response = server.http.request(method, path, content=body)
