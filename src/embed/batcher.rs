@@ -48,7 +48,7 @@ impl Report {
 struct Job {
     sequences: Vec<Sequence>,
     salt: Vec<u8>,
-    /// Of its first sequences.
+    /// One for each sequence that has run so far.
     outcomes: Vec<Outcome>,
     reply: async_channel::Sender<Vec<Outcome>>,
 }
@@ -60,7 +60,7 @@ impl Job {
 }
 
 pub struct Batcher {
-    /// Both are taken when it is dropped.
+    /// `Drop` takes these, to close the channel and then join the thread.
     running: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
     report: Arc<Report>,
 }
@@ -156,7 +156,8 @@ impl Worker {
         !self.jobs.is_empty()
     }
 
-    /// How many sequences each job gives to the next batch, and its tokens. Its first may be over the budget.
+    /// How many sequences each job gives to the next batch, and the batch's tokens. A sequence that is over the
+    /// budget goes alone.
     fn plan(&self) -> (Vec<usize>, usize) {
         let (mut counts, mut tokens) = (vec![0; self.jobs.len()], 0);
         let (budget, mut turns) =

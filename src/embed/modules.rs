@@ -32,10 +32,10 @@ const POOLING_KEYS: [(&str, Pooling); 6] = [
 pub struct Recipe {
     pub reranks: bool,
     pub head: Head,
-    /// It is empty if the head has its own.
+    /// The pooling modes. There are none if the head brings its own.
     pub pooling: Vec<Pooling>,
     pub pools_prompt: bool,
-    /// They come after the head's.
+    /// The layers that follow the pooling, and any layers of the head.
     pub stages: Vec<Stage>,
     pub prompts: Prompts,
     /// The longest sequence, unless the backbone's is shorter.
@@ -166,10 +166,7 @@ impl Module {
             Some(file) => read_json(&model.join(file))?,
             None => read_optional_json(&folder.join("config.json"))?,
         };
-        let width = recipe
-            .stages
-            .iter()
-            .fold(recipe.pooling.len() * hidden, |width, stage| stage.width(width));
+        let width = Stage::width_after(&recipe.stages, recipe.pooling.len() * hidden);
         let tensor = |name: &str, shape: &[usize]| {
             Safetensors::open(&folder)?.dense(name, shape, DType::F32, &Device::Cpu)
         };
@@ -305,6 +302,7 @@ pub fn is_for(config: &Value, task: &str) -> bool {
 /// `config` is the folder's `config.json`, and `hidden` the width of its states.
 pub fn recipe(
     folder: &Path,
+    modules: Option<Vec<Module>>,
     (config, hidden): (&Value, usize),
     text: &TextSettings,
     passages: &Passages,
@@ -317,8 +315,7 @@ pub fn recipe(
         #[serde(flatten)]
         prompts: Prompts,
     }
-    let (modules, model) =
-        (Module::list(folder)?, settings::<Model>(&folder.join(MODEL_SETTINGS))?);
+    let model: Model = settings(&folder.join(MODEL_SETTINGS))?;
     let classifies = match &modules {
         Some(_) => text.transformer_task.as_deref() == Some("sequence-classification"),
         None => is_for(config, "ForSequenceClassification"),

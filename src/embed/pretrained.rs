@@ -42,15 +42,20 @@ impl PretrainedEmbedder {
             Location::Folder(folder) => {
                 let (config, text) =
                     (read_json(&folder.join("config.json"))?, TextSettings::read(&folder)?);
-                Module::list(&folder)?;
+                let listed = Module::list(&folder)?;
                 let (backbone, own) = Unloaded::of_folder(&folder, &config)?;
                 let passages = Passages::new(if text.do_lower_case {
                     Tokenizer::lowercasing(&folder)?
                 } else {
                     own
                 });
-                let recipe =
-                    modules::recipe(&folder, (&config, backbone.sizes()[1]), &text, &passages)?;
+                let recipe = modules::recipe(
+                    &folder,
+                    listed,
+                    (&config, backbone.sizes()[1]),
+                    &text,
+                    &passages,
+                )?;
                 (backbone, passages, recipe)
             }
             Location::Gguf(path) => {
@@ -154,7 +159,7 @@ impl PretrainedEmbedder {
             pooling = vec![own_pooling];
             stages.splice(..0, own_stages);
         }
-        let width = stages.iter().fold(pooling.len() * hidden, |width, stage| stage.width(width));
+        let width = Stage::width_after(&stages, pooling.len() * hidden);
         if reranks && width != 1 {
             bail!("the model gives a pair {width} scores, and a reranker gives one");
         }

@@ -127,6 +127,7 @@ impl Task {
             let next = Some(self.tokenize(window(&mut inputs))).filter(|next| !next.is_empty());
             let finished = running.take().map(|pending| self.wait(pending));
             running = next.map(|next| self.submit(next));
+            // The first round has no results yet, and must not end the iterator.
             finished.or(running.is_some().then(Vec::new))
         });
         numbered(windows.flatten())

@@ -13,7 +13,8 @@ use candle_core::{DType, Device, Result, bail};
 use serde_json::Value;
 use std::path::Path;
 
-/// Their logits are the head's product alone, with no scale or cap.
+/// The decoder families that can embed or rerank. They neither scale nor cap their logits, so two rows of the head
+/// give a score.
 const DECODERS: [&str; 4] = ["qwen3", "qwen2", "llama", "mistral"];
 
 /// What the model's own weights have on top of its hidden states.
@@ -139,7 +140,7 @@ impl Unloaded {
     }
 }
 
-/// It is loaded before the decoder, and leaves that no head of its own.
+/// Loads the one row that gives a decoder's score, if there is a score, and marks the rest of the head as skipped.
 fn decoder_head(
     head: Head,
     [vocab, hidden]: [usize; 2],

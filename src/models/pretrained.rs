@@ -283,7 +283,8 @@ impl Pretrained {
         })
     }
 
-    /// For its hidden states. `first` takes what it wants of the head, in whose place the embedding then stands.
+    /// Loads a decoder that is read only for its hidden states. `first` runs before the layers load, and must mark the
+    /// head as skipped. The embedding is then tied in as the head, which takes no memory.
     pub(super) fn load_without_head<T>(
         mut self,
         dtype: DType,

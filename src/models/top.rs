@@ -120,8 +120,12 @@ impl Stage {
         Ok(Self::Dense(from.linear(&[(module.into(), shape[0].into())], shape[1], bias)?.into()))
     }
 
-    /// That of its result, for rows of this width.
-    pub fn width(&self, given: usize) -> usize {
+    /// The width of a row that has gone through all of `stages`.
+    pub fn width_after(stages: &[Self], given: usize) -> usize {
+        stages.iter().fold(given, |width, stage| stage.width(width))
+    }
+
+    fn width(&self, given: usize) -> usize {
         match self {
             Self::Dense(layer) => layer.weight().dims()[0],
             Self::Shorten(most) => given.min(*most),

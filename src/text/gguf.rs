@@ -194,7 +194,7 @@ pub fn read(metadata: &HashMap<String, Value>) -> Result<Tokenizer> {
         "bert" => [Some(101), None, Some(100), Some(0), Some(102)],
         _ => [None; 5],
     };
-    // The last key's spelling is the format's.
+    // GGUF itself misspells "separator".
     let names = [
         ("bos", "bos"),
         ("eos", "eos"),

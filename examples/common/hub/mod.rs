@@ -41,7 +41,11 @@ pub fn locate_any_model(name: &str, revision: Option<&str>) -> Result<PathBuf> {
     };
     locate(name, revision, |repo| {
         let path = model(repo, check)?;
-        if path.is_dir() && !PretrainedEmbedder::recognizes(&path)? {
+        if !path.is_dir() {
+            return Ok(path);
+        }
+        // Only its list of modules may tell that a decoder embeds.
+        if !PretrainedEmbedder::recognizes(&path)? {
             repo.complete(&path, &[MODULES]);
         }
         if PretrainedEmbedder::recognizes(&path)? { with_modules(repo, path) } else { Ok(path) }

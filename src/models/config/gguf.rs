@@ -53,6 +53,13 @@ impl<'a> GgufConfig<'a> {
         self.file.shape(tensor)
     }
 
+    pub fn vocab_size(&self) -> Result<usize> {
+        match self.shape("token_embd.weight") {
+            Some(&[vocab, _]) => Ok(vocab),
+            _ => bail!("the tensor token_embd.weight is missing, or is no matrix"),
+        }
+    }
+
     pub fn word(&self, key: &str) -> Result<Option<&str>> {
         Ok(self.keys().get(key, Value::to_string)?.map(String::as_str))
     }
@@ -97,9 +104,7 @@ impl<'a> GgufConfig<'a> {
         if keys.get("attention.causal", Value::to_bool)? == Some(false) {
             bail!("attention.causal is false, and only causal models are supported");
         }
-        let Some(&[vocab, _]) = self.file.shape("token_embd.weight") else {
-            bail!("the tensor token_embd.weight is missing, or is no matrix")
-        };
+        let vocab = self.vocab_size()?;
         let (hidden, heads) =
             (keys.need("embedding_length", count)?, keys.need("attention.head_count", at(0))?);
         let head_dim = keys.get("attention.key_length", count)?.unwrap_or(hidden / heads.max(1));

@@ -32,7 +32,7 @@ const GGUF_NAMES: [(&str, &str); 16] = [
 #[derive(Clone, Debug)]
 pub struct Bert {
     types: usize,
-    /// If positions are counted from there.
+    /// RoBERTa's padding token, from whose number its positions are counted. BERT counts from zero.
     padding: Option<u32>,
 }
 

@@ -67,9 +67,7 @@ impl EncoderConfig {
 
     pub fn from_gguf(file: &GgufConfig) -> Result<Self> {
         use crate::checkpoint::keys::{count, real};
-        let (keys, Some(&[vocab, _])) = (file.keys(), file.shape("token_embd.weight")) else {
-            bail!("the tensor token_embd.weight is missing, or is no matrix")
-        };
+        let (keys, vocab) = (file.keys(), file.vocab_size()?);
         let layers = keys.need("block_count", count)?;
         let config = Self {
             vocab,

@@ -16,7 +16,8 @@ use crate::kernel::inputs::Inputs;
 use candle_core::{CpuStorage, Result};
 use std::ops::Range;
 
-/// Where a call has enough rows for many tasks, they are larger, and fetch their keys less often.
+/// A task's rows: the usual number, and a larger one for a call that has `MANY_TASKS` even at that size. Larger
+/// tasks load each key less often.
 const TASK_ROWS: [usize; 2] = [64, 256];
 const MANY_TASKS: usize = 64;
 const TILE_KEYS: usize = 64;

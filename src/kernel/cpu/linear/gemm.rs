@@ -43,7 +43,8 @@ pub fn pays_for(tokens: usize) -> bool {
     tokens >= if abilities().0 { 10 } else { 40 }
 }
 
-/// Tokens in panels need transposing twice, in x and in the result, and they leave a task few rows.
+/// Whether the weight goes into panels, and not the tokens. With the tokens in panels, both x and the result must be
+/// transposed, which for many tokens costs more than transposing the weight.
 pub fn transposes_weight(tokens: usize, matrix: &Matrix, allows_bf16: bool) -> bool {
     let (&Matrix { rows, columns, .. }, is_faster_in_pairs) =
         (matrix, allows_bf16 && abilities().1);

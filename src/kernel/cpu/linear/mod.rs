@@ -28,7 +28,7 @@ type Lanes = [f32; TILE_ROWS];
 struct Aligned(Vec<f32>);
 
 impl Aligned {
-    /// With all threads' help.
+    /// Zeroed vectors, which all threads help to clear.
     fn new(count: usize) -> Self {
         Self(threads::zeroed((count + 1) * TILE_ROWS))
     }

@@ -20,7 +20,7 @@ const TASK_PRODUCTS: usize = 1 << 16;
 /// A strip's sums should stay in the second-level cache.
 const STRIP_SUMS: usize = 1 << 15;
 
-/// Of a task on a weight's panels, whose sums should stay there too.
+/// The most rows in a strip when the weight is in panels, so that a task's sums stay in the second-level cache.
 const BLOCK_ROWS: usize = 6 * gemm::PANEL_ROWS;
 
 /// A part's x, as its kernel reads it.
@@ -28,7 +28,7 @@ enum Tokens<'a> {
     /// Each row is padded to a whole number of records.
     Few(Vec<f32>),
     Many(gemm::Panels),
-    /// As it lies, with each of the part's matrices in panels.
+    /// So many tokens that x is read in place, and each of the part's matrices is transposed into panels.
     Crowd(Rows<'a>, Vec<gemm::Panels>),
     Packed(packed::Tokens),
     Rounded(integer::Tokens),

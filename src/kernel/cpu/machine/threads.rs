@@ -18,7 +18,7 @@ const SHIFT: Duration = Duration::from_millis(20);
 /// Between these many looks at the board, a thread offers its core to any other that is ready.
 const SPINS: usize = 64;
 
-/// So many take a few microseconds to clear.
+/// The bytes that one task of `zeroed` clears, which takes a few microseconds.
 const ZEROED_BYTES: usize = 128 << 10;
 
 type Work<'a> = &'a (dyn Fn() + Sync);
