@@ -21,6 +21,8 @@ from sentence_transformers import SentenceTransformer
 
 SHORTEST, LONGEST = 8, 512
 BATCH_SIZES = {"cpu": [2, 4, 8, 32], "cuda": [32, 64, 128, 256, 512]}
+# The batch sizes are tried on this many.
+TRIAL_TEXTS = 2048
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -68,11 +70,11 @@ def main() -> None:
             lines = "\n".join(given).encode()
             return seconds(lambda: subprocess.run(command, input=lines, stdout=printed, check=True))
 
-        def theirs(batch_size: int) -> float:
-            return seconds(lambda: model.encode(texts, batch_size=batch_size))
+        def theirs(batch_size: int, count: int = len(texts)) -> float:
+            return seconds(lambda: model.encode(texts[:count], batch_size=batch_size))
 
         want = torch.as_tensor(model.encode(texts[:32])).float()
-        best = min(BATCH_SIZES[device], key=theirs)
+        best = min(BATCH_SIZES[device], key=lambda size: theirs(size, TRIAL_TEXTS))
         runs = [(-ours(["a"]) + ours(texts), theirs(best)) for _ in range(args.runs)]
         printed.seek(0)
         got = torch.tensor([json.loads(printed.readline()) for _ in want])

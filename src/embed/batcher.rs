@@ -76,9 +76,12 @@ impl Batcher {
         let (shortage, own_report) = (Shortage::new(device, budget), report.clone());
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         device.synchronize()?;
+        let device = device.clone();
         let thread = std::thread::Builder::new().name("embedder".into()).spawn(move || {
             let mut worker = Worker { jobs: VecDeque::new(), shortage, budget, report: own_report };
-            let failure = match catch_unwind(AssertUnwindSafe(|| worker.serve(&inbox, run))) {
+            // This makes the GPU's context the thread's own. Freeing a tensor needs that, and doesn't see to it.
+            let serve = || device.synchronize().and_then(|()| worker.serve(&inbox, run));
+            let failure = match catch_unwind(AssertUnwindSafe(serve)) {
                 Ok(Ok(())) => return,
                 Ok(Err(error)) => without_backtrace(error),
                 Err(_) => "the model panicked".into(),
