@@ -46,7 +46,6 @@ mod kernels {
         ("cuda/linear/gather.cu", 0..=u32::MAX),
         ("cuda/linear/packed_general.cu", 0..=u32::MAX),
         ("cuda/linear/unpack.cu", 0..=u32::MAX),
-        ("cuda/linear/product.cu", 80..=u32::MAX),
         ("cuda/linear/vector.cu", 80..=u32::MAX),
         ("cuda/linear/join.cu", 80..=HOPPER - 1),
         ("cuda/linear/fp8_operands.cu", HOPPER..=HOPPER),
@@ -54,17 +53,23 @@ mod kernels {
         ("cuda/linear/hopper_batch.cu", HOPPER..=HOPPER),
         ("cuda/attention/general.cu", 0..=u32::MAX),
         ("cuda/attention/merge.cu", 0..=u32::MAX),
+        ("cuda/attention/widen.cu", 80..=u32::MAX),
         ("cuda/attention/decode.cu", 80..=u32::MAX),
         ("cuda/attention/qkv_decode.cu", 80..=u32::MAX),
+        ("cuda/attention/ordered.cu", 80..=u32::MAX),
         ("cuda/attention/latent.cu", 80..=u32::MAX),
         ("cuda/attention/prefill.cu", 80..=u32::MAX),
         ("cuda/attention/hopper_latent.cu", HOPPER..=HOPPER),
         ("cuda/attention/hopper_prefill.cu", HOPPER..=HOPPER),
+        ("cuda/linear/chained.cu", 80..=u32::MAX),
+        ("cuda/few/few_whole.cu", 80..=u32::MAX),
+        ("cuda/few/few_chosen.cu", 80..=u32::MAX),
         ("cuda/experts/chosen_vector.cu", 80..=u32::MAX),
         ("cuda/linear/packed_vector.cu", 80..=u32::MAX),
         ("cuda/linear/packed_batch_f16.cu", 80..=u32::MAX),
         ("cuda/linear/packed_batch_bf16.cu", 80..=u32::MAX),
     ];
+    const INT8_MODULES: [&str; 2] = ["cuda/int8/int8_tokens.cu", "cuda/int8/int8_batch.cu"];
     /// Modules with these in their names use `wgmma` on Hopper.
     const WGMMA_MODULES: [&str; 2] = ["hopper_", "packed_batch_"];
 
@@ -85,7 +90,9 @@ mod kernels {
         let modules: Vec<Module> = MODULES
             .iter()
             .filter(|(_, archs)| archs.contains(&arch))
-            .map(|(source, _)| {
+            .map(|(source, _)| source)
+            .chain(INT8_MODULES.iter().filter(|_| crate::abi::has_int8_products(arch)))
+            .map(|source| {
                 // `wgmma` exists only in the "a" target, whose code runs on no other GPU.
                 let uses_wgmma = WGMMA_MODULES.iter().any(|part| source.contains(part));
                 let suffix = if uses_wgmma && arch == HOPPER { "a" } else { "" };
@@ -94,7 +101,7 @@ mod kernels {
             .collect();
         compile_all(&modules, &toolkit, &out_dir)?;
 
-        let entries: String = modules.iter().map(Module::rust_entry).collect();
+        let entries: String = modules.iter().map(|module| module.rust_entry(arch)).collect();
         let index = format!("const ARCH: u32 = {arch};\nstatic IMAGES: &[Image] = &[{entries}];\n");
         Ok(fs::write(out_dir.join("images.rs"), index)?)
     }
@@ -126,10 +133,11 @@ mod kernels {
             own.map(|&(_, stem, bytes)| (stem, bytes)).collect()
         }
 
-        fn rust_entry(&self) -> String {
+        fn rust_entry(&self, arch: u32) -> String {
             let name = self.name();
             let file = |extension| format!(r#"concat!(env!("OUT_DIR"), "/{name}.{extension}")"#);
-            let ptx = match self.target.ends_with('a') {
+            // From sm_90 on, candle's own kernels run on no later architecture either.
+            let ptx = match arch >= HOPPER {
                 true => r#""""#.into(),
                 false => format!("include_str!({})", file("ptx")),
             };

@@ -1,9 +1,10 @@
 // SiLU, the GELUs, ReLU and the sigmoid, alone or as the gate of a product, and the soft cap.
 //
-// Contract: out = activation(gate), times up if there is one; or with ACTIVATION_SUM, gate plus
-// up. Inputs have any strides, and the output is contiguous. One form takes a gate in bf16 where
-// the rest is in f32. Tiling: a block takes consecutive packs of the output; a thread loads all of
-// its ACTIVATION_PACKS before it computes any.
+// Contract: out = activation(gate), times up if there is one; or with ACTIVATION_SUM, gate plus up.
+// Inputs have any strides, and the output is contiguous. One form takes a gate in bf16 where the
+// rest is in f32.
+// Tiling: a block takes consecutive packs of the output; a thread loads all of its ACTIVATION_PACKS
+// before it computes any.
 #include "common/activations.cuh"
 #include "common/index.cuh"
 #include "common/sync.cuh"

@@ -1,9 +1,9 @@
 // adaLN: a LayerNorm in which each row has its own scale and shift.
 //
 // Contract: out = (x - mean) / deviation * (1 + scale) + shift. Inputs have any strides, and the
-// output is contiguous. Tiling: a RowTiling. A row stays in registers between its one read and its
-// one write. Neighbouring rows mostly share their scale and shift, which then come from the L1
-// cache.
+// output is contiguous.
+// Tiling: a RowTiling. A row stays in registers between its one read and its one write.
+// Neighbouring rows mostly share their scale and shift, which then come from the L1 cache.
 #include "common/reduce.cuh"
 
 template <class T, int N> DEVICE void ada_layer_norm(const AdaLayerNormParams &p) {

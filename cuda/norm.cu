@@ -3,8 +3,8 @@
 // Contract: out = y / rms(y) * (weight + offset), or for LayerNorm (y - mean) / deviation * weight
 // + bias. y is x, or with a residual BEFORE, x + residual, which is rounded and also goes to
 // sum_out. A residual AFTER is added to the rounded result. Inputs have any strides, and outputs
-// are contiguous. Tiling: a RowTiling. A row stays in registers between its one read and its one
-// write.
+// are contiguous.
+// Tiling: a RowTiling. A row stays in registers between its one read and its one write.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 
@@ -74,7 +74,7 @@ DEVICE void normalize(const NormParams &p) {
 
   if (CENTER && !p.removes_mean) row = {row.count, 0.f, row.squares_around(0.f)};
   const Address out = p.out + share.output_pack(0) * Values::BYTES;
-  const float scale = rsqrtf(__fdividef(row.squares, float(p.tiling.packs * N)) + p.weight.eps);
+  const float scale = inverse_rms(row.squares, p.tiling.packs * N, p.weight.eps);
   UNROLL for (int i = 0; i < PACKS; ++i) {
     if (!share.has(i)) break;
     if (i + EARLY < PACKS) load_factors(i + EARLY);

@@ -63,6 +63,7 @@ template <class T, int N, bool AXES = false> DEVICE void qkv(const QkvParams &p)
   const int heads = min(p.heads_per_group, part.heads - first_head);
   const int units = ceil_div(part.dim, 2 * N);
   const Address source = head_address(part.source, 0, token, first_head);
+  if (p.is_paired) release_next_kernel();
   await_previous_kernel();
 
   Values x[HEADS][2];

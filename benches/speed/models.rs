@@ -9,9 +9,11 @@ use candle_fused::engine::{
 use candle_fused::models::{Decoder, Pretrained};
 use candle_fused::{Sampling, Steering, Step, Weight, checkpoint::Checkpoint, lowbit::Format};
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use std::{path::Path, sync::Arc, time::Duration};
+use std::time::{Duration, Instant};
+use std::{path::Path, sync::Arc};
 
 const GENERATED: usize = 128;
+const WHOLE_ANSWER: usize = 256;
 const RUNS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,10 +22,16 @@ pub enum Phase {
     Decode,
     /// Decoding at a temperature.
     Sampled,
+    /// The same with top-k 40 and top-p 0.9.
+    Truncated,
     /// The same with every kind of steering.
     Steered,
     /// Steps of a token and seven proposals, each counted as one token.
     Verified,
+    /// Generated tokens over the whole time of 256-token answers, with the engine's default settings.
+    Whole,
+    /// Prefill into an FP8 cache.
+    Fp8Prefill,
     /// These two are under batch invariance.
     InvariantPrefill,
     InvariantDecode,
@@ -32,15 +40,18 @@ use Phase::*;
 
 impl Phase {
     fn is_prefill(self) -> bool {
-        matches!(self, Prefill | InvariantPrefill)
+        matches!(self, Prefill | Fp8Prefill | InvariantPrefill)
     }
 }
 
-const PHASES: [(&str, Phase); 7] = [
+const PHASES: [(&str, Phase); 10] = [
     ("prefill", Prefill),
     ("decode", Decode),
     ("sampled", Sampled),
+    ("top-k top-p", Truncated),
     ("steered", Steered),
+    ("whole", Whole),
+    ("FP8-cache prefill", Fp8Prefill),
     ("verified", Verified),
     ("invariant prefill", InvariantPrefill),
     ("invariant decode", InvariantDecode),
@@ -140,7 +151,7 @@ pub fn micros_each(time: Duration, tokens: usize) -> f64 {
 }
 
 pub fn positions(jobs: &[Job]) -> usize {
-    jobs.iter().map(|job| job.2).max().unwrap_or(0) + GENERATED
+    jobs.iter().map(|job| job.2).max().unwrap_or(0) + WHOLE_ANSWER
 }
 
 fn every_steering(vocab: u32) -> Steering {
@@ -169,6 +180,11 @@ fn time_job(
         .max_sequences(batch)
         .batch_invariant(matches!(phase, InvariantPrefill | InvariantDecode));
     let engine = match phase {
+        Whole => Engine::new(
+            model.clone(),
+            EngineConfig::new().room_for(vec![context + WHOLE_ANSWER; batch]),
+        )?,
+        Fp8Prefill => Engine::new(model.clone(), config.cache_dtype(DType::F8E4M3))?,
         Verified => Engine::with_drafter(model.clone(), Zeros, config.always_draft(true))?,
         _ => Engine::new(model.clone(), config)?,
     };
@@ -179,20 +195,33 @@ fn time_job(
             let prompt = (0..context).map(|_| rng.random_range(0..vocab)).collect();
             let (request, warm) = (Request::new(prompt), Sampling::random(0.8, rng.random()));
             match phase {
-                Prefill | InvariantPrefill => request.max_tokens(1),
+                Prefill | Fp8Prefill | InvariantPrefill => request.max_tokens(1),
+                Whole => request.max_tokens(if generated == GENERATED {
+                    WHOLE_ANSWER
+                } else {
+                    generated
+                }),
                 Decode | InvariantDecode => request.max_tokens(1 + generated),
                 Verified => request
                     .max_tokens(1 + generated)
                     .steering(Steering::new().logit_bias([(0, 100.)])),
                 Sampled => request.max_tokens(1 + generated).sampling(warm),
+                Truncated => {
+                    let sampling = Sampling::random(0.7, rng.random()).top_k(40).top_p(0.9);
+                    request.max_tokens(1 + generated).sampling(sampling)
+                }
                 Steered => {
                     request.max_tokens(1 + generated).sampling(warm).steering(every_steering(vocab))
                 }
             }
         };
         let (before, accepted) = (of_phase(engine.stats()), engine.stats().accepted_tokens);
-        for generation in engine.submit_all((0..batch).map(request)) {
+        let (requests, start) = (Vec::from_iter((0..batch).map(request)), Instant::now());
+        for generation in engine.submit_all(requests) {
             generation?.try_for_each(|event| event.map(drop))?;
+        }
+        if phase == Whole {
+            return Ok(micros_each(start.elapsed(), batch * WHOLE_ANSWER));
         }
         let (after, accepted) =
             (of_phase(engine.stats()), engine.stats().accepted_tokens - accepted);
@@ -207,6 +236,8 @@ fn time_job(
 
 fn time_jobs(bench: &Bench, name: &str, pretrained: Pretrained, jobs: &[Job]) -> Result<()> {
     let (vocab, device) = (pretrained.vocab_size() as u32, &bench.device);
+    // The programs round activations too, and so does llama.cpp.
+    let pretrained = pretrained.round_activations(device.is_cuda());
     let model =
         Endless(pretrained.max_context(positions(jobs)).load(dtype_on(device), device)?.into());
     for job in jobs {

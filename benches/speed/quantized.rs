@@ -10,7 +10,7 @@ use safetensors::{Dtype, tensor::TensorView};
 use serde_json::{Value, json};
 
 const SHAPES: [[usize; 2]; 2] = [[4096, 4096], [28672, 4096]];
-const TOKENS: [usize; 5] = [1, 16, 64, 256, 4096];
+const TOKENS: [usize; 7] = [1, 2, 8, 16, 64, 256, 4096];
 
 #[derive(Clone, Copy)]
 enum Kind {

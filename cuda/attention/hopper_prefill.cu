@@ -8,6 +8,7 @@
 #include "attention/hopper_fetch.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/results.cuh"
+#include "attention/segments.cuh"
 #include "common/wgmma.cuh"
 
 enum NamedBarrier { PRODUCERS = 1, FIRST_TURN };
@@ -137,7 +138,6 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
       }
       continue;
     }
-    OnlineSoftmax<ADJUSTED> softmax;
     float out[Shape::VALUE_DIM / 8][4] = {};
     auto queries = shared.query_tile(works);
     queries.base += consumer * 64 * PANEL_ROW_BYTES;
@@ -156,26 +156,34 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
         start_multiply_transposed<T, Shape::KEY_DIM>(scores, queries, shared.key_tile(n));
     };
 
-    if (first_key < end_key) {
+    EarlierSegments<Shape::VALUE_DIM / 8> earlier;
+    ExpSum totals[2] = {ExpSum::empty(), ExpSum::empty()};
+#pragma unroll 1
+    for (int first = first_key, end; first < work.end_key; first = end) {
+      end = segment_end(p, work, first);
+      OnlineSoftmax<ADJUSTED> softmax;
+      const auto release_queries_after = [&](int key) {
+        if (!HOLDS_QUERIES && key + Shape::KEYS >= work.end_key) shared.queries.release(works);
+      };
       float scores[Shape::KEYS / 8][4];
       Fragment probabilities[Shape::KEYS / 16];
       const auto adjustments_at = [&](int key) {
         return softmax.template adjustments<Shape::KEYS, false>(p, work, key);
       };
-      auto adjustments = adjustments_at(first_key);
+      auto adjustments = adjustments_at(first);
       shared.keys.await_full(tile);
       await_turn();
       start_scores(scores, tile);
       pass_turn();
       await_products<0>(scores);
       shared.keys.release(tile);
-      if (!HOLDS_QUERIES && first_key + Shape::KEYS >= end_key) shared.queries.release(works);
-      softmax.step(p, work, first_row, first_key, scores, adjustments);
+      release_queries_after(first);
+      softmax.step(p, work, first_row, first, scores, adjustments);
       to_fragments<T>(probabilities, scores);
-      if (first_key + Shape::KEYS < end_key) shared.keys.await_full(tile + 1);
+      if (first + Shape::KEYS < end) shared.keys.await_full(tile + 1);
 
 #pragma unroll 1
-      for (int key = first_key + Shape::KEYS; key < end_key; key += Shape::KEYS, ++tile) {
+      for (int key = first + Shape::KEYS; key < end; key += Shape::KEYS, ++tile) {
         adjustments = adjustments_at(key);
         await_turn();
         start_scores(scores, tile + 1);
@@ -184,11 +192,11 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
         pass_turn();
         await_products<1>(scores);
         shared.keys.release(tile + 1);
-        if (!HOLDS_QUERIES && key + Shape::KEYS >= end_key) shared.queries.release(works);
+        release_queries_after(key);
         const bool moved = softmax.step(p, work, first_row, key, scores, adjustments);
         pin(scores);
         // The branch also stops ptxas from hoisting the next wait above the softmax.
-        if (key + Shape::KEYS < end_key) shared.keys.await_full(tile + 2);
+        if (key + Shape::KEYS < end) shared.keys.await_full(tile + 2);
         await_products<0>(out);
         shared.values.release(tile);
         if (moved) rescale(out, softmax.factor);
@@ -199,10 +207,9 @@ DEVICE void consume(const AttentionParams &p, Shared<Shape> &shared) {
       start_multiply<T>(out, probabilities, shared.value_tile(tile));
       await_products<0>(out);
       shared.values.release(tile++);
+      softmax.totals(p, totals);
+      earlier.join(out, totals, first == work.first_key, end == work.end_key);
     }
-
-    ExpSum totals[2];
-    softmax.totals(p, totals);
     store_accumulator<T, false>(p, work, first_row, first_value_column<Shape>(work), out, totals);
   }
   // Waits for the turn that was passed last, so that every arrival at a barrier is matched by a

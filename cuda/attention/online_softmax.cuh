@@ -75,7 +75,8 @@ template <bool ADJUSTED> struct OnlineSoftmax {
   DEVICE void totals(const AttentionParams &p, ExpSum (&rows)[2]) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       const bool scaled = ADJUSTED || reference[half] == -FLT_MAX;
-      rows[half] = {scaled ? reference[half] : reference[half] * p.scale, lanes_sum(sum[half], 4)};
+      rows[half] = {scaled ? reference[half] : __fmul_rn(reference[half], p.scale),
+                    lanes_sum(sum[half], 4)};
     }
   }
 

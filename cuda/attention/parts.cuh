@@ -37,8 +37,7 @@ template <int COLUMNS> struct Partial {
 template <class T, int THREADS>
 DEVICE void merge_if_last(const AttentionParams &p, const Work &work) {
   constexpr int BATCH = 16;
-  const uint32_t counter = work.first_slot * int(p.kv_heads.value) + work.kv_head;
-  if (!is_last_to_arrive(p.arrivals + counter * sizeof(uint32_t), work.parts)) return;
+  if (!is_last_to_arrive(work.counter(p, work.first_slot), work.parts)) return;
 
   const int quads = p.value_dim / 4;
   const uint32_t slot_rows = partial_row(p, 1, 0, 0), row_bytes = p.value_dim * sizeof(f32);

@@ -7,6 +7,7 @@
 #include "attention/online_softmax.cuh"
 #include "attention/pages.cuh"
 #include "attention/results.cuh"
+#include "attention/segments.cuh"
 #include "common/mma.cuh"
 
 template <class T, class Shape, bool ADJUSTED, bool FP8>
@@ -45,33 +46,41 @@ DEVICE void prefill(const AttentionParams &p) {
   copy_rows_async<WARP_ROWS>(queries, 0, query_row(p, work, first_row + lane_id()), 0, p.key_dim);
   fetch(keys, p.keys, place, 0, p.key_dim);
 
-  OnlineSoftmax<ADJUSTED> softmax[SLABS];
+  EarlierSegments<Shape::VALUE_DIM / 8> earlier[SLABS];
   float out[SLABS][Shape::VALUE_DIM / 8][4] = {};
-  for (int key = work.first_key; key < work.end_key; key += Shape::KEYS) {
-    await_tile();
-    fetch(values, p.values, place, first_value_column<Shape>(work), p.value_dim);
-    place = look_up(key + Shape::KEYS);
-    float scores[SLABS][Shape::KEYS / 8][4] = {};
-    multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
+  ExpSum totals[SLABS][2];
+  int key = work.first_key;
+  do {
+    const int first = key, end = segment_end(p, work, key);
+    OnlineSoftmax<ADJUSTED> softmax[SLABS];
+    for (; key < end; key += Shape::KEYS) {
+      await_tile();
+      fetch(values, p.values, place, first_value_column<Shape>(work), p.value_dim);
+      place = look_up(key + Shape::KEYS);
+      float scores[SLABS][Shape::KEYS / 8][4] = {};
+      multiply_transposed<T, Shape::KEY_DIM>(scores, queries, keys);
 
-    await_tile();
-    if (key + Shape::KEYS < work.end_key) fetch(keys, p.keys, place, 0, p.key_dim);
-    Fragment probabilities[SLABS][Shape::KEYS / 16];
-    UNROLL for (int s = 0; s < SLABS; ++s) {
-      if (softmax[s].step(p, work, first_row + 16 * s, key, scores[s]))
-        rescale(out[s], softmax[s].factor);
-      to_fragments<T>(probabilities[s], scores[s]);
+      await_tile();
+      if (key + Shape::KEYS < work.end_key) fetch(keys, p.keys, place, 0, p.key_dim);
+      Fragment probabilities[SLABS][Shape::KEYS / 16];
+      UNROLL for (int s = 0; s < SLABS; ++s) {
+        if (softmax[s].step(p, work, first_row + 16 * s, key, scores[s]))
+          rescale(out[s], softmax[s].factor);
+        to_fragments<T>(probabilities[s], scores[s]);
+      }
+      multiply<T>(out, probabilities, values);
     }
-    multiply<T>(out, probabilities, values);
-  }
+    UNROLL for (int s = 0; s < SLABS; ++s) {
+      softmax[s].totals(p, totals[s]);
+      earlier[s].join(out[s], totals[s], first == work.first_key, key >= work.end_key);
+    }
+  } while (key < work.end_key);
   // With no keys at all, the first copies are still in flight.
   await_copies<0>();
 
   UNROLL for (int s = 0; s < SLABS; ++s) {
-    ExpSum totals[2];
-    softmax[s].totals(p, totals);
     store_accumulator<T, false>(p, work, first_row + 16 * s, first_value_column<Shape>(work),
-                                out[s], totals);
+                                out[s], totals[s]);
   }
 }
 

@@ -27,13 +27,17 @@ struct ResultRow {
       scale *= softmax.factor_to(with_sink.max), softmax = with_sink;
     }
     if (partial) {
-      const uint64_t index = partial_row(p, work.slot, query.token, query.head);
-      if (first) global<ExpSum>(p.partial_softmax, index) = softmax;
-      address = p.partial_values + index * p.value_dim * sizeof(float);
+      address = record(p, work, query, softmax, first);
     } else {
       address = query.in(p.out, work);
       scale = work.sequence.valid ? scale * reciprocal_or_zero(softmax.sum) : NAN;
     }
+  }
+
+  // The same for a part that is stored as it is, with no sink and no scale.
+  static DEVICE ResultRow of_segment(const AttentionParams &p, const Work &work, int row,
+                                     ExpSum softmax, bool first) {
+    return ResultRow(record(p, work, QueryRow(p, work, row), softmax, first));
   }
 
   // Writes N columns from `column` on, which must be a multiple of N, as the head size must.
@@ -43,6 +47,17 @@ struct ResultRow {
       Pack<f32, N>::of(scaled).store(address + column * sizeof(f32));
     else
       Pack<T, N>::of(scaled).store(address + column * sizeof(T));
+  }
+
+private:
+  DEVICE explicit ResultRow(Address part) : address(part), scale(1.f), partial(true) {}
+
+  // Returns where the part's values go.
+  static DEVICE Address record(const AttentionParams &p, const Work &work, QueryRow query,
+                               ExpSum softmax, bool first) {
+    const uint64_t index = partial_row(p, work.slot, query.token, query.head);
+    if (first) global<ExpSum>(p.partial_softmax, index) = softmax;
+    return p.partial_values + index * p.value_dim * sizeof(float);
   }
 };
 

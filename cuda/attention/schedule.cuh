@@ -25,6 +25,14 @@ struct Sequence {
   DEVICE int first_key(const AttentionParams &p, int token) const {
     return max(p.window ? position(token) + 1 - p.window : 0, context_start);
   }
+  // The first key of the segment that holds `key`: see segments.cuh.
+  DEVICE int segment_start(int key) const {
+    return key - uint32_t(key - context_start) % SEGMENT_KEYS;
+  }
+  // Where the parts of a split context begin.
+  DEVICE int split_start(const AttentionParams &p) const {
+    return p.invariant ? segment_start(first_key(p, 0)) : first_key(p, 0);
+  }
   DEVICE bool is_short(const AttentionParams &p) const { return query_len <= p.short_len; }
 };
 
@@ -86,6 +94,12 @@ struct Work {
     if (p.invariant) first_key -= (first_key - sequence.context_start) % INVARIANT_KEYS;
   }
 
+  // Where the parts of these rows count their arrivals. `context` tells the split contexts apart.
+  DEVICE Address counter(const AttentionParams &p, int context) const {
+    const int head = context * int(p.kv_heads.value) + kv_head;
+    return p.arrivals + (head * int(p.row_tiles.value) + first_row / 16) * sizeof(uint32_t);
+  }
+
   DEVICE int key_tiles(int tile_keys) const { return ceil_div(end_key - first_key, tile_keys); }
 };
 
@@ -136,19 +150,25 @@ struct Splits {
     }
     // The half slot absorbs rounding in both directions: an even share is not missed by a hair,
     // and the whole parts still add up to no more than the slots.
-    slots_per_key = __fdividef(p.split_slots + 0.5f, fmaxf(total, 1.f));
-    any = __any_sync(ALL_LANES, parts_of(longest) > 0);
+    const int shared_out = p.split_slots - (p.slots_cover_all ? p.seqs : 0);
+    slots_per_key = __fdividef(shared_out + 0.5f, fmaxf(total, 1.f));
+    any = __any_sync(ALL_LANES, p.invariant ? longest > SEGMENT_KEYS : parts_of(longest) > 0);
   }
 
   DEVICE int span(int seq) const {
     const Sequence sequence = load_sequence(p, seq);
     const bool ours = sequence.query_len > 0 && sequence.is_short(p);
-    return ours ? sequence.context_len - sequence.first_key(p, 0) : 0;
+    return ours ? sequence.context_len - sequence.split_start(p) : 0;
   }
 
   // Zero for a context that stays whole.
   DEVICE int parts_of(int keys) const {
-    int parts = min(int(keys * slots_per_key), divide(keys, p.min_split_keys));
+    const int share = int(keys * slots_per_key) + p.slots_cover_all;
+    if (p.invariant) {
+      const int segments = ceil_div(keys, SEGMENT_KEYS);
+      return segments > 1 && segments <= share ? segments : 0;
+    }
+    int parts = min(share, divide(keys, p.min_split_keys));
     // Where one block merges all the parts, merging should take no longer than computing one part.
     // A row of a part has as many bytes as a key and its value.
     if (p.arrivals) parts = min(parts, int(fast_sqrt(divide(keys, p.group))));
@@ -189,22 +209,32 @@ struct Splits {
     }
     return {0, slots, 0};
   }
+
+  // The `wanted`th sequence among those that follow the parts. It may be past the last.
+  DEVICE int whole(int wanted) const {
+    if (!p.slots_cover_all || !any) return wanted;
+    const unsigned unsplit = __ballot_sync(ALL_LANES, parts_of(spans[0]) == 0);
+    return __popc(__ballot_sync(ALL_LANES, __popc(unsplit << (WARP - 1 - lane_id())) <= wanted));
+  }
+
+  // Parts and sequences together.
+  DEVICE int pieces() const { return find<false>(INT_MAX).first_slot + p.seqs; }
 };
 
 // Parts of split contexts come first, being the longest items, then the whole ones. Items that
 // read the same pages are neighbours. Parts begin on multiples of `key_step`.
-DEVICE Work short_work(const AttentionParams &p, int item, int tile_rows, int key_step) {
+DEVICE Work short_work(const AttentionParams &p, const Splits &splits, int item, int tile_rows,
+                       int key_step) {
   Work work{};
   work.value_slice = split_off(item, p.value_slices);
   const int tile = split_off(item, p.row_tiles);
   work.kv_head = split_off(item, p.kv_heads);
 
-  const Splits splits(p);
   const Splits::Found found = splits.find<false>(item);
-  work.seq = found.parts ? found.seq : item - found.first_slot;
+  work.seq = found.parts ? found.seq : splits.whole(item - found.first_slot);
   if (work.seq >= p.seqs) return work;
   work.sequence = load_sequence(p, work.seq);
-  const int start = work.sequence.first_key(p, 0), span = work.sequence.context_len - start;
+  const int start = work.sequence.split_start(p), span = work.sequence.context_len - start;
   if (!work.sequence.is_short(p) || (!found.parts && splits.parts_of(span))) return work;
 
   work.select_rows(p, tile, tile_rows);
@@ -252,9 +282,9 @@ DEVICE Work long_work(const AttentionParams &p, int item, int tile_rows) {
   return work;
 }
 
-// Waits for the previous kernel, and finds this block's work on either schedule. No key can move
-// until the lengths and then the table are read, so those start on their way before the wait.
-DEVICE Work await_work(const AttentionParams &p, int tile_rows, int key_step) {
+// Waits for the previous kernel. No key can move until the lengths and then the table are read, so
+// those start on their way before the wait.
+DEVICE void await_lengths(const AttentionParams &p) {
   const uint32_t index = threadIdx.x * (LINE_BYTES / sizeof(uint32_t));
   if (p.block_tables.data && threadIdx.x < WARP) {
     const Address row = p.block_tables.data + blockIdx.x % p.seqs * p.table_row_stride;
@@ -263,6 +293,11 @@ DEVICE Work await_work(const AttentionParams &p, int tile_rows, int key_step) {
       prefetch_line(row + index * p.block_tables.stride);
   }
   await_previous_kernel();
-  return p.schedule == SCHEDULE_SHORT ? short_work(p, blockIdx.x, tile_rows, key_step)
+}
+
+// The same, and finds this block's work on either schedule.
+DEVICE Work await_work(const AttentionParams &p, int tile_rows, int key_step) {
+  await_lengths(p);
+  return p.schedule == SCHEDULE_SHORT ? short_work(p, Splits(p), blockIdx.x, tile_rows, key_step)
                                       : long_work(p, blockIdx.x, tile_rows);
 }

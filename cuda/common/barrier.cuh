@@ -72,12 +72,14 @@ DEVICE uint64_t eviction_policy(bool read_once) {
 // The destination is `shared::cta`. For `shared::cluster`, ptxas has sm_120 call a routine of the
 // driver, which then reserves gigabytes of the GPU's memory for its stack.
 DEVICE void copy_bytes_async(uint32_t to, Address from, uint32_t bytes, Barrier &landed,
-                             uint64_t policy) {
+                             uint64_t policy, bool wanted = true) {
   asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+               "setp.ne.and.u32 one, %5, 0, one;\n"
                "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
                "@one cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;\n}" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+               "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy),
+               "r"(uint32_t(wanted))
                : "memory");
 }
 

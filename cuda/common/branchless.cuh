@@ -29,6 +29,24 @@ DEVICE void add_if(bool wanted, uint32_t at, float term) {
                : "memory");
 }
 
+// Four floats in shared memory, or zeros.
+DEVICE float4 load_if(bool wanted, uint32_t at) {
+  float4 v = {};
+  asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %4, 0;\n"
+               "@wanted ld.shared.v4.f32 {%0, %1, %2, %3}, [%5];\n}"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+               : "r"(uint32_t(wanted)), "r"(at)
+               : "memory");
+  return v;
+}
+
+DEVICE void store_if(bool wanted, uint32_t at, float4 v) {
+  asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %4, 0;\n"
+               "@wanted st.shared.v4.f32 [%5], {%0, %1, %2, %3};\n}" ::"f"(v.x),
+               "f"(v.y), "f"(v.z), "f"(v.w), "r"(uint32_t(wanted)), "r"(at)
+               : "memory");
+}
+
 // The same pointer into shared memory, kept in a register. On Hopper the compiler would make it
 // again at each use, from a special register that is slow to read. The whole warp must call this.
 template <class T> DEVICE T *held(T *shared) {

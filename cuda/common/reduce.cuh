@@ -88,6 +88,11 @@ struct alignas(8) ExpSum {
 // A row with nothing in it comes out as zeros.
 DEVICE float reciprocal_or_zero(float sum) { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
 
+// A norm's factor. Its roundings are spelled out, so that every kernel has the same.
+DEVICE float inverse_rms(float squares, float count, float eps) {
+  return rsqrtf(__fadd_rn(__fdividef(squares, count), eps));
+}
+
 // One thread's share of a row.
 template <int PACKS> struct RowShare {
   const RowTiling &tiling;

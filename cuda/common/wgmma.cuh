@@ -68,17 +68,12 @@ DEVICE void wgmma(float (&c)[TILES][4], uint64_t a, uint64_t b) {
 // c = a b or, if TRANSPOSED, a b^T, plus c if ADD, with a in registers.
 template <class T, bool ADD, bool TRANSPOSED, int TILES>
 DEVICE void wgmma(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
-  WGMMA("{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", "{%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
-        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(!TRANSPOSED)))
-}
-
-// c += a b^T for 32, 64 or 128 columns, with a in registers.
-template <class T, int TILES>
-DEVICE void wgmma_add(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
-  if constexpr (TILES > 4) {
-    wgmma<T, true, true>(c, a, b);
+  if constexpr (TILES == 4) {
+    WGMMA_32("{%16,%17,%18,%19}, %20, %21, 1, 1, %22;",
+             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(!TRANSPOSED)))
   } else {
-    WGMMA_32("{%16,%17,%18,%19}, %20, 1, 1, 1, 0;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+    WGMMA("{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", "{%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
+          "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(!TRANSPOSED)))
   }
 }
 // clang-format on

@@ -1,5 +1,6 @@
 // The matrices of the experts that one token chose, seen as one: see `ChosenParams`.
 #pragma once
+#include "abi_experts.cuh"
 #include "experts/gating.cuh"
 #include "linear/weight_ring.cuh"
 

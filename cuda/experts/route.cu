@@ -58,9 +58,9 @@ template <int SLOTS> DEVICE void route(const RouteParams &p) {
   __shared__ float all_scores[WARPS][SLOTS * WARP], all_keys[WARPS][SLOTS * WARP];
   const int warp = warp_id(), lane = lane_id(), token = blockIdx.x * WARPS + warp;
   float *const scores = all_scores[warp], *const keys = all_keys[warp];
-  // With one token, idle blocks stay resident until the next kernel's blocks have been placed: see
-  // `Grid::paired`.
-  if (p.tokens == 1) release_next_kernel();
+  // With a few tokens, idle blocks stay resident until the next kernel's blocks have been placed:
+  // see `Grid::paired`.
+  if (p.tokens <= FEW_TOKENS) release_next_kernel();
   await_previous_kernel();
   if (token >= p.tokens) return;
 

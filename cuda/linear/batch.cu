@@ -1,7 +1,7 @@
 // A split-K GEMM: a dense linear layer for a batch of tokens (sm_80).
 //
-// Contract: as product.cu, launched in clusters of `splits` blocks. The kernels that end in
-// `mapped` follow a `RowMap`, and need no clusters.
+// Contract: as few.cuh without a norm, launched in clusters of `splits` blocks. The kernels that
+// end in `mapped` follow a `RowMap`, and need no clusters.
 // Tiling: a cluster has a shape's TOKENS tokens and ROWS weight rows, and each warp 16 of the rows.
 // The taller a tile, the less often x is read, but a matrix has few this tall. So a cluster's
 // blocks share out the columns: see tile_sums.cuh. The weights' ring fills while the previous

@@ -1,8 +1,8 @@
 // A dense linear layer in f32 arithmetic on any GPU, where cuBLAS won't do: it can't follow a
 // `RowMap`, nor keep to one order of sums.
 //
-// Contract: as product.cu, with or without a `RowMap`, for x in f32. The weight has the result's
-// dtype, and any number of columns.
+// Contract: as few.cuh without a norm, with or without a `RowMap`, for x in f32. The weight has the
+// result's dtype, and any number of columns.
 // Tiling: a block has a tile of up to GENERAL_TOKENS tokens, and each warp one output. Its lanes
 // take turns at the columns.
 #include "common/reduce.cuh"

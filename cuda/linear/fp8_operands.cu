@@ -2,7 +2,8 @@
 //
 // Contract: the weight has a multiple of 16 rows and of 128 columns. There is a scale for each of
 // its rows and for each token, or `in_blocks` for each 128 x 128 weights and for each 128 elements
-// of x. x is f16 or bf16, in aligned rows. Tokens past its end come out as zeros.
+// of x. x is f16 or bf16, in aligned rows, and may be normalised first. Tokens past its end come
+// out as zeros.
 // Tiling: a warp has one block of a weight's tile, and a block of threads has one token.
 #include "common/reduce.cuh"
 #include "common/transpose.cuh"
@@ -20,8 +21,8 @@ extern "C" __global__ void __launch_bounds__(MAP_THREADS)
   const uint32_t tile = index / blocks, block = index - tile * blocks;
   const int g = lane_id() / 4, c = lane_id() % 4, columns = p.columns - block * BLOCK_COLUMNS;
   const uint64_t row = tile * TILE_ROWS + g;
-  // The previous kernel is `fp8_tokens`, which has already waited for all that this one reads. One
-  // block still waits, so that this kernel cannot end before it.
+  // This follows `fp8_tokens`, which has already waited for all that this one reads. One block
+  // still waits, so that this kernel cannot end before the previous one.
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
   if (row >= p.rows) return;
 
@@ -53,47 +54,61 @@ extern "C" __global__ void __launch_bounds__(MAP_THREADS)
   }
 }
 
+// Eight elements of a token. The norm's weight is in them, and its factor goes into the scales.
+struct Elements {
+  float x[8], squares = 0.f, largest = FLT_MIN * LARGEST_FP8;
+};
+
+template <class T> DEVICE Elements load_elements(const Fp8Params &p, uint64_t token, int column) {
+  const bool inside = token < p.rows && column < p.columns;
+  const auto load = [&](Address row, bool exists) {
+    return exists ? Pack<T, 8>::load(row + sizeof(T) * column) : Pack<T, 8>{};
+  };
+  const Pack<T, 8> x = load(p.from + token * p.from_stride, inside);
+  const Pack<T, 8> weight = load(p.norm.data, inside && p.norm.data);
+  const float offset = p.norm.data ? p.norm.offset : 1.f;
+  Elements own;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    own.x[i] = x[i] * (weight[i] + offset);
+    own.squares = fmaf(x[i], x[i], own.squares), own.largest = fmaxf(own.largest, fabsf(own.x[i]));
+  }
+  return own;
+}
+
 template <class T> DEVICE void round_token(const Fp8Params &p) {
   constexpr int STEP = 8 * MAP_THREADS;
   const uint64_t token = blockIdx.x;
-  const auto load = [&](int column) {
-    const bool inside = token < p.rows && column < p.columns;
-    return inside ? Pack<T, 8>::load(p.from + token * p.from_stride + sizeof(T) * column)
-                  : Pack<T, 8>{};
-  };
-  const auto largest_of = [](Pack<T, 8> x) {
-    float largest = FLT_MIN * LARGEST_FP8;
-    UNROLL for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(x[i]));
-    return largest;
-  };
-
-  float largest = 0.f;
-  if (!p.in_blocks) {
-    __shared__ float of_warp[MAP_THREADS / WARP];
+  float largest = 0.f, squares = 0.f;
+  if (!p.in_blocks || p.norm.data) {
+    __shared__ float2 of_warp[MAP_THREADS / WARP];
 #pragma unroll 4
-    for (int i = 8 * threadIdx.x; i < p.columns; i += STEP)
-      largest = fmaxf(largest, largest_of(load(i)));
-    largest = lanes_max(largest);
-    if (lane_id() == 0) of_warp[threadIdx.x / WARP] = largest;
+    for (int column = 8 * threadIdx.x; column < p.columns; column += STEP) {
+      const Elements own = load_elements<T>(p, token, column);
+      largest = fmaxf(largest, own.largest), squares += own.squares;
+    }
+    const float2 of_lanes{lanes_max(largest), lanes_sum(squares)};
+    if (lane_id() == 0) of_warp[threadIdx.x / WARP] = of_lanes;
     __syncthreads();
-    UNROLL for (float other : of_warp) largest = fmaxf(largest, other);
-    if (threadIdx.x == 0) global<float>(p.scales, token) = largest / LARGEST_FP8;
+    squares = 0.f;
+    UNROLL for (float2 other : of_warp) largest = fmaxf(largest, other.x), squares += other.y;
   }
+  const bool is_normed = p.norm.data && token < p.rows;
+  const float unit = (is_normed ? inverse_rms(squares, p.columns, p.norm.eps) : 1.f) / LARGEST_FP8;
+  if (!p.in_blocks && threadIdx.x == 0) global<float>(p.scales, token) = largest * unit;
 #pragma unroll 2
   for (int first = 0; first < p.columns; first += STEP) {
     const int column = first + 8 * threadIdx.x;
-    const Pack<T, 8> x = load(column);
-    if (p.in_blocks) largest = lanes_max(largest_of(x), FP8_BLOCK / 8);
+    const Elements own = load_elements<T>(p, token, column);
+    if (p.in_blocks) largest = lanes_max(own.largest, FP8_BLOCK / 8);
     if (column >= p.columns) continue;
     if (p.in_blocks && column % FP8_BLOCK == 0)
-      global<float>(p.scales, column / FP8_BLOCK * p.scale_stride + token) = largest / LARGEST_FP8;
+      global<float>(p.scales, column / FP8_BLOCK * p.scale_stride + token) = largest * unit;
     const float factor = LARGEST_FP8 / largest;
-    const auto four = [&](int i) {
-      return __nv_fp8x4_e4m3(
-                 float4{x[i] * factor, x[i + 1] * factor, x[i + 2] * factor, x[i + 3] * factor})
+    const auto four = [&](const float *x) {
+      return __nv_fp8x4_e4m3(float4{x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor})
           .__x;
     };
-    global<uint2>(p.codes + token * p.columns + column) = {four(0), four(4)};
+    global<uint2>(p.codes + token * p.columns + column) = {four(own.x), four(own.x + 4)};
   }
 }
 

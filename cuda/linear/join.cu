@@ -1,6 +1,6 @@
 // Adds up the blocks of packed_batch.cuh that shared out the columns, on a GPU without clusters.
 //
-// Contract: as product.cu, with the products taken from `partial_sums`.
+// Contract: as few.cuh without a norm, with the products taken from `partial_sums`.
 // Tiling: the grid is that of the launch before. See tile_sums.cuh.
 #include "linear/tile_sums.cuh"
 

@@ -9,6 +9,7 @@
 #include "common/mma.cuh"
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
+#include "linear/early_weights.cuh"
 #include "linear/epilogue.cuh"
 
 constexpr int WARPS = VECTOR_THREADS / WARP;
@@ -44,35 +45,13 @@ template <int UNIT, int RUN> struct BlockShare {
   }
 };
 
-// Waits for the previous kernel only if that may be writing the weights.
-DEVICE void await_weights(const LinearParams &p, uint32_t yield_ns = 0) {
-  const Address norm = blockIdx.x == 0 ? p.norm.data : blockIdx.x == 1 ? p.norm_add.norm.data : 0;
-  if (norm && threadIdx.x * LINE_BYTES < 2 * p.columns)
-    prefetch_line(norm + threadIdx.x * LINE_BYTES);
-  if (p.weights_settled)
-    release_next_kernel();
-  else
-    await_previous_kernel();
-  if (__CUDA_ARCH__ >= 900 && yield_ns && p.weights_settled) __nanosleep(yield_ns);
-}
-
-// Calls `fetch` for each stage and then `meanwhile`, and waits for the previous kernel if
-// `await_weights` hasn't.
-template <class Fetch, class Work>
-DEVICE void fill_ring(const LinearParams &p, int stages, Fetch fetch, Work meanwhile) {
-#pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) fetch(stage);
-  meanwhile();
-  if (p.weights_settled) await_previous_kernel();
-}
-
 // RMSNorm's factor, from each warp's sum of squares.
 DEVICE float norm_factor(const NormWeight &norm, int columns,
                          const float (&squares_of_warp)[WARPS]) {
   float quarters[4] = {};
   UNROLL for (int i = 0; i < WARPS; ++i) quarters[i % 4] += squares_of_warp[i];
   const float squares = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
-  return rsqrtf(__fdividef(squares, columns) + norm.eps);
+  return inverse_rms(squares, columns, norm.eps);
 }
 
 #define ONE_TOKEN_KERNEL(NAME, PARAMS, ...)                                                        \

@@ -1,7 +1,7 @@
 // A split-K GEMM: a packed linear layer for any number of tokens (sm_80, and wgmma on Hopper).
 //
-// Contract: as product.cu. Weights are rounded to T on their way into the tensor cores. The kernels
-// that end in `mapped` follow a `RowMap`.
+// Contract: as few.cuh without a norm. Weights are rounded to T on their way into the tensor cores.
+// The kernels that end in `mapped` follow a `RowMap`.
 // Tiling: a block has up to TOKENS tokens, and a warp a tile of 16 weight rows. The taller a block,
 // the less often x is read, but a matrix has few that tall, so teams of warps or whole blocks share
 // out the columns: see tile_sums.cuh. A warp streams its tile through its own ring, which fills
@@ -30,7 +30,7 @@ DEVICE void multiply_steps(float (&sums)[TILES][4], const Fragment (&a)[STEPS], 
     const Descriptor b(x);
     begin_products();
     UNROLL for (int s = 0; s < STEPS; ++s) {
-      wgmma_add<T>(sums, a[s], b.advanced(depth_offset<Stage>(first + s)));
+      wgmma<T, true, true>(sums, a[s], b.advanced(depth_offset<Stage>(first + s)));
     }
     commit_products();
     await_product_groups<1>();

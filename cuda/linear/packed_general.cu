@@ -1,8 +1,8 @@
 // A packed linear layer for a few tokens, in f32 arithmetic on any GPU.
 //
-// Contract: as product.cu, with x in f32 and its rows 8-byte aligned, an even number of columns,
-// and the result in any dtype. Weights are not rounded. The kernels that end in `mapped` follow a
-// `RowMap`.
+// Contract: as few.cuh without a norm, with x in f32 and its rows 8-byte aligned, an even number of
+// columns, and the result in any dtype. Weights are not rounded. The kernels that end in `mapped`
+// follow a `RowMap`.
 // Tiling: a block has a tile of 16 rows and up to GENERAL_TOKENS tokens; gated, half of its warps
 // take up's tile. Warps take turns at blocks of columns, and add up at the end.
 #include "common/reduce.cuh"

@@ -8,9 +8,7 @@ public:
   DEVICE explicit WholeMatrix(const LinearParams &p) : p(p) {}
 
   DEVICE void read_choices() {}
-  // A block starts at about the time when the previous kernel loads its x. A short delay keeps that
-  // load from queueing behind this kernel's weights.
-  DEVICE uint32_t yield_ns() const { return 400; }
+  DEVICE uint32_t yield_ns() const { return USUAL_YIELD_NS; }
   DEVICE int steps() const { return ceil_div(p.columns, VECTOR_STEP); }
   DEVICE uint32_t place_of(int step, uint32_t block_bytes) const { return step * block_bytes; }
   DEVICE uint32_t end() const { return p.weight_strides[0]; }

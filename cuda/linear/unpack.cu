@@ -2,9 +2,9 @@
 //
 // Contract: output row i is weight row ids[i], or first_row + i. The padding id gives zeros, and
 // any other that is out of range gives NaN. For a packed weight, first_row is a multiple of 16, and
-// f32 results are exact. Tiling: a thread writes one element of a dense weight. A warp decodes one
-// block of a packed weight's tile, a record at a time, into shared memory, and writes the wanted
-// rows from there.
+// f32 results are exact.
+// Tiling: a thread writes one element of a dense weight. A warp decodes one block of a packed
+// weight's tile, a record at a time, into shared memory, and writes the wanted rows from there.
 #include "common/sync.cuh"
 #include "common/vec.cuh"
 #include "formats/scales.cuh"

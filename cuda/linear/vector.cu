@@ -1,6 +1,6 @@
 // A GEMV: a dense linear layer for one token, with its norm (sm_80).
 //
-// Contract: as product.cu, where x may be normalised first.
+// Contract: as few.cuh.
 // Tiling: a unit is two rows; gated, the gate's and up's. Teams of `splits` warps take turns at
 // units, and a team's warps at steps of 256 columns. One token needs one column of a tensor core's
 // result, so the lanes of each column are given another piece of x, and the sums lie on the

@@ -23,7 +23,7 @@ struct Stretch {
 
 class WeightRing {
   const LinearParams &p;
-  Barrier *const landed;
+  Barrier *landed;
   char *const slots;
   const bool read_once;
   int stage = 0;
@@ -45,16 +45,20 @@ public:
     __syncwarp();
   }
 
+  // For a kernel with a register to spare: see `held`.
+  DEVICE void hold_barriers() { landed = held(landed); }
+
   DEVICE int stages() const { return p.weight_stages; }
   DEVICE uint32_t block_bytes() const { return p.layout.bytes; }
 
   // Call this or `skip` once for each stage at the start, and then once after each `pop`.
-  DEVICE void fetch(int into, Block block) const {
+  DEVICE void fetch(int into, Block block, bool exists = true) const {
     const uint32_t to = shared_address(slots) + into * p.layout.bytes;
     const uint32_t bytes = min(block.bytes_left, p.layout.bytes);
 #if __CUDA_ARCH__ >= 900
-    copy_bytes_async(to, block.at, bytes, landed[into], eviction_policy(read_once));
+    copy_bytes_async(to, block.at, bytes, landed[into], eviction_policy(read_once), exists);
 #else
+    if (!exists) return;
     for (uint32_t i = 16 * lane_id(); i < bytes; i += 16 * WARP)
       copy_chunk_async(to + i, block.at + i, true);
     landed[into].arrive_after_copies();

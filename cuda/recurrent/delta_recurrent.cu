@@ -1,9 +1,9 @@
 // The gated delta rule, token by token, in f32.
 //
 // Contract: for each sequence of up to `short_len` tokens, reads the state in its read slot,
-// advances it, and writes it to its write slot, which may be the same. In the `layer` form each
-// sequence has one token, the slots differ, and there is one slice. Q, K and V then pass through
-// the convolution first, and the result through a gated RMSNorm.
+// advances it, and writes it to its write slot, which may be the same. In the `layer` form each has
+// up to FEW_TOKENS, the slots differ, and there is one slice. Q, K and V then pass through the
+// convolution first, and the result through a gated RMSNorm.
 // Tiling: a block holds RECURRENT_PACKS packs of every row of one head's state, in registers. A
 // pack is N floats: 4, 2 or 1. A warp has four packs, and its eight groups of four lanes share the
 // rows, so a sum over rows is three shuffles.
@@ -46,6 +46,11 @@ public:
     stores = present && (part == 2 || head == first_sharer);
   }
 
+  DEVICE void locate_gate(const DeltaParams &p, int head, int column) {
+    first = head_address(p.gate, 0, 0, head) + min(column, p.value_dim - 1) * p.gate.dim_stride;
+    token_stride = p.gate.token_stride, stores = false;
+  }
+
   DEVICE void load_history(const DeltaParams &p, const Slot &from) {
     const int kept = p.conv.taps - 1;
     UNROLL for (int age = 0; age < FEW_CONV_TAPS; ++age) {
@@ -54,38 +59,43 @@ public:
     }
   }
 
-  DEVICE void load(int token) { window[0] = to_f32(global<T>(first + token * token_stride)); }
+  DEVICE T load(int token) const { return global<T>(first + token * token_stride); }
 
-  DEVICE float plain() const { return present ? window[0] : 0.f; }
+  DEVICE float plain(T loaded) const { return present ? to_f32(loaded) : 0.f; }
 
-  DEVICE float convolved(const DeltaParams &p, const Slot &to) const {
-    const int kept = p.conv.taps - 1;
+  // Takes the tokens in turn.
+  DEVICE float convolved(const DeltaParams &p, T loaded) {
     float sum = 0.f;
+    window[0] = to_f32(loaded);
     UNROLL for (int age = FEW_CONV_TAPS - 1; age >= 0; --age) {
-      if (age <= kept) sum += weights[age] * window[age];
-      if (stores && age < kept) to.write(kept - 1 - age, channel, window[age]);
+      if (age < p.conv.taps) sum += weights[age] * window[age];
+      if (age > 0) window[age] = window[age - 1];
     }
     return present ? rounded_to<T>(silu(sum)) : 0.f;
+  }
+
+  DEVICE void store_history(const DeltaParams &p, const Slot &to) const {
+    UNROLL for (int age = 1; age < FEW_CONV_TAPS; ++age) {
+      if (stores && age < p.conv.taps) to.write(p.conv.taps - 1 - age, channel, window[age]);
+    }
   }
 };
 
 // The gated RMSNorm, for a lane's columns.
 template <class T, int N> struct GatedNorm {
-  T weight[N], gate[N];
+  T weight[N];
 
   DEVICE void load_weight(const DeltaParams &p, int column) {
     UNROLL for (int i = 0; i < N; ++i) weight[i] =
         global<T>(p.norm.data + min(column + i, p.value_dim - 1) * p.norm.stride);
   }
-  DEVICE void load_gate(const DeltaParams &p, int token, int head, int column) {
-    const Address row = head_address(p.gate, 0, token, head);
-    UNROLL for (int i = 0; i < N; ++i) gate[i] =
-        global<T>(row + min(column + i, p.value_dim - 1) * p.gate.dim_stride);
-  }
 
-  // All of the block's threads call this. `y` is the same in each group of lanes.
-  DEVICE void apply(const DeltaParams &p, float (&y)[N], int column) const {
-    __shared__ float squares_of_warp[WARPS];
+  // All of the block's threads call this. `y` is the same in each group of lanes. Two calls in a
+  // row must differ in `turn`, which spares a second barrier.
+  DEVICE void apply(const DeltaParams &p, float (&y)[N], const float *gate, int column,
+                    int turn) const {
+    __shared__ float both[2][WARPS];
+    float(&squares_of_warp)[WARPS] = both[turn];
     float squares = 0.f;
     UNROLL for (float &x : y) x = rounded_to<T>(x), squares += x * x;
     squares = lanes_sum(column < p.value_dim ? squares : 0.f, GROUP_LANES);
@@ -95,8 +105,7 @@ template <class T, int N> struct GatedNorm {
     UNROLL for (float part : squares_of_warp) squares += part;
     const float scale = rsqrtf(squares / p.value_dim + p.norm.eps);
     UNROLL for (int i = 0; i < N; ++i) {
-      y[i] =
-          rounded_to<T>(y[i] * scale * (to_f32(weight[i]) + p.norm.offset)) * silu(to_f32(gate[i]));
+      y[i] = rounded_to<T>(y[i] * scale * (to_f32(weight[i]) + p.norm.offset)) * silu(gate[i]);
     }
   }
 };
@@ -118,8 +127,10 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
   constexpr int COLUMNS = RECURRENT_PACKS * N, INPUTS = 2 * ROWS + COLUMNS,
                 OWN_ROWS = ROWS / GROUPS;
   constexpr int ROUNDS = ceil_div(INPUTS, RECURRENT_THREADS);
-  // Tokens alternate between the two buffers, so each needs only one barrier.
-  __shared__ __align__(16) float staged[2][INPUTS];
+  // The layer form stages all of its tokens at once, each with the norm's gate behind it. In the
+  // others, tokens alternate between two buffers, so each needs only one barrier.
+  __shared__ __align__(16) float staged[LAYER ? FEW_TOKENS : 2][INPUTS + LAYER * COLUMNS];
+  __shared__ Gates staged_gates[FEW_TOKENS];
   int seq = blockIdx.x;
   const int first_column = split_off(seq, p.slices) * COLUMNS, head = split_off(seq, p.heads);
   const int group = lane_id() / GROUP_LANES;
@@ -128,17 +139,18 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
   // Runs of four, so that a lane reads its keys 16 bytes at a time.
   const auto row_of = [&](int r) { return (r / 4 * GROUPS + group) * 4 + r % 4; };
   const auto is_inside = [&](int r) { return row_of(r) < p.key_dim && column < p.value_dim; };
-  // With one token, idle blocks stay resident until the next kernel's blocks have been placed: see
-  // `Grid::paired`.
+  // With a few tokens, idle blocks stay resident until the next kernel's blocks have been placed:
+  // see `Grid::paired`.
   const bool reads_early = LAYER && p.settled;
-  if (reads_early && p.members.seqs == 1) release_next_kernel();
+  if (reads_early && p.is_paired) release_next_kernel();
   if (seq >= p.members.seqs) return await_previous_kernel();
   Input<T, ROWS> inputs[ROUNDS];
   UNROLL for (int i = 0; i < ROUNDS; ++i) inputs[i].locate(
       p, min(i * RECURRENT_THREADS + int(threadIdx.x), INPUTS - 1), head, first_column);
   if (!reads_early) prefetch_state<COLUMNS>(p, seq, head, first_column), await_previous_kernel();
   const Span span(p.members, seq);
-  if (!LAYER && (span.count == 0 || span.count > p.short_len)) return;
+  if (span.count == 0 || span.count > (LAYER ? FEW_TOKENS : p.short_len))
+    return await_previous_kernel();
 
   using Values = Pack<float, N>;
   const Slot from(p.states, p.members.read_slots, seq, head);
@@ -157,19 +169,47 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
     norm.load_weight(p, column);
     for (const PerHead *of : {&p.a_log, &p.dt_bias}) prefetch_line(of->data + head * of->stride);
     if (reads_early) await_previous_kernel();
+
+    // The threads that have no input in the last round take the gate.
+    static_assert(INPUTS + COLUMNS == ROUNDS * RECURRENT_THREADS);
+    const int gate_column = threadIdx.x + (ROUNDS - 1) * RECURRENT_THREADS - INPUTS;
+    if (gate_column >= 0) inputs[ROUNDS - 1].locate_gate(p, head, gate_column);
+    T loaded[ROUNDS][FEW_TOKENS];
+    UNROLL for (int t = 0; t < FEW_TOKENS; ++t) {
+      if (t >= span.count) break;
+      UNROLL for (int i = 0; i < ROUNDS; ++i) loaded[i][t] = inputs[i].load(span.first + t);
+    }
+    if (threadIdx.x < span.count)
+      staged_gates[threadIdx.x] = RawGates(p, span.first + threadIdx.x, head).activated(p);
+    UNROLL for (int t = 0; t < FEW_TOKENS; ++t) {
+      if (t >= span.count) break;
+      UNROLL for (int i = 0; i < ROUNDS; ++i) {
+        const int index = i * RECURRENT_THREADS + threadIdx.x;
+        staged[t][index] =
+            index < INPUTS ? inputs[i].convolved(p, loaded[i][t]) : to_f32(loaded[i][t]);
+      }
+    }
+    UNROLL for (auto &input : inputs) input.store_history(p, conv_to);
+    __syncthreads();
   }
 
 #pragma unroll 1
-  for (int token = span.first; token < span.first + (LAYER ? 1 : span.count); ++token) {
-    float *const q = staged[token % 2], *const k = q + ROWS, *const v = k + ROWS;
-    UNROLL for (auto &input : inputs) input.load(token);
-    if constexpr (LAYER) norm.load_gate(p, token, head, column);
-    const Gates gates = RawGates(p, token, head).activated(p);
-    UNROLL for (int i = 0; i < ROUNDS; ++i) {
-      const int index = i * RECURRENT_THREADS + threadIdx.x;
-      if (index < INPUTS) q[index] = LAYER ? inputs[i].convolved(p, conv_to) : inputs[i].plain();
+  for (int t = 0; t < span.count; ++t) {
+    const int token = span.first + t;
+    float *const q = staged[LAYER ? t : t % 2], *const k = q + ROWS, *const v = k + ROWS;
+    Gates gates;
+    if constexpr (LAYER) {
+      gates = staged_gates[t];
+    } else {
+      T loaded[ROUNDS];
+      UNROLL for (int i = 0; i < ROUNDS; ++i) loaded[i] = inputs[i].load(token);
+      gates = RawGates(p, token, head).activated(p);
+      UNROLL for (int i = 0; i < ROUNDS; ++i) {
+        const int index = i * RECURRENT_THREADS + threadIdx.x;
+        if (index < INPUTS) q[index] = inputs[i].plain(loaded[i]);
+      }
+      __syncthreads();
     }
-    __syncthreads();
 
     float q_squares = 0.f, k_squares = 0.f, recalled[N] = {}, y[N] = {}, delta[N];
     UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
@@ -192,7 +232,7 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
     }
     UNROLL for (int i = 0; i < N; ++i) y[i] = q_scale * groups_sum(y[i]);
 
-    if constexpr (LAYER) norm.apply(p, y, column);
+    if constexpr (LAYER) norm.apply(p, y, q + INPUTS + own_column, column, t % 2);
     const uint64_t row = uint64_t(token) * p.heads.value + head;
     if (group == 0 && column < p.value_dim)
       Pack<T, N>::of([&](int i) {

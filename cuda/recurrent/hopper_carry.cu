@@ -80,7 +80,7 @@ template <class T> DEVICE void consume(const Carried &own, Span span, Shared &sh
     pin(y);
     begin_products();
     UNROLL for (int step = 0; step < TOKENS / 16; ++step) {
-      wgmma_add<T>(y, written[step], weights.advanced(depth_offset<SquareTile>(step)));
+      wgmma<T, true, true>(y, written[step], weights.advanced(depth_offset<SquareTile>(step)));
     }
     commit_products();
     make_operand<T>(stored,

@@ -45,6 +45,47 @@ struct alignas(32) Summary {
   }
 };
 
+// A token's rank is how far its scaled logit lies under the maximum, in fixed point. Tokens of more
+// than LAST_RANK, which is 32 nats down, are never drawn. Weights are integers, so that no sum
+// depends on its order.
+using Weight = unsigned long long;
+struct Ranking {
+  static constexpr float UNITS_PER_NAT = 1 << 27, TOP_WEIGHT = 0x1p33f;
+  static constexpr uint32_t LAST_RANK = UINT32_MAX - 1;
+  float max, inverse_temperature;
+
+  static DEVICE uint32_t rank_at(float nats) { return __float2uint_rz(nats * UNITS_PER_NAT); }
+  DEVICE float nats(float logit) const { return (max - logit) * inverse_temperature; }
+  DEVICE uint32_t rank(float logit) const { return rank_at(nats(logit)); }
+  // 2^30 tokens of this weight still add up within 64 bits.
+  DEVICE Weight weight(float logit, float times = 1.f) const {
+    return __float2ull_rn(fast_exp(-nats(logit)) * times * TOP_WEIGHT);
+  }
+};
+
+// What lets a draw pass over most of a steered row. A run is 32 neighbouring tokens, and a strand
+// the runs that one warp of `summarize` has.
+struct Peaks {
+  static constexpr int SLICE_RUNS = SAMPLE_SLICE / WARP, SLICE_STRANDS = MAP_THREADS / WARP;
+  static constexpr int WARPS = SAMPLE_THREADS / WARP;
+  static_assert(SAMPLE_PEAK_WORDS == SLICE_RUNS + 2 * SLICE_STRANDS && SLICE_RUNS % WARPS == 0);
+  Address start;
+  uint32_t runs;
+
+  DEVICE Peaks(const SampleParams &p, uint32_t row)
+      : start(p.peaks + uint64_t(row) * p.slices * SAMPLE_PEAK_WORDS * 4),
+        runs(p.slices * SLICE_RUNS) {}
+
+  // Its largest logit. Those that one warp of `choose` reads lie together.
+  DEVICE float &of_run(uint32_t run) const {
+    return global<float>(start, run % WARPS * (runs / WARPS) + run / WARPS);
+  }
+  // Its largest logit, and its tokens' probabilities at the row's temperature over that one's.
+  DEVICE ExpSum &of_strand(uint32_t strand) const {
+    return global<ExpSum>(start + 4 * runs, strand);
+  }
+};
+
 template <class T> struct Logits {
   const SampleParams &p;
   const uint32_t row;
@@ -66,24 +107,40 @@ template <class T> struct Logits {
   }
 };
 
+// The tokens of a row that rank no lower than `limit`, among some others.
 template <class T> struct SteeredLogits {
   const Logits<T> &raw;
+  const Ranking ranking;
+  const Peaks peaks;
+  uint32_t limit;
 
   // Calls `visit(token, logit)` for this thread's tokens, always in one order. It may also be
-  // called with a logit of -inf and any token.
+  // called with a logit of -inf and any token. The whole warp calls this.
   template <class Visit> DEVICE void for_each(Visit visit) const {
-    constexpr int BATCH = 16;
+    constexpr int BATCH = 8;
     const SampleParams &p = raw.p;
-    for (uint32_t first = threadIdx.x; first < p.vocab; first += BATCH * SAMPLE_THREADS) {
-      float batch[BATCH];
-      UNROLL for (int i = 0; i < BATCH; ++i) batch[i] = raw[first + i * SAMPLE_THREADS];
-      if (raw.task.bounds_at) {
+    for (uint32_t first = threadIdx.x / WARP; first < peaks.runs; first += SAMPLE_THREADS) {
+      const uint32_t run = first + lane_id() * Peaks::WARPS;
+      uint32_t left =
+          __ballot_sync(ALL_LANES, run < peaks.runs && ranking.rank(peaks.of_run(run)) <= limit);
+      while (left) {
+        const int count = __popc(left);
+        uint32_t tokens[BATCH];
+        float batch[BATCH];
         UNROLL for (int i = 0; i < BATCH; ++i) {
-          const uint32_t token = min(first + i * SAMPLE_THREADS, p.vocab - 1);
-          if (raw.changed(token / 32) >> lane_id() & 1) batch[i] = -INFINITY;
+          if (i >= count) break;
+          tokens[i] = first * WARP + (__ffs(left) - 1) * SAMPLE_THREADS + lane_id();
+          batch[i] = raw[tokens[i]], left &= left - 1;
+        }
+        UNROLL for (int i = 0; i < BATCH && raw.task.bounds_at; ++i) {
+          if (i >= count) break;
+          if (raw.changed(tokens[i] / 32) >> lane_id() & 1) batch[i] = -INFINITY;
+        }
+        UNROLL for (int i = 0; i < BATCH; ++i) {
+          if (i >= count) break;
+          visit(tokens[i], batch[i]);
         }
       }
-      UNROLL for (int i = 0; i < BATCH; ++i) visit(first + i * SAMPLE_THREADS, batch[i]);
     }
     if (!raw.task.bounds_at) return;
     const uint32_t end = raw.first_edit(p.slices);

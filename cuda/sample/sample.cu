@@ -6,7 +6,7 @@
 // Tiling: `summarize` gives each slice of a row a block, which also applies the slice's steering.
 // `choose` gives each row one, which for a greedy row only merges the summaries. If the likeliest
 // tokens are wanted, a second block for each row finds those meanwhile. `accept` gives each row a
-// thread.
+// thread. A draw reads only the runs of tokens that can matter: see `Peaks`.
 #include "sample/cut_off.cuh"
 
 constexpr int EACH = SAMPLE_SLICE / MAP_THREADS;
@@ -46,6 +46,23 @@ template <class T> DEVICE void steer(const Logits<T> &logits, uint32_t slice, fl
   UNROLL for (int i = 0; i < EACH; ++i) x[i] = tile[threadIdx.x + i * MAP_THREADS];
 }
 
+template <class T>
+DEVICE void record_peaks(const Logits<T> &logits, uint32_t slice, const float (&x)[EACH]) {
+  const Peaks peaks(logits.p, logits.row);
+  const int warp = threadIdx.x / WARP;
+  Ranking strand{-FLT_MAX, 1.f / logits.task.temperature};
+  UNROLL for (int i = 0; i < EACH; ++i) {
+    const float peak = lanes_max(x[i]);
+    if (lane_id() == 0)
+      peaks.of_run(slice * Peaks::SLICE_RUNS + i * Peaks::SLICE_STRANDS + warp) = peak;
+    strand.max = fmaxf(strand.max, peak);
+  }
+  float sum = 0.f;
+  UNROLL for (float logit : x) sum += fast_exp(-strand.nats(logit));
+  sum = lanes_sum(sum);
+  if (lane_id() == 0) peaks.of_strand(slice * Peaks::SLICE_STRANDS + warp) = {strand.max, sum};
+}
+
 template <class T> DEVICE void summarize(const SampleParams &p) {
   const uint32_t slice = blockIdx.x % p.slices, first = slice * SAMPLE_SLICE + threadIdx.x;
   await_previous_kernel();
@@ -63,6 +80,7 @@ template <class T> DEVICE void summarize(const SampleParams &p) {
   UNROLL for (float logit : x) mine.softmax.sum += fast_exp(logit - mine.softmax.max);
   mine.best_steered = mine.best = best();
   if (logits.task.bounds_at) steer(logits, slice, x), mine.best_steered = best();
+  if (logits.task.temperature > 0.f) record_peaks(logits, slice, x);
 
   __shared__ Summary of_warp[MAP_THREADS / WARP];
   mine = mine.over_warp();
@@ -112,19 +130,39 @@ DEVICE void list_likeliest(const Logits<T> &logits, const Summary &row, uint2 *o
 
 // Calls `finish(token)` on one thread.
 template <class T, class Finish> DEVICE void draw(const Logits<T> &raw, float max, Finish finish) {
-  const SteeredLogits<T> logits{raw};
   const SampleTask &task = raw.task;
   const Ranking ranking{max, 1.f / task.temperature};
+  SteeredLogits<T> logits{
+      raw, ranking, {raw.p, raw.row}, min(Ranking::LAST_RANK, Ranking::rank_at(task.reach))};
+  uint32_t &limit = logits.limit;
+  const auto each_token = [&](auto visit) { logits.for_each(visit); };
   const auto weight = [&](float logit) { return ranking.weight(logit); };
-  uint32_t limit = min(Ranking::LAST_RANK, __float2uint_rz(task.reach * Ranking::UNITS_PER_NAT));
   if (task.top_k < raw.p.vocab) {
-    limit = cut_off(
-        logits, ranking, limit, [](float) { return 1ull; },
-        [&](Weight) { return Weight(task.top_k); });
+    const auto one = [](float) { return 1ull; };
+    const auto top_k = [&](Weight) { return Weight(task.top_k); };
+    // No token under the k-th highest peak is among the k likeliest.
+    const auto each_peak = [&](auto visit) {
+      for (uint32_t i = threadIdx.x; i < logits.peaks.runs; i += SAMPLE_THREADS)
+        visit(i, global<float>(logits.peaks.start, i));
+    };
+    limit = cut_off(each_peak, ranking, limit, 1, one, top_k);
+    limit = cut_off(each_token, ranking, limit, 3, one, top_k);
   }
   if (task.top_p < 1.f) {
-    limit = cut_off(logits, ranking, limit, weight,
-                    [&](Weight all) { return Weight(ceil(all * double(task.top_p))); });
+    Weight of_row = 0;
+    if (limit == Ranking::LAST_RANK) {
+      for (uint32_t i = threadIdx.x; i < raw.p.slices * Peaks::SLICE_STRANDS; i += SAMPLE_THREADS) {
+        const ExpSum strand = logits.peaks.of_strand(i);
+        of_row += ranking.weight(strand.max, strand.sum);
+      }
+      of_row = running_sum(of_row).total;
+      // Even a whole row of tokens from here down would weigh less than what top-p leaves out.
+      const float negligible = (1.f - task.top_p) * of_row / raw.p.vocab / 2;
+      limit = min(limit, Ranking::rank_at(logf(Ranking::TOP_WEIGHT / negligible)));
+    }
+    limit = cut_off(each_token, ranking, limit, 3, weight, [&](Weight visited) {
+      return Weight(ceil((of_row ? of_row : visited) * double(task.top_p)));
+    });
   }
 
   const auto kept = [&](float logit) { return ranking.rank(logit) <= limit ? weight(logit) : 0; };
@@ -132,14 +170,15 @@ template <class T, class Finish> DEVICE void draw(const Logits<T> &raw, float ma
   logits.for_each([&](uint32_t, float logit) { mine += kept(logit); });
   const Running sums = running_sum(mine);
   Weight point = __umul64hi(sums.total, Weight(task.draw) << 32) - sums.before;
-  if (point >= mine) return;
+  const bool has_it = point < mine;
+  if (!__any_sync(ALL_LANES, has_it)) return;
   // Past the drawn token `point` wraps around, and stays larger than any weight.
   uint32_t drawn = 0;
   logits.for_each([&](uint32_t token, float logit) {
     if (point < kept(logit)) drawn = token;
     point -= kept(logit);
   });
-  finish(drawn);
+  if (has_it) finish(drawn);
 }
 
 template <class T> DEVICE void choose(const SampleParams &p) {

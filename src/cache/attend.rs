@@ -178,7 +178,13 @@ impl Step<'_> {
             ));
         }
         let source_lens = self.metadata.source_lens.as_ref().filter(|_| layer.is_cross);
+        let is_fp8 = layer.keys.dtype() == candle_core::DType::F8E4M3 && !layer.is_cross;
+        let members = is_fp8.then(|| self.growth.sequences(&self.cache.sequences));
+        let prefills = members.into_iter().flatten().filter(|(_, count)| *count > 1);
+        let pages =
+            prefills.map(|(own, count)| (own.len + count).div_ceil(self.cache.block_size()));
         let batch = PagedBatch {
+            known_prefill_blocks: pages.sum(),
             query_starts: query_starts.as_ref(),
             known_query_lens: Some(&self.growth.input.counts),
             ..PagedBatch::new(

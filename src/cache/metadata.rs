@@ -34,6 +34,8 @@ pub struct GroupMetadata {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Padding {
     pub tokens: usize,
+    /// With those of the padding. There are as many as tokens only if each has one.
+    pub seqs: usize,
     /// The most tokens of one sequence. If that is more than one, any token may get a row of the result.
     pub longest: usize,
 }
@@ -63,15 +65,16 @@ impl MetadataShape {
             None => Self {
                 seqs: growth.input.counts.len(),
                 rows: growth.input.rows.as_ref().map_or(growth.input.counts.len(), Vec::len),
-                ..Self::padded(Padding { tokens, longest: 1 }, pages, all)
+                ..Self::padded(Padding { tokens, seqs: tokens, longest: 1 }, pages, all)
             },
         }
     }
 
-    pub fn padded(Padding { tokens, longest }: Padding, pages: usize, all: &Sequences) -> Self {
-        // With as many sequences as tokens, the step would count as a decode step and get no
-        // `query_starts`.
-        let seqs = tokens + usize::from(longest > 1);
+    pub fn padded(
+        Padding { tokens, seqs, longest }: Padding,
+        pages: usize,
+        all: &Sequences,
+    ) -> Self {
         Self {
             longest,
             tokens,

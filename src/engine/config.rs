@@ -2,7 +2,7 @@
 
 use super::runner::Runner;
 use super::{Model, ModelInfo, ranks, text_stream::Tokenizer};
-use crate::graph::GraphLimits;
+use crate::graph::{GraphLimits, Sizes};
 use candle_core::{DType, Device, Result};
 
 /// How an [`Engine`](super::Engine) batches, and how large its cache is.
@@ -154,7 +154,10 @@ impl Settings {
         info.group.iter().try_for_each(|group| ranks::check_equal_caches(group, &cache))?;
         let mut runner = Runner::new(model, info, cache, self.graph_limits(), self.batch_invariant);
         if self.capture_ahead {
-            runner.capture_all()?;
+            runner.capture(Sizes::All)?;
+        } else if self.has_drafter {
+            // A short answer would gain less from its proposals than their graphs take to capture.
+            runner.capture(Sizes::LoneProposals)?;
         }
         Ok(runner)
     }

@@ -77,7 +77,7 @@ impl Profile<'_> {
         // Only capturing shows what the graphs and their kernels take. A graph points into its cache, so
         // these are of no use to the engine afterwards.
         let mut graphs = info.graphs(settings.graph_limits());
-        graphs.capture_all(&mut cache, &mut |step| model.forward(step))?;
+        graphs.capture(&mut cache, crate::graph::Sizes::All, &mut |step| model.forward(step))?;
         let own = cache.usage();
         let free =
             free_bytes(device)? + blocks * own.block_bytes + own.total_states * own.state_bytes;

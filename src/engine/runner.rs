@@ -3,7 +3,7 @@
 use super::ranks::Leader;
 use super::{Model, ModelInfo};
 use crate::cache::{PagedKvCache, Pending, StepInput};
-use crate::graph::{GraphLimits, StepGraphs};
+use crate::graph::{GraphLimits, Sizes, StepGraphs};
 use crate::kernel::call::invariance;
 use candle_core::{Result, Tensor, bail};
 
@@ -38,13 +38,14 @@ impl Runner {
         Self { graphs, cache, model, is_invariant, leader: None, pending: None }
     }
 
-    /// On CUDA, captures the graph of every size now.
-    pub fn capture_all(&mut self) -> Result<()> {
+    /// On CUDA, captures these graphs now.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn capture(&mut self, sizes: Sizes) -> Result<()> {
         #[cfg(feature = "cuda")]
         if self.cache.device().is_cuda() {
             let forward = &mut |step: &crate::Step| self.model.forward(step);
             invariance::with(self.is_invariant, || {
-                self.graphs.capture_all(&mut self.cache, forward)
+                self.graphs.capture(&mut self.cache, sizes, forward)
             })?;
         }
         Ok(())

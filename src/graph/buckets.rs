@@ -1,10 +1,11 @@
 //! A graph for each padded batch size. Only one runs at a time, so they share their memory.
 
-use super::steps::{Forward, GraphLimits};
+use super::steps::{Forward, GraphLimits, Sizes};
 use crate::cache::metadata::{Metadata, MetadataShape, Padding};
 use crate::cache::parts::Parts;
 use crate::cache::{CacheError, PagedKvCache, Step, StepInput, Upload};
 use crate::kernel::cuda::graph::{self, Arena, Captured, WaitOnDrop};
+use crate::kernel::plan::{FEW_TOKENS, passes::SHORT_CONTEXT};
 use crate::parallel::Group;
 use candle_core::{CudaDevice, Result, Tensor};
 use std::{collections::HashMap, time::Instant};
@@ -14,60 +15,93 @@ const USUAL_MAX_BATCH: usize = 256;
 
 /// Steps with a few tokens of a sequence get graphs up to these tokens, in all and of one sequence.
 /// Larger ones take so long that the host keeps up.
-const MAX_FEW: Padding = Padding { tokens: 64, longest: 8 };
+const MAX_FEW_TOKENS: usize = 64;
+const MAX_FEW_EACH: usize = FEW_TOKENS;
+
+/// A lone sequence with proposals has one more, of padding. That keeps its kernels' grids small.
+const LONE_SEQS: usize = 2;
 
 /// All that changes the shape of a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Size {
     padding: Padding,
     has_hidden_states: bool,
+    /// Whether it is only for contexts up to `SHORT_CONTEXT`. A few tokens get other grids then.
+    is_short: bool,
 }
 
 impl Size {
     /// `None` for a step that runs eagerly.
     pub fn of(cache: &PagedKvCache, input: &StepInput, limits: GraphLimits) -> Option<Self> {
-        let most = if limits.few_tokens_each { MAX_FEW.longest } else { 1 };
-        let fits = |(seq, count)| {
+        let most = if limits.few_tokens_each { MAX_FEW_EACH } else { 1 };
+        let fits = |(seq, count), context| {
             cache.sequences.get(seq).is_ok_and(|sequence| {
                 let (origin, tokens) = (&sequence.origin, sequence.len..sequence.len + count);
                 // A prompt's length counts too, as it may have changed RoPE for all of its tokens.
                 (1..=most).contains(&count)
-                    && tokens.end.max(origin.prompt_len.unwrap_or(0)) <= limits.context
-                    && sequence.source_len() <= limits.context
+                    && tokens.end.max(origin.prompt_len.unwrap_or(0)) <= context
+                    && sequence.source_len() <= context
                     && origin.embeddings_in(&tokens).is_empty()
             })
         };
+        let all_fit = |context| input.members().all(|member| fits(member, context));
         let (sequences, tokens) = (input.sequences.len(), input.ids().len());
         let applies = cache.device().is_cuda()
             && input.wants_logits
             && (1..=limits.batch).contains(&sequences);
-        (applies && input.members().all(fits)).then_some(())?;
-        let size =
-            if tokens == sequences { Self::one_each(tokens) } else { Self::few_each(tokens)? };
-        Some(Self { has_hidden_states: input.wants_hidden_states, ..size })
+        (applies && all_fit(limits.context)).then_some(())?;
+        let size = if tokens == sequences {
+            Self::one_each(tokens)
+        } else {
+            Self::few_each(tokens, sequences)?
+        };
+        let is_short = size.has_short_twin(limits) && all_fit(SHORT_CONTEXT);
+        Some(Self { has_hidden_states: input.wants_hidden_states, is_short, ..size })
     }
 
-    /// All sizes without hidden states, in an order that the ranks share.
-    pub fn all(limits: GraphLimits) -> Vec<Self> {
-        let most =
-            if limits.few_tokens_each { limits.batch.saturating_mul(MAX_FEW.longest) } else { 0 };
-        let few_each = (1..=most).map_while(Self::few_each);
-        let mut sizes = Vec::from_iter((1..=limits.batch).map(Self::one_each).chain(few_each));
+    fn has_short_twin(self, limits: GraphLimits) -> bool {
+        self.padding.tokens <= FEW_TOKENS && limits.context > SHORT_CONTEXT
+    }
+
+    fn padded_to(padding: Padding) -> Self {
+        Self { padding, has_hidden_states: false, is_short: false }
+    }
+
+    /// None has hidden states. They come in an order that the ranks share.
+    pub fn list(wanted: Sizes, limits: GraphLimits) -> Vec<Self> {
+        let is_wanted = |size: &Self| {
+            let is_lone = size.padding.longest > 1 && size.padding.seqs == LONE_SEQS;
+            wanted == Sizes::All || is_lone && size.is_short == size.has_short_twin(limits)
+        };
+        Self::all(limits).into_iter().filter(is_wanted).collect()
+    }
+
+    fn all(limits: GraphLimits) -> Vec<Self> {
+        let few_each = |sequences: usize| {
+            let most = sequences.min(limits.batch).saturating_mul(MAX_FEW_EACH);
+            (2..=most).map_while(move |tokens| Self::few_each(tokens, sequences))
+        };
+        let mut sizes = Vec::from_iter((1..=limits.batch).map(Self::one_each));
+        if limits.few_tokens_each {
+            sizes.extend(few_each(1).chain(few_each(limits.batch).filter(|_| limits.batch > 1)));
+        }
         sizes.dedup();
-        sizes
+        let twins = sizes.iter().filter(|size| size.has_short_twin(limits));
+        let twins = Vec::from_iter(twins.map(|&size| Self { is_short: true, ..size }));
+        [twins, sizes].concat()
     }
 
     fn one_each(sequences: usize) -> Self {
-        Self {
-            padding: Padding { tokens: padded(sequences), longest: 1 },
-            has_hidden_states: false,
-        }
+        let tokens = padded(sequences);
+        Self::padded_to(Padding { tokens, seqs: tokens, longest: 1 })
     }
 
-    fn few_each(tokens: usize) -> Option<Self> {
-        // Fewer tokens would be no faster, and take more captures.
-        let padding = Padding { tokens: padded(tokens).max(MAX_FEW.longest), ..MAX_FEW };
-        (padding.tokens <= MAX_FEW.tokens).then_some(Self { padding, has_hidden_states: false })
+    fn few_each(tokens: usize, sequences: usize) -> Option<Self> {
+        // More sizes would take more captures.
+        let tokens = padded(tokens).max(if sequences == 1 { FEW_TOKENS / 2 } else { FEW_TOKENS });
+        let seqs = if sequences == 1 { LONE_SEQS } else { tokens + 1 };
+        let padding = Padding { tokens, seqs, longest: tokens.min(MAX_FEW_EACH) };
+        (tokens <= MAX_FEW_TOKENS).then_some(Self::padded_to(padding))
     }
 }
 
@@ -156,7 +190,8 @@ impl Buckets {
         // A sequence can be longer than the pool only if it gives blocks back.
         let longest =
             if all.windows.contains(&None) { cache.usage().total_blocks } else { usize::MAX };
-        let pages = self.limits.context.div_ceil(cache.block_size()).min(longest);
+        let context = if size.is_short { SHORT_CONTEXT } else { self.limits.context };
+        let pages = context.div_ceil(cache.block_size()).min(longest);
         let shape = MetadataShape::padded(padding, pages, all);
 
         // For a batch beyond the usual limit, the arena is sized for the next power of two.

@@ -6,7 +6,7 @@ mod decode;
 mod steps;
 
 pub use decode::DecodeGraphs;
-pub(crate) use steps::{GraphLimits, StepGraphs};
+pub(crate) use steps::{GraphLimits, Sizes, StepGraphs};
 
 #[cfg(feature = "cuda")]
 use crate::kernel::cuda::graph::{Arena, Captured, WaitOnDrop};

@@ -25,6 +25,14 @@ impl Default for GraphLimits {
     }
 }
 
+/// Graphs that may be captured before any step needs them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sizes {
+    All,
+    /// Those for one short sequence with proposals.
+    LoneProposals,
+}
+
 /// The graphs of one forward pass on one cache.
 pub struct StepGraphs {
     #[cfg(feature = "cuda")]
@@ -90,9 +98,14 @@ impl StepGraphs {
 
 #[cfg(feature = "cuda")]
 impl StepGraphs {
-    /// Captures every size, until one fails.
-    pub fn capture_all(&mut self, cache: &mut PagedKvCache, forward: Forward) -> Result<()> {
-        for size in Size::all(self.limits) {
+    /// Captures these sizes, until one fails.
+    pub fn capture(
+        &mut self,
+        cache: &mut PagedKvCache,
+        sizes: Sizes,
+        forward: Forward,
+    ) -> Result<()> {
+        for size in Size::list(sizes, self.limits) {
             if self.prepare(cache, size, forward)?.is_err() {
                 break;
             }

@@ -226,7 +226,7 @@ impl Pretrained {
             .map_err(|error| Error::Msg(format!("there is no tokenizer: {error}")))
     }
 
-    /// Whether products on the CPU may [round their activations](crate::Weight::round_activations), which makes
+    /// Whether products may [round their activations](crate::Weight::round_activations), which makes
     /// them several times as fast. By default they don't.
     #[must_use]
     pub fn round_activations(self, rounds_activations: bool) -> Self {

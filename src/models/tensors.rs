@@ -4,8 +4,10 @@
 use super::shard::{Own, Shard};
 use crate::checkpoint::Source;
 use crate::nn::weight::slice::Slice;
+use crate::nn::weight::{load::check_shape, slice::Target};
 use crate::{LayerNorm, Linear, Quantization, RmsNorm, Weight};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use rayon::prelude::*;
 use std::{collections::BTreeSet, ops::Range};
 
 /// A module's name in `transformers`, and in GGUF.
@@ -186,6 +188,28 @@ impl<'a> Tensors<'a> {
         })
     }
 
+    /// The same of several modules, one below the other.
+    pub fn each_part(&mut self, modules: &[String], own: [&Own; 2]) -> Result<Weight> {
+        let names = Vec::from_iter(modules.iter().map(|module| self.take(module, "weight")));
+        let (Source::Folder(folder), None) = (&*self.source, self.quantization) else {
+            let each = modules.iter().map(|module| self.part(module, own));
+            return Weight::stack(&each.collect::<Result<Vec<_>>>()?);
+        };
+        // An expert's matrix is too small to keep several threads busy.
+        let (dtype, device) = (self.dtype, self.device);
+        let load = |name: &String| {
+            let slice = slice(name, own);
+            let weight = folder.weight_to(name, dtype, Target { device, slice: slice.as_ref() })?;
+            if slice.is_none() {
+                check_shape(name, &weight.shape(), &own.map(|own| own.all))?;
+            }
+            // Each thread has a stream of its own.
+            device.synchronize().map(|()| weight)
+        };
+        let each = names.par_iter().map(load).collect::<Vec<_>>();
+        Ok(self.with_rounding(Weight::stack(&each.into_iter().collect::<Result<Vec<_>>>()?)?))
+    }
+
     /// The same of a matrix for each expert, by the tensor's whole name.
     pub fn parts(
         &mut self,
@@ -214,8 +238,13 @@ impl<'a> Tensors<'a> {
         module: &str,
         load: impl FnOnce(&mut Self, DType, &Device) -> Result<Weight>,
     ) -> Result<Weight> {
-        let weight = self.quantized(module, load)?;
-        Ok(if self.rounds_activations { weight.round_activations() } else { weight })
+        self.quantized(module, load).map(|weight| self.with_rounding(weight))
+    }
+
+    /// On a GPU, other programs round the activations only for GGUF weights.
+    fn with_rounding(&self, weight: Weight) -> Weight {
+        let is_usual = self.device.is_cpu() || self.naming == Naming::Gguf;
+        if self.rounds_activations && is_usual { weight.round_activations() } else { weight }
     }
 
     fn quantized(

@@ -17,7 +17,7 @@ const MAX_CHANNELS: usize = 1 << 24;
 /// [convolution](crate::recurrent::causal_conv_silu), the gates, the
 /// [rule](crate::recurrent::gated_delta_rule), and a gated RMSNorm.
 ///
-/// On CUDA, all of that is one launch in a [`Step`](crate::Step) of single tokens.
+/// On CUDA, all of that is one launch in a [`Step`](crate::Step) with up to eight tokens of each sequence.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};

@@ -1,4 +1,4 @@
-//! Steps in which every sequence has one new token. On CUDA those are a kernel of their own.
+//! Steps in which every sequence has up to eight new tokens. On CUDA those are a kernel of their own.
 
 use crate::support::paged_case::{FP8_SCALES, biased};
 use crate::support::*;
@@ -16,6 +16,8 @@ const STEPS: usize = 3;
 struct Case {
     /// The tokens that each sequence holds before the first step.
     lens: Vec<usize>,
+    /// What each adds in a step. The last number holds for the other sequences too.
+    counts: Vec<usize>,
     heads: (usize, usize),
     dim: usize,
     /// Without one, the steps go through `attend`.
@@ -35,6 +37,7 @@ impl Case {
     fn new(lens: &[usize], heads: (usize, usize), dim: usize) -> Self {
         Self {
             lens: lens.to_vec(),
+            counts: vec![1],
             heads,
             dim,
             rope: Some(RopeConfig::new(dim, 1e4)),
@@ -47,6 +50,10 @@ impl Case {
             dtype: DType::BF16,
             view: View::Fresh,
         }
+    }
+
+    fn counts(&self) -> impl Iterator<Item = usize> {
+        (0..self.lens.len()).map(|seq| self.counts[seq.min(self.counts.len() - 1)])
     }
 
     fn options(&self) -> AttentionOptions {
@@ -70,14 +77,15 @@ impl Case {
     }
 
     fn table(&self, device: &Device) -> candle_core::Result<Option<RopeTable>> {
-        let positions = self.lens.iter().max().unwrap_or(&0) + STEPS;
+        let positions =
+            self.lens.iter().max().unwrap_or(&0) + self.counts().max().unwrap_or(0) * STEPS;
         self.rope.as_ref().map(|rope| RopeTable::new(rope, positions, device)).transpose()
     }
 
     /// The two norms' weights, each step's packed heads, and the keys and values that are held.
     fn inputs(&self) -> Result<Vec<Tensor>> {
         let (mut random, (heads, kv_heads)) = (Random::new(self.dim as u64), self.heads);
-        let step = [self.lens.len(), heads + 2 * kv_heads, self.dim];
+        let step = [self.counts().sum(), heads + 2 * kv_heads, self.dim];
         let held = [self.lens.iter().sum::<usize>() + 1, kv_heads, self.dim];
         let shapes = [&[&step[2..]; 2][..], &[&step[..]; STEPS], &[&held[..]; 2]].concat();
         shapes.into_iter().map(|shape| random.tensor(shape, 1., self.dtype)).collect()
@@ -90,7 +98,12 @@ impl Case {
 
     fn fused(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let device = inputs[0].device();
-        let blocks = self.lens.iter().map(|len| (len + STEPS).div_ceil(self.block_size)).sum();
+        let blocks = self
+            .lens
+            .iter()
+            .zip(self.counts())
+            .map(|(len, count)| (len + count * STEPS).div_ceil(self.block_size))
+            .sum();
         let config = CacheConfig::gqa(1, self.heads.1, self.dim).block_size(self.block_size);
         let layout = config.num_blocks(blocks).fp8_scales(vec![FP8_SCALES]);
         let mut cache =
@@ -109,7 +122,7 @@ impl Case {
         fill(&mut cache, spoiler, [nan.clone(), nan])?;
         cache.free(spoiler)?;
 
-        let batch: Vec<_> = self.lens.iter().map(|_| (cache.add_sequence(), 1)).collect();
+        let batch: Vec<_> = self.counts().map(|count| (cache.add_sequence(), count)).collect();
         for (index, &(seq, _)) in batch.iter().enumerate().filter(|(i, _)| self.lens[*i] > 0) {
             fill(&mut cache, seq, self.held(inputs, index)?)?;
         }
@@ -147,8 +160,11 @@ impl Case {
             .collect::<Result<Vec<_>, _>>()?;
         let run = |qkv| {
             let [q, k, v] = self.split(qkv)?;
-            let lens = contexts.iter().map(|[keys, _]| keys.dims()[0] as u32);
-            let positions = Tensor::from_iter(lens, CPU)?;
+            let lens = contexts.iter().map(|[keys, _]| keys.dims()[0]).zip(self.counts());
+            let tokens = Vec::from_iter(lens.enumerate().flat_map(|(seq, (len, count))| {
+                (len..len + count).map(move |at| (seq, at as u32))
+            }));
+            let positions = Tensor::from_iter(tokens.iter().map(|&(_, at)| at), CPU)?;
             let (q, k) = match (&table, &norms) {
                 (Some(table), Some([a, b])) => {
                     reference::qk_norm_rope(&q, &k, (a, b), table, &positions)?
@@ -156,9 +172,10 @@ impl Case {
                 (Some(table), None) => reference::qk_rope(&q, &k, table, &positions)?,
                 (None, _) => (q, k),
             };
-            let one = |(seq, context): (usize, &mut [Tensor; 2])| {
+            let one = |(token, (seq, _)): (usize, (usize, u32))| {
+                let context: &mut [Tensor; 2] = &mut contexts[seq];
                 for (held, new) in context.iter_mut().zip([&k, &v]) {
-                    *held = Tensor::cat(&[&*held, &new.narrow(0, seq, 1)?], 0)?;
+                    *held = Tensor::cat(&[&*held, &new.narrow(0, token, 1)?], 0)?;
                 }
                 let (table, len) =
                     (Tensor::new(&[[0u32]], CPU)?, Tensor::new(&[context[0].dim(0)? as u32], CPU)?);
@@ -166,7 +183,7 @@ impl Case {
                 let options = biased(self.options(), self.heads.0, [self.biased; 2], CPU)?;
                 let batch = candle_fused::paged::PagedBatch::new(&table, &len);
                 reference::paged_attention_with(
-                    &q.narrow(0, seq, 1)?,
+                    &q.narrow(0, token, 1)?,
                     &keys,
                     &values,
                     &batch,
@@ -174,7 +191,7 @@ impl Case {
                 )
             };
             Ok(Tensor::cat(
-                &contexts.iter_mut().enumerate().map(one).collect::<Result<Vec<_>, _>>()?,
+                &tokens.into_iter().enumerate().map(one).collect::<Result<Vec<_>, _>>()?,
                 0,
             )?)
         };
@@ -202,6 +219,20 @@ on_each_device! {
         }
     }
 
+    fn several_new_keys_across_tiles_pages_and_parts(device) {
+        for (lens, counts, heads, dim) in [
+            (&[0, 9, 13, 60, 125][..], &[8, 8, 5, 7, 4][..], (4, 1), 128),
+            (&[381], &[8], (8, 2), 128),
+            (&[2300, 0], &[5, 3], (6, 2), 64),
+            (&[11, 900, 30], &[2, 1, 3], (16, 1), 256),
+            (&[700, 3, 1500, 0], &[1], (8, 2), 96),
+        ] {
+            let case = Case { counts: counts.into(), ..Case::new(lens, heads, dim) };
+            case.check(device)?;
+            Case { fp8: true, biased: true, rope: None, window: Some(500), ..case }.check(device)?;
+        }
+    }
+
     fn split_contexts_merge_themselves(device) {
         for (lens, heads, dim) in [(&[382][..], (8, 2), 128), (&[7000], (2, 1), 64), (&[900, 0, 2500, 30], (14, 2), 96), (&[800], (16, 1), 256)] {
             Case::new(lens, heads, dim).check(device)?;
@@ -215,6 +246,17 @@ on_each_device! {
             Case { fp8: true, ..case.clone() }.check(device)?;
             Case { fp8: true, biased: true, rope: None, lens: vec![900], ..case.clone() }.check(device)?;
             Case { biased: true, ..case }.check(device)?;
+        }
+    }
+
+    fn long_prefills_into_an_fp8_cache_beside_short_ones(device) {
+        let among_many = [vec![1; 33], vec![256, 3, 40, 1]].concat();
+        for (lens, counts, dim, block_size, dtype) in [
+            (vec![0], vec![257], 128, 16, DType::BF16),
+            (vec![5; 37], among_many, 64, 16, DType::F16),
+            (vec![70, 0, 300], vec![17, 260, 2], 48, 7, DType::BF16),
+        ] {
+            Case { counts, block_size, dtype, fp8: true, biased: dim == 48, ..Case::new(&lens, (8, 2), dim) }.check(device)?;
         }
     }
 
@@ -242,11 +284,12 @@ on_each_device! {
         let rotation = (0..5usize, any::<bool>(), prop::option::of(any::<bool>()));
         let options = (prop::option::of(select(&[1usize, 16, 70][..])), prop::option::weighted(0.2, Just(2f32)), select(&[1usize, 5, 16, 64][..]));
         let storage = (select(&[DType::F16, DType::BF16][..]), prop_oneof![3 => Just(View::Fresh), 1 => select(&VIEWS[..])]);
-        for_all(60, (shapes, rotation, options, storage), |((lens, group, kv_heads, dim), (span, interleaved, norm_offset), (window, soft_cap, block_size), (dtype, view))| {
+        let counts = prop_oneof![Just(vec![1]), prop::collection::vec(1..9usize, 3)];
+        for_all(60, (counts, shapes, rotation, options, storage), |(counts, (lens, group, kv_heads, dim), (span, interleaved, norm_offset), (window, soft_cap, block_size), (dtype, view))| {
             let (whole, part) = (RopeConfig::new(dim, 1e4), RopeConfig::new(16, 1e4));
             let rope = [None, Some(whole.clone()), Some(whole), Some(part.clone()), Some(part.trailing())][span].clone();
             let rope = rope.map(|rope| if interleaved { rope.interleaved() } else { rope });
-            Case { lens, heads: (group * kv_heads, kv_heads), dim, rope, norm_offset, window, soft_cap, biased: false, fp8: false, block_size, dtype, view }.check(device)
+            Case { lens, counts, heads: (group * kv_heads, kv_heads), dim, rope, norm_offset, window, soft_cap, biased: false, fp8: false, block_size, dtype, view }.check(device)
         })?;
     }
 

@@ -193,6 +193,7 @@ on_each_device! {
         for kind in [Kind::Dense, Q8_0] {
             let case = Case::new([kind; 3], [512, 32, 32], Form::Swiglu, DType::BF16, device)?;
             case.check([1, 16], |pair| 511 - 34 * pair, View::Fresh, device)?;
+            case.check([8, 16], |pair| 511 - 4 * pair, View::Fresh, device)?;
             case.check([70, 1], |_| 300, View::Fresh, device)?;
             let case = Case::new([kind; 3], [3, 32, 32], Form::Swiglu, DType::BF16, device)?;
             // An expert's rows end just before a tile does, with it, and just after.
@@ -200,16 +201,38 @@ on_each_device! {
         }
     }
 
-    fn one_token_in_every_form(device) {
+    fn a_few_tokens_in_every_form(device) {
         for (form, sizes, choices, dtype) in [
             (Form::Swiglu, [9, 512, 768], 8, DType::BF16),
             (Form::Geglu, [3, 4352, 32], 1, DType::F16),
             (Form::Biased, [20, 64, 288], 16, DType::F16),
             (Form::Clamped, [4, 800, 1056], 3, DType::BF16),
         ] {
-            let case = Case::new([Q8_0; 3], sizes, form, dtype, device)?;
-            for view in VIEWS {
-                case.check([1, choices], |pair| (7 * pair + 2) % sizes[0], view, device).with_context(|| format!("{form:?} {view:?}"))?;
+            for kind in [Q8_0, Kind::Dense] {
+                let case = Case::new([kind; 3], sizes, form, dtype, device)?;
+                for (view, few) in VIEWS.into_iter().zip([8, 2, 3, 4, 5, 7]) {
+                    for tokens in [1, few] {
+                        let context = || format!("{kind:?} {form:?} {view:?}, {tokens} tokens");
+                        case.check([tokens, choices], |pair| (7 * pair + 2) % sizes[0], view, device).with_context(context)?;
+                    }
+                }
+            }
+        }
+    }
+
+    fn the_layers_own_router_chooses_as_it_does_alone(device) {
+        for (count, choices) in [(5, 2), (33, 8), (256, 10), (257, 16)] {
+            let (case, mut random) = (Case::new([Q8_0; 3], [count, 64, 32], Form::Biased, DType::BF16, device)?, Random::new(4));
+            let mut draw = |dims: &[usize], dtype| anyhow::Ok(random.tensor(dims, 0.3, dtype)?.to_device(device)?);
+            let logits = Linear::new(Weight::dense(draw(&[count, 64], DType::BF16)?)?, None);
+            let sigmoid = Router::sigmoid(choices).selection_bias(draw(&[count], DType::F32)?).expert_scales(draw(&[count], DType::F32)?);
+            for router in [Router::softmax(choices).renormalized(true).scale(2.5), sigmoid] {
+                let layer = case.layer.clone().with_router(logits.clone(), router.clone());
+                for tokens in [1, 3, 8] {
+                    let x = draw(&[tokens, 64], DType::BF16)?;
+                    let apart = layer.forward_routed(&x, &router.route(&logits.forward(&x)?)?)?;
+                    assert_eq!(bits(&layer.forward(&x)?)?, bits(&apart)?, "{count} experts, {tokens} tokens");
+                }
             }
         }
     }
@@ -225,13 +248,15 @@ on_each_device! {
         let (layer, ..) = with_everything(DType::BF16, device)?;
         let draw = |seed, dims: &[usize]| anyhow::Ok(Random::new(seed).tensor(dims, 1., DType::BF16)?.to_device(device)?);
         let norm = RmsNorm::new((draw(0, &[64])? * 0.3)?, 1e-6);
-        let (x, residual) = (draw(1, &[5, 64])?, draw(2, &[5, 64])?);
+        let (x, residual) = (draw(1, &[9, 64])?, draw(2, &[9, 64])?);
         let wanted = layer.forward_residual(&norm.forward(&x)?, &residual)?;
         let layer = layer.with_norm(norm);
         assert_eq!(bits(&layer.forward_residual(&x, &residual)?)?, bits(&wanted)?);
-        for row in 0..5 {
-            let (got, wanted) = (layer.forward_residual(&x.get(row)?, &residual.get(row)?)?, exact(&wanted.get(row)?)?);
-            let largest = |y: Tensor| anyhow::Ok(values(&y.abs()?.max_all()?)?[0]);
+        // Up to eight tokens have their norm inside the products.
+        for (row, tokens) in [(0, 1), (1, 1), (2, 1), (3, 2), (4, 5), (0, 8)] {
+            let of = |all: &Tensor| all.narrow(0, row, tokens);
+            let (got, wanted) = (layer.forward_residual(&of(&x)?, &of(&residual)?)?, exact(&of(&wanted)?)?);
+            let largest = |y: Tensor| anyhow::Ok(values(&y.abs()?.flatten_all()?.max_all()?)?[0]);
             // Each of the two is rounded to eight bits about four times.
             assert!(largest((exact(&got)? - &wanted)?)? < largest(wanted)? / 32., "row {row}");
         }

@@ -76,7 +76,8 @@ on_each_device! {
         };
         // The CPU has no graphs, so there the eager run would be the same run.
         let ((replayed, captures), (eager, none)) = (run(256, false)?, run(0, device.is_cpu())?);
-        assert_eq!((captures, none), (if device.is_cuda() { 3 } else { 0 }, 0));
+        // One sequence has a graph for short contexts too.
+        assert_eq!((captures, none), (if device.is_cuda() { 4 } else { 0 }, 0));
         for (replayed, eager) in replayed.iter().zip(&eager) {
             // Padding and capacity change the order of some sums.
             assert!(values(&(replayed - eager)?.abs()?.max_all()?)?[0] < 4e-3);

@@ -156,29 +156,56 @@ on_each_device! {
         }
     }
 
+    fn attention_is_still_right_over_many_segments(device) {
+        use candle_fused::{ops::sdpa, reference};
+        for dim in [64, 96, 128] {
+            let inputs = [(4, 90), (2, 3100), (2, 3100)].map(|(heads, len)| Random::new(len as u64 + heads as u64).tensor(&[1, heads, len, dim], 1., DType::BF16).unwrap());
+            let fused = |x: &[Tensor]| Ok(vec![batch_invariant(|| sdpa(&x[0], &x[1], &x[2], None, true, 0.3, 1.))?]);
+            compare(device, View::Fresh, &inputs, fused, |x| Ok(vec![reference::sdpa(&x[0], &x[1], &x[2], None, true, 0.3, 1.)?]))?;
+        }
+    }
+
+    fn a_norm_gives_the_same_bits_inside_a_product(device) {
+        for (i, columns) in [32, 96, 576, 1056, 4096, 5152, 16_384, 16_416].into_iter().enumerate() {
+            let (mut random, dtype) = (Random::new(6), [DType::BF16, DType::F16][i % 2]);
+            let mut draw = |dims: &[usize], deviation| anyhow::Ok(random.tensor(dims, deviation, dtype)?.to_device(device)?);
+            let (weight, norm) = (Quantization::Q8_0.apply(&draw(&[40, columns], 0.03)?, device)?, RmsNorm::new(draw(&[columns], 1.)?, 1e-6));
+            let layer = GatedLinear::new(weight.clone(), weight)?.with_norm(if i % 3 == 0 { norm.with_unit_offset() } else { norm });
+            ensure_invariant(&layer, &draw(&[30, columns], 3.)?, &[1, 2, 5, 8]).with_context(|| format!("{columns} columns"))?;
+        }
+    }
+
     fn attention_gives_a_token_the_same_bits_in_any_chunks(device) {
-        let (mut random, len) = (Random::new(5), if device.is_cpu() { 150 } else { 420 });
+        let (mut random, len) = (Random::new(5), if device.is_cpu() { 150 } else { 2300 });
         let plain = AttentionOptions::new(0.4);
+        let sinks = random.tensor(&[4], 2., DType::F32)?.to_device(device)?;
+        // What comes before attention has a say in its kernel.
+        let x = random.tensor(&[1, 64], 1., DType::BF16)?.to_device(device)?;
+        let before = Linear::new(x.clone(), None);
+        // On a GPU the keys have three segments, and a window may lie in two.
         for (dim, dtype, options) in [
             (128, DType::BF16, plain.clone()),
+            (32, DType::BF16, plain.clone().sinks(sinks)),
+            (128, DType::F16, plain.clone().sliding_window(1100)),
             (64, DType::F16, plain.clone().sliding_window(70)),
             (256, DType::BF16, plain.clone().sliding_window(140).soft_cap(30.)),
             (40, DType::F32, plain.sliding_window(45)),
         ] {
             let [q, k, v] = [4, 2, 2].map(|heads| random.tensor(&[len, heads, dim], 2., dtype).unwrap().to_device(device).unwrap());
             let in_chunks = |size: usize| {
-                let mut cache = PagedKvCache::new(CacheConfig::gqa(1, 2, dim).num_blocks(32), dtype, device)?;
+                let mut cache = PagedKvCache::new(CacheConfig::gqa(1, 2, dim).num_blocks(150), dtype, device)?;
                 let (seq, mut results) = (cache.add_sequence(), Vec::new());
                 for first in (0..len).step_by(size) {
                     let count = size.min(len - first);
                     let ([q, k, v], step) = ([&q, &k, &v].map(|all| all.narrow(0, first, count).unwrap()), cache.begin_step(&[(seq, count)])?);
+                    (first % 3 > 0).then(|| before.forward(&x)).transpose()?;
                     results.extend(bits(&batch_invariant(|| step.attend(0, &q, &k, &v, &options))?)?);
                     step.commit();
                 }
                 anyhow::Ok(results)
             };
             let whole = in_chunks(len)?;
-            for size in [1, 7, 100] {
+            for size in [1, 7, 20, 100] {
                 assert!(in_chunks(size)? == whole, "heads of {dim} in chunks of {size}");
             }
         }

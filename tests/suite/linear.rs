@@ -37,7 +37,7 @@ on_each_device! {
         // Tall ones take taller tiles, and wide ones are shared out by their columns. On Hopper, past
         // 37,376 and 75,008 columns one token is no longer staged for a dense weight.
         let one = [[8453, 128], [40_001, 128], [300, 1280], [300, 4352], [17, 37_376], [17, 37_504], [17, 75_136]].map(|shape| (shape, 1));
-        let shapes = [&one[..], &[([8453, 128], 20), ([4096, 512], 3), ([4095, 512], 8), ([8453, 128], 70), ([33, 4224], 12), ([300, 1664], 50)]].concat();
+        let shapes = [&one[..], &[([8453, 128], 20), ([40_001, 128], 2), ([20_001, 2304], 8), ([17, 37_504], 6), ([4096, 512], 3), ([4095, 512], 8), ([8453, 128], 70), ([33, 4224], 12), ([300, 1664], 50)]].concat();
         for ((shape, tokens), kind) in shapes.iter().flat_map(|&size| KINDS.map(|kind| (size, kind))) {
             Case { kind, shape, tokens, form: Form::Gated, ..PLAIN }.check(device)?;
             Case { kind, shape, tokens, form: Form::Residual, normed: false, ..PLAIN }.check(device)?;
@@ -163,6 +163,15 @@ on_each_device! {
         let packed = Linear::new(Weight::quantized(QTensor::quantize_onto(&filled(127., &[3, 64], DType::F32, CPU)?, GgmlDType::Q8_0, device)?)?, None);
         let packed = packed.with_norm(RmsNorm::new((ones(&[64])? * 2.)?, 1e-6));
         assert_eq!(values(&packed.forward(&filled(60_000., &[1, 64], DType::F16, device)?)?)?, [127. * 128.; 3]);
+        // Without its factor, the norm would take the first token past f16's range, and the second below it.
+        let x = Tensor::new(&[[60_000f32], [1. / 1024.], [0.]], CPU)?.repeat((1, 64))?.to_dtype(DType::F16)?.to_device(device)?;
+        for weight in [2., 1. / 16_384.] {
+            let norm = RmsNorm::new((ones(&[64])? * weight)?, 1e-12);
+            for (layer, each) in [(&layer, 1.), (&packed, 127.)] {
+                let sum = 64. * weight * each;
+                assert_eq!(values(&layer.clone().with_norm(norm.clone()).forward(&x)?)?, [[sum; 3], [sum; 3], [0.; 3]].concat());
+            }
+        }
         assert_eq!(layer.forward(&ones(&[2, 0, 64])?)?.dims(), [2, 0, 3]);
     }
 
@@ -180,6 +189,15 @@ on_each_device! {
         for spoilt in [f64::NAN, f64::INFINITY] {
             let y = layer.forward(&filled(spoilt, &[1, 512], DType::BF16, device)?)?;
             assert!(values(&y)?.iter().all(|y| y.is_nan()));
+        }
+    }
+
+    fn a_few_tokens_far_from_zero_lose_nothing_to_the_codes_offset(device) {
+        for (kind, dtype) in [Kind::Gguf("Q4_0"), Kind::Gguf("Q6_K"), KINDS[2]].into_iter().flat_map(|kind| [(kind, DType::BF16), (kind, DType::F16)]) {
+            let stored = kind.store(&Random::new(1).tensor(&[128, 14_336], 0.01, DType::F32)?, 1)?;
+            let x = (Random::new(2).tensor(&[4, 14_336], 0.002, DType::F32)? + 0.01)?.to_dtype(dtype)?;
+            let got = Linear::new(stored.load(device)?, None).forward(&x.to_device(device)?)?;
+            ensure_as_close(&got, &product(&x, &stored.values)?, &product(&exact(&x)?, &stored.values)?)?;
         }
     }
 
@@ -225,6 +243,29 @@ on_each_device! {
             // Half of a code's last place is at most a sixteenth of it.
             let limit = if checkpoint == unasked || device.is_cpu() { 1. / 256. } else { 1. / 16. };
             assert!(error(Random::new(1).tensor(&[tokens, columns], 1., dtype)?, View::Fresh)? < limit);
+        }
+    }
+
+    fn fp8_activations_take_every_form_of_layer(device) {
+        let [.., by_tensor, _] = checkpoints::ALL;
+        for (i, form) in FORMS.into_iter().enumerate() {
+            // cuBLAS adds the residual itself only to a multiple of four tokens.
+            for (checkpoint, tokens, dtype) in [(checkpoints::FP8_BLOCKS, 512 + i % 2, DType::BF16), (by_tensor, 513 - i % 2, DType::F16), (checkpoints::FP8_BLOCKS, 513 - i % 2, DType::F16)] {
+                let case = Case { kind: Kind::Checkpoint(checkpoint), form, tokens, shape: [256, 384], dtype, ..PLAIN };
+                let inputs = case.inputs()?;
+                let stored = inputs[4..].iter().zip(1..).map(|(like, seed)| case.kind.store(like, seed)).collect::<Result<Vec<_>>>()?;
+                let on = |device, view: View| {
+                    let placed = inputs.iter().map(|input| view.place(input, device)).collect::<Result<Vec<_>>>()?;
+                    exact(&case.fused(&placed[..4], &stored)?[1])
+                };
+                // The CPU doesn't round to FP8. Half of a code's last place is at most a sixteenth of it.
+                let wanted = on(CPU, View::Fresh)?;
+                for view in [View::Fresh, VIEWS[i % VIEWS.len()]] {
+                    let squares = |y: Tensor| anyhow::Ok(values(&y.sqr()?.sum_all()?)?[0]);
+                    let error = (squares((on(device, view)? - &wanted)?)? / squares(wanted.clone())?).sqrt();
+                    assert!(error < 1. / 16., "{form:?} {view:?}, {tokens} tokens of {dtype:?}: {error}");
+                }
+            }
         }
     }
 

@@ -172,7 +172,7 @@ on_each_device! {
                 anyhow::Ok(layer.forward(x, [&conv?, &rule?], &batch_of(&slots, 70))?)
             };
             let (plain, want) = (whole(make(dtype, CPU)?, &projected)?, whole(make(DType::F64, CPU)?, &exact(&projected)?)?);
-            for chunk in [70, 23, 3, 1] {
+            for chunk in [70, 23, 8, 3, 1] {
                 let got = in_steps(&make(dtype, device)?, &projected.to_device(device)?, chunk)?;
                 ensure_as_close(&got, &plain, &want).with_context(|| format!("{size:?}, tiled {tiled}, by {chunk}"))?;
             }

@@ -1,9 +1,11 @@
-//! Products on the CPU that round their activations. `.ci/run` runs these with each instruction set.
+//! Products that round their activations. `.ci/run` runs these with each instruction set. On a GPU they
+//! round only in a build for a GeForce card, such as one with `CANDLE_FUSED_COMPUTE_CAP=89`.
 
 use crate::support::layer_case::product;
 use crate::support::weights::{Kind, every_kind};
 use crate::support::*;
 use anyhow::Context;
+use candle_fused::experts::{Experts, Routing};
 use candle_fused::{GatedLinear, Linear, Weight};
 use rand::Rng;
 
@@ -130,4 +132,46 @@ fn a_token_that_is_not_finite_spoils_only_itself() -> Result<()> {
         assert!(y[48..].iter().all(|y| y.abs() < 1e-30), "{kind:?}");
     }
     Ok(())
+}
+
+fn relative_error(got: &Tensor, wanted: &Tensor) -> Result<f64> {
+    let squares = |y: Tensor| anyhow::Ok(values(&y.sqr()?.sum_all()?)?[0]);
+    Ok((squares((exact(got)? - exact(wanted)?)?)? / squares(exact(wanted)?)?).sqrt())
+}
+
+on_each_device! {
+    fn many_tokens_in_16_bits_lose_nothing_else(device) {
+        for (i, kind) in every_kind().into_iter().enumerate() {
+            // The wide one's columns are shared among blocks.
+            let (rows, columns, tokens) = [(136, 544usize, 130), (24, 2080, 65), (72, 256, 300)][i % 3];
+            let shape = [rows, columns.next_multiple_of(kind.width_unit().unwrap_or(8))];
+            let stored = kind.store(&Random::new(1).tensor(&shape, 0.05, DType::F32)?, 2)?;
+            let is_permuted = matches!(kind, Kind::Checkpoint(format) if format.act_order);
+            let x = (whole_numbers(tokens, shape[1], is_permuted)? / 256.)?.to_dtype(DType::BF16)?;
+            let got = Linear::new(stored.load(device)?.round_activations(), None).forward(&x.to_device(device)?)?;
+            ensure_as_close(&got, &product(&x, &stored.values)?, &product(&exact(&x)?, &stored.values)?).with_context(|| format!("{kind:?}"))?;
+        }
+    }
+
+    fn whole_layers_are_off_by_a_rounding_to_8_bits(device) {
+        // Each rounding leaves about 0.5% of a normal distribution. A gate has two products, and an expert three.
+        for (kinds, dtype) in [(["Q4_K", "Q6_K"], DType::BF16), (["Q8_0", "Q8_0"], DType::F16)] {
+            let mut random = Random::new(3);
+            let mut weight = |kind, seed| Kind::Gguf(kind).store(&random.tensor(&[768, 256], 0.06, DType::F32)?, seed)?.load(device).map_err(anyhow::Error::from);
+            let [gate, up, down] = [weight(kinds[0], 1)?, weight(kinds[0], 2)?, weight(kinds[1], 3)?];
+            let gain = values(&gate.dequantize(DType::F32)?.sqr()?.sum(1)?.mean_all()?.sqrt()?)?[0];
+            let x = random.tensor(&[200, 256], 1. / gain as f32, dtype)?.to_device(device)?;
+            let chosen = Tensor::from_iter((0..400u32).map(|pair| pair % 7 % 3), device)?.reshape((200, 2))?;
+            let routing = Routing::new(chosen, filled(0.01, &[200, 2], DType::F32, device)?);
+            let results = |of: fn(&Weight) -> Weight| {
+                let stack = Linear::new(Weight::stack(&[of(&gate), of(&down)])?, None);
+                let experts = Experts::new(3, of(&gate), of(&up), of(&down))?;
+                anyhow::Ok([stack.forward(&x)?, GatedLinear::new(of(&gate), of(&up))?.forward(&x)?, experts.forward_routed(&x, &routing)?])
+            };
+            for (got, plain) in results(|weight| weight.clone().round_activations())?.iter().zip(results(Weight::clone)?) {
+                let error = relative_error(got, &plain)?;
+                assert!(error < 0.02, "{kinds:?}: {error}");
+            }
+        }
+    }
 }

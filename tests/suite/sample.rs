@@ -87,6 +87,21 @@ on_each_device! {
         }
     }
 
+    fn a_few_likely_tokens_are_found_wherever_they_lie(device) {
+        let sixty = |token: fn(usize) -> usize| Vec::from_iter((0..60).map(token));
+        for likely in [sixty(|n| n), sixty(|n| 151_668 - 2500 * n), sixty(|n| 1024 * n + 7)] {
+            let mut row = values(&Random::new(3).tensor(&[151_669], 1., DType::F32)?)?;
+            likely.iter().zip(0..).for_each(|(&token, n)| row[token] = 20. - f64::from(n) / 64.);
+            let logits = Tensor::new(&row[..], CPU)?.to_dtype(DType::F32)?.to_device(device)?.broadcast_as((400, row.len()))?;
+            for (top_k, top_p) in [(20, 1.), (usize::MAX, 0.4), (40, 0.5)] {
+                let draws = Vec::from_iter((0..400).map(|n| Sampling::random(0.9, 5).top_k(top_k).top_p(top_p).draw(n)));
+                let drawn = std::collections::BTreeSet::from_iter(sample(&logits, &draws)?.iter().map(|chosen| chosen.token as usize));
+                let wanted = distribution(&row, 0.9, top_k, top_p.into());
+                assert!(drawn.into_iter().eq((0..row.len()).filter(|&token| wanted[token] > 0.)), "{top_k} and {top_p}");
+            }
+        }
+    }
+
     fn a_seed_draws_the_same_in_any_batch(device) {
         let logits = Random::new(3).tensor(&[12, 40_000], 2., DType::BF16)?.to_device(device)?;
         let settings: Vec<_> = (0..12).map(|i| Sampling::random(i as f32 / 4., i).top_k(5000).top_p(0.95).draw(i)).collect();

@@ -122,8 +122,7 @@ impl Stored<'_> {
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.len];
-        self.bytes.copy(0, &mut bytes).map(|()| bytes)
+        self.bytes.to_vec(self.len)
     }
 
     /// The bytes of an I32 tensor of this shape.

@@ -4,6 +4,7 @@
 //! together, and cuts those into *tiles*.
 
 use super::header::CType;
+use super::linear::LinearParams;
 use super::params::{Divisor, Gating, Indices, Numbers, Ptr};
 
 shared_constants! {
@@ -31,6 +32,28 @@ shared_structs! {
         sigmoid: u32,
         renormalized: u32,
         scale: f32,
+    }
+
+    /// A few tokens' product with the experts that they chose, whose matrices count as one. Those of the
+    /// gate and of up lie one below the other. Those of down lie side by side, each with its own rows of x,
+    /// and so the product is the weighted sum too. Of the `RowMap`, only `pitch` and `gating` are used.
+    ChosenParams {
+        linear: LinearParams,
+        chosen: Indices,
+        chosen_row_stride: u64,
+        weights: Numbers,
+        /// An expert's tiles of rows, or with `sums`, its steps of columns.
+        each: Divisor,
+        choices: i32,
+        experts: u32,
+        /// How long the rings wait to fill, if they may before the previous kernel has ended.
+        yield_ns: u32,
+        /// Whether this is down's product. Only that takes the rest, which are as in `CombineParams`.
+        sums: u32,
+        bias: Numbers,
+        shared: Numbers,
+        shared_gate: Numbers,
+        residual: Numbers,
     }
 
     /// What sorting makes.

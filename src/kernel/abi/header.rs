@@ -103,16 +103,18 @@ const C_SEQUEL: &str = "// Generated from src/kernel/abi/.\n#pragma once\n#inclu
 /// Each generated header's name and text. They are apart so that a change rebuilds fewer kernels.
 pub fn c_headers() -> [(&'static str, String); 4] {
     let sequel = |constants: String, structs: String| [C_SEQUEL, &constants, &structs].concat();
+    let of_experts = format!("#include \"abi_linear.cuh\"\n{}", experts::c_constants());
     [
         ("abi.cuh", c_common()),
         ("abi_linear.cuh", c_linear()),
-        ("abi_experts.cuh", sequel(experts::c_constants(), experts::c_structs())),
+        ("abi_experts.cuh", sequel(of_experts, experts::c_structs())),
         ("abi_recurrent.cuh", sequel(recurrent::c_constants(), recurrent::c_structs())),
     ]
 }
 
 fn c_linear() -> String {
     let codes = encoding::Codes::ALL.map(|codes| format!(" X({codes:?})")).concat();
+    let whole_codes = codes.replace(" X(Fp8)", "");
     let each = |tokens| format!(" X(__VA_ARGS__, {tokens})");
     let (widths, mapped) =
         (linear::BATCH_TOKENS.map(each).concat(), linear::MAPPED_TOKENS.map(each).concat());
@@ -125,6 +127,7 @@ fn c_linear() -> String {
         linear::c_structs(),
         format!("enum class Number {{ {} }};\n", numbers.concat()),
         format!("#define EACH_CODES(X){codes}\n#define EACH_BATCH_TOKENS(X, ...){widths}\n"),
+        format!("#define EACH_WHOLE_CODES(X){whole_codes}\n"),
         format!("#define EACH_MAPPED_TOKENS(X, ...){mapped}\n"),
         format!("static __device__ const __align__(16) uint64_t CODEBOOKS[] = {{{words}}};\n"),
     ]
@@ -138,6 +141,8 @@ fn c_common() -> String {
         c_structs(),
         c_tilings("DECODE", DECODE),
         c_tilings("QKV_DECODE", QKV_DECODE),
+        c_tilings("ORDERED", ORDERED),
+        c_tilings("HOPPER_ORDERED", HOPPER_ORDERED),
         c_tilings("LATENT", LATENT),
         c_tilings("PREFILL", PREFILL),
         c_tilings("HOPPER_PREFILL", HOPPER_PREFILL),

@@ -1,8 +1,10 @@
 //! Every kernel's name, module and parameter struct.
 
-use super::experts::{CombineParams, ExpertGateParams, GatherRowsParams, RouteParams, SortParams};
+use super::experts::{
+    ChosenParams, CombineParams, ExpertGateParams, GatherRowsParams, RouteParams, SortParams,
+};
 use super::linear::{
-    BatchParams, ChosenParams, Fp8Params, GatherParams, HopperBatchParams, LinearParams,
+    BatchParams, Fp8Params, GatherParams, HopperBatchParams, Int8TokensParams, LinearParams,
     UnpackParams,
 };
 use super::params::*;
@@ -44,8 +46,10 @@ kernels! {
     ACCEPT: SampleParams = "sample", "accept";
 
     GENERAL_ATTENTION: AttentionParams = "general", "general";
+    WIDEN: WidenParams = "widen", "widen";
     MERGE: AttentionParams = "merge", "merge";
     DECODE: AttentionParams = "decode", "decode";
+    ORDERED: AttentionParams = "ordered", "ordered";
     LATENT: AttentionParams = "latent", "latent";
     PREFILL: AttentionParams = "prefill", "prefill";
     QKV_DECODE: QkvDecodeParams = "qkv_decode", "qkv_decode";
@@ -65,7 +69,9 @@ kernels! {
     COMBINE: CombineParams = "pairs", "combine";
 
     VECTOR: LinearParams = "vector", "vector";
-    PRODUCT: LinearParams = "product", "product";
+    FEW_WHOLE: LinearParams = "few_whole", "few_whole";
+    FEW_CHOSEN: ChosenParams = "few_chosen", "few_chosen";
+    CHAINED: LinearParams = "chained", "chained";
     BATCH: LinearParams = "batch", "batch";
     HOPPER_BATCH: HopperBatchParams = "hopper_batch", "hopper_batch";
     CHOSEN_VECTOR: ChosenParams = "chosen_vector", "chosen";
@@ -74,6 +80,8 @@ kernels! {
     DENSE_GENERAL: LinearParams = "dense_general", "dense_general";
     PACKED_BATCH_F16: BatchParams = "packed_batch_f16", "batch_f16";
     PACKED_BATCH_BF16: BatchParams = "packed_batch_bf16", "batch_bf16";
+    INT8_TOKENS: Int8TokensParams = "int8_tokens", "int8_tokens";
+    INT8_BATCH: LinearParams = "int8_batch", "int8_batch";
     JOIN: LinearParams = "join", "join";
     UNPACK: UnpackParams = "unpack", "unpack";
     GATHER_COLUMNS: GatherParams = "gather", "gather_columns";

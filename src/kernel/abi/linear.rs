@@ -1,7 +1,7 @@
 //! The linear kernels' constants and parameter structs. Strides are in bytes.
 
 use super::header::CType;
-use super::params::{Divisor, Gating, Indices, NormWeight, Numbers, Ptr, Rows, TensorMap};
+use super::params::{Divisor, Gating, Indices, NormWeight, Ptr, Rows, TensorMap};
 
 /// The most tokens in a block of `packed_batch.cuh`, in each shape that it is compiled in.
 pub const BATCH_TOKENS: [usize; 5] = [8, 16, NARROW_BATCH as usize, 64, WIDEST_BATCH as usize];
@@ -14,9 +14,10 @@ shared_constants! {
     RECORD_COLUMNS = 64;
     BLOCK_COLUMNS = 256;
 
-    /// In `product.cu`.
-    PRODUCT_THREADS = 256;
-    PRODUCT_TOKENS = 8;
+    /// In `few.cuh`.
+    FEW_THREADS = 256;
+    /// A token's step in shared memory, with the padding that spreads tokens over the banks.
+    STAGED_ROW_BYTES = 2 * BLOCK_COLUMNS + 16;
 
     /// In the GEMVs: a step's columns, and the most weight rows of a block.
     VECTOR_STEP = 256;
@@ -25,6 +26,9 @@ shared_constants! {
     /// For a dense weight: a warp's ring, and the most warps that share a row.
     VECTOR_RING_BYTES = 4608;
     VECTOR_TEAM_WARPS = 8;
+
+    /// The widest row that `chained.cu` normalises.
+    CHAINED_NORM_COLUMNS = 16384;
 
     /// In `batch.cu`.
     DENSE_BATCH_ROWS = 64;
@@ -54,6 +58,11 @@ shared_constants! {
     COPIED_TOKEN_STAGES = 3;
     /// Floats between one token's sums and the next's, which spreads them over the banks.
     SUMS_PADDING = 4;
+
+    /// In `int8_batch.cu`: its ring of tokens.
+    INT8_THREADS = 256;
+    INT8_STAGES = 3;
+    INT8_STAGE_BYTES = 20480;
 
     /// In `packed_general.cu`.
     GENERAL_THREADS = 256;
@@ -120,8 +129,8 @@ shared_structs! {
         rows: i32,
         columns: i32,
         activation: u32,
-        /// Blocks that share the same weight rows by columns. In `vector.cu`, warps that do: a power
-        /// of two.
+        /// Blocks that share the same weight rows by columns. In `vector.cu` and `few.cuh`, warps that
+        /// do: a power of two.
         splits: u32,
         /// Whether no kernel that may still run writes the weights, so they may be read early.
         weights_settled: u32,
@@ -137,6 +146,8 @@ shared_structs! {
         /// Teams of warps in a block, which share out its columns.
         teams: u32,
         token_stages: i32,
+        /// In `few.cuh` and `chained.cu`: where the sums begin in shared memory.
+        sums_at: u32,
         /// Tokens in a block, and the output's dtype, where the kernel isn't compiled for them.
         block_tokens: i32,
         dtype: u32,
@@ -166,27 +177,6 @@ shared_structs! {
         x_map: TensorMap,
         weight_maps: [TensorMap; 2],
         linear: LinearParams,
-    }
-
-    /// One token's product with the experts that it chose, whose matrices count as one. Those of the
-    /// gate and of up lie one below the other. Those of down lie side by side, with a row of x each, and
-    /// so the product is the weighted sum too. Of the `RowMap`, only `pitch` and `gating` are used.
-    ChosenParams {
-        linear: LinearParams,
-        chosen: Indices,
-        /// An expert's tiles of rows, or with `sums`, its steps of columns.
-        each: Divisor,
-        choices: i32,
-        experts: u32,
-        /// How long the rings wait to fill, if they may before the previous kernel has ended.
-        yield_ns: u32,
-        /// Whether this is down's product. Only that takes the rest, which are as in `CombineParams`.
-        sums: u32,
-        weights: Numbers,
-        bias: Numbers,
-        shared: Numbers,
-        shared_gate: Numbers,
-        residual: Numbers,
     }
 
     UnpackParams {
@@ -222,7 +212,20 @@ shared_structs! {
         columns: i32,
         in_blocks: u32,
         dtype: u32,
+        norm: NormWeight,
         layout: BlockLayout,
+    }
+
+    Int8TokensParams {
+        x: Ptr,
+        x_stride: u64,
+        /// Those of a `RowMap`, if there is one.
+        tiles: Ptr,
+        out: Ptr,
+        /// Of columns.
+        blocks: Divisor,
+        tokens: i32,
+        columns: i32,
     }
 
     GatherParams {

@@ -15,6 +15,12 @@ mod params;
 pub mod recurrent;
 mod tilings;
 
+/// Whether a build for this compute capability has `int8_batch.cu`. These are the GeForce cards' and
+/// their kin's, whose products in 16 bits with f32 sums run at a quarter of their rate in int8.
+pub const fn has_int8_products(arch: u32) -> bool {
+    matches!(arch, 86..=89 | 120..)
+}
+
 pub use params::*;
 #[cfg_attr(not(feature = "cuda"), allow(unused_imports))]
 pub use tilings::*;

@@ -23,6 +23,8 @@ shared_constants! {
     PACK_BYTES = 16;
     /// Threads in a block of the kernels whose threads work alone.
     MAP_THREADS = 256;
+    /// Up to this many tokens take the fused kernels of a decode step. They fill one tensor-core tile.
+    FEW_TOKENS = 8;
 
     /// Packs that a thread of a row reduction holds in registers.
     NORM_PACKS = 4;
@@ -65,12 +67,12 @@ shared_constants! {
     SCHEDULE_LONG = 1;
     /// Warps that share the columns of a latent row.
     LATENT_TEAM_WARPS = 3;
-    /// A group's queries, and the new key and value, in whole runs of eight rows.
-    QKV_DECODE_TILE_ROWS = 24;
     /// Up to this head size, Hopper's prefill fetches an item's queries while the last one's are in use.
     TWO_QUERY_TILES_DIM = 64;
     /// Every kernel's tile of keys divides this.
     INVARIANT_KEYS = 128;
+    /// See `segments.cuh`.
+    SEGMENT_KEYS = 1024;
     MERGE_THREADS = 256;
     MERGE_COLUMNS = 128;
     WIDE_MERGE_COLUMNS = 512;
@@ -80,6 +82,8 @@ shared_constants! {
     /// Logits that one block of the sampler's first kernel summarises.
     SAMPLE_SLICE = 2048;
     SAMPLE_THREADS = 1024;
+    /// What `Peaks` has of a slice.
+    SAMPLE_PEAK_WORDS = 80;
 }
 
 shared_structs! {
@@ -248,6 +252,8 @@ shared_structs! {
         /// Tokens before `prefetch_end` start to fetch the one this far ahead.
         prefetch_distance: u32,
         prefetch_end: u32,
+        /// See `Grid::paired`.
+        is_paired: u32,
         interleaved: u32,
     }
 
@@ -292,7 +298,7 @@ shared_structs! {
         /// A zeroed counter from which persistent blocks draw their next item. Without one, they
         /// take turns.
         next_item: Ptr,
-        /// A zeroed counter for each slot and KV head, if the last part to end merges its context.
+        /// Zeroed counters, if the last part to end merges its context: see `Work::counter`.
         arrivals: Ptr,
         block_size: Divisor,
         /// Query heads for each KV head.
@@ -320,6 +326,8 @@ shared_structs! {
         ahead: i32,
         /// Whether a row's bits must depend on its own keys alone.
         invariant: u32,
+        /// Whether no kernel that may still run writes the lengths or the tables.
+        lengths_settled: u32,
         /// Zero for none, as is `soft_cap`.
         window: i32,
         scale: f32,
@@ -331,6 +339,8 @@ shared_structs! {
         short_len: i32,
         /// How many parts the split contexts may have between them.
         split_slots: i32,
+        /// Whether whole contexts count against those slots too. There are then at most 32 sequences.
+        slots_cover_all: u32,
         /// In the merge kernel: warps that share a row's parts, and blocks that share a sequence's rows.
         merge_warps: i32,
         merge_blocks: i32,
@@ -346,13 +356,22 @@ shared_structs! {
         box_rows: i32,
     }
 
-    /// Each sequence's new token is the last of its context, which gives its slot.
+    /// The copy is a contiguous cache of the same shapes, with block tables of its own, in u32.
+    WidenParams {
+        attention: AttentionParams,
+        keys: Ptr,
+        values: Ptr,
+        tables: Ptr,
+        table_row_stride: u64,
+    }
+
+    /// Each sequence's new tokens are the last of its context, which gives their slots.
     QkvDecodeParams {
         attention: AttentionParams,
         parts: [QkvPart; 3],
         /// As in `QkvParams`.
         table: Ptr,
-        /// A contiguous `u32` for each sequence: the position by which its new token is rotated.
+        /// A contiguous `u32` for each new token: the position by which it is rotated.
         positions: Ptr,
         table_positions: u32,
         interleaved: u32,
@@ -396,6 +415,8 @@ shared_structs! {
         edits: Ptr,
         /// A `Summary` for each slice of each row.
         summaries: Ptr,
+        /// For rows that are drawn: see `Peaks`.
+        peaks: Ptr,
         /// Of steered rows: a bit for each token that is edited or ruled out, in whole slices.
         changed: Ptr,
         /// The logit that each edit leaves.

@@ -97,5 +97,7 @@ shared_structs! {
         early_blocks: u32,
         /// Whether the previous kernel is known to write no state and no weight.
         settled: u32,
+        /// See `Grid::paired`.
+        is_paired: u32,
     }
 }

@@ -1,6 +1,6 @@
 //! The shapes in which the attention kernels are compiled.
 
-use super::params::{LATENT_TEAM_WARPS, QKV_DECODE_TILE_ROWS, TWO_QUERY_TILES_DIM};
+use super::params::{FEW_TOKENS, LATENT_TEAM_WARPS, TWO_QUERY_TILES_DIM};
 
 /// One compiled shape of an attention kernel. Narrower heads run in it, padded with zeros.
 #[derive(Clone, Copy, Debug)]
@@ -40,8 +40,14 @@ const fn decode(key_dim: u32, value_dim: u32, warps: u32, stages: u32) -> Tiling
 
 const fn qkv_decode(dim: u32, warps: u32, stages: u32) -> Tiling {
     let tiling = decode(dim, dim, warps, stages);
-    let new_rows = tile_bytes(QKV_DECODE_TILE_ROWS - tiling.rows, dim);
+    let new_rows = tile_bytes(2 * FEW_TOKENS, dim);
     Tiling { shared_bytes: tiling.shared_bytes + new_rows, ..tiling }
+}
+
+const fn ordered(dim: u32, keys: u32, stages: u32) -> Tiling {
+    // Beside Q and the ring are a tile's scores.
+    let shared_bytes = tile_bytes(16 + stages * keys, dim) + 16 * keys * 4;
+    Tiling { key_dim: dim, value_dim: dim, rows: 16, keys, threads: 128, stages, shared_bytes }
 }
 
 const fn latent(teams: u32, stages: u32) -> Tiling {
@@ -91,14 +97,20 @@ pub const DECODE: &[Tiling] = &[
 /// On Hopper, each fits a multiprocessor beside a block of the linear kernel before it.
 pub const QKV_DECODE: &[Tiling] = &[
     qkv_decode(64, 8, 3),
+    qkv_decode(64, 8, 2),
     qkv_decode(96, 4, 3),
     qkv_decode(128, 4, 3),
     qkv_decode(128, 4, 2),
     qkv_decode(256, 3, 2),
     qkv_decode(256, 2, 2),
 ];
+/// A build has one of these two lists, whose keys are those of its prefill kernel.
+pub const ORDERED: &[Tiling] = &[ordered(64, 64, 6), ordered(128, 64, 5), ordered(256, 64, 2)];
+pub const HOPPER_ORDERED: &[Tiling] =
+    &[ordered(64, 128, 6), ordered(128, 128, 3), ordered(256, 64, 3)];
 pub const LATENT: &[Tiling] = &[latent(2, 3), latent(1, 5)];
 pub const PREFILL: &[Tiling] = &[
+    prefill(32, 32, 128, 64),
     prefill(64, 64, 128, 64),
     prefill(96, 96, 128, 64),
     prefill(128, 128, 128, 64),
@@ -107,6 +119,7 @@ pub const PREFILL: &[Tiling] = &[
     prefill(512, 256, 64, 16),
 ];
 pub const HOPPER_PREFILL: &[Tiling] = &[
+    hopper(32, 32, 3, 128, 4),
     hopper(64, 64, 3, 128, 4),
     hopper(128, 128, 2, 128, 3),
     hopper(192, 128, 2, 128, 2),

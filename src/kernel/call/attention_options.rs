@@ -137,6 +137,9 @@ pub struct PagedBatch<'a> {
     pub(crate) query_starts: Option<&'a Tensor>,
     /// What `query_starts` says, where the host knows it. It saves launches that would be idle.
     pub(crate) known_query_lens: Option<&'a [usize]>,
+    /// The pages of the sequences that have several queries, if the host knows and the cache is FP8, or else zero.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) known_prefill_blocks: usize,
     pub(crate) workspace: Option<&'a Workspace>,
     pub(crate) cache_scales: [f32; 2],
 }
@@ -152,6 +155,7 @@ impl<'a> PagedBatch<'a> {
             context_lens,
             query_starts: None,
             known_query_lens: None,
+            known_prefill_blocks: 0,
             workspace: None,
             cache_scales: [1.; 2],
         }

@@ -133,10 +133,12 @@ pub struct ExpertsCall<'a> {
     pub bank: &'a Bank,
     /// `[tokens, hidden]`, as are `shared` and `residual`.
     pub x: &'a Tensor,
-    /// Whether the GEMVs for one token apply.
+    /// Whether the kernels for a few tokens apply.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub takes_gemvs: bool,
-    /// The norm that is still to be applied to `x`. Only those GEMVs take it.
+    pub is_unsorted: bool,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub invariant: bool,
+    /// The norm that is still to be applied to `x`. Only the kernels for a few tokens take it.
     pub norm: Option<&'a RmsNorm>,
     pub routing: &'a Routing,
     /// The shared expert's result, and the `[tokens, 1]` whose sigmoid multiplies it.

@@ -14,7 +14,8 @@ pub enum Rounding {
     Never,
     /// f32 to 16 bits. candle's own kernels round to 8, and take activations of any dtype.
     Half,
-    /// On the CPU alone: to 8 bits for a packed weight, and to bf16 for one in bf16.
+    /// To 8 bits for a packed weight, on the CPU and for many tokens on a GeForce card. On the CPU also to
+    /// bf16, for a weight in bf16.
     Coarse,
     /// To E4M3. The weight has a scale for each row, or for each block of `FP8_BLOCK` both ways.
     Fp8 {
@@ -84,6 +85,8 @@ pub struct Part<'a> {
     pub up: Option<&'a Matrix>,
     /// `[tokens, columns]`.
     pub x: Tensor,
+    /// That in int8, if the part's kernel reads it so.
+    pub rounded_x: Option<Tensor>,
 }
 
 impl Part<'_> {
@@ -132,7 +135,9 @@ impl ProductCall<'_> {
         tensors.extend(self.norm.map(RmsNorm::weight));
         tensors.extend(self.norm_add.iter().flat_map(|step| [step.norm.weight(), step.residual]));
         for part in &self.parts {
-            tensors.extend(part.matrices().map(|matrix| &matrix.data).chain([&part.x]));
+            tensors.extend(
+                part.matrices().map(|matrix| &matrix.data).chain([&part.x]).chain(&part.rounded_x),
+            );
             tensors.extend(
                 part.matrix.order.as_ref().filter(|_| self.plan.takes_raw_input).map(|o| &o.sort),
             );

@@ -55,6 +55,11 @@ impl<'a> Queue<'a> {
         Ok(Self { device, gpu: Gpu::of(stream.context())?, stream })
     }
 
+    /// Whether the latest launch was [paired](Grid::paired), so that the next may be too and start early.
+    pub fn follows_paired(&self) -> bool {
+        PAIRED_STREAM.get() == Some(self.stream.cu_stream())
+    }
+
     /// Uninitialised memory for an op's result. Its kernel must write all of it.
     pub fn allocate(&self, dtype: DType, len: usize) -> Result<Output> {
         Ok(match graph::arena_slot(self.device, dtype, len)? {
@@ -147,7 +152,7 @@ impl Grid {
         self.shared(self.shared_bytes.max(gpu.share_of_shared(kernel, blocks)))
     }
 
-    /// The grid of a kernel for one token: a GEMV, or one sequence's attention. With programmatic
+    /// The grid of a kernel for a few tokens, such as a GEMV or their attention. With programmatic
     /// dependent launch (PDL), two consecutive ones share each multiprocessor: the later prefetches
     /// while the earlier computes.
     ///

@@ -1,8 +1,10 @@
 use super::launch::{Grid, Launcher, Output, Queue, start_of};
 use super::views::{self, Packing, dtype_code};
 use crate::kernel::abi::{Divisor, Heads, QKV_HEADS, QKV_THREADS, QkvParams, QkvPart, kernels};
+use crate::kernel::call::invariance;
 use crate::kernel::call::qkv::{Part, QkvCall, Rotation};
 use crate::kernel::inputs::{CachesMut, Inputs};
+use crate::kernel::plan::FEW_TOKENS;
 use candle_core::{CudaStorage, DType, Layout, Result};
 
 pub fn packing(call: &QkvCall) -> Packing {
@@ -99,7 +101,13 @@ pub fn qkv(
     let kernel = queue.gpu.kernel(kernels::QKV, &suffix, QKV_THREADS, 0)?;
     let tokens_in_flight = (kernel.resident_blocks * QKV_THREADS as usize).div_ceil(groups * lanes);
     let prefetch_distance = tokens_in_flight * 3 / 4;
+    let grid = Grid::new((all_groups * lanes).div_ceil(QKV_THREADS as usize), QKV_THREADS);
+    // With a few tokens this kernel runs between two others that have this kind of grid.
+    let is_few = first.dims()[0] <= FEW_TOKENS;
+    let is_paired = is_few && caches.is_some() && invariance::is_wanted() && queue.follows_paired();
+    let grid = if is_paired { grid.paired(&queue.gpu, &kernel) } else { grid };
     let params = QkvParams {
+        is_paired: is_paired.into(),
         prefetch_distance: prefetch_distance as u32,
         prefetch_end: first.dims()[0].saturating_sub(prefetch_distance) as u32,
         parts,
@@ -119,7 +127,6 @@ pub fn qkv(
         lanes_per_group_log2: lanes.ilog2(),
         interleaved: call.rotation.is_some_and(|rotation| rotation.table.interleaved).into(),
     };
-    let grid = Grid::new((all_groups * lanes).div_ceil(QKV_THREADS as usize), QKV_THREADS);
     launcher.launch(&kernel, grid, &params)?;
     drop(launcher);
     Ok(result)

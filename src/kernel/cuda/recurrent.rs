@@ -10,6 +10,7 @@ use crate::kernel::abi::{Divisor, Heads, kernels};
 use crate::kernel::call::recurrent::{ConvCall, DeltaCall, RecurrentBatch};
 use crate::kernel::dispatch::needs_reference_with_caches;
 use crate::kernel::inputs::{CachesMut, Inputs};
+use crate::kernel::plan::FEW_TOKENS;
 use crate::kernel::plan::recurrent::{self as planner, SHORT_LEN};
 use candle_core::{CudaStorage, DType, Result};
 
@@ -101,8 +102,7 @@ pub fn takes_whole_layer(call: &DeltaCall) -> bool {
     let Some(conv) = call.surroundings.as_ref().map(|around| around.conv) else { return false };
     call.states.device().is_cuda()
         && !call.invariant
-        && call.batch.step_lens.is_some()
-        && call.batch.starts.is_none()
+        && call.batch.step_lens.is_some_and(|lens| lens.iter().all(|&len| len <= FEW_TOKENS))
         && conv.taps <= FEW_CONV_TAPS as usize
         && state_packing(call).wide
         && recurrent_slices(call, state_packing(call).size()) == 1
@@ -177,11 +177,13 @@ pub fn delta_rule(
         );
         let kernel = queue.gpu.kernel(kernels::DELTA_RECURRENT, &suffix, RECURRENT_THREADS, 0)?;
         let grid = Grid::new(blocks, RECURRENT_THREADS);
-        // With one token this kernel runs between two GEMVs, so it takes their kind of grid.
-        let is_alone = tokens == 1 && call.surroundings.is_some();
-        let grid = if is_alone { grid.paired(&queue.gpu, &kernel) } else { grid };
+        // With a few tokens this kernel runs between two products that have this kind of grid.
+        let is_paired = call.surroundings.is_some()
+            && (tokens == 1 || tokens <= FEW_TOKENS && blocks <= queue.gpu.multiprocessors);
+        let grid = if is_paired { grid.paired(&queue.gpu, &kernel) } else { grid };
         let early_blocks = if queue.gpu.has_clusters() { kernel.resident_blocks as u32 } else { 0 };
-        launcher.launch(&kernel, grid, &DeltaParams { early_blocks, ..params })?;
+        let params = DeltaParams { early_blocks, is_paired: is_paired.into(), ..params };
+        launcher.launch(&kernel, grid, &params)?;
     }
     if plan.chunks {
         let grid = Grid::new(most_runs(batch, tokens, CHUNK_TOKENS) * heads, CHUNK_THREADS);

@@ -1,6 +1,7 @@
 use super::launch::{Grid, Output, Queue};
 use crate::kernel::abi::{
-    LogitEdit, MAP_THREADS, SAMPLE_SLICE, SAMPLE_THREADS, SampleParams, SampleTask, kernels,
+    LogitEdit, MAP_THREADS, SAMPLE_PEAK_WORDS, SAMPLE_SLICE, SAMPLE_THREADS, SampleParams,
+    SampleTask, kernels,
 };
 use crate::kernel::call::sample::{SampleCall, Task};
 use crate::kernel::call::steering::{Edit, Steering};
@@ -101,7 +102,10 @@ pub fn sample(call: &SampleCall, inputs: &Inputs<CudaStorage>) -> Result<Output>
     let steered = call.tasks.iter().any(|task| changing(task).is_some());
     let summary_words = 8 * rows * slices;
     let changed_words = usize::from(steered) * rows * slices * SAMPLE_SLICE as usize / 32;
-    let mut scratch = queue.scratch(summary_words + changed_words + edits)?;
+    let peak_words =
+        usize::from(call.uploaded.is_some()) * rows * slices * SAMPLE_PEAK_WORDS as usize;
+    let before_changed = summary_words + peak_words;
+    let mut scratch = queue.scratch(before_changed + changed_words + edits)?;
     let mut result = queue.allocate(DType::U32, rows * call.row_words())?;
 
     let mut launcher = queue.launcher(inputs);
@@ -114,8 +118,9 @@ pub fn sample(call: &SampleCall, inputs: &Inputs<CudaStorage>) -> Result<Output>
         tasks,
         edits: tasks + 4 * before_edits as u64,
         summaries,
-        changed: summaries + 4 * summary_words as u64,
-        edited_logits: summaries + 4 * (summary_words + changed_words) as u64,
+        peaks: summaries + 4 * summary_words as u64,
+        changed: summaries + 4 * before_changed as u64,
+        edited_logits: summaries + 4 * (before_changed + changed_words) as u64,
         out: launcher.output(&mut result)?,
         rows: rows as u32,
         vocab: vocab as u32,

@@ -8,6 +8,7 @@ use crate::kernel::call::attention::{AttentionSizes, KernelTier};
 pub enum Family {
     General,
     Decode,
+    Ordered,
     Latent,
     Prefill,
     HopperLatent,
@@ -46,6 +47,10 @@ pub struct Attention<'a> {
     /// The size of a key's elements.
     pub element_bytes: usize,
     pub invariant: bool,
+    /// Whether the call has counters, with which a launch can merge its own parts.
+    pub has_counters: bool,
+    /// Whether the launch before it is paired: see `Grid::paired`.
+    pub follows_paired: bool,
 }
 
 impl Attention<'_> {
@@ -57,7 +62,7 @@ impl Attention<'_> {
         let few_blocks = self.sizes.seqs * self.sizes.kv_heads <= card.multiprocessors;
         // A kernel for much wider heads would spend most of its time on padding.
         let snug =
-            |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim == 64;
+            |tiling: &Tiling| 3 * tiling.key_dim as usize <= 4 * key_dim || tiling.key_dim <= 64;
         // A Hopper tile is 64 rows, and would be mostly idle on what fits one of `latent`'s.
         let one_tile = short_rows.is_some_and(|rows| rows <= abi::LATENT[0].rows as usize);
         // For wide heads, the latent kernels do better: they read V within K.
@@ -85,6 +90,18 @@ impl Attention<'_> {
         let holds_group = |t: &Tiling| (1..=t.rows as usize).contains(&self.sizes.group());
         self.first_fit(abi::QKV_DECODE, card, holds_group)
             .filter(|_| self.allows(KernelTier::Mma, card))
+    }
+
+    /// The variant of `ordered.cu` that gives a few queries the bits of many, if there is one.
+    pub fn ordered(&self, card: &Card) -> Option<Variant> {
+        let (twin, tilings) = match card.built_for {
+            90 => (Family::HopperPrefill, abi::HOPPER_ORDERED),
+            _ => (Family::Prefill, abi::ORDERED),
+        };
+        let (family, Variant { tiling: long, .. }) = self.choose(None, card);
+        // Only dense attention has masks, which the two kernels add in different ways.
+        let applies = family == twin && !matches!(self.queries, Queries::Dense);
+        self.first_fit(tilings, card, |tiling| applies && tiling.keys == long.keys)
     }
 
     fn allows(&self, tier: KernelTier, card: &Card) -> bool {
@@ -135,6 +152,8 @@ pub(super) mod tests {
                 window: None,
                 element_bytes: 2,
                 invariant: false,
+                has_counters: true,
+                follows_paired: true,
             }
         })
     }

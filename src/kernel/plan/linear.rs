@@ -1,12 +1,9 @@
 //! Our kernel for a product, and its grid.
 
-use super::{Card, dense_batch, packed_batch};
+use super::{Card, FEW_TOKENS, dense_batch, few, int8, packed_batch};
 use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, TILE_ROWS};
 use crate::kernel::abi::{MAX_CLUSTER, linear as abi};
 
-/// Up to `PRODUCT_TOKENS`, `product.cu` is the fastest, except on dense layers of this many weights:
-/// it doesn't share out columns among blocks.
-const LARGE_WEIGHTS: usize = 1 << 21;
 const MAX_GENERAL_TOKENS: usize = 32;
 /// Up to here, dense tiles of few tokens keep more multiprocessors busy than wide ones.
 const MAX_NARROW_TOKENS: usize = 64;
@@ -30,14 +27,26 @@ pub struct Product {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernel {
-    /// For one token. Only this one takes a norm and an order of columns.
+    /// For one token. Only this one takes an order of columns.
     Gemv,
-    /// For a dense weight and few tokens.
-    Product,
+    /// For up to eight tokens.
+    Few,
+    /// The same with the bits of `Batch`, for a packed weight under batch invariance.
+    Chained,
     /// A split-K GEMM.
     Batch,
+    /// The same on tokens that have been rounded to int8.
+    Int8,
     /// In f32 arithmetic.
     General,
+}
+
+impl Kernel {
+    /// Whether it applies a norm itself. Such kernels follow each other in a step of a few tokens, and
+    /// have [paired](crate::kernel::cuda::launch::Grid::paired) grids.
+    pub fn takes_norm(self) -> bool {
+        matches!(self, Self::Gemv | Self::Few | Self::Chained)
+    }
 }
 
 /// See `LinearParams` for the fields from `splits` on.
@@ -56,6 +65,7 @@ pub struct Plan {
     pub token_stages: usize,
     pub teams: usize,
     pub tall_blocks: usize,
+    pub sums_at: usize,
 }
 
 impl Plan {
@@ -75,6 +85,7 @@ impl Plan {
             token_stages,
             teams: 1,
             tall_blocks: 0,
+            sums_at: 0,
         }
     }
 
@@ -90,11 +101,12 @@ pub fn choose(product: &Product, card: &Card) -> Option<Plan> {
     match (product.encoding, product.tokens) {
         (None, _) if !tuned => None,
         (None, _) => (product.dense_vector(card))
-            .or_else(|| product.dense_batch(card))
-            .or_else(|| product.dense_few()),
+            .or_else(|| few::choose(product, card))
+            .or_else(|| product.dense_batch(card)),
         (Some(_), _) if !tuned => product.general(),
         (Some(_), _) if !product.is_countable() => None,
         (Some(encoding), 1) => product.packed_vector(encoding, card),
+        (Some(_), ..=FEW_TOKENS) => few::choose(product, card),
         (Some(_), _) if !product.suits_batch(card) => product.general(),
         (Some(encoding), _) => packed_batch::choose(product, encoding, card),
     }
@@ -109,15 +121,27 @@ pub fn choose_invariant(product: &Product, card: &Card) -> Option<Plan> {
         _ if !product.suits_batch(card) => None,
         None if product.tokens <= MAX_NARROW_TOKENS => dense_batch::narrow(product, chains, card),
         None => dense_batch::wide(product, chains, card),
-        Some(encoding) => packed_batch::in_chains(product, encoding, chains, card),
+        Some(encoding) => few::in_chains(product, encoding, chains, card)
+            .or_else(|| packed_batch::in_chains(product, encoding, chains, card)),
     };
     let readable = product.encoding.is_none() || product.columns.is_multiple_of(2);
     batch.or_else(|| readable.then(|| product.in_f32()))
 }
 
+/// For the matrices of the experts that a few tokens chose, as one. `is_regular` says whether they
+/// suit the GEMV.
+pub fn choose_chosen(product: &Product, is_regular: bool, card: &Card) -> Option<Plan> {
+    match product.encoding.filter(|_| product.tokens == 1 && is_regular) {
+        _ if !product.suits_mma(card) || !product.is_countable() => None,
+        Some(encoding) => product.packed_vector(encoding, card),
+        None => few::for_experts(product, card),
+    }
+}
+
 /// The same with a row map, where `product` has an average expert's tokens. The plan's blocks are
-/// those of one tile, of up to `block_tokens`. Each output is one chain, so this is invariant too.
-pub fn choose_mapped(product: &Product, card: &Card) -> Plan {
+/// those of one tile, of up to `block_tokens`. Each output is one chain, so this is invariant too,
+/// unless it `may_round` the tokens to int8.
+pub fn choose_mapped(product: &Product, may_round: bool, card: &Card) -> Plan {
     // Experts differ in their share, and an empty column costs less than reading a matrix again.
     let holds = |tokens: usize| 3 * product.tokens <= 2 * tokens;
     let tile = &Product { tokens: 1, ..*product };
@@ -128,7 +152,8 @@ pub fn choose_mapped(product: &Product, card: &Card) -> Plan {
         Some(encoding) => {
             let [few, some, many] = abi::MAPPED_TOKENS;
             let tokens = [few, some].into_iter().find(|&tokens| holds(tokens)).unwrap_or(many);
-            packed_batch::choose_mapped(tile, encoding, tokens, card)
+            let rounded = int8::one_tile(tile, card).filter(|_| may_round && tokens == many);
+            rounded.or_else(|| packed_batch::choose_mapped(tile, encoding, tokens, card))
         }
     };
     batch.unwrap_or_else(|| tile.in_f32())
@@ -140,12 +165,12 @@ impl Product {
         self.rows.div_ceil(block_rows / self.matrices)
     }
 
-    fn suits_mma(&self, card: &Card) -> bool {
+    pub(super) fn suits_mma(&self, card: &Card) -> bool {
         self.half && card.has_mma() && self.columns.is_multiple_of(8)
     }
 
     /// Kernels count within a tile in 32 bits.
-    fn is_countable(&self) -> bool {
+    pub(super) fn is_countable(&self) -> bool {
         self.encoding.is_none_or(|of| of.tile_bytes(self.columns) >> 31 == 0)
     }
 
@@ -187,16 +212,8 @@ impl Product {
         fits.then(|| Plan { shared_bytes, splits, ..self.vector(card) })
     }
 
-    fn dense_few(&self) -> Option<Plan> {
-        let plan = Plan::new(Kernel::Product, self.blocks_of(TILE_ROWS), abi::PRODUCT_THREADS);
-        (self.tokens <= abi::PRODUCT_TOKENS as usize).then_some(plan)
-    }
-
     fn dense_batch(&self, card: &Card) -> Option<Plan> {
-        let large = self.matrices * self.rows * self.columns >= LARGE_WEIGHTS;
-        let fewest = if large { 2 } else { abi::PRODUCT_TOKENS as usize + 1 };
-        let applies = card.has_clusters()
-            && (fewest..=abi::DENSE_BATCH_TOKENS as usize).contains(&self.tokens);
+        let applies = card.has_clusters() && self.tokens <= abi::DENSE_BATCH_TOKENS as usize;
         // The fastest on an H200.
         let (tiles, wanted_blocks) =
             (self.blocks_of(abi::DENSE_BATCH_ROWS as usize), card.multiprocessors * 3 / 2);
@@ -292,12 +309,18 @@ mod tests {
 
     #[test]
     fn every_plan_fits_its_card() {
-        for (card, tokens) in
-            cards().into_iter().flat_map(|card| [1, 2, 9, 17, 33, 65, 256, 1024].map(|n| (card, n)))
+        for (card, tokens) in cards()
+            .into_iter()
+            .flat_map(|card| [1, 2, 3, 8, 9, 17, 33, 65, 256, 1024].map(|n| (card, n)))
         {
             for product in products(tokens) {
                 let Some(plan) = choose(&product, &card) else { continue };
                 let context = format!("{plan:?} for {product:?} on {card:?}");
+                if plan.kernel == Kernel::Few {
+                    let room = card.max_shared_bytes - few::DECLARED_BYTES;
+                    assert!(plan.shared_bytes <= room && plan.weight_stages > 0, "{context}");
+                    continue;
+                }
                 let Some(encoding) = product.encoding.filter(|_| plan.kernel != Kernel::General)
                 else {
                     assert!(plan.shared_bytes <= card.max_shared_bytes, "{context}");
@@ -338,11 +361,13 @@ mod tests {
 
     #[test]
     fn a_decode_step_never_unpacks_a_weight() {
-        for (card, tokens) in cards().into_iter().flat_map(|card| [1, 2, 16, 32].map(|n| (card, n)))
+        for (card, tokens) in
+            cards().into_iter().flat_map(|card| [1, 2, 8, 16, 32].map(|n| (card, n)))
         {
             let wanted = match (card.arch, tokens) {
                 (75, _) => Kernel::General,
                 (_, 1) => Kernel::Gemv,
+                (_, 2 | 8) => Kernel::Few,
                 _ => Kernel::Batch,
             };
             for product in products(tokens).filter(|product| product.encoding.is_some()) {
@@ -361,7 +386,7 @@ mod tests {
             cards().into_iter().flat_map(|card| [1, 5, 6, 21, 22, 4096].map(|n| (card, n)))
         {
             for product in products(tokens) {
-                let plan = choose_mapped(&product, &card);
+                let plan = choose_mapped(&product, false, &card);
                 let context = format!("{plan:?} for {product:?} on {card:?}");
                 assert_eq!(plan.kernel == Kernel::General, card.arch == 75, "{context}");
                 let room = product.encoding.map_or(card.max_shared_bytes, |_| {
@@ -375,6 +400,21 @@ mod tests {
     }
 
     #[test]
+    fn many_tokens_take_int8_on_geforce_cards_alone() {
+        for (card, tokens) in cards().into_iter().flat_map(|card| [64, 65, 4096].map(|n| (card, n)))
+        {
+            for product in products(tokens).filter(|product| product.encoding.is_some()) {
+                let (plan, wanted) = (
+                    int8::choose(&product, &card),
+                    card.max_shared_bytes == 99 << 10 && tokens > 64,
+                );
+                let fits = |plan: Plan| plan.shared_bytes + DECLARED_BYTES <= card.max_shared_bytes;
+                assert_eq!(plan.map(fits), wanted.then_some(true), "{product:?} on {card:?}");
+            }
+        }
+    }
+
+    #[test]
     fn an_invariant_plan_has_the_same_chains_for_any_tokens() {
         for card in cards() {
             for product in products(1) {
@@ -382,13 +422,14 @@ mod tests {
                     let product = Product { tokens, ..product };
                     let plan = choose_invariant(&product, &card).unwrap();
                     assert!(plan.shared_bytes <= card.max_shared_bytes, "{plan:?} on {card:?}");
-                    let mapped = choose_mapped(&product, &card);
-                    [plan, mapped].map(|plan| (plan.kernel, plan.splits * plan.teams))
+                    let mapped = choose_mapped(&product, false, &card);
+                    [plan, mapped]
+                        .map(|plan| (plan.kernel == Kernel::General, plan.splits * plan.teams))
                 };
                 for tokens in [2, 9, 17, 33, 65, 256, 5000] {
                     assert_eq!(order(tokens), order(1), "{tokens} of {product:?} on {card:?}");
                 }
-                assert_eq!(order(1)[0].0 == Kernel::General, card.arch == 75);
+                assert_eq!(order(1)[0].0, card.arch == 75);
             }
         }
     }

@@ -2,6 +2,8 @@
 
 pub mod attention;
 mod dense_batch;
+mod few;
+mod int8;
 pub mod linear;
 mod packed_batch;
 pub mod passes;
@@ -23,6 +25,8 @@ pub struct Card {
     pub has_fp8_products: bool,
 }
 
+pub const FEW_TOKENS: usize = super::abi::FEW_TOKENS as usize;
+
 /// The shared memory that the driver takes for each block.
 const RESERVED_SHARED_BYTES: usize = 1 << 10;
 
@@ -35,6 +39,10 @@ impl Card {
     /// Clusters, and programmatic dependent launch (PDL).
     pub fn has_clusters(&self) -> bool {
         self.built_for >= 90
+    }
+
+    pub fn has_int8_products(&self) -> bool {
+        super::abi::has_int8_products(self.built_for)
     }
 
     pub fn has_wgmma(&self) -> bool {

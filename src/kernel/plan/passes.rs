@@ -1,8 +1,8 @@
 //! How attention is divided into passes, how their contexts are split, and their grids. Only shapes
 //! decide: no length is read from the device.
 
-use super::Card;
 use super::attention::{Attention, Family, Queries, Variant};
+use super::{Card, FEW_TOKENS};
 use crate::kernel::abi::{self, Tiling};
 use crate::kernel::call::attention::AttentionSizes;
 use candle_core::Result;
@@ -17,6 +17,10 @@ const MIN_SPLIT_KEYS: usize = 64;
 const MIN_QKV_DECODE_KEYS: usize = 192;
 /// The most parts, over all KV heads, that a launch can merge by itself.
 pub const ARRIVAL_COUNTERS: usize = 1024;
+/// Up to this context, a few tokens' attention needs few of the multiprocessors.
+pub const SHORT_CONTEXT: usize = 2048;
+/// The most segments of invariant contexts, times their queries, that are kept to be folded.
+const MAX_SEGMENT_ROWS: usize = 1024;
 
 /// A kernel that has been loaded, and how many of its blocks the card holds at once.
 pub type Loaded<K> = (K, usize);
@@ -30,11 +34,14 @@ pub struct Pass<K> {
     pub row_tiles: usize,
     pub value_slices: usize,
     pub split_slots: usize,
+    pub slots_cover_all: bool,
     pub min_split_keys: usize,
     pub section_heads: usize,
     pub items: usize,
     /// Whether blocks take further items from a counter, which must be zeroed first.
     pub draws: bool,
+    /// See `Grid::paired`.
+    pub is_paired: bool,
 }
 
 pub struct Plan<K> {
@@ -50,15 +57,21 @@ impl Attention<'_> {
         card: &Card,
         load: impl Fn(Family, Variant) -> Result<Loaded<K>>,
     ) -> Result<Plan<K>> {
-        let (short_len, any_long) = self.divide_batch();
+        let ordered =
+            self.ordered(card).filter(|_| self.invariant && self.gains_from_ordered(card));
+        let (short_len, any_long) = match ordered {
+            None if self.invariant => (0, true),
+            _ => self.divide_batch(),
+        };
         let short = || {
+            if let Some(variant) = ordered {
+                let loaded = load(Family::Ordered, variant)?;
+                return Ok(self.ordered_pass(loaded, variant.tiling, short_len, card));
+            }
             let (family, variant) = self.choose(Some(short_len * self.sizes.group()), card);
-            Result::Ok(self.short_pass(
-                load(family, variant)?,
-                variant.tiling,
-                short_len,
-                [MIN_SPLIT_KEYS, usize::MAX],
-            ))
+            let (kernel, resident) = load(family, variant)?;
+            let pass = self.short_pass(kernel, variant.tiling, short_len);
+            Result::Ok(self.split(pass, short_len, MIN_SPLIT_KEYS, resident))
         };
         let long = || {
             let (family, variant) = self.choose(None, card);
@@ -77,16 +90,47 @@ impl Attention<'_> {
         card: &Card,
         load: impl Fn(Variant) -> Result<Loaded<K>>,
     ) -> Result<Option<Plan<K>>> {
-        let applies = matches!(self.queries, Queries::OneEach) && !self.invariant;
+        let short_len = match self.queries {
+            Queries::OneEach => 1,
+            Queries::Ragged(Some(lens)) => lens.iter().copied().max().unwrap_or(0),
+            _ => 0,
+        };
+        let applies = (1..=FEW_TOKENS).contains(&short_len) && !self.invariant;
         let Some(variant) = self.qkv_decode(card).filter(|_| applies) else { return Ok(None) };
-        let max_blocks = ARRIVAL_COUNTERS.min(if self.sizes.seqs == 1 {
-            card.multiprocessors
-        } else {
-            usize::MAX
-        });
+        let (kernel, resident) = load(variant)?;
+        let pass = self.short_pass(kernel, variant.tiling, short_len);
+        // A paired grid has one block on each multiprocessor. Every sequence takes a piece of that,
+        // and where contexts may be long, most must be left for their parts.
+        let (seqs, pieces) = (self.sizes.seqs, card.multiprocessors / pass.items);
+        let most_seqs = match self.longest_context(0) <= SHORT_CONTEXT {
+            true => pieces,
+            false => (pieces / 4).max(2).min(pieces / 2),
+        };
+        let is_paired = seqs == 1 || self.may_pair(card) && seqs <= most_seqs;
+        let most_blocks = if is_paired { card.multiprocessors } else { resident };
+        let pass = Pass { is_paired, slots_cover_all: is_paired, ..pass };
         let pass =
-            self.short_pass(load(variant)?, variant.tiling, 1, [MIN_QKV_DECODE_KEYS, max_blocks]);
-        Ok(Some(Plan { short_len: 1, short: Some(pass), long: None }))
+            self.split(pass, short_len, MIN_QKV_DECODE_KEYS, most_blocks.min(ARRIVAL_COUNTERS));
+        Ok(Some(Plan { short_len, short: Some(pass), long: None }))
+    }
+
+    /// `ordered.cu` takes longer to start than a prefill kernel. It makes that up if it can start early, or if
+    /// long contexts would leave multiprocessors idle.
+    fn gains_from_ordered(&self, card: &Card) -> bool {
+        let leaves_idle = self.sizes.seqs * self.sizes.kv_heads <= card.multiprocessors;
+        self.follows_paired || leaves_idle && self.longest_context(0) > SHORT_CONTEXT
+    }
+
+    /// Whether the kernels around it are those for a few tokens, and can overlap with it.
+    fn may_pair(&self, card: &Card) -> bool {
+        let AttentionSizes { seqs, tokens, .. } = self.sizes;
+        let is_each = matches!(self.queries, Queries::Dense | Queries::OneEach);
+        card.has_clusters() && tokens * if is_each { seqs } else { 1 } <= FEW_TOKENS
+    }
+
+    fn longest_context(&self, short_len: usize) -> usize {
+        let capacity = self.sizes.capacity;
+        self.window.map_or(capacity, |keys| capacity.min(keys.saturating_add(short_len)))
     }
 
     /// The most queries of a short sequence (zero if there is none), and whether any may be long.
@@ -95,8 +139,6 @@ impl Attention<'_> {
         // A few tokens of a latent model are many rows, but their kernel takes any number.
         let limit = (SHORT_ROWS / self.sizes.group()).max(if self.latent { 8 } else { 1 });
         match self.queries {
-            // Only one kernel, going through all keys in turn, gives a decoded token the bits of a prefilled one.
-            _ if self.invariant => (0, true),
             // Packed contexts are about as long as their queries, and so not worth splitting.
             Queries::Packed => (0, true),
             Queries::Dense | Queries::OneEach if tokens <= limit => (tokens, false),
@@ -126,39 +168,64 @@ impl Attention<'_> {
             row_tiles,
             value_slices,
             split_slots: 0,
+            slots_cover_all: false,
             min_split_keys: tiling.keys as usize,
             section_heads: 1,
             items,
             draws: false,
+            is_paired: false,
         }
     }
 
-    /// A part has at least `min_keys` keys, and at most `max_blocks` blocks work on parts.
-    fn short_pass<K>(
-        &self,
-        (kernel, resident): Loaded<K>,
-        tiling: Tiling,
-        short_len: usize,
-        [min_keys, max_blocks]: [usize; 2],
-    ) -> Pass<K> {
-        let AttentionSizes { seqs, capacity, .. } = self.sizes;
+    /// Its items are those of one sequence, or of one part.
+    fn short_pass<K>(&self, kernel: K, tiling: Tiling, short_len: usize) -> Pass<K> {
         let row_tiles = (short_len * self.sizes.group()).div_ceil(tiling.rows as usize);
-        let mut pass = self.pass(kernel, tiling, abi::SCHEDULE_SHORT, row_tiles);
-        pass.min_split_keys = pass.min_split_keys.max(min_keys);
+        self.pass(kernel, tiling, abi::SCHEDULE_SHORT, row_tiles)
+    }
 
-        let longest =
-            self.window.map_or(capacity, |keys| capacity.min(keys.saturating_add(short_len)));
+    /// A part has at least `min_keys` keys, and at most `max_blocks` blocks work on parts.
+    fn split<K>(
+        &self,
+        mut pass: Pass<K>,
+        short_len: usize,
+        min_keys: usize,
+        max_blocks: usize,
+    ) -> Pass<K> {
+        let seqs = self.sizes.seqs;
+        pass.min_split_keys = pass.min_split_keys.max(min_keys);
         let (most_parts, slots) =
-            (longest / pass.min_split_keys, resident.min(max_blocks) / pass.items);
+            (self.longest_context(short_len) / pass.min_split_keys, max_blocks / pass.items);
         // Dense contexts are all alike, so the host can tell that none would be split.
         let fewest_slots = if matches!(self.queries, Queries::Dense) { 2 * seqs } else { 2 };
         if most_parts > 1 && slots >= fewest_slots && seqs <= MAX_SPLIT_SEQS {
             pass.split_slots = slots.min(most_parts * seqs);
         }
         // A lone context is either split or whole.
-        let pieces = if seqs == 1 { pass.split_slots.max(1) } else { seqs + pass.split_slots };
+        let slots_cover_all = pass.split_slots > 0 && (pass.slots_cover_all || seqs == 1);
+        let pieces = pass.split_slots + if slots_cover_all { 0 } else { seqs };
         let items = pass.items.saturating_mul(pieces);
-        Pass { items, blocks: items, ..pass }
+        Pass { items, blocks: items, slots_cover_all, ..pass }
+    }
+
+    /// Its blocks are persistent, as the host cannot tell how many segments there are.
+    fn ordered_pass<K>(
+        &self,
+        (kernel, resident): Loaded<K>,
+        tiling: Tiling,
+        short_len: usize,
+        card: &Card,
+    ) -> Pass<K> {
+        let (seqs, mut pass) = (self.sizes.seqs, self.short_pass(kernel, tiling, short_len));
+        let segments = self.longest_context(short_len).div_ceil(abi::SEGMENT_KEYS as usize);
+        if self.has_counters && segments > 1 && seqs * pass.items <= ARRIVAL_COUNTERS {
+            // Slots are shared out by keys, and a context's first and last segments may have few.
+            pass.split_slots = (2 * seqs * (segments + 1)).min(MAX_SEGMENT_ROWS / short_len);
+        }
+        let items = pass.items.saturating_mul(seqs + pass.split_slots);
+        let is_paired =
+            self.follows_paired && self.may_pair(card) && self.longest_context(0) <= SHORT_CONTEXT;
+        let blocks = items.min(if is_paired { card.multiprocessors } else { resident });
+        Pass { items, blocks, is_paired, ..pass }
     }
 
     fn long_pass<K>(
@@ -198,7 +265,7 @@ mod tests {
     use crate::kernel::plan::{attention::tests::calls, tests::cards};
 
     #[test]
-    fn splits_fit_the_card_and_never_happen_under_invariance() -> Result<()> {
+    fn splits_fit_the_card_and_their_counters() -> Result<()> {
         for (call, card) in calls([128; 2], false).flat_map(|call| cards().map(|card| (call, card)))
         {
             let resident = 2 * card.multiprocessors;
@@ -215,10 +282,12 @@ mod tests {
             );
 
             let invariant = Attention { invariant: true, ..call };
-            assert!(matches!(
-                plan(invariant)?,
-                Plan { short: None, long: Some(Pass { split_slots: 0, .. }), .. }
-            ));
+            let Plan { short: Some(ordered), long: None, .. } = plan(invariant)? else {
+                assert_eq!(card.arch, 75, "{call:?}");
+                continue;
+            };
+            assert_eq!(ordered.tiling.keys, call.choose(None, &card).1.tiling.keys);
+            assert!(ordered.blocks <= resident, "{call:?} on {card:?}");
             assert!(invariant.plan_qkv_decode(&card, |_| Ok(((), resident)))?.is_none());
         }
         Ok(())

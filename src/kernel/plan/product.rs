@@ -1,7 +1,7 @@
 //! The way that a linear layer's products go: through which kernel, or through which library.
 
-use super::Card;
 use super::linear::{self, Kernel, Plan, Product};
+use super::{Card, int8};
 use crate::kernel::abi::encoding::TILE_ROWS;
 use crate::kernel::abi::linear::FP8_BLOCK;
 use crate::kernel::call::linear::{Part, Rounding};
@@ -42,6 +42,7 @@ pub struct Operands {
     pub is_plain: bool,
     /// Whether those rows are 16-byte aligned too.
     pub is_aligned: bool,
+    pub has_order: bool,
     pub is_invariant: bool,
 }
 
@@ -58,16 +59,18 @@ impl LayerPlan {
         Self { routes: routes.collect(), takes_raw_input: false }
     }
 
-    /// Only GEMVs take a raw input, and only if the norm's weight is aligned.
+    /// Only kernels for a few tokens take a raw input, and only if the norm is aligned.
     pub fn on_gpu(parts: &[Operands], is_norm_aligned: bool, card: &Card) -> Self {
         let raw = Self::of(parts.iter().map(|part| part.route(card)));
-        let is_gemv =
-            |route: &Route| matches!(route, Route::Cuda(plan) if plan.kernel == Kernel::Gemv);
+        let takes_raw = |(route, part): (&Route, &Operands)| {
+            matches!(route, Route::Cuda(Plan { kernel, .. })
+                if kernel.takes_norm() && (*kernel == Kernel::Gemv || !part.has_order))
+        };
         let without_norm = |part: &Operands| Operands {
             product: Product { normed: false, ..part.product },
             ..*part
         };
-        match is_norm_aligned && raw.routes.iter().all(is_gemv) {
+        match is_norm_aligned && raw.routes.iter().zip(parts).all(takes_raw) {
             true => Self { takes_raw_input: true, ..raw },
             false if parts.iter().any(|part| part.product.normed) => {
                 Self::of(parts.iter().map(|part| without_norm(part).route(card)))
@@ -102,7 +105,7 @@ impl Route {
 
 impl Operands {
     fn route(&self, card: &Card) -> Route {
-        let Self { product, rounding, is_plain, is_aligned, is_invariant } = *self;
+        let Self { product, rounding, is_plain, is_aligned, is_invariant, .. } = *self;
         let (Product { tokens, rows, columns, normed, .. }, is_packed) =
             (product, product.encoding.is_some());
         let rounds = rounding == Rounding::Half && is_packed && !product.half && card.has_mma();
@@ -116,6 +119,12 @@ impl Operands {
             product.half && is_regular && tokens >= MIN_FP8_TOKENS && card.has_fp8_products;
         if matches!(rounding, Rounding::Fp8 { .. }) && suits_fp8 && !is_invariant {
             return Route::Fp8;
+        }
+        if rounding == Rounding::Coarse
+            && !is_invariant
+            && let Some(plan) = int8::choose(&product, card)
+        {
+            return Route::Cuda(plan);
         }
         let product =
             Product { half: rounds || product.half && (is_packed || is_aligned), ..product };
@@ -139,7 +148,8 @@ mod tests {
     fn packed([tokens, rows, columns]: [usize; 3], rounding: Rounding, half: bool) -> Operands {
         let encoding = Some(ggml::Q4_K.encoding);
         let product = Product { tokens, rows, columns, matrices: 1, encoding, half, normed: true };
-        Operands { product, rounding, is_plain: false, is_aligned: false, is_invariant: false }
+        let (is_plain, is_aligned, has_order, is_invariant) = Default::default();
+        Operands { product, rounding, is_plain, is_aligned, has_order, is_invariant }
     }
 
     #[test]
@@ -170,16 +180,16 @@ mod tests {
     }
 
     #[test]
-    fn one_token_takes_its_norm_along_unless_it_is_rounded_from_f32() {
+    fn a_few_tokens_take_their_norm_along_unless_they_are_rounded_from_f32() {
         for card in cards().into_iter().filter(Card::has_mma) {
             let plan = |tokens, half, is_norm_aligned| {
                 let operands = packed([tokens, 4096, 4096], Rounding::Half, half);
                 let plan = LayerPlan::on_gpu(&[operands], is_norm_aligned, &card);
                 [plan.is_fused(), plan.takes_raw_input]
             };
-            assert_eq!(plan(1, true, true), [true, true]);
+            assert_eq!([plan(1, true, true), plan(8, true, true)], [[true, true]; 2]);
             assert_eq!(
-                [plan(1, true, false), plan(2, true, true), plan(1, false, true)],
+                [plan(1, true, false), plan(9, true, true), plan(1, false, true)],
                 [[true, false]; 3]
             );
             assert_eq!([plan(2, false, true), plan(5000, true, true)], [[false, false]; 2]);

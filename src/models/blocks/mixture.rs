@@ -131,9 +131,8 @@ impl MixtureConfig {
                 parts.map(|(of, shape)| from.parts(&name(of), count, shape))
             }
             _ => parts.map(|(of, shape)| {
-                let each =
-                    (0..count).map(|expert| from.part(&name(&format!("{expert}.{of}")), shape));
-                Weight::stack(&each.collect::<Result<Vec<_>>>()?)
+                let each = (0..count).map(|expert| name(&format!("{expert}.{of}")));
+                from.each_part(&Vec::from_iter(each), shape)
             }),
         };
         Ok([gate?, up?, only_own(down?, own, prefix)?])

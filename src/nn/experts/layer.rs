@@ -71,8 +71,8 @@ impl Experts {
         Self { router: Some((logits, router)), ..self }
     }
 
-    /// Normalises the input first, for the router and the shared expert too. For one token on
-    /// quantised experts, that takes no launch of its own.
+    /// Normalises the input first, for the router and the shared expert too. For a few tokens,
+    /// that takes no launch of its own.
     #[must_use]
     pub fn with_norm(self, norm: RmsNorm) -> Self {
         Self { norm: Some(norm), ..self }
@@ -162,15 +162,20 @@ impl Experts {
         let hidden = self.bank.matrices[0].all.columns;
         let shape @ [tokens, _] = [xs.elem_count() / hidden, hidden];
         let x = &reshaped(xs, &shape)?;
-        let takes_gemvs = match x.device() {
+        let invariant = crate::kernel::call::invariance::is_wanted();
+        let is_unsorted = match x.device() {
             #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(_) if !crate::kernel::call::invariance::is_wanted() => {
-                crate::kernel::cuda::experts::one_token::applies(&self.bank, x, self.norm.as_ref())?
+            candle_core::Device::Cuda(_) if !invariant => {
+                let given = routing.and_then(|routing| routing.experts.dims().last().copied());
+                let choices = given.or(self.router.as_ref().map(|(_, router)| router.choices));
+                let (choices, norm) =
+                    (choices.unwrap_or(0).min(MAX_CHOICES as usize), self.norm.as_ref());
+                crate::kernel::cuda::experts::chosen::applies(&self.bank, x, choices, norm)?
             }
             _ => false,
         };
-        // Each GEMV applies the norm for itself, which saves a launch.
-        let norm = self.norm.as_ref().filter(|_| takes_gemvs);
+        // Each of those kernels applies the norm for itself, which saves a launch.
+        let norm = self.norm.as_ref().filter(|_| is_unsorted);
         let x = &normed(self.norm.as_ref().filter(|_| norm.is_none()), x)?;
         let routing = &routing.cloned().map_or_else(|| self.route(x, norm), Ok)?;
         check_routing(routing, x)?;
@@ -196,7 +201,8 @@ impl Experts {
             check: CHECK,
             bank: &self.bank,
             x,
-            takes_gemvs,
+            is_unsorted,
+            invariant,
             norm,
             routing,
             shared,

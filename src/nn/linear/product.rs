@@ -91,26 +91,36 @@ impl<'a> Layer<'a> {
         let bias = self.bias.map(|bias| bias.broadcast_as((tokens, rows))).transpose()?;
         let residual =
             self.residual.map(|residual| reshaped(residual, &[tokens, rows])).transpose()?;
-        if let Some(call) = self.planned(&x, &bias, &residual)?.filter(|call| call.plan.is_fused())
-        {
-            return run_fused(call, &x, &dims);
+        let call = self.planned(&x, &bias, &residual)?;
+        let (bias, activation) = (self.bias.cloned(), self.activation);
+        let epilogue = Epilogue { bias, activation, residual };
+        let gated_halves = |y: Tensor| {
+            let half = |first| y.narrow(D::Minus1, first, rows);
+            activation::gated(activation, &half(0)?, &half(rows)?)
+        };
+        match call {
+            Some(call) if call.plan.is_fused() => return run_fused(call, &x, &dims),
+            #[cfg(fp8_products)]
+            Some(ProductCall { parts, plan, .. }) if matches!(plan.routes[..], [Route::Fp8]) => {
+                let matrices = Vec::from_iter(parts[0].matrices());
+                let product = |epilogue| multiply_in_fp8(&matrices, self.norm, &x, epilogue);
+                let y = match self.up {
+                    Some(_) => gated_halves(product(Epilogue::NONE)?)?,
+                    None => product(&epilogue)?,
+                };
+                return reshaped(&y, &dims);
+            }
+            _ => {}
         }
 
         let x = normed(self.norm, &x)?;
         let product = |weight| multiply(self.check, weight, &x, Epilogue::NONE);
         let y = match (self.stacked, self.up) {
-            (Some(both), _) => {
-                let y = product(std::slice::from_ref(both))?;
-                let half = |first| y.narrow(D::Minus1, first, rows);
-                activation::gated(self.activation, &half(0)?, &half(rows)?)?
-            }
+            (Some(both), _) => gated_halves(product(std::slice::from_ref(both))?)?,
             (_, Some(up)) => {
                 activation::gated(self.activation, &product(self.weight)?, &product(up)?)?
             }
-            _ => {
-                let (bias, activation) = (self.bias.cloned(), self.activation);
-                multiply(self.check, self.weight, &x, &Epilogue { bias, activation, residual })?
-            }
+            _ => multiply(self.check, self.weight, &x, &epilogue)?,
         };
         reshaped(&y, &dims)
     }
@@ -175,7 +185,7 @@ impl<'a> Layer<'a> {
                 }
                 None => None,
             };
-            Some(Part { matrix, up, x: x.clone() })
+            Some(Part { matrix, up, x: x.clone(), rounded_x: None })
         };
         let Some(parts) = self.weight.iter().enumerate().map(part).collect::<Option<Few<_>>>()
         else {
@@ -241,12 +251,25 @@ fn multiply(check: Check, weight: &[Matrix], x: &Tensor, epilogue: &Epilogue) ->
             multiply(check, &dense, &sorted(matrix, x)?, epilogue)
         }
         #[cfg(fp8_products)]
-        Route::Fp8 => {
-            let x = if cuda::aligned(x.dtype(), [x]) { x.clone() } else { activation::copy(x)? };
-            epilogue.through_cublas(false, |ending| cuda::fp8::multiply(matrix, &x, ending))
-        }
+        Route::Fp8 => multiply_in_fp8(&[matrix], None, x, epilogue),
         _ => multiply_in_slabs(matrix, &sorted(matrix, x)?, epilogue),
     }
+}
+
+/// The norm goes into the rounding of `x` where it can.
+#[cfg(fp8_products)]
+fn multiply_in_fp8(
+    matrices: &[&Matrix],
+    mut norm: Option<&RmsNorm>,
+    x: &Tensor,
+    epilogue: &Epilogue,
+) -> Result<Tensor> {
+    let is_aligned = |tensor: &Tensor| cuda::aligned(x.dtype(), [tensor]);
+    let x = normed(norm.take_if(|norm| !is_aligned(norm.weight())), x)?;
+    let x = if is_aligned(&x) { x } else { activation::copy(&x)? };
+    let takes_addend = epilogue.residual.as_ref().is_some_and(cuda::fp8::takes_addend);
+    epilogue
+        .through_cublas(takes_addend, |ending| cuda::fp8::multiply(matrices, (&x, norm), ending))
 }
 
 /// Runs a call whose plan is fused, after doing to `x` what its kernels leave out.
@@ -258,14 +281,29 @@ fn run_fused(mut call: ProductCall, x: &Tensor, dims: &[usize]) -> Result<Tensor
         }
     }
     #[cfg(feature = "cuda")]
+    make_readable(&mut call)?;
+    dispatch::run_kernel(&call, x, dims)
+}
+
+/// Gives each part's kernel its `x` as it must have it.
+#[cfg(feature = "cuda")]
+fn make_readable(call: &mut ProductCall) -> Result<()> {
+    let mut earlier: Option<(Tensor, Tensor)> = None;
     for (part, route) in call.parts.iter_mut().zip(&call.plan.routes) {
-        if let Route::Cuda(plan) = route
-            && let Some(dtype) = cuda::input_to_make(part, plan)
-        {
+        let Route::Cuda(plan) = route else { continue };
+        if let Some(dtype) = cuda::input_to_make(part, plan) {
             part.x = activation::copy(&part.x)?.to_dtype(dtype)?;
         }
+        if plan.kernel == crate::kernel::plan::linear::Kernel::Int8 {
+            // The parts of a stack mostly have one x.
+            let rounded = match earlier.take().filter(|(x, _)| x.id() == part.x.id()) {
+                Some((_, rounded)) => rounded,
+                None => cuda::int8::rounded(&part.x, part.matrix.columns, None)?,
+            };
+            (part.rounded_x, earlier) = (Some(rounded.clone()), Some((part.x.clone(), rounded)));
+        }
     }
-    dispatch::run_kernel(&call, x, dims)
+    Ok(())
 }
 
 /// `x` in the order of the matrix's columns.

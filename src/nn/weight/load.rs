@@ -21,6 +21,8 @@ pub enum Bytes<'a> {
     /// A concatenation of pieces of other bytes, each with its end in the concatenation and in its
     /// source.
     Gathered(&'a Bytes<'a>, Vec<[usize; 2]>),
+    /// Written on demand, from an offset on.
+    Computed(&'a (dyn Fn(usize, &mut [u8]) + Sync)),
 }
 
 impl<'a> Bytes<'a> {
@@ -38,6 +40,7 @@ impl<'a> Bytes<'a> {
         match self {
             Self::Memory(bytes) => out.copy_from_slice(&bytes[start..start + out.len()]),
             Self::File(file, first) => read_at(file, first + start as u64, out)?,
+            Self::Computed(write) => write(start, out),
             Self::Gathered(all, ends) => {
                 for &[here, there] in &ends[ends.partition_point(|&[here, _]| here <= start)..] {
                     let len = out.len().min(here - start);
@@ -48,6 +51,13 @@ impl<'a> Bytes<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The first `len`, read on every core.
+    pub fn to_vec(&self, len: usize) -> Result<Vec<u8>> {
+        let mut all = vec![0; len];
+        let parts = all.par_chunks_mut(PART_BYTES).enumerate();
+        parts.try_for_each(|(part, out)| self.copy(part * PART_BYTES, out)).map(|()| all)
     }
 
     /// In `buffer`, unless they can be borrowed.

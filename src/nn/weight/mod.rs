@@ -95,15 +95,22 @@ impl Weight {
         quantize::repack(&tensor.into()).map(Self::from_matrix)
     }
 
-    /// Lets products on the CPU round their activations, as llama.cpp's do, which makes them several times as
-    /// fast. For a packed weight they are rounded to 8 bits, with a scale for each 32 or 16. For one in bf16,
-    /// many tokens are rounded to bf16. It changes nothing for FP8, or on a GPU.
+    /// Lets products round their activations, as llama.cpp's do, which makes them several times as fast on
+    /// the CPU. For a packed weight they are rounded to 8 bits, with a scale for each 32 or 16. For one in
+    /// bf16, many tokens are rounded to bf16. It changes nothing for FP8.
+    ///
+    /// Of GPUs, only GeForce cards and their kin gain from it: more than 64 tokens are then rounded to 8 bits
+    /// for a packed weight, unless that is from [`quantized`](Self::quantized).
     #[must_use]
     pub fn round_activations(mut self) -> Self {
-        for matrix in self.0.iter_mut().filter(|matrix| matrix.data.device().is_cpu()) {
-            let is_plain_bf16 =
-                matrix.data.dtype() == DType::BF16 && matrix.rounding == Rounding::Never;
-            if matrix.packed.is_some() || is_plain_bf16 {
+        for matrix in &mut self.0 {
+            let is_plain = matrix.rounding == Rounding::Never;
+            let gains = match (matrix.data.device().is_cpu(), matrix.packed) {
+                (true, Some(_)) => true,
+                (true, None) => is_plain && matrix.data.dtype() == DType::BF16,
+                (false, packed) => is_plain && packed.is_some(),
+            };
+            if gains {
                 matrix.rounding = Rounding::Coarse;
             }
         }

@@ -3,6 +3,7 @@
 use crate::kernel::abi::kernels::{self, Kernels};
 use crate::kernel::abi::{AttentionParams, HopperParams, QkvDecodeParams, Tiling};
 use crate::kernel::call::attention::{AttentionCall, KernelTier, PagedBatch};
+use crate::kernel::cuda::launch::Queue;
 use crate::kernel::cuda::modules::{Gpu, Kernel};
 use crate::kernel::cuda::views::Packing;
 use crate::kernel::plan::attention::{Attention, Family, Queries, Variant};
@@ -18,29 +19,49 @@ pub enum Launch {
     },
 }
 
-/// `same_storage` says whether K and V are views of one.
-pub fn plan(gpu: &Gpu, call: &AttentionCall, same_storage: bool) -> Result<Plan<Launch>> {
+/// Whether V lies inside K. `same_storage` says whether they are views of one.
+pub fn is_latent(call: &AttentionCall, same_storage: bool) -> bool {
     let (keys, values) = (call.keys.layout(), call.values.layout());
-    let latent = same_storage
+    same_storage
         && (keys.start_offset(), keys.stride()) == (values.start_offset(), values.stride())
-        && call.sizes.value_dim <= call.sizes.key_dim;
-    describe(call, latent).plan(gpu, |family, variant @ Variant { tiling, .. }| {
-        let suffix = &suffix(call, family, variant);
-        let plain = |kernels| load(gpu, kernels, suffix, tiling, Launch::Plain);
-        // TMA can't widen FP8 codes.
-        let warp_keys = if call.keys.dtype() == DType::F8E4M3 { 0 } else { tiling.keys / 4 };
-        let hopper = |kernels| {
-            load(gpu, kernels, suffix, tiling, |kernel| Launch::Hopper { kernel, warp_keys })
-        };
-        match family {
-            Family::General => plain(kernels::GENERAL_ATTENTION),
-            Family::Decode => plain(kernels::DECODE),
-            Family::Latent => plain(kernels::LATENT),
-            Family::Prefill => plain(kernels::PREFILL),
-            Family::HopperLatent => hopper(kernels::HOPPER_LATENT),
-            Family::HopperPrefill => hopper(kernels::HOPPER_PREFILL),
-        }
-    })
+        && call.sizes.value_dim <= call.sizes.key_dim
+}
+
+pub fn is_tuned(call: &AttentionCall) -> bool {
+    best_tier(call) != KernelTier::General
+}
+
+/// The kernels are for a cache of `cache_dtype`.
+pub fn plan(
+    queue: &Queue,
+    call: &AttentionCall,
+    cache_dtype: DType,
+    latent: bool,
+    has_counters: bool,
+) -> Result<Plan<Launch>> {
+    let (gpu, element_bytes) = (&*queue.gpu, cache_dtype.size_in_bytes());
+    let follows_paired = queue.follows_paired();
+    Attention { has_counters, element_bytes, follows_paired, ..describe(call, latent) }.plan(
+        gpu,
+        |family, variant @ Variant { tiling, .. }| {
+            let suffix = &suffix(call, cache_dtype, family, variant);
+            let plain = |kernels| load(gpu, kernels, suffix, tiling, Launch::Plain);
+            // TMA can't widen FP8 codes.
+            let warp_keys = if cache_dtype == DType::F8E4M3 { 0 } else { tiling.keys / 4 };
+            let hopper = |kernels| {
+                load(gpu, kernels, suffix, tiling, |kernel| Launch::Hopper { kernel, warp_keys })
+            };
+            match family {
+                Family::General => plain(kernels::GENERAL_ATTENTION),
+                Family::Decode => plain(kernels::DECODE),
+                Family::Ordered => plain(kernels::ORDERED),
+                Family::Latent => plain(kernels::LATENT),
+                Family::Prefill => plain(kernels::PREFILL),
+                Family::HopperLatent => hopper(kernels::HOPPER_LATENT),
+                Family::HopperPrefill => hopper(kernels::HOPPER_PREFILL),
+            }
+        },
+    )
 }
 
 pub fn plan_qkv_decode(
@@ -51,7 +72,7 @@ pub fn plan_qkv_decode(
         load(
             gpu,
             kernels::QKV_DECODE,
-            &suffix(call, Family::Decode, variant),
+            &suffix(call, call.keys.dtype(), Family::Decode, variant),
             variant.tiling,
             |kernel| kernel,
         )
@@ -76,6 +97,8 @@ fn describe<'a>(call: &AttentionCall<'a>, latent: bool) -> Attention<'a> {
         window: call.options.window,
         element_bytes: call.keys.dtype().size_in_bytes(),
         invariant: call.invariant,
+        has_counters: true,
+        follows_paired: false,
     }
 }
 
@@ -101,10 +124,15 @@ fn best_tier(call: &AttentionCall) -> KernelTier {
 }
 
 /// The end of the kernel's name.
-fn suffix(call: &AttentionCall, family: Family, Variant { index, .. }: Variant) -> String {
+fn suffix(
+    call: &AttentionCall,
+    cache_dtype: DType,
+    family: Family,
+    Variant { index, .. }: Variant,
+) -> String {
     let adjusted =
         call.mask.is_some() || call.alibi_slopes().is_some() || call.options.soft_cap.is_some();
-    let scores = match (family, call.keys.dtype()) {
+    let scores = match (family, cache_dtype) {
         (Family::General, DType::F8E4M3) => return "e4m3".into(),
         (Family::General, dtype) => return dtype.as_str().into(),
         (Family::Decode, DType::F8E4M3) if !adjusted => "plain_fp8",

@@ -3,18 +3,21 @@
 mod loading;
 mod qkv_decode;
 mod tensor_maps;
+mod widened;
 
 pub use qkv_decode::QkvDecode;
 
-use super::launch::{Grid, Launcher, Output, Queue};
+use super::launch::{Grid, Launcher, Output, Queue, address_of};
+use super::modules::{Gpu, Loaded};
 use super::views::dtype_code;
 use super::{graph, qkv};
 use crate::kernel::abi::{self, AttentionParams, Divisor, Heads, MERGE_THREADS, Ptr, kernels};
 use crate::kernel::call::{INDEX_LIMIT, attention::AttentionCall};
 use crate::kernel::inputs::{CachesMut, Inputs};
-use crate::kernel::plan::passes::{Pass, Plan};
-use candle_core::{CudaStorage, Result, Tensor, bail};
+use crate::kernel::plan::passes::{ARRIVAL_COUNTERS, Pass, Plan};
+use candle_core::{CudaDevice, CudaStorage, DType, Result, Tensor, bail};
 use loading::Launch;
+use widened::Widened;
 
 /// Where the parts of the scratch begin, in 32-bit words. The item counter is word 0.
 struct ScratchLayout {
@@ -92,6 +95,8 @@ fn describe(
         mask_dtype: call.mask.as_ref().map_or(0, |mask| dtype_code(mask.dtype())),
         ahead: call.options.keys_ahead().min(INDEX_LIMIT) as i32,
         invariant: call.invariant.into(),
+        // Only a step knows the lengths on the host, and its upload waits for every earlier kernel.
+        lengths_settled: call.batch.is_some_and(|batch| batch.known_query_lens.is_some()).into(),
         value_scale: call.value_scale,
         window: call.options.window.filter(|&window| window < longest).unwrap_or(0) as i32,
         scale: call.options.scale,
@@ -109,6 +114,7 @@ fn pass_params<K>(pass: &Pass<K>, common: AttentionParams) -> Result<AttentionPa
         row_tiles: Divisor::new(pass.row_tiles),
         value_slices: Divisor::new(pass.value_slices),
         split_slots: pass.split_slots as i32,
+        slots_cover_all: pass.slots_cover_all.into(),
         min_split_keys: Divisor::new(pass.min_split_keys),
         section_heads: Divisor::new(pass.section_heads),
         items: items as u32,
@@ -117,8 +123,17 @@ fn pass_params<K>(pass: &Pass<K>, common: AttentionParams) -> Result<AttentionPa
     })
 }
 
-fn grid_of<K>(pass: &Pass<K>) -> Grid {
-    Grid::new(pass.blocks, pass.tiling.threads).shared(pass.tiling.shared_bytes)
+fn grid_of<K>(pass: &Pass<K>, gpu: &Gpu, kernel: &Loaded) -> Grid {
+    let grid = Grid::new(pass.blocks, pass.tiling.threads).shared(pass.tiling.shared_bytes);
+    if pass.is_paired { grid.paired(gpu, kernel) } else { grid }
+}
+
+/// The counters of the call's workspace, if it has one. A workspace outlives a graph, so it must not
+/// allocate during a capture, when new memory belongs to the graph.
+fn counters<'a>(call: &AttentionCall<'a>, device: &CudaDevice) -> Result<Option<&'a Tensor>> {
+    let Some(workspace) = call.batch.and_then(|batch| batch.workspace) else { return Ok(None) };
+    let zeros = || Tensor::zeros(ARRIVAL_COUNTERS, DType::U32, call.query.device());
+    workspace.counters(|| (!graph::is_capturing(device)).then(zeros).transpose())
 }
 
 fn run_pass(launcher: &Launcher, pass: &Pass<Launch>, common: AttentionParams) -> Result<()> {
@@ -127,12 +142,16 @@ fn run_pass(launcher: &Launcher, pass: &Pass<Launch>, common: AttentionParams) -
         launcher.zero_words(params.next_item, 1)?;
     }
     match &pass.kernel {
-        Launch::Plain(kernel) => launcher.launch(kernel, grid_of(pass), &params),
-        Launch::Hopper { kernel, warp_keys } => {
-            launcher.launch(kernel, grid_of(pass), &tensor_maps::with_maps(params, *warp_keys))
+        Launch::Plain(kernel) => {
+            launcher.launch(kernel, grid_of(pass, launcher.gpu, kernel), &params)
         }
+        Launch::Hopper { kernel, warp_keys } => launcher.launch(
+            kernel,
+            grid_of(pass, launcher.gpu, kernel),
+            &tensor_maps::with_maps(params, *warp_keys),
+        ),
     }?;
-    if pass.split_slots == 0 {
+    if pass.split_slots == 0 || params.arrivals != 0 {
         return Ok(());
     }
     merge(launcher, params)
@@ -206,9 +225,18 @@ fn with_buffers<K>(
 pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {
     let queue = Queue::new(inputs, &call.query)?;
     let same_storage = std::ptr::eq(inputs.storage(&call.keys)?, inputs.storage(&call.values)?);
-    let plan = loading::plan(&queue.gpu, call, same_storage)?;
-    with_buffers(&queue, call, inputs, None, &plan, |launcher, params| {
-        let mut passes = [&plan.long, &plan.short].into_iter().flatten();
-        passes.try_for_each(|pass| run_pass(launcher, pass, params))
+    let counters = if call.invariant { counters(call, queue.device)? } else { None };
+    counters.iter().try_for_each(|counters| graph::keep_alive(&[counters]))?;
+    let is_latent = loading::is_latent(call, same_storage);
+    let plan = loading::plan(&queue, call, call.keys.dtype(), is_latent, counters.is_some())?;
+    let widened = Widened::new(&queue, call, is_latent)?;
+    with_buffers(&queue, call, inputs, None, &plan, |launcher, mut params| {
+        params.arrivals = counters.map_or(Ok(0), address_of)?;
+        match (widened, &plan.long) {
+            (Some(widened), _) => widened.run((&queue, inputs), call, params)?,
+            (None, Some(long)) => run_pass(launcher, long, params)?,
+            (None, None) => {}
+        }
+        plan.short.iter().try_for_each(|short| run_pass(launcher, short, params))
     })
 }

@@ -1,16 +1,16 @@
 //! A decode step's norm, RoPE, store and attention as one launch.
 
-use super::{grid_of, loading, pass_params, with_buffers};
-use crate::kernel::abi::{Heads, QkvDecodeParams, QkvPart};
+use super::{counters, grid_of, loading, pass_params, with_buffers};
+use crate::kernel::abi::{QkvDecodeParams, QkvPart};
 use crate::kernel::call::attention::AttentionCall;
 use crate::kernel::call::qkv::{Part, QkvCall};
 use crate::kernel::cuda::launch::{Output, Queue};
 use crate::kernel::cuda::modules::Kernel;
-use crate::kernel::cuda::{graph, qkv};
+use crate::kernel::cuda::qkv;
 use crate::kernel::dispatch::CacheKernel;
 use crate::kernel::inputs::{CachesMut, Few, Inputs};
-use crate::kernel::plan::passes::{ARRIVAL_COUNTERS, Plan};
-use candle_core::{CudaStorage, DType, Device, Result, Tensor};
+use crate::kernel::plan::passes::Plan;
+use candle_core::{CudaStorage, Device, Result, Tensor};
 
 /// A step of a `PagedKvCache`: its new keys and values, and attention from its queries as they are
 /// before `qkv`.
@@ -28,21 +28,14 @@ pub struct QkvDecode<'a> {
 impl<'a> QkvDecode<'a> {
     /// `None` if the kernel doesn't apply.
     pub fn new(qkv: &'a QkvCall, attention: &'a AttentionCall) -> Result<Option<Self>> {
-        let (query, workspace) = (&attention.query, attention.batch.and_then(|b| b.workspace));
-        let (Device::Cuda(device), Some(workspace)) = (query.device(), workspace) else {
-            return Ok(None);
-        };
+        let query = &attention.query;
+        let Device::Cuda(device) = query.device() else { return Ok(None) };
         if !qkv::packing(qkv).wide || qkv.parts[0].source.dtype() != query.dtype() {
             return Ok(None);
         }
         let queue = Queue::on(device)?;
         let Some(plan) = loading::plan_qkv_decode(&queue.gpu, attention)? else { return Ok(None) };
-        // A workspace outlives a graph, so it must not allocate during a capture, when new memory
-        // belongs to the graph.
-        let counters = workspace.counters(|| {
-            let zeros = || Tensor::zeros(ARRIVAL_COUNTERS, DType::U32, query.device());
-            (!graph::is_capturing(device)).then(zeros).transpose()
-        })?;
+        let counters = counters(attention, device)?;
         Ok(counters.map(|counters| Self { qkv, attention, queue, counters, plan }))
     }
 }
@@ -66,7 +59,10 @@ impl CacheKernel for QkvDecode<'_> {
         with_buffers(queue, call, inputs, Some(caches), plan, |launcher, mut attention| {
             attention.arrivals = launcher.read(self.counters)?;
             // A store has no part for Q, which then stays as it is.
-            let source = Heads { token_stride: attention.query.outer_stride, ..attention.query };
+            let mut source = attention.query;
+            if attention.query_starts.data == 0 {
+                source.token_stride = source.outer_stride;
+            }
             let mut parts =
                 [QkvPart { source, dim: call.sizes.key_dim as u32, ..QkvPart::default() }; 3];
             for part @ Part { cache, .. } in &qkv.parts {
@@ -85,11 +81,7 @@ impl CacheKernel for QkvDecode<'_> {
             };
             plan.short.iter().try_for_each(|pass| {
                 let attention = pass_params(pass, attention)?;
-                let grid = if call.sizes.seqs == 1 {
-                    grid_of(pass).paired(launcher.gpu, &pass.kernel)
-                } else {
-                    grid_of(pass)
-                };
+                let grid = grid_of(pass, launcher.gpu, &pass.kernel);
                 launcher.launch(&pass.kernel, grid, &QkvDecodeParams { attention, ..params })
             })
         })

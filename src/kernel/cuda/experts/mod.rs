@@ -1,6 +1,6 @@
 //! A mixture of experts, and its router.
 
-pub mod one_token;
+pub mod chosen;
 pub mod route;
 mod sorted;
 
@@ -12,8 +12,8 @@ use crate::kernel::call::experts::{self as call, Bank, ExpertsCall};
 use candle_core::{Result, Tensor};
 
 pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
-    match call.takes_gemvs {
-        true => one_token::forward(call),
+    match call.is_unsorted {
+        true => chosen::forward(call),
         false => sorted::forward(call),
     }
 }

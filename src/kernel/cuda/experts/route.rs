@@ -3,6 +3,7 @@ use crate::kernel::abi::kernels;
 use crate::kernel::call::router::{RouteCall, Routing};
 use crate::kernel::cuda::launch::{Grid, Queue};
 use crate::kernel::dispatch::run_on_cuda;
+use crate::kernel::plan::FEW_TOKENS;
 use candle_core::{Context, DType, Result};
 
 pub fn route(call @ &RouteCall { router, logits, tokens }: &RouteCall) -> Result<Routing> {
@@ -33,8 +34,8 @@ pub fn route(call @ &RouteCall { router, logits, tokens }: &RouteCall) -> Result
             ROUTE_THREADS,
             0,
         )?;
-        // With one token this kernel runs between two GEMVs, so it takes their kind of grid.
-        let grid = if tokens == 1 { grid.paired(&queue.gpu, &kernel) } else { grid };
+        // With a few tokens this kernel runs between two products that have this kind of grid.
+        let grid = if tokens <= FEW_TOKENS { grid.paired(&queue.gpu, &kernel) } else { grid };
         launcher.launch(&kernel, grid, &params)?;
         drop(launcher);
         Ok(weights)

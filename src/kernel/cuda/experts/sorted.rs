@@ -166,7 +166,13 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
     let ([gate, up, down], [tokens, choices]) = (&call.bank.matrices, call.pairs());
     let card = Queue::on(call.x.device().as_cuda_device()?)?.gpu.card;
     let product = |matrices, gated| {
-        MappedProduct::new(matrices, gated, (tokens * choices, call.x.dtype()), &card)
+        MappedProduct::new(
+            matrices,
+            gated,
+            (tokens * choices, call.x.dtype()),
+            call.invariant,
+            &card,
+        )
     };
     let first = product(gate, call.bank.alike.then_some(call.bank));
     let up = (!call.bank.alike).then(|| product(up, None));

@@ -1,11 +1,11 @@
 //! Products in which each tile of tokens has its own expert's matrix.
 
-use super::{aligned, launch};
+use super::{aligned, int8, launch};
 use crate::kernel::abi::Divisor;
 use crate::kernel::abi::linear::{LinearParams, RowMap};
 use crate::kernel::call::activation::Activation;
 use crate::kernel::call::experts::{Bank, ExpertMatrices};
-use crate::kernel::call::linear::Part;
+use crate::kernel::call::linear::{Part, Rounding};
 use crate::kernel::cuda::experts::{describe_gating, gating_biases};
 use crate::kernel::cuda::launch::Queue;
 use crate::kernel::cuda::views::{activation_code, dtype_code};
@@ -28,6 +28,7 @@ impl<'a> MappedProduct<'a> {
         matrices: &'a ExpertMatrices,
         gated: Option<&'a Bank>,
         (rows, dtype): (usize, DType),
+        is_invariant: bool,
         card: &Card,
     ) -> Self {
         let (all, both) =
@@ -42,7 +43,8 @@ impl<'a> MappedProduct<'a> {
             half: dtype != DType::F32 && readable,
             normed: false,
         };
-        Self { matrices, gated, plan: choose_mapped(&product, card), dtype }
+        let may_round = all.rounding == Rounding::Coarse && !is_invariant;
+        Self { matrices, gated, plan: choose_mapped(&product, may_round, card), dtype }
     }
 
     /// The most rows that a tile may have.
@@ -59,8 +61,15 @@ impl<'a> MappedProduct<'a> {
     /// there. Rows in no tile are left unwritten.
     pub fn run(&self, x: &Tensor, tiles: &Tensor) -> Result<Tensor> {
         let (matrix, up) = (&self.matrices.all, self.gated.map(|bank| &bank.matrices[1].all));
-        let (part, tokens) = (Part { matrix, up, x: x.clone() }, x.dim(0)?);
-        let own = part.matrices().map(|matrix| &matrix.data).chain([&part.x, tiles]);
+        let rounded_x = (self.plan.kernel == Kernel::Int8)
+            .then(|| int8::rounded(x, matrix.columns, Some(tiles)));
+        let (part, tokens) =
+            (Part { matrix, up, x: x.clone(), rounded_x: rounded_x.transpose()? }, x.dim(0)?);
+        let own = part
+            .matrices()
+            .map(|matrix| &matrix.data)
+            .chain([&part.x, tiles])
+            .chain(&part.rounded_x);
         let tensors = Vec::from_iter(own.chain(self.gated.into_iter().flat_map(gating_biases)));
         run_on_cuda(&tensors, (tokens, matrix.rows), |inputs| {
             let queue = Queue::new(inputs, tiles)?;

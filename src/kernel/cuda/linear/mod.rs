@@ -3,6 +3,7 @@
 pub mod dense;
 #[cfg(fp8_products)]
 pub mod fp8;
+pub mod int8;
 pub mod mapped;
 mod rows;
 
@@ -67,10 +68,13 @@ pub fn plan(
             is_plain,
             is_aligned: weights().all(|weight| weight.dtype() == dtype)
                 && aligned(dtype, weights()),
+            has_order: part.matrix.order.is_some(),
             is_invariant,
         }
     };
-    let is_norm_aligned = aligned(dtype, norm.map(RmsNorm::weight));
+    // The order in which the norm's own kernel sums depends on x's alignment too.
+    let x = (is_invariant && norm.is_some()).then_some(&parts[0].x);
+    let is_norm_aligned = aligned(dtype, norm.map(RmsNorm::weight).into_iter().chain(x));
     Ok(LayerPlan::on_gpu(
         &Few::from_iter(parts.iter().map(operands)),
         is_norm_aligned,
@@ -85,6 +89,7 @@ pub fn takes_norm_add(call: &ProductCall) -> bool {
         ([&part.x, step.residual, step.norm.weight()], VECTOR_STEP * VECTOR_THREADS / 32);
     let in_order = |part: &Part| part.matrix.packed.is_some() && part.matrix.order.is_none();
     call.plan.takes_raw_input
+        && !call.invariant
         && call.dtype == DType::BF16
         && call.parts.iter().all(in_order)
         && part.matrix.columns <= widest as usize
@@ -137,8 +142,8 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
             (launcher.norm_weight(Some(step.norm))?, launcher.read(step.residual)?);
         common.norm_add = NormAdd { norm, residual, out: common.out + common.out_stride };
     }
-    // Only GEMMs may skip their wait within a stack. A GEMV releases the next kernel before it has
-    // waited itself.
+    // Only GEMMs may skip their wait within a stack. Paired launches that overlap end together, and
+    // the next one's blocks then land unevenly.
     let all_batch = plans.iter().all(|plan| plan.kernel == Kernel::Batch);
     for (index, (part, plan)) in call.parts.iter().zip(&plans).enumerate() {
         common.follows_in_stack = (index > 0 && all_batch).into();
@@ -157,7 +162,7 @@ pub fn product(call: &ProductCall, inputs: &Inputs<CudaStorage>) -> Result<Outpu
 }
 
 fn needs_join(plan: &Plan, card: &Card) -> bool {
-    plan.kernel == Kernel::Batch && plan.splits > 1 && !card.has_clusters()
+    matches!(plan.kernel, Kernel::Batch | Kernel::Int8) && plan.splits > 1 && !card.has_clusters()
 }
 
 /// Completes `common` with the part's operands and the plan.
@@ -167,7 +172,7 @@ pub fn describe(
     plan: &Plan,
     common: LinearParams,
 ) -> Result<LinearParams> {
-    let (matrix, x) = (part.matrix, launcher.rows(&part.x)?);
+    let (matrix, x) = (part.matrix, launcher.rows(part.rounded_x.as_ref().unwrap_or(&part.x))?);
     // A weight may be prefetched only if an earlier product has read it, as whatever wrote it has
     // then ended.
     let unsettled =
@@ -192,6 +197,7 @@ pub fn describe(
         token_stages: plan.token_stages as i32,
         tall_blocks: plan.tall_blocks as i32,
         teams: plan.teams as u32,
+        sums_at: plan.sums_at as u32,
         layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
         ..common
     })
@@ -209,7 +215,9 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
             (kernels::PACKED_VECTOR, typed() + "_norm_add")
         }
         (Kernel::Gemv, _) => (kernels::PACKED_VECTOR, typed()),
-        (Kernel::Product, _) => (kernels::PRODUCT, typed()),
+        (Kernel::Few, _) => (kernels::FEW_WHOLE, typed()),
+        (Kernel::Chained, _) => (kernels::CHAINED, typed()),
+        (Kernel::Int8, _) => (kernels::INT8_BATCH, codes + mapped),
         (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes + mapped),
         (Kernel::Batch, None) if is_wide && launcher.gpu.has_wgmma() => {
@@ -224,10 +232,19 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         (Kernel::Batch, None) => (kernels::BATCH, typed() + mapped),
         (Kernel::Batch, _) => {
             let suffix = format!("{codes}_{}{mapped}", plan.block_tokens);
-            return launch_packed_batch(launcher, part, (plan, &suffix), params);
+            launch_packed_batch(launcher, part, (plan, &suffix), params)?;
+            return join(launcher, plan, &params);
         }
     };
-    launch_as_planned(launcher, kernels, &suffix, plan, &params)
+    launch_as_planned(launcher, kernels, &suffix, plan, &params)?;
+    join(launcher, plan, &params)
+}
+
+fn join(launcher: &Launcher, plan: &Plan, params: &LinearParams) -> Result<()> {
+    if !needs_join(plan, launcher.gpu) {
+        return Ok(());
+    }
+    launcher.run(kernels::JOIN, "", Grid::new(plan.blocks, plan.threads as u32), params)
 }
 
 pub fn launch_as_planned<P: Copy>(
@@ -244,8 +261,10 @@ pub fn launch_as_planned<P: Copy>(
         grid = grid.at_most(blocks, gpu, &kernel);
     }
     match plan.kernel {
-        Kernel::Gemv => grid = grid.paired(gpu, &kernel),
-        Kernel::Batch if gpu.has_clusters() => grid = grid.in_clusters(plan.splits as u32),
+        kind if kind.takes_norm() => grid = grid.paired(gpu, &kernel),
+        Kernel::Batch | Kernel::Int8 if gpu.has_clusters() => {
+            grid = grid.in_clusters(plan.splits as u32)
+        }
         _ => {}
     }
     launcher.launch(&kernel, grid, params)
@@ -299,9 +318,5 @@ fn launch_packed_batch(
         DType::F16 => kernels::PACKED_BATCH_F16,
         _ => kernels::PACKED_BATCH_BF16,
     };
-    launch_as_planned(launcher, kernels, suffix, plan, &batch)?;
-    if !needs_join(plan, &gpu.card) {
-        return Ok(());
-    }
-    launcher.run(kernels::JOIN, "", Grid::new(plan.blocks, plan.threads as u32), &params)
+    launch_as_planned(launcher, kernels, suffix, plan, &batch)
 }

@@ -47,6 +47,61 @@ impl Fields {
             (field as u8).wrapping_add(self.plus) & u8::MAX >> (8 - self.bits)
         }
     }
+
+    /// Writes whole rows of `row_words` words from row `first` on, in which neighbouring columns share
+    /// a word. Where the fields are stored column by column, they are transposed a square of cache
+    /// lines at a time.
+    fn write_rows(&self, first: usize, row_words: usize, out: &mut [[u8; 4]]) {
+        let (words, rows) = (self.bytes.as_chunks::<4>().0, first..first + out.len() / row_words);
+        let [row_stride, column_stride] = self.strides;
+        if row_stride == row_words && column_stride == 1 && matches!(self.sharing, Sharing::Columns)
+        {
+            return out.copy_from_slice(&words[first * row_words..][..out.len()]);
+        }
+        // So many rows share a stored word, and so many stored lines make a word of each.
+        let together = if matches!(self.sharing, Sharing::AwqRows) { 8 } else { 1 };
+        let stored_rows = rows.start / together..rows.end.div_ceil(together);
+        for top in stored_rows.clone().step_by(LINE) {
+            let height = LINE.min(stored_rows.end - top);
+            for left in (0..row_words).step_by(LINE) {
+                let (width, mut square) = (LINE.min(row_words - left), [[[0; LINE]; 8]; LINE]);
+                for (word, lines) in (left..).zip(&mut square[..width]) {
+                    for (column, line) in (word * together..).zip(&mut lines[..together]) {
+                        let stored = words.get(column * column_stride + top..).unwrap_or_default();
+                        line.iter_mut()
+                            .zip(stored)
+                            .for_each(|(to, from)| *to = u32::from_le_bytes(*from));
+                    }
+                    if together == 8 {
+                        transpose_nibbles(lines);
+                    }
+                }
+                for row in rows.start.max(top * together)..rows.end.min((top + height) * together) {
+                    let (place, within) = (AWQ_PLACES[row % together], row / together - top);
+                    let out = &mut out[(row - first) * row_words + left..][..width];
+                    out.iter_mut()
+                        .zip(&square)
+                        .for_each(|(to, lines)| *to = lines[place][within].to_le_bytes());
+                }
+            }
+        }
+    }
+}
+
+/// Words in a cache line.
+const LINE: usize = 16;
+
+/// In each of a line's places, nibble `j` of word `i` becomes nibble `i` of word `j`.
+fn transpose_nibbles(lines: &mut [[u32; LINE]; 8]) {
+    for (apart, low_fields) in [(4, 0x0000_ffff), (2, 0x00ff_00ff), (1, 0x0f0f_0f0f)] {
+        for run in lines.chunks_exact_mut(2 * apart) {
+            let (upper, lower) = run.split_at_mut(apart);
+            for (a, b) in upper.as_flattened_mut().iter_mut().zip(lower.as_flattened_mut()) {
+                let differing = (*a >> (4 * apart) ^ *b) & low_fields;
+                (*a, *b) = (*a ^ differing << (4 * apart), *b ^ differing);
+            }
+        }
+    }
 }
 
 /// Every tensor of one weight. Their shapes have been checked.
@@ -74,13 +129,30 @@ impl Integers {
 
         let widened = to.slice.filter(|_| order.is_some()).map(Slice::with_all_columns);
         let to @ Target { device, .. } = Target { slice: widened.as_ref().or(to.slice), ..to };
-        let no_rows = (&Bytes::Memory(Vec::new().into()), 0);
-        let matrix = load::packed(encoding, self.shape, no_rows, to, |row, _, block, out| {
+        let (bits, row_words) = (self.codes.bits, (columns * self.codes.bits).div_ceil(32));
+        let write = |start: usize, out: &mut [u8]| {
+            self.codes.write_rows(start / 4 / row_words, row_words, out.as_chunks_mut().0);
+        };
+        let rows = (&Bytes::Computed(&write), 4 * row_words);
+        let matrix = load::packed(encoding, self.shape, rows, to, |row, bytes, block, out| {
             let own = block * BLOCK_COLUMNS..columns.min((block + 1) * BLOCK_COLUMNS);
-            let (code, places) = (self.codes.row(row), out.codes.iter_mut().zip(own.clone()));
-            match &order {
-                Some(order) => places.for_each(|(out, i)| *out = code(order[i] as usize)),
-                None => places.for_each(|(out, column)| *out = code(column)),
+            let codes = &mut out.codes[..own.len()];
+            let code = |column: usize| {
+                bytes[column * bits / 8] >> (column * bits % 8) & u8::MAX >> (8 - bits)
+            };
+            match (&order, bits) {
+                (Some(order), _) => codes
+                    .iter_mut()
+                    .zip(&order[own.clone()])
+                    .for_each(|(to, &from)| *to = code(from as usize)),
+                (None, 8) => codes.copy_from_slice(&bytes[own.clone()]),
+                (None, _) => {
+                    let (pairs, odd) = codes.as_chunks_mut();
+                    for (pair, &byte) in pairs.iter_mut().zip(&bytes[own.start / 2..]) {
+                        *pair = ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le_bytes();
+                    }
+                    odd.fill(code(own.end - 1));
+                }
             }
             let zero = self.zeros.as_ref().map(|zeros| zeros.row(row));
             for (k, column) in own.step_by(group).enumerate() {
