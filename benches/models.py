@@ -17,21 +17,25 @@ ONE, FEW, MANY, PREFILL = "decode 1x128", "decode 8x1024", "decode 32x1024", "pr
 # These are timed without llama.cpp.
 SAMPLING = ["sampled 32x1024", "steered 32x1024"]
 POLICIES = ["verified 1x128", *(f"invariant {job}" for job in (ONE, MANY, PREFILL))]
+TWO, FOUR, EIGHT = (f"decode {batch}x128" for batch in (2, 4, 8))
+OPTIONS = ["top-k top-p 1x128", "invariant decode 1x32768", "FP8-cache prefill 1x32768"]
+LONG = ["decode 1x32768", "prefill 1x32768"]
+ALONE = [*SAMPLING, *POLICIES, TWO, FOUR, EIGHT, *OPTIONS, *LONG]
 # A model's name is its shape and then its type, if that isn't bf16.
 MODELS = {
     "SmolLM2-135M": [ONE],
     "Llama-3.2-1B": [ONE, MANY],
-    "Llama-3.1-8B": [ONE, "decode 1x4096", MANY, PREFILL, *POLICIES],
-    "Llama-3.1-8B Q4_K_M": [ONE, FEW, MANY, "prefill 1x128", PREFILL, *SAMPLING, *POLICIES],
+    "Llama-3.1-8B": [ONE, "decode 1x4096", MANY, PREFILL, *POLICIES, FOUR],
+    "Llama-3.1-8B Q4_K_M": [ONE, FEW, MANY, "prefill 1x128", PREFILL, *ALONE],
     "Llama-3.1-8B Q8_0": [ONE, MANY],
     "Llama-3.1-8B IQ4_XS": [ONE],
     "Llama-3.1-8B IQ3_S": [ONE, FEW],
     "Llama-3.1-8B IQ2_XXS": [ONE, FEW],
     "Llama-3.1-8B IQ1_S": [ONE, FEW],
     "Gemma-3-12B Q4_K_M": [ONE, MANY, PREFILL],
-    "Qwen3.5-9B Q4_K_M": [ONE, MANY, PREFILL],
-    "Qwen3-30B-A3B Q4_K_M": [ONE, MANY, PREFILL],
-    "gpt-oss-20B MXFP4": [ONE, MANY, PREFILL],
+    "Qwen3.5-9B Q4_K_M": [ONE, MANY, PREFILL, FOUR],
+    "Qwen3-30B-A3B Q4_K_M": [ONE, MANY, PREFILL, TWO, FOUR],
+    "gpt-oss-20B MXFP4": [ONE, MANY, PREFILL, TWO, FOUR],
     "Bonsai-1.7B Q1_0": [ONE],
     "Bonsai-8B Q1_0": [ONE, "decode 1x4096", MANY, PREFILL],
     "Bonsai-8B Q2_0": [ONE],
@@ -50,7 +54,7 @@ def time_jobs(args: argparse.Namespace, path: Path, jobs: Sequence[str]) -> Iter
     ours = [json.loads(line) for line in output(args.speed, "--json", "--model", path, *jobs)]
     ours = [row for row in ours if row["name"].startswith("model ")]
     yield from ours
-    jobs = [job for job in jobs if job not in SAMPLING + POLICIES]
+    jobs = [job for job in jobs if job not in ALONE]
     sizes = [job.split()[1].split("x") for job in jobs]
     lines = output(args.llama_cpp, path, *(size for pair in sizes for size in pair))
     for job, row, line in zip(jobs, ours[: len(jobs)], lines, strict=True):

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib as mpl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 OURS = "candle-fused"
 TABLE = re.compile(r"(<!-- (.*) -->\n)((?:\|.*\n)*)")
-COLOURS = {OURS: "#c2410c", "llama.cpp": "#475569", "stock candle": "#a8b3c2"}
+COLOURS = {OURS: "#c2410c", "llama.cpp": "#475569", "vLLM": "#0f766e", "stock candle": "#a8b3c2"}
 
 
 @dataclass
@@ -97,9 +98,15 @@ def model_table(cases: Results) -> str:
     return table(["Model and work", "Tokens/s", "Peers (our speed over theirs)"], rows)
 
 
+def plain_case(name: str) -> str:
+    """What a case is held against: the same without its option, or one sequence for a few."""
+    name = re.sub("verified|top-k top-p", "decode", re.sub("invariant |FP8-cache ", "", name))
+    return re.sub(r"decode [2-8]x128$", "decode 1x128", name)
+
+
 def policy_table(cases: Results, plain: Results) -> str:
     def row(name: str, own: Timing) -> list[str]:
-        usual = plain[name.replace("invariant ", "").replace("verified", "decode")][OURS].us
+        usual = plain[plain_case(name)][OURS].us
         return [name, number(own.us), number(usual), f"{own.us / usual:.2f} x"]
 
     rows = (row(name, by[OURS]) for name, by in cases.items())
@@ -136,23 +143,29 @@ def with_peers(page: str, *tables: str) -> dict[str, dict[str, Bar]]:
     return {name: by for name, by in cases.items() if set(by) - {OURS, "candle-nn"}}
 
 
+def draw_models(axes: Axes, models: dict[str, dict[str, Bar]], peer: str) -> None:
+    models = {name: by for name, by in models.items() if peer in by}
+    timed = [who for who in COLOURS if any(who in by for by in models.values())]
+    for i, who in enumerate(timed):
+        rows = [(y, by) for y, by in enumerate(models.values()) if who in by]
+        speeds = [by[peer].lead / by[who].lead for _, by in rows]
+        places = [y + 0.28 * (i - (len(timed) - 1) / 2) for y, _ in rows]
+        bars = axes.barh(places, speeds, 0.28, color=COLOURS[who], label=who)
+        axes.bar_label(bars, [by[who].figure for _, by in rows], padding=2, fontsize=7)
+    axes.set_yticks(range(len(models)), list(models))
+    axes.set(title=f"Whole models beside {peer}, in tokens/s", xlabel=f"Speed over {peer}'s")
+    axes.legend(frameon=False)
+
+
 def draw(page: str) -> None:
-    models = with_peers(page, "models", "dense models")
-    models = {name: by for name, by in models.items() if "llama.cpp" in by}
+    models = with_peers(page, "models", "dense models", "folders")
     kernels = with_peers(page, "attention", "recurrent", "experts", "rows")
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
-    figure = Figure(figsize=(12, 11), layout="constrained")
-    left, right = figure.subplots(1, 2)
-
-    for i, (who, colour) in enumerate(COLOURS.items()):
-        rows = [(y, by) for y, by in enumerate(models.values()) if who in by]
-        speeds = [by["llama.cpp"].lead / by[who].lead for _, by in rows]
-        places = [y + 0.28 * (i - 1) for y, _ in rows]
-        bars = left.barh(places, speeds, 0.28, color=colour, label=who)
-        left.bar_label(bars, [by[who].figure for _, by in rows], padding=2, fontsize=7)
-    left.set_yticks(range(len(models)), list(models))
-    left.set(title="Whole models, in tokens/s", xlabel="Speed over llama.cpp's")
-    left.legend(frameon=False)
+    figure = Figure(figsize=(12, 14), layout="constrained")
+    heights = [sum(peer in by for by in models.values()) for peer in ("llama.cpp", "vLLM")]
+    upper, right, lower = figure.subplot_mosaic("AC;BC", height_ratios=heights).values()
+    draw_models(upper, models, "llama.cpp")
+    draw_models(lower, models, "vLLM")
 
     best = [min((t.lead, who) for who, t in by.items() if who != OURS) for by in kernels.values()]
     bars = right.barh(list(kernels), [lead for lead, _ in best], color=COLOURS[OURS])
@@ -161,7 +174,7 @@ def draw(page: str) -> None:
     right.axvline(1, color=COLOURS["llama.cpp"], linewidth=0.8)
     right.set(title="Kernels", xlabel="Speed over the fastest peer's")
 
-    for axes in (left, right):
+    for axes in (upper, lower, right):
         axes.margins(x=0.25, y=0.01)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
@@ -173,14 +186,14 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, help="output of --json")
     gpu, _ = read(parser.parse_args().files)
     models = {name: by for name, by in group(gpu, "model ").items() if "scaled" not in name}
-    sampling = {name: by for name, by in models.items() if re.search("sampled|steered", name)}
-    policies = {name: by for name, by in models.items() if re.search("invariant|verified", name)}
-    models = {name: by for name, by in models.items() if name not in sampling | policies}
+    policies = {name: by for name, by in models.items() if plain_case(name) != name}
+    compared = {name: by for name, by in models.items() if len(by) > 1}
     # A quantised model has its type between its name and its job.
-    dense = {name: by for name, by in models.items() if name.count(" ") == 2}
+    dense = {name: by for name, by in compared.items() if name.count(" ") == 2}
     tables = {
-        "models": model_table({name: by for name, by in models.items() if name not in dense}),
+        "models": model_table({name: by for name, by in compared.items() if name not in dense}),
         "dense models": model_table(dense),
+        "folders": model_table(group(gpu, "folder ")),
         "policies": policy_table(policies, models),
         "attention": kernel_table(group(gpu, "attention ")),
         "recurrent": kernel_table(group(gpu, "recurrent ")),
