@@ -92,7 +92,8 @@ on_each_device! {
                 let stats = model.stats();
                 assert_eq!((stats.texts, stats.waiting_texts), (mixes.iter().map(Vec::len).sum(), 0));
                 assert!(stats.tokens <= stats.batches * budget.unwrap_or(1 << 14).max(model.context()));
-                assert!(most == 1 || stats.batches < stats.texts);
+                // Under a small budget, whether two texts fit together depends on the callers' timing.
+                assert!(budget.is_some_and(|budget| budget < 256) || stats.batches < stats.texts / 10);
             }
         }
     }
