@@ -34,7 +34,7 @@ pub struct GroupMetadata {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Padding {
     pub tokens: usize,
-    /// With those of the padding. There are as many as tokens only if each has one.
+    /// The number of sequences, counting those that hold the padding.
     pub seqs: usize,
     /// The most tokens of one sequence. If that is more than one, any token may get a row of the result.
     pub longest: usize,

@@ -79,7 +79,7 @@ impl Batcher {
         let device = device.clone();
         let thread = std::thread::Builder::new().name("embedder".into()).spawn(move || {
             let mut worker = Worker { jobs: VecDeque::new(), shortage, budget, report: own_report };
-            // This makes the GPU's context the thread's own. Freeing a tensor needs that, and doesn't see to it.
+            // Synchronising binds the CUDA context to this thread. Freeing a tensor fails without that.
             let serve = || device.synchronize().and_then(|()| worker.serve(&inbox, run));
             let failure = match catch_unwind(AssertUnwindSafe(serve)) {
                 Ok(Ok(())) => return,

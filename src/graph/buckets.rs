@@ -13,12 +13,12 @@ use std::{collections::HashMap, time::Instant};
 /// The arena is made for batches of up to this many sequences at first, if graphs may have as many.
 const USUAL_MAX_BATCH: usize = 256;
 
-/// Steps with a few tokens of a sequence get graphs up to these tokens, in all and of one sequence.
-/// Larger ones take so long that the host keeps up.
+/// Steps with up to `FEW_TOKENS` of each sequence get graphs up to this many tokens in all. Larger ones take
+/// so long that the host keeps up.
 const MAX_FEW_TOKENS: usize = 64;
-const MAX_FEW_EACH: usize = FEW_TOKENS;
 
-/// A lone sequence with proposals has one more, of padding. That keeps its kernels' grids small.
+/// The graph for one sequence with proposals has room for just that sequence and one that holds the padding.
+/// That keeps its kernels' grids small.
 const LONE_SEQS: usize = 2;
 
 /// All that changes the shape of a graph.
@@ -33,7 +33,7 @@ pub struct Size {
 impl Size {
     /// `None` for a step that runs eagerly.
     pub fn of(cache: &PagedKvCache, input: &StepInput, limits: GraphLimits) -> Option<Self> {
-        let most = if limits.few_tokens_each { MAX_FEW_EACH } else { 1 };
+        let most = if limits.few_tokens_each { FEW_TOKENS } else { 1 };
         let fits = |(seq, count), context| {
             cache.sequences.get(seq).is_ok_and(|sequence| {
                 let (origin, tokens) = (&sequence.origin, sequence.len..sequence.len + count);
@@ -67,7 +67,7 @@ impl Size {
         Self { padding, has_hidden_states: false, is_short: false }
     }
 
-    /// None has hidden states. They come in an order that the ranks share.
+    /// The sizes to capture ahead, without hidden states, in an order that the ranks share.
     pub fn list(wanted: Sizes, limits: GraphLimits) -> Vec<Self> {
         let is_wanted = |size: &Self| {
             let is_lone = size.padding.longest > 1 && size.padding.seqs == LONE_SEQS;
@@ -78,7 +78,7 @@ impl Size {
 
     fn all(limits: GraphLimits) -> Vec<Self> {
         let few_each = |sequences: usize| {
-            let most = sequences.min(limits.batch).saturating_mul(MAX_FEW_EACH);
+            let most = sequences.min(limits.batch).saturating_mul(FEW_TOKENS);
             (2..=most).map_while(move |tokens| Self::few_each(tokens, sequences))
         };
         let mut sizes = Vec::from_iter((1..=limits.batch).map(Self::one_each));
@@ -97,10 +97,10 @@ impl Size {
     }
 
     fn few_each(tokens: usize, sequences: usize) -> Option<Self> {
-        // More sizes would take more captures.
+        // Small steps are padded to one of few sizes, as each size takes a capture.
         let tokens = padded(tokens).max(if sequences == 1 { FEW_TOKENS / 2 } else { FEW_TOKENS });
         let seqs = if sequences == 1 { LONE_SEQS } else { tokens + 1 };
-        let padding = Padding { tokens, seqs, longest: tokens.min(MAX_FEW_EACH) };
+        let padding = Padding { tokens, seqs, longest: tokens.min(FEW_TOKENS) };
         (tokens <= MAX_FEW_TOKENS).then_some(Self::padded_to(padding))
     }
 }

@@ -203,7 +203,7 @@ impl<'a> Tensors<'a> {
             if slice.is_none() {
                 check_shape(name, &weight.shape(), &own.map(|own| own.all))?;
             }
-            // Each thread has a stream of its own.
+            // Each thread has its own CUDA stream, so its upload must end before the caller reads the weight.
             device.synchronize().map(|()| weight)
         };
         let each = names.par_iter().map(load).collect::<Vec<_>>();
@@ -241,7 +241,7 @@ impl<'a> Tensors<'a> {
         self.quantized(module, load).map(|weight| self.with_rounding(weight))
     }
 
-    /// On a GPU, other programs round the activations only for GGUF weights.
+    /// On a GPU only GGUF weights get int8 activations, as they do in llama.cpp.
     fn with_rounding(&self, weight: Weight) -> Weight {
         let is_usual = self.device.is_cpu() || self.naming == Naming::Gguf;
         if self.rounds_activations && is_usual { weight.round_activations() } else { weight }

@@ -261,8 +261,7 @@ on_each_device! {
                 // The CPU doesn't round to FP8. Half of a code's last place is at most a sixteenth of it.
                 let wanted = on(CPU, View::Fresh)?;
                 for view in [View::Fresh, VIEWS[i % VIEWS.len()]] {
-                    let squares = |y: Tensor| anyhow::Ok(values(&y.sqr()?.sum_all()?)?[0]);
-                    let error = (squares((on(device, view)? - &wanted)?)? / squares(wanted.clone())?).sqrt();
+                    let error = relative_error(&on(device, view)?, &wanted)?;
                     assert!(error < 1. / 16., "{form:?} {view:?}, {tokens} tokens of {dtype:?}: {error}");
                 }
             }

@@ -134,11 +134,6 @@ fn a_token_that_is_not_finite_spoils_only_itself() -> Result<()> {
     Ok(())
 }
 
-fn relative_error(got: &Tensor, wanted: &Tensor) -> Result<f64> {
-    let squares = |y: Tensor| anyhow::Ok(values(&y.sqr()?.sum_all()?)?[0]);
-    Ok((squares((exact(got)? - exact(wanted)?)?)? / squares(exact(wanted)?)?).sqrt())
-}
-
 on_each_device! {
     fn many_tokens_in_16_bits_lose_nothing_else(device) {
         for (i, kind) in every_kind().into_iter().enumerate() {

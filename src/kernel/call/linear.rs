@@ -85,7 +85,7 @@ pub struct Part<'a> {
     pub up: Option<&'a Matrix>,
     /// `[tokens, columns]`.
     pub x: Tensor,
-    /// That in int8, if the part's kernel reads it so.
+    /// `x` rounded to int8, if the part's kernel reads it so.
     pub rounded_x: Option<Tensor>,
 }
 

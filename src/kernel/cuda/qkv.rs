@@ -102,7 +102,7 @@ pub fn qkv(
     let tokens_in_flight = (kernel.resident_blocks * QKV_THREADS as usize).div_ceil(groups * lanes);
     let prefetch_distance = tokens_in_flight * 3 / 4;
     let grid = Grid::new((all_groups * lanes).div_ceil(QKV_THREADS as usize), QKV_THREADS);
-    // With a few tokens this kernel runs between two others that have this kind of grid.
+    // Under batch invariance, a few tokens' store may lie between paired launches: see `Grid::paired`.
     let is_few = first.dims()[0] <= FEW_TOKENS;
     let is_paired = is_few && caches.is_some() && invariance::is_wanted() && queue.follows_paired();
     let grid = if is_paired { grid.paired(&queue.gpu, &kernel) } else { grid };

@@ -38,6 +38,12 @@ pub fn own_gpu() -> impl Drop {
     GPU.write().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
+/// The norm of the difference, over that of `wanted`.
+pub fn relative_error(got: &Tensor, wanted: &Tensor) -> Result<f64> {
+    let squares = |y: Tensor| anyhow::Ok(values(&y.sqr()?.sum_all()?)?[0]);
+    Ok((squares((exact(got)? - exact(wanted)?)?)? / squares(exact(wanted)?)?).sqrt())
+}
+
 /// Turns each `fn name(device) { .. }` into the tests `name::cpu` and `name::cuda`.
 macro_rules! on_each_device {
     (fn $($tests:tt)*) => { on_each_device! { share_gpu: fn $($tests)* } };
