@@ -39,5 +39,8 @@ def make_weather_model(folder):
     for script in SCRIPTS:
         tokens = tokenizer.convert_tokens_to_ids(script)
         model.lm_head.weight[tokens[1:], tokens[:-1]] = 3
+    # Where a grammar rules the script out, a draw could start to think and never stop.
+    model.lm_head.weight[*tokenizer.convert_tokens_to_ids(["{", "="])] = 1
+    model.generation_config.temperature, model.generation_config.do_sample = None, False
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
