@@ -120,7 +120,7 @@ pub use ops::norm::load_rms_norm as rms_norm;
 pub use ops::sample::{sample, sample_speculative, sample_steered};
 
 #[cfg(all(doctest, feature = "models"))]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/chat.md"), include_str!("../docs/embedding.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"), include_str!("../docs/parallel.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/drafting.md"), include_str!("../docs/chat.md"), include_str!("../docs/embedding.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"), include_str!("../docs/parallel.md"))]
 struct Manual;
 
 #[cfg(all(doctest, feature = "stock-candle"))]

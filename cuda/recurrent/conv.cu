@@ -2,7 +2,8 @@
 //
 // Contract: out = silu(sum of weight[channel, tap] x[token - (taps - 1) + tap, channel]). The
 // tokens before a sequence's first come from its read slot, and its last taps - 1 go to its write
-// slot, which may be the same. The wide form takes up to FEW_CONV_TAPS.
+// slot, which may be the same. Those up to each earlier token go to that token's slot, if it has
+// one. Without `has_silu` the result is the sum. The wide form takes up to FEW_CONV_TAPS.
 // Tiling: a thread slides a window down one pack of channels, for a run of CONV_RUN tokens. The
 // thread with a sequence's first run is the only one to touch those channels of its state.
 #include "common/sync.cuh"
@@ -45,13 +46,19 @@ template <class T, int N> DEVICE void conv(const ConvParams &p) {
     if (age > 0) fetch(window[age], run.offset - age);
   }
   if (run.offset == 0) {
-    const Slot to(p.conv.states, p.members.write_slots, run.seq);
-    // When the state is updated in place, each row overwrites one that has already been read.
+    const int count = run.span.count;
 #pragma unroll 1
-    for (int row = 0; row < kept; ++row) {
-      float values[N];
-      fetch(values, run.span.count - kept + row);
-      UNROLL for (int i = 0; i < N; ++i) to.write(row, channel + i, values[i]);
+    for (int seen = p.members.token_slots.data ? 1 : count; seen <= count; ++seen) {
+      const bool is_last = seen == count;
+      const Slot to(p.conv.states, is_last ? p.members.write_slots : p.members.token_slots,
+                    is_last ? run.seq : run.span.first + seen - 1);
+      // When the state is updated in place, each row overwrites one that has already been read.
+#pragma unroll 1
+      for (int row = 0; row < kept; ++row) {
+        float values[N];
+        fetch(values, seen - kept + row);
+        UNROLL for (int i = 0; i < N; ++i) to.write(row, channel + i, values[i]);
+      }
     }
   }
 
@@ -69,7 +76,7 @@ template <class T, int N> DEVICE void conv(const ConvParams &p) {
           if (age <= kept) sum += weights[age][i] * window[age][i];
           if (age > 0) window[age][i] = window[age - 1][i];
         }
-        return silu(sum);
+        return p.has_silu ? silu(sum) : sum;
       });
       const uint64_t token = run.span.first + first + t;
       if (first + t < end) result.store(p.out + (token * p.channels + channel) * sizeof(T));

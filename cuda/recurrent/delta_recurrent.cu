@@ -1,9 +1,10 @@
 // The gated delta rule, token by token, in f32.
 //
 // Contract: for each sequence of up to `short_len` tokens, reads the state in its read slot,
-// advances it, and writes it to its write slot, which may be the same. In the `layer` form each has
-// up to FEW_TOKENS, the slots differ, and there is one slice. Q, K and V then pass through the
-// convolution first, and the result through a gated RMSNorm.
+// advances it, and writes it to its write slot, which may be the same. In the `layer` form, and the
+// `rewinding` one that is like it, each has up to FEW_TOKENS, the slots differ, and there is one
+// slice. Q, K and V then pass through the convolution first, and the result through a gated
+// RMSNorm. The state after each earlier token goes to that token's slot, if it has one.
 // Tiling: a block holds RECURRENT_PACKS packs of every row of one head's state, in registers. A
 // pack is N floats: 4, 2 or 1. A warp has four packs, and its eight groups of four lanes share the
 // rows, so a sum over rows is three shuffles.
@@ -123,7 +124,9 @@ DEVICE void prefetch_state(const DeltaParams &p, int seq, int head, int first_co
     prefetch_line(slot.address(row, column));
 }
 
-template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(const DeltaParams &p) {
+// Without TOKEN_SLOTS those are ignored, which leaves the layer form enough registers.
+template <class T, int N, int ROWS, bool LAYER, bool TOKEN_SLOTS>
+DEVICE void delta_recurrent(const DeltaParams &p) {
   constexpr int COLUMNS = RECURRENT_PACKS * N, INPUTS = 2 * ROWS + COLUMNS,
                 OWN_ROWS = ROWS / GROUPS;
   constexpr int ROUNDS = ceil_div(INPUTS, RECURRENT_THREADS);
@@ -163,6 +166,15 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
     if (from.start && is_inside(r)) state[r] = Values::load(from.address(row_of(r), column));
   }
 
+  const auto store_state = [&](const Slot &slot) {
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
+      if (slot.start && is_inside(r)) state[r].store(slot.address(row_of(r), column));
+    }
+  };
+  const auto has_own_slot = [&](int t) {
+    return TOKEN_SLOTS && p.members.token_slots.data && t + 1 < span.count;
+  };
+
   GatedNorm<T, N> norm;
   if constexpr (LAYER) {
     UNROLL for (auto &input : inputs) input.load_history(p, conv_from);
@@ -187,6 +199,10 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
         const int index = i * RECURRENT_THREADS + threadIdx.x;
         staged[t][index] =
             index < INPUTS ? inputs[i].convolved(p, loaded[i][t]) : to_f32(loaded[i][t]);
+      }
+      if (has_own_slot(t)) {
+        const Slot own(p.conv.states, p.members.token_slots, span.first + t);
+        UNROLL for (auto &input : inputs) input.store_history(p, own);
       }
     }
     UNROLL for (auto &input : inputs) input.store_history(p, conv_to);
@@ -238,20 +254,21 @@ template <class T, int N, int ROWS, bool LAYER> DEVICE void delta_recurrent(cons
       Pack<T, N>::of([&](int i) {
         return y[i];
       }).store(p.out + (row * p.value_dim + column) * sizeof(T));
+    if (has_own_slot(t)) store_state(Slot(p.states, p.members.token_slots, token, head));
   }
-  UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
-    if (to.start && is_inside(r)) state[r].store(to.address(row_of(r), column));
-  }
+  store_state(to);
 }
 
-#define KERNEL(T, FORM, N, ROWS, LAYER)                                                            \
+#define KERNEL(T, FORM, N, ROWS, LAYER, TOKEN_SLOTS)                                               \
   extern "C" __global__ void __launch_bounds__(RECURRENT_THREADS, MAX_KEY_DIM / ROWS)              \
       delta_recurrent_##T##_##FORM##_##ROWS(const __grid_constant__ DeltaParams params) {          \
-    delta_recurrent<T, N, ROWS, LAYER>(params);                                                    \
+    delta_recurrent<T, N, ROWS, LAYER, TOKEN_SLOTS>(params);                                       \
   }
 #define KERNELS_OF(T, ROWS)                                                                        \
-  KERNEL(T, wide, 4, ROWS, false)                                                                  \
-  KERNEL(T, pairs, 2, ROWS, false) KERNEL(T, scalar, 1, ROWS, false) KERNEL(T, layer, 4, ROWS, true)
+  KERNEL(T, wide, 4, ROWS, false, true)                                                            \
+  KERNEL(T, pairs, 2, ROWS, false, true)                                                           \
+  KERNEL(T, scalar, 1, ROWS, false, true) KERNEL(T, layer, 4, ROWS, true, false)                   \
+      KERNEL(T, rewinding, 4, ROWS, true, true)
 #define KERNELS(T) KERNELS_OF(T, 128) KERNELS_OF(T, 256)
 static_assert(USUAL_KEY_DIM == 128 && MAX_KEY_DIM == 256);
 KERNELS(f32)

@@ -36,8 +36,8 @@ pub struct ModelFlags {
     /// Round a dense model's weights as they load
     #[arg(long, value_name = "TYPE", ignore_case = true)]
     pub quantize: Option<Quantize>,
-    /// Guess ahead, by "lookup" in the request's own text or with a smaller model
-    #[arg(long, value_name = "lookup|MODEL")]
+    /// Guess ahead: by "lookup" in the request's own text, with a smaller model, with Gemma 4's assistant or an mtp-*.gguf, or "none" [default: the model's own head, if it has one]
+    #[arg(long, value_name = "lookup|none|MODEL")]
     pub draft: Option<String>,
     /// Give each request the same bits in any batch
     #[arg(long)]

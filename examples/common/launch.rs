@@ -127,6 +127,25 @@ fn load(
         .load(dtype, device)?)
 }
 
+/// A drafter that belongs to the model loads with it. Any other is a model of its own, for sequences of these lengths.
+fn choose_drafter(
+    flags: &ModelFlags,
+    pretrained: Pretrained,
+    lens: &[usize],
+    device: &Device,
+) -> Result<(Pretrained, Option<DraftModel>)> {
+    let path = match flags.draft.as_deref() {
+        None => return Ok((pretrained, None)),
+        Some("none" | "lookup") => return Ok((pretrained.without_drafter(), None)),
+        Some(name) => hub::locate_drafter(name)?,
+    };
+    if Pretrained::is_drafter(&path)? {
+        return Ok((pretrained.with_drafter(path)?, None));
+    }
+    let draft = load(flags, Pretrained::open(path)?.without_drafter(), lens[0], device)?;
+    Ok((pretrained.without_drafter(), Some(DraftModel::new(draft, lens)?)))
+}
+
 /// Loads the weights, with a cache for sequences of up to these lengths. The flags add to `config`.
 pub fn start(
     flags: &ModelFlags,
@@ -154,20 +173,15 @@ pub fn start(
     lens.sort_unstable_by(|a, b| b.cmp(a));
     lens.truncate(DRAFTED_SEQUENCES);
 
-    let draft_model = |name: &str| {
-        let draft =
-            load(flags, Pretrained::open(hub::locate_model(name, None)?)?, lens[0], device)?;
-        anyhow::Ok(DraftModel::new(draft, &lens)?)
-    };
-    let drafter = flags.draft.as_deref().filter(|&name| name != "lookup").map(draft_model);
-    let drafter = drafter.transpose().context("cannot use the model of --draft")?;
+    let (pretrained, drafter) = choose_drafter(flags, pretrained, &lens, device)
+        .context("cannot use the model of --draft")?;
     let model = match (load(flags, pretrained, lens[0], device), flags.quantize) {
         (model, Some(_)) => model.context("cannot load the model with --quantize")?,
         (model, None) => model?,
     };
-    Ok(match (drafter, &flags.draft) {
+    Ok(match (drafter, flags.draft.as_deref()) {
         (Some(drafter), _) => Engine::with_drafter(model, drafter, config),
-        (None, Some(_)) => Engine::with_drafter(model, Lookup::new(), config),
-        (None, None) => Engine::new(model, config),
+        (None, Some("lookup")) => Engine::with_drafter(model, Lookup::new(), config),
+        (None, _) => Engine::new(model, config),
     }?)
 }

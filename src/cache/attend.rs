@@ -52,6 +52,13 @@ impl Step<'_> {
         self.extending(index, || attention::store_and_run(&qkv, store, call))
     }
 
+    /// Stores `k` and `v` in `layer`, for the queries of later steps.
+    #[cfg(feature = "models")]
+    pub(crate) fn store_heads(&self, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+        let Store { caches: [keys, values], slots, scales } = self.store(self.head_layer(layer)?);
+        self.extending(layer, || paged::reshape_and_cache_scaled(k, v, keys, values, slots, scales))
+    }
+
     /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares
     /// an earlier one's keys and values, once that has attended in this step.
     pub fn attend_stored(
@@ -135,7 +142,8 @@ impl Step<'_> {
         };
         let (starts, step_lens) =
             (self.metadata.query_starts.as_ref(), Some(&self.growth.input.counts[..]));
-        Ok(RecurrentBatch { read_slots, write_slots, starts, step_lens })
+        let token_slots = self.metadata.token_slots.as_ref();
+        Ok(RecurrentBatch { read_slots, write_slots, starts, token_slots, step_lens })
     }
 
     /// Runs `work`, which reads a layer's earlier tokens and writes the step's.
@@ -147,7 +155,7 @@ impl Step<'_> {
     /// Runs a call that reads the step's own tokens from the cache too.
     fn attend_to_stored(&self, layer: usize, call: &AttentionCall) -> Result<Tensor> {
         self.check_readable(layer)?;
-        if !self.written.borrow().contains(layer) {
+        if self.growth.input.stores() && !self.written.borrow().contains(layer) {
             return Err(
                 CHECK.error(format_args!("this step has stored nothing in layer {layer} yet"))
             );

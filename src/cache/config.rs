@@ -26,6 +26,8 @@ pub struct CacheConfig {
     pub(super) fp8_scales: Option<Vec<[f32; 2]>>,
     pub(super) state_shapes: Arc<[Vec<usize>]>,
     num_states: Option<usize>,
+    /// False if a sequence can do without its state, as when only a drafter reads it. A prefix then needs none.
+    pub(crate) saves_states: bool,
 }
 
 /// What a plane stores for one token.
@@ -69,6 +71,7 @@ impl CacheConfig {
             fp8_scales: None,
             state_shapes: Arc::default(),
             num_states: None,
+            saves_states: true,
         }
     }
 

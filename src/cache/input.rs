@@ -16,6 +16,18 @@ pub struct StepInput<S = SeqId> {
     pub wants_hidden_states: bool,
     /// Whether some tokens are proposals or placeholders, so that the commit must wait for the sampler.
     pub is_tentative: bool,
+    /// Set if the step is for the model's built-in drafter, and not for the model.
+    pub draft: Option<DraftPass>,
+}
+
+/// How a built-in drafter makes one proposal for each sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DraftPass {
+    /// Whether it has a layer in the cache, and so moves on a position with each proposal. If not, it only reads the
+    /// model's layers.
+    pub stores: bool,
+    /// Whether it scores only the start of the vocabulary, where the common tokens are.
+    pub is_narrow: bool,
 }
 
 impl Default for StepInput {
@@ -35,6 +47,7 @@ impl StepInput {
             wants_logits: true,
             wants_hidden_states: false,
             is_tentative: false,
+            draft: None,
         }
     }
 
@@ -54,6 +67,16 @@ impl StepInput {
         self.token_ids.as_deref().unwrap_or_default()
     }
 
+    /// Whether its tokens go into the cache.
+    pub fn stores(&self) -> bool {
+        self.draft.is_none_or(|pass| pass.stores)
+    }
+
+    /// How many of its tokens a proposal follows. A sequence may be cut back to any of those.
+    pub fn inner_tokens(&self) -> usize {
+        if self.is_tentative { self.ids().len() - self.sequences.len() } else { 0 }
+    }
+
     /// Each sequence, with its number of new tokens.
     pub fn members(&self) -> impl Iterator<Item = (SeqId, usize)> {
         self.sequences.iter().copied().zip(self.counts.iter().copied())
@@ -62,18 +85,15 @@ impl StepInput {
 
 impl<S> StepInput<S> {
     pub fn renamed<T>(self, rename: impl FnMut(S) -> T) -> StepInput<T> {
-        let Self {
-            counts, token_ids, rows, wants_logits, wants_hidden_states, is_tentative, ..
-        } = self;
-        let sequences = self.sequences.into_iter().map(rename).collect();
         StepInput {
-            sequences,
-            counts,
-            token_ids,
-            rows,
-            wants_logits,
-            wants_hidden_states,
-            is_tentative,
+            sequences: self.sequences.into_iter().map(rename).collect(),
+            counts: self.counts,
+            token_ids: self.token_ids,
+            rows: self.rows,
+            wants_logits: self.wants_logits,
+            wants_hidden_states: self.wants_hidden_states,
+            is_tentative: self.is_tentative,
+            draft: self.draft,
         }
     }
 }

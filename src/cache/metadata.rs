@@ -22,6 +22,8 @@ pub struct Metadata {
     pub groups: SmallVec<[GroupMetadata; 1]>,
     /// The slots that recurrent states are read from, and written to.
     pub state_slots: Option<[Tensor; 2]>,
+    /// For the state after each token, in a step that may have proposals.
+    pub token_slots: Option<Tensor>,
 }
 
 #[derive(Clone, Debug)]
@@ -51,6 +53,7 @@ pub struct MetadataShape {
     pub pages: usize,
     pub groups: usize,
     pub has_states: bool,
+    has_token_slots: bool,
     has_sources: bool,
 }
 
@@ -65,6 +68,7 @@ impl MetadataShape {
             None => Self {
                 seqs: growth.input.counts.len(),
                 rows: growth.input.rows.as_ref().map_or(growth.input.counts.len(), Vec::len),
+                has_token_slots: !growth.inner_states.is_empty(),
                 ..Self::padded(Padding { tokens, seqs: tokens, longest: 1 }, pages, all)
             },
         }
@@ -84,12 +88,14 @@ impl MetadataShape {
             groups: all.windows.len() + all.source_groups,
             has_sources: all.source_groups > 0,
             has_states: all.states.is_some(),
+            has_token_slots: all.states.is_some() && longest > 1,
         }
     }
 
     fn section_lens(self) -> [usize; 8] {
         let Self { tokens, seqs, rows, pages, groups, has_states, .. } = self;
-        let states = if has_states { 2 * seqs } else { 0 };
+        let states =
+            if has_states { 2 * seqs + usize::from(self.has_token_slots) * tokens } else { 0 };
         let lens = if self.has_sources { 2 * seqs } else { seqs };
         [tokens, tokens, groups * tokens, rows, lens, seqs + 1, states, pages * groups * seqs]
     }
@@ -113,13 +119,21 @@ impl MetadataShape {
         for (row, (&next, (sequence, _))) in growth.states.iter().zip(&rows).enumerate() {
             (states[row], states[self.seqs + row]) = (sequence.state.unwrap_or(u32::MAX), next);
         }
+        let ends = growth.input.counts.iter().scan(0, |end, &count| {
+            *end += count;
+            Some(*end - count..*end - 1)
+        });
+        for (&slot, token) in growth.inner_states.iter().zip(ends.flatten()) {
+            states[2 * self.seqs + token] = slot;
+        }
         // A cache line of the tables at a time. One row alone would touch a line for each of its pages.
         for (rows, first) in rows.chunks(LINE_WORDS).zip((0..).step_by(LINE_WORDS)) {
             (0..self.groups).for_each(|group| self.transpose(rows, group, first, tables));
             for (&(sequence, count), row) in rows.iter().zip(first..) {
                 for position in sequence.len..sequence.len + count {
                     let (page, offset) = (position / block_size, position % block_size);
-                    for (group, table) in sequence.tables.iter().enumerate() {
+                    let stored = sequence.tables.iter().filter(|_| growth.input.stores());
+                    for (group, table) in stored.enumerate() {
                         slots[group * self.tokens + token] =
                             (table.blocks[page] as usize * block_size + offset) as u32;
                     }
@@ -127,7 +141,8 @@ impl MetadataShape {
                     token += 1;
                 }
                 (last_tokens[row], query_starts[row + 1]) = (token as u32 - 1, token as u32);
-                context_lens[row] = (sequence.len + count) as u32;
+                context_lens[row] =
+                    (sequence.len + if growth.input.stores() { count } else { 0 }) as u32;
                 if self.has_sources {
                     context_lens[self.seqs + row] = sequence.source_len() as u32;
                 }
@@ -186,7 +201,7 @@ impl MetadataShape {
                 block_tables: tables.narrow(0, group * self.seqs, self.seqs)?,
             })
         };
-        let lens = context_lens?;
+        let (lens, states) = (context_lens?, states?);
         Ok(Metadata {
             token_ids: token_ids?,
             positions: positions?,
@@ -198,7 +213,10 @@ impl MetadataShape {
                 .transpose()?,
             query_starts: (self.tokens != self.seqs).then_some(query_starts?),
             groups: (0..self.groups).map(of_group).collect::<Result<_>>()?,
-            state_slots: self.has_states.then(|| halves(states?)).transpose()?,
+            token_slots: (self.has_token_slots)
+                .then(|| states.narrow(0, 2 * self.seqs, self.tokens))
+                .transpose()?,
+            state_slots: self.has_states.then(|| halves(states)).transpose()?,
         })
     }
 }

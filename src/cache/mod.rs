@@ -24,7 +24,7 @@ pub use error::CacheError;
 pub use layout::CacheLayer;
 pub use sequences::SeqId;
 pub use step::Step;
-pub(crate) use {input::StepInput, origin::Origin, step::Pending};
+pub(crate) use {input::DraftPass, input::StepInput, origin::Origin, step::Pending};
 
 use crate::kernel::call::workspace::Workspace;
 use candle_core::{DType, Device, Tensor};
@@ -156,10 +156,11 @@ impl PagedKvCache {
         &mut self,
         upload: Upload,
         wants_hidden_states: bool,
+        draft: Option<DraftPass>,
     ) -> Result<Step<'_>> {
         // Kernels are chosen by the sequences' token counts, so it lists every count that a replay may have.
         let counts = (1..=upload.padding.longest).collect();
-        let input = StepInput { counts, wants_hidden_states, ..StepInput::default() };
+        let input = StepInput { counts, wants_hidden_states, draft, ..StepInput::default() };
         self.prepare(Growth { input, ..Growth::default() }, Some(upload))
     }
 

@@ -84,7 +84,13 @@ pub struct Growth {
     pub copies: Vec<BlockCopy>,
     /// The slot for each member's next recurrent state, in a cache that has them.
     pub states: Vec<u32>,
+    /// And for the state after each of the input's inner tokens.
+    pub inner_states: Vec<u32>,
 }
+
+/// A drafter's step that counts as committed until it is taken back. It has the states from before.
+#[derive(Debug)]
+pub struct Borrowed(Growth);
 
 /// A shared last block, and the copy that has replaced it. The original stays held, so that no other
 /// member writes to it and a rollback finds it as it was.
@@ -118,6 +124,7 @@ pub struct Sequences {
     pub pool: Pool,
     /// The slots for recurrent states.
     pub states: Option<Pool>,
+    saves_states: bool,
     pub block_size: usize,
     /// Of each group.
     pub windows: Arc<[Option<usize>]>,
@@ -136,6 +143,7 @@ impl Sequences {
         Self {
             pool: Pool::new(blocks),
             states: (states > 0).then(|| Pool::new(states)),
+            saves_states: states > 0 && config.saves_states,
             block_size: config.block_size,
             windows: config.windows.clone(),
             source_groups: config.source_groups,
@@ -187,7 +195,8 @@ impl Sequences {
 
     pub fn add_with_prefix(&mut self, prompt: &[u32], origin: Origin) -> (SeqId, usize) {
         let mut history = History::new(origin.clone(), self.block_size);
-        let (prompt, slots) = (&prompt[..prompt.len().saturating_sub(1)], self.states.as_ref());
+        let prompt = &prompt[..prompt.len().saturating_sub(1)];
+        let slots = self.states.as_ref().filter(|_| self.saves_states);
         let tables = history.reuse(prompt, &self.windows, &self.pool, slots);
         let (len, state) =
             (history.len(), slots.and_then(|slots| history.saved_state(usize::MAX, slots).1));
@@ -248,7 +257,7 @@ impl Sequences {
                 sequence.history.as_ref().map(|h| h.saved_state(len / self.block_size, slots));
             let (pages, state) = saved.unwrap_or_default();
             let nearest = Some(pages * self.block_size).filter(|&at| at >= shortest).unwrap_or(0);
-            if nearest != len {
+            if nearest != len && self.saves_states {
                 return Err(CacheError::NoSavedState { len, nearest });
             }
             state.inspect(|&slot| slots.hold(slot));
@@ -295,7 +304,7 @@ impl Sequences {
 
     /// How many of its `pending` tokens a sequence should step, if it may step `most`.
     pub fn chunk(&self, sequence: &Sequence, pending: usize, most: usize) -> usize {
-        let history = sequence.history.as_ref().filter(|_| pending > 1 && self.states.is_some());
+        let history = sequence.history.as_ref().filter(|_| pending > 1 && self.saves_states);
         let lens = [0, most, pending].map(|count| sequence.len + count);
         history.map_or(most, |history| history.saves.step_end(lens, self.block_size) - sequence.len)
     }
@@ -312,7 +321,8 @@ impl Sequences {
         let invalid = |problem| Err(CacheError::Invalid(format!("begin_step: {problem}")));
         let mut needed = 0usize;
         for (seq, count) in input.members() {
-            needed = needed.saturating_add(self.blocks_needed(self.get(seq)?, count));
+            let own = self.blocks_needed(self.get(seq)?, count);
+            needed = needed.saturating_add(if input.stores() { own } else { 0 });
             if count == 0 {
                 return invalid(format!("{seq:?} has no new tokens"));
             }
@@ -330,7 +340,7 @@ impl Sequences {
             None if needed > self.pool.free() => {
                 Err(CacheError::OutOfBlocks { needed, free: self.pool.free() })
             }
-            None => self.check_states(seqs.len()),
+            None => self.check_states(seqs.len() + input.inner_tokens()),
         }
     }
 
@@ -342,7 +352,8 @@ impl Sequences {
             let (sequence, pool) = (&mut self.entries[index].sequence, &mut self.pool);
             let open = sequence.open_page(self.block_size);
             let pages = (sequence.len + count).div_ceil(self.block_size);
-            for (group, Table { blocks, .. }) in sequence.tables.iter_mut().enumerate() {
+            let growing = sequence.tables.iter_mut().filter(|_| growth.input.stores());
+            for (group, Table { blocks, .. }) in growing.enumerate() {
                 match open.map(|page| &mut blocks[page]) {
                     Some(block) if pool.is_shared(*block) => {
                         growth.copies.extend(pool.take().map(|copy| BlockCopy {
@@ -359,38 +370,45 @@ impl Sequences {
             }
             growth.states.extend(self.states.as_mut().and_then(Pool::take));
         }
+        if let Some(slots) = &mut self.states {
+            growth
+                .inner_states
+                .extend((0..growth.input.inner_tokens()).filter_map(|_| slots.take()));
+        }
         Ok(growth)
     }
 
-    /// Keeps all but the last `dropped` of each member's tokens. A recurrent state has seen them all,
-    /// so with one a member keeps all or none. The step has not written the parts in `skipped`.
+    /// Keeps all but the last `dropped` of each member's tokens, and at least one. Only a tentative step can drop
+    /// any. The step has not written the parts in `skipped`.
     pub fn commit(&mut self, growth: Growth, dropped: &[usize], skipped: &Parts) {
-        let (mut first, mut next_states) = (0, growth.states.iter().copied());
+        let (mut first, mut inner_states) = (0, &growth.inner_states[..]);
         for (at, (member, count)) in growth.input.members().enumerate() {
             let sequence = &mut self.entries[member.index].sequence;
-            let mut kept = count - dropped.get(at).unwrap_or(&0);
-            let mut state = next_states.next().zip(self.states.as_mut());
-            if let Some((slot, slots)) = state.take_if(|_| kept < count) {
-                slots.release(slot);
-                kept = 0;
-            }
-            if let Some((slot, slots)) = &mut state {
-                sequence.state.replace(*slot).inspect(|&spent| slots.release(spent));
-            }
-            if kept > 0 {
-                Skipped::add(&mut sequence.skipped, skipped, sequence.len);
-            }
+            let kept = count - dropped.get(at).unwrap_or(&0);
+            // Each slot, with the number of the step's tokens that its state has seen.
+            let inner = inner_states.split_off(..count - 1).unwrap_or_default();
+            let states = inner.iter().zip(1..).chain(growth.states.get(at).zip(Some(count)));
+            let kept_states = states.clone().take_while(|&(_, seen)| seen <= kept);
+
+            Skipped::add(&mut sequence.skipped, skipped, sequence.len);
             let skipped = sequence.skipped.as_ref().map(|skipped| &skipped.parts);
             let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
             if let Some((history, ids)) = history.zip(growth.input.token_ids.as_ref()) {
-                history.record(
-                    &ids[first..first + kept],
-                    &sequence.tables,
-                    skipped,
-                    &mut self.pool,
-                );
-                if let Some((slot, slots)) = state {
-                    history.save_state(slot, kept, skipped, slots);
+                let (ids, tables, mut recorded) = (&ids[first..], &sequence.tables, 0);
+                if let Some(slots) = self.states.as_mut().filter(|_| self.saves_states) {
+                    for (&slot, seen) in kept_states {
+                        history.record(&ids[recorded..seen], tables, skipped, &mut self.pool);
+                        history.save_state(slot, seen - recorded, skipped, slots);
+                        recorded = seen;
+                    }
+                }
+                history.record(&ids[recorded..kept], tables, skipped, &mut self.pool);
+            }
+            if let Some(slots) = &mut self.states {
+                for (&slot, seen) in states {
+                    let spent =
+                        if seen == kept { sequence.state.replace(slot) } else { Some(slot) };
+                    spent.inspect(|&spent| slots.release(spent));
                 }
             }
             sequence.len += kept;
@@ -409,9 +427,38 @@ impl Sequences {
         growth.copies.iter().for_each(|copy| self.pool.release(copy.original));
     }
 
+    /// Lets a drafter's next step build on this one. Nothing is offered as a prefix, and nothing is given back.
+    pub fn borrow(&mut self, mut growth: Growth) -> Borrowed {
+        self.exchange_states(&mut growth, 1);
+        Borrowed(growth)
+    }
+
+    /// The latest goes first.
+    pub fn take_back(&mut self, Borrowed(mut growth): Borrowed) {
+        self.exchange_states(&mut growth, -1);
+        self.roll_back(growth);
+    }
+
+    /// A sequence that is drafted for has tokens, and so a state.
+    fn exchange_states(&mut self, growth: &mut Growth, tokens: isize) {
+        let tokens = if growth.input.stores() { tokens } else { 0 };
+        for (at, member) in growth.input.sequences.iter().enumerate() {
+            let sequence = &mut self.entries[member.index].sequence;
+            sequence.len = sequence.len.saturating_add_signed(tokens);
+            if let Some((own, other)) = sequence.state.as_mut().zip(growth.states.get_mut(at)) {
+                std::mem::swap(own, other);
+            }
+        }
+    }
+
     pub fn roll_back(&mut self, growth: Growth) {
         if let Some(slots) = &mut self.states {
-            growth.states.iter().rev().for_each(|&slot| slots.release(slot));
+            growth
+                .states
+                .iter()
+                .chain(&growth.inner_states)
+                .rev()
+                .for_each(|&slot| slots.release(slot));
         }
         growth
             .input

@@ -3,7 +3,7 @@
 use super::metadata::Metadata;
 use super::origin::Embeddings;
 use super::parts::Parts;
-use super::sequences::{Growth, Sequence};
+use super::sequences::{Borrowed, Growth, Sequence};
 use super::{PagedKvCache, SeqId};
 use crate::kernel::call::Check;
 use crate::ops::unpack::select_rows;
@@ -255,6 +255,17 @@ impl<'a> Step<'a> {
         })
     }
 
+    /// How the model's built-in drafter is to run, if the step is for that.
+    #[cfg(feature = "models")]
+    pub(crate) fn draft_pass(&self) -> Option<super::DraftPass> {
+        self.growth.input.draft
+    }
+
+    /// Ends a drafter's step, so that its next can build on it.
+    pub(crate) fn into_borrowed(mut self) -> Borrowed {
+        self.cache.sequences.borrow(std::mem::take(&mut self.growth))
+    }
+
     /// Whether all of its tokens are the first of one sequence.
     pub(crate) fn is_one_beginning(&self) -> bool {
         let mut sequences = self.growth.sequences(&self.cache.sequences);
@@ -280,8 +291,7 @@ impl Pending {
         self.growth.input.token_ids = Some(token_ids);
     }
 
-    /// Keeps all but the last `dropped` tokens of each sequence. A recurrent state cannot be wound back,
-    /// so dropping any of a sequence's tokens drops its whole step.
+    /// Keeps all but the last `dropped` tokens of each sequence.
     pub fn commit(self, cache: &mut PagedKvCache, dropped: &[usize]) {
         cache.sequences.commit(self.growth, dropped, &self.skipped);
     }

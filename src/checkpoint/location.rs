@@ -25,6 +25,28 @@ pub fn is_weights(path: &Path) -> bool {
         || read.is_ok() && &magic == b"GGUF"
 }
 
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = std::fs::read_dir(folder).map_err(|error| cannot("read", folder, error))?;
+    Ok(entries.flatten().map(|entry| entry.path()).collect())
+}
+
+fn gguf_names(files: &[PathBuf]) -> impl Iterator<Item = &str> {
+    files
+        .iter()
+        .filter(|file| has_extension(file, "gguf"))
+        .filter_map(|file| file.file_name()?.to_str())
+}
+
+/// Each by its first part.
+fn gguf_models(files: &[PathBuf]) -> Vec<String> {
+    // These are a model's vision tower, its drafter, and the hidden twin that macOS leaves of each file.
+    let is_model =
+        |name: &&str| !["mmproj", "mtp-", "._"].iter().any(|start| name.starts_with(start));
+    let firsts =
+        gguf_names(files).filter(is_model).map(|name| GgufParts::file_names(name).swap_remove(0));
+    BTreeSet::from_iter(firsts).into_iter().collect()
+}
+
 impl Location {
     pub fn of(path: &Path) -> Result<Self> {
         if path.is_dir() {
@@ -46,18 +68,24 @@ impl Location {
         Ok(Self::Folder(folder))
     }
 
+    /// The GGUF file beside `model` whose name begins with `prefix`, and which belongs to it. That is the one with the
+    /// model's own name after the prefix, or where the folder has just one model, the first.
+    pub fn companion(model: &Path, prefix: &str) -> Option<PathBuf> {
+        let (own, files) =
+            (model.file_name()?.to_str()?, files_in(&model.with_file_name(".")).ok()?);
+        let is_alone = gguf_models(&files).len() == 1;
+        let candidates =
+            BTreeSet::from_iter(gguf_names(&files).filter(|name| name.starts_with(prefix)));
+        let named =
+            candidates.iter().find(|name| name[prefix.len()..].trim_start_matches('-') == own);
+        named.or(candidates.first().filter(|_| is_alone)).map(|name| model.with_file_name(name))
+    }
+
     fn in_folder(folder: &Path) -> Result<Self> {
-        let entries = std::fs::read_dir(folder).map_err(|error| cannot("read", folder, error))?;
-        let files: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
-        let ggufs = files.iter().filter(|file| has_extension(file, "gguf"));
-        let names = ggufs.filter_map(|file| file.file_name()?.to_str());
-        // An mmproj file is a model's vision tower, and macOS leaves a hidden twin of each file.
-        let names = names.filter(|name| !name.starts_with("mmproj") && !name.starts_with("._"));
-        let models: BTreeSet<String> =
-            names.map(|name| GgufParts::file_names(name).swap_remove(0)).collect();
+        let files = files_in(folder)?;
         let has_safetensors = folder.join("config.json").exists()
             && files.iter().any(|file| has_extension(file, "safetensors"));
-        match Vec::from_iter(models).as_slice() {
+        match gguf_models(&files).as_slice() {
             [] => Ok(Self::Folder(folder.into())),
             _ if has_safetensors => Ok(Self::Folder(folder.into())),
             [only] => Ok(Self::Gguf(folder.join(only))),

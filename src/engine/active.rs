@@ -33,6 +33,8 @@ pub struct Active {
     #[cfg(feature = "grammar")]
     pub guide: Option<Guide>,
     pub most_proposals: usize,
+    /// How a built-in drafter has done for it.
+    pub record: draft::Record,
 }
 
 impl Active {
@@ -92,11 +94,26 @@ impl Active {
         self.request.hidden_states.is_none()
     }
 
+    /// All the rows of a step are sampled with one mask. So a grammar's answer gets proposals only where it is free,
+    /// and they count only while it stays so.
+    pub fn keeps_mask(&mut self) -> bool {
+        #[cfg(feature = "grammar")]
+        if let Some(guide) = &mut self.guide {
+            return guide.keeps_mask();
+        }
+        true
+    }
+
+    /// As many as its latest rounds suggest.
+    pub fn wanted_proposals(&mut self) -> usize {
+        self.room_for_proposals().min(self.most_proposals)
+    }
+
     /// A step yields a token beyond its proposals, and the answer's last token is never stored.
-    pub fn wanted_proposals(&self) -> usize {
-        match self.request.has_grammar() || self.request.hidden_states.is_some() {
+    pub fn room_for_proposals(&mut self) -> usize {
+        match !self.keeps_mask() || self.request.hidden_states.is_some() {
             true => 0,
-            false => self.most_proposals.min(self.max_tokens - self.generated - 1),
+            false => (self.max_tokens - self.generated).saturating_sub(1),
         }
     }
 
@@ -107,6 +124,7 @@ impl Active {
 
     pub fn count_proposals(&mut self, proposed: usize, accepted: usize) {
         self.most_proposals = draft::next_proposals(self.most_proposals, proposed, accepted);
+        self.record.count(proposed, accepted);
     }
 
     /// A last event that has only what was read from the model since the one before.

@@ -94,6 +94,7 @@ impl Admission {
                 })
                 .transpose()?,
             most_proposals: draft::FIRST_PROPOSALS,
+            record: draft::Record::default(),
             request,
         })
     }

@@ -5,7 +5,7 @@ use super::rows::{Requests, Rows};
 use super::{EngineError, ModelInfo};
 use crate::Choice;
 use crate::ops::sample::is_accepted;
-use crate::scheduler::{Plan, RequestId};
+use crate::scheduler::{Entry, Plan, RequestId};
 
 /// What a step did for one request.
 #[derive(Clone, Copy, Default)]
@@ -14,6 +14,13 @@ pub struct Progress {
     /// Of its proposals.
     pub accepted: usize,
     pub has_ended: bool,
+}
+
+impl Progress {
+    /// How many of the entry's last tokens were wrong proposals, or came after one. The cache keeps the others.
+    pub fn dropped(&self, entry: &Entry) -> usize {
+        entry.proposed - self.generated.saturating_sub(1)
+    }
 }
 
 #[derive(Default)]
@@ -63,10 +70,11 @@ impl Answers {
             while let Some(choice) = run.next() {
                 let outcome = active.accept(choice, info);
                 progress.generated += 1;
-                progress.accepted += usize::from(run.peek().is_some());
                 progress.has_ended = !matches!(outcome, Ok(Event { finish: None, .. }));
                 self.outgoing.push((active.events.clone(), outcome));
-                if progress.has_ended || active.must_restart(info) {
+                progress.accepted += usize::from(run.peek().is_some());
+                let goes_on = !progress.has_ended && !active.must_restart(info);
+                if !(goes_on && run.peek().is_some() && active.keeps_mask()) {
                     break;
                 }
             }

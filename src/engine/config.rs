@@ -128,7 +128,7 @@ impl EngineConfig {
         self
     }
 
-    /// Asks the [drafter](super::Engine::with_drafter) at every decode step, even where that loses
+    /// Asks the model's own drafter, or the one that was [given](super::Engine::with_drafter), at every decode step, even where that loses
     /// time. Steps then don't depend on the clock.
     #[must_use]
     pub fn always_draft(mut self, always: bool) -> Self {

@@ -65,6 +65,11 @@ impl Guide {
         Ok(is_complete)
     }
 
+    /// Whether the answer is free, and its latest mask is right for its next token.
+    pub fn keeps_mask(&mut self) -> bool {
+        self.follower.as_mut().is_some_and(|follower| follower.keeps_free_mask())
+    }
+
     pub fn wants_mask(&self) -> bool {
         self.wants_mask
     }

@@ -51,7 +51,9 @@ mod worker;
 #[cfg(feature = "models")]
 pub use chat::Reply;
 pub use config::EngineConfig;
-pub use draft::{Draft, DraftModel, Drafter, Lookup};
+#[cfg(feature = "models")]
+pub(crate) use draft::BuiltIn;
+pub use draft::{Computed, Draft, DraftModel, Drafter, Lookup};
 pub use generation::{Event, Finish, Generation, Prefill, Prefilled};
 #[cfg(feature = "models")]
 pub(crate) use model::Rescaling;
@@ -128,12 +130,12 @@ struct Shared {
 }
 
 impl Engine {
-    /// Allocates the cache, and starts the thread.
+    /// Allocates the cache, and starts the thread. A drafter that came with one of our models is used.
     pub fn new(model: impl Model, config: EngineConfig) -> candle_core::Result<Self> {
         Self::start(Box::new(model), None, config)
     }
 
-    /// [`new`](Self::new), with speculative decoding.
+    /// [`new`](Self::new), with speculative decoding by this drafter, and by none that came with the model.
     ///
     /// Each token is sampled as it would be without a drafter, and a step yields one more for each
     /// proposal in a row that was right. The drafter is left alone while it doesn't pay.
@@ -151,8 +153,9 @@ impl Engine {
         config: EngineConfig,
     ) -> candle_core::Result<Self> {
         let EngineConfig { mut settings, cache_dtype, tokenizer } = config;
-        settings.has_drafter = drafter.is_some();
         let mut info = model.info();
+        info.drafter.take_if(|_| drafter.is_some());
+        settings.has_drafter = drafter.is_some() || info.drafter.is_some();
         let ranks = info.group.as_ref().map_or(1, |group| group.ranks());
         if settings.batch_invariant && ranks > 2 && !info.device.is_cpu() {
             candle_core::bail!(
@@ -160,6 +163,9 @@ impl Engine {
             );
         }
         drafter.iter().try_for_each(|drafter| drafter.check(&info))?;
+        if drafter.iter().any(|drafter| drafter.reads_hidden_states()) && !info.has_hidden_states {
+            candle_core::bail!("the drafter reads hidden states, and the model reports none");
+        }
         info.dtype = cache_dtype.unwrap_or(info.dtype);
         let (commands, inbox) = mpsc::channel();
         let runner = match &info.group {

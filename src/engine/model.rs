@@ -1,5 +1,6 @@
 //! What the engine asks of a model.
 
+use super::draft::BuiltIn;
 use super::text_stream::Tokenizer;
 use crate::cache::{CacheConfig, Step};
 use crate::graph::{GraphLimits, StepGraphs};
@@ -77,6 +78,7 @@ pub struct ModelInfo {
     /// By its own tokenizer, to tell its vocabulary from another.
     pub(crate) tokenizer: Option<Tokenizer>,
     pub(crate) group: Option<Group>,
+    pub(crate) drafter: Option<BuiltIn>,
 }
 
 /// RoPE whose frequencies change once a sequence has more than `past` tokens.
@@ -112,6 +114,7 @@ impl ModelInfo {
             rescaling: None,
             tokenizer: None,
             group: None,
+            drafter: None,
         }
     }
 
@@ -143,7 +146,9 @@ impl ModelInfo {
     /// Graphs for this model, with none captured yet. A change of RoPE needs an eager step.
     pub(super) fn graphs(&self, limits: GraphLimits) -> StepGraphs {
         let context = limits.context.min(self.context).min(self.rescales_past());
-        StepGraphs::new(GraphLimits { context, ..limits }, self.group.clone())
+        let drafter = self.drafter.filter(|_| limits.few_tokens_each);
+        let drafts = drafter.map(|drafter| (drafter.pass(true), BuiltIn::MAX_SEQUENCES));
+        StepGraphs::new(GraphLimits { context, drafts, ..limits }, self.group.clone())
     }
 
     /// The length beyond which RoPE changes, or `usize::MAX` if it never does.

@@ -112,8 +112,8 @@ impl Request {
         Self { grammar: Some(grammar), ..self }
     }
 
-    /// Makes the answer the reply to a conversation, with free thinking and then its calls or its JSON. If it
-    /// has tools or a schema, it gets no drafts.
+    /// Makes the answer the reply to a conversation, with free thinking and then its calls or its JSON. Within
+    /// a call or the JSON it gets no drafts.
     #[cfg(feature = "models")]
     #[must_use]
     pub fn reply(self, rules: &crate::text::ReplyRules) -> Self {

@@ -13,6 +13,12 @@ use std::{borrow::Cow, collections::HashMap, ops::Range};
 
 pub type Requests = HashMap<RequestId, Active>;
 
+pub fn reported(states: Option<&Tensor>) -> Result<&Tensor> {
+    states.context(
+        "the model says that it reports hidden states, and did not call Step::report_hidden_states",
+    )
+}
+
 /// Each sequence's last token has a row. Then come the *inner* rows: those of a scored prompt's other
 /// tokens, or of the tokens that a proposal follows. A step never has both kinds.
 pub struct Rows<'a> {
@@ -46,12 +52,12 @@ impl<'a> Rows<'a> {
         Self { plan, tokens, inner, wants_logits, hidden }
     }
 
-    /// The plan's step, with these as its outputs.
-    pub fn input(&self) -> StepInput {
+    /// The plan's step, with these as its outputs. One that `is_observed` by a drafter has hidden states in any case.
+    pub fn input(&self, is_observed: bool) -> StepInput {
         StepInput {
             rows: (self.tokens.len() > self.inner.len()).then(|| self.tokens.clone()),
             wants_logits: self.wants_logits,
-            wants_hidden_states: !self.hidden.is_empty(),
+            wants_hidden_states: is_observed || !self.hidden.is_empty(),
             ..self.plan.input.clone()
         }
     }
@@ -65,7 +71,7 @@ impl<'a> Rows<'a> {
         if self.hidden.is_empty() {
             return Ok(());
         }
-        let states = states.context("the model says that it reports hidden states, and did not call Step::report_hidden_states")?;
+        let states = reported(states)?;
         let tokens = self.hidden.iter().flat_map(|(entry, count)| entry.end - count..entry.end);
         let tokens = Tensor::from_iter(tokens.map(|token| token as u32), states.device())?;
         let mut rows = select_rows(states, &tokens, DType::F32)?.to_vec2()?.into_iter();

@@ -2,9 +2,10 @@
 
 use super::ranks::Leader;
 use super::{Model, ModelInfo};
-use crate::cache::{PagedKvCache, Pending, StepInput};
+use crate::cache::{DraftPass, PagedKvCache, Pending, SeqId, StepInput};
 use crate::graph::{GraphLimits, Sizes, StepGraphs};
 use crate::kernel::call::invariance;
+use crate::ops::sample::{Drawn, draw_greedy};
 use candle_core::{Result, Tensor, bail};
 
 /// Either may be a graph's own memory, which the next step overwrites.
@@ -74,6 +75,38 @@ impl Runner {
             false => step.commit(),
         }
         Ok(output)
+    }
+
+    /// The built-in drafter's proposals for each sequence, given with its latest token and how many it should get. Those
+    /// with the most come first. The tokens stay on the device until all have been launched, and the cache is left as it was.
+    pub fn draft(
+        &mut self,
+        pass: DraftPass,
+        batch: &[(SeqId, u32, usize)],
+    ) -> Result<Vec<Vec<u32>>> {
+        let (mut borrowed, mut drawn) = (Vec::new(), Vec::<Drawn>::new());
+        let launched = (0..batch.first().map_or(0, |first| first.2)).try_for_each(|depth| {
+            let mut input = StepInput { draft: Some(pass), ..StepInput::default() };
+            let going = batch.iter().take_while(|(.., wanted)| *wanted > depth);
+            going.for_each(|&(seq, token, _)| input.push(seq, [token].into_iter()));
+            let (count, forward) =
+                (input.sequences.len(), &mut |step: &crate::Step| self.model.forward(step));
+            let sampled = drawn.last().map(|last| last.0.narrow(0, 0, count)).transpose()?;
+            let (logits, step) =
+                self.graphs.run(&mut self.cache, input, sampled.as_ref(), forward)?;
+            borrowed.push(step.into_borrowed());
+            draw_greedy(&logits).map(|tokens| drawn.push(tokens))
+        });
+        borrowed.into_iter().rev().for_each(|step| self.cache.sequences.take_back(step));
+        launched?;
+        let mut proposals = vec![Vec::new(); batch.len()];
+        for tokens in drawn {
+            proposals
+                .iter_mut()
+                .zip(tokens.read()?)
+                .for_each(|(own, next)| own.push(next.sample.token));
+        }
+        Ok(proposals)
     }
 
     /// Commits a tentative step without each sequence's last `dropped` tokens. `token_ids` take the

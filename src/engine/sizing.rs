@@ -1,6 +1,7 @@
 //! How large an engine's cache is.
 
 use super::config::Settings;
+use super::draft::MAX_PROPOSALS;
 use super::{Model, ModelInfo};
 use crate::cache::{CacheConfig, MIN_STATES, PagedKvCache};
 use candle_core::{Result, bail};
@@ -9,6 +10,8 @@ use candle_core::{Result, bail};
 const HOST_CACHE_BYTES: usize = 2 << 30;
 /// Recurrent states that are kept for each sequence: one in its prompt, and one in its answer.
 const SAVED_STATES: usize = 2;
+/// A proposal takes a state too, and a step has about this many at most.
+const PROPOSAL_STATES: usize = 32;
 
 #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
 pub fn allocate_cache(
@@ -34,7 +37,9 @@ pub fn allocate_cache(
         known => (known, needs.iter().copied().fold(0, usize::saturating_add)),
     };
     let blocks = settings.num_blocks.unwrap_or(filled);
-    let states = sequences.saturating_mul(MIN_STATES + SAVED_STATES);
+    let proposals = sequences.saturating_mul(MAX_PROPOSALS).min(PROPOSAL_STATES);
+    let states = (sequences.saturating_mul(MIN_STATES + SAVED_STATES))
+        .saturating_add(if settings.has_drafter { proposals } else { 0 });
 
     let room = match &info.device {
         #[cfg(feature = "cuda")]

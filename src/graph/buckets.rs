@@ -3,7 +3,7 @@
 use super::steps::{Forward, GraphLimits, Sizes};
 use crate::cache::metadata::{Metadata, MetadataShape, Padding};
 use crate::cache::parts::Parts;
-use crate::cache::{CacheError, PagedKvCache, Step, StepInput, Upload};
+use crate::cache::{CacheError, DraftPass, PagedKvCache, Step, StepInput, Upload};
 use crate::kernel::cuda::graph::{self, Arena, Captured, WaitOnDrop};
 use crate::kernel::plan::{FEW_TOKENS, passes::SHORT_CONTEXT};
 use crate::parallel::Group;
@@ -26,6 +26,7 @@ const LONE_SEQS: usize = 2;
 pub struct Size {
     padding: Padding,
     has_hidden_states: bool,
+    draft: Option<DraftPass>,
     /// Whether it is only for contexts up to `SHORT_CONTEXT`. A few tokens get other grids then.
     is_short: bool,
 }
@@ -56,7 +57,8 @@ impl Size {
             Self::few_each(tokens, sequences)?
         };
         let is_short = size.has_short_twin(limits) && all_fit(SHORT_CONTEXT);
-        Some(Self { has_hidden_states: input.wants_hidden_states, is_short, ..size })
+        let (has_hidden_states, draft) = (input.wants_hidden_states, input.draft);
+        Some(Self { has_hidden_states, draft, is_short, ..size })
     }
 
     fn has_short_twin(self, limits: GraphLimits) -> bool {
@@ -64,13 +66,16 @@ impl Size {
     }
 
     fn padded_to(padding: Padding) -> Self {
-        Self { padding, has_hidden_states: false, is_short: false }
+        Self { padding, has_hidden_states: false, draft: None, is_short: false }
     }
 
     /// The sizes to capture ahead, without hidden states, in an order that the ranks share.
     pub fn list(wanted: Sizes, limits: GraphLimits) -> Vec<Self> {
         let is_wanted = |size: &Self| {
-            let is_lone = size.padding.longest > 1 && size.padding.seqs == LONE_SEQS;
+            let is_lone = match size.draft {
+                Some(_) => size.padding.seqs == 1,
+                None => size.padding.longest > 1 && size.padding.seqs == LONE_SEQS,
+            };
             wanted == Sizes::All || is_lone && size.is_short == size.has_short_twin(limits)
         };
         Self::all(limits).into_iter().filter(is_wanted).collect()
@@ -84,6 +89,10 @@ impl Size {
         let mut sizes = Vec::from_iter((1..=limits.batch).map(Self::one_each));
         if limits.few_tokens_each {
             sizes.extend(few_each(1).chain(few_each(limits.batch).filter(|_| limits.batch > 1)));
+        }
+        if let Some((pass, most)) = limits.drafts {
+            let drafts = (1..=most.min(limits.batch)).map(Self::one_each);
+            sizes.extend(drafts.map(|size| Self { draft: Some(pass), ..size }));
         }
         sizes.dedup();
         let twins = sizes.iter().filter(|size| size.has_short_twin(limits));
@@ -201,7 +210,7 @@ impl Buckets {
         let inputs = Inputs { metadata: shape.views(&buffer)?, buffer };
         let upload = Upload { padding, write: &|words| inputs.write(words) };
         let (step, mut hidden_states) =
-            (cache.begin_padding(upload, size.has_hidden_states)?, None);
+            (cache.begin_padding(upload, size.has_hidden_states, size.draft)?, None);
         let body = &mut || {
             let output = forward(&step)?;
             // Those of the run before the capture must be freed before the capture begins.

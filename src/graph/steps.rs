@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 use super::buckets::{Buckets, Size};
-use crate::cache::{CacheError, PagedKvCache, Step, StepInput};
+use crate::cache::{CacheError, DraftPass, PagedKvCache, Step, StepInput};
 use crate::parallel::Group;
 use candle_core::Tensor;
 
@@ -17,11 +17,13 @@ pub struct GraphLimits {
     pub context: usize,
     /// Whether a sequence may have a few tokens in a graph, as it does with proposals.
     pub few_tokens_each: bool,
+    /// The built-in drafter's usual pass, and the most sequences in it. They say which of its graphs to capture ahead.
+    pub drafts: Option<(DraftPass, usize)>,
 }
 
 impl Default for GraphLimits {
     fn default() -> Self {
-        Self { batch: 256, context: 1 << 17, few_tokens_each: false }
+        Self { batch: 256, context: 1 << 17, few_tokens_each: false, drafts: None }
     }
 }
 

@@ -12,7 +12,7 @@ use super::blocks::{FeedForward, Hidden, Residual};
 use super::config::{Config, LayerConfig, MixerConfig, MlpConfig, Norms};
 use super::tensors::Tensors;
 use crate::Step;
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 #[derive(Debug)]
 pub struct Layer {
@@ -66,14 +66,20 @@ impl Layer {
         Ok(if self.scale == 1. { hidden } else { (hidden.settled()? * self.scale)?.into() })
     }
 
+    pub fn attention(&self) -> Result<&Attention> {
+        let Mixer::Attention(attention) = &self.mixer else {
+            bail!("internal error: the layer has no heads")
+        };
+        Ok(attention)
+    }
+
     pub fn load(
         model: &Config,
-        index: usize,
+        config @ LayerConfig { mixer, mlp, norms }: &LayerConfig,
+        prefix: &str,
         cache: &mut CachePlan,
         from: &mut Tensors,
     ) -> Result<Self> {
-        let config @ LayerConfig { mixer, mlp, norms } = &model.layers[index];
-        let prefix = format!("model.layers.{index}");
         let name = |module: &str| format!("{prefix}.{module}");
         let mut norm = |module| from.norm(&name(module), model.hidden, model.norm);
         let scaled = || Residual::Scaled(model.scales.residual);
@@ -126,12 +132,12 @@ impl Layer {
             ),
             MlpConfig::Both(dense, experts) => Mlp::Both(
                 FeedForward::load(dense, &name("mlp"), around_mlp, from)?,
-                SideExperts::load(experts, model, &prefix, from)?.into(),
+                SideExperts::load(experts, model, prefix, from)?.into(),
             ),
         };
         let gated = config.mlps().0.filter(|_| model.layer_input > 0);
         let input_gate = gated
-            .map(|dense| InputGate::load(model, &prefix, dense.activation, from))
+            .map(|dense| InputGate::load(model, prefix, dense.activation, from))
             .transpose()?;
         let scale =
             if *norms == Norms::Around { from.scalar(&name("layer_scalar"))? } else { None };

@@ -8,6 +8,7 @@ pub(crate) mod backbone;
 mod blocks;
 pub(crate) mod config;
 mod decoder;
+mod drafters;
 pub(crate) mod encoders;
 mod families;
 mod layer;

@@ -3,6 +3,7 @@
 use super::config::Config;
 use super::config::gguf::GgufConfig;
 use super::config::json as config_json;
+use super::drafters::DrafterFiles;
 use super::shard::{self, Shard};
 use super::tensors::Tensors;
 use super::{
@@ -19,7 +20,10 @@ use crate::parallel::{Group, MAX_RANKS};
 use crate::safetensors::Safetensors;
 use crate::text::{Tokenizer, gguf_end_tokens};
 use candle_core::{DType, Device, Error, Result, bail};
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 /// A model whose settings and tokenizer have been read, and whose weights have not.
 ///
@@ -35,6 +39,9 @@ pub struct Pretrained {
     config: Config,
     context: usize,
     weights: Source,
+    drafter: DrafterFiles,
+    /// A head's file beside the model's. It is opened only if it is wanted.
+    head_beside: Option<PathBuf>,
     end_tokens: Vec<u32>,
     /// Tokens that are never to be generated.
     suppressed: Vec<usize>,
@@ -52,6 +59,13 @@ impl std::fmt::Debug for Pretrained {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Pretrained").field("config", &self.config).finish_non_exhaustive()
     }
+}
+
+fn open_drafter(path: &Path, model: &Config) -> Result<DrafterFiles> {
+    let refusal = |problem| cannot("draft with", path, problem);
+    let files = DrafterFiles::open(path)?
+        .ok_or_else(|| refusal("it is a model of its own, which needs a DraftModel"))?;
+    files.obstacle(model).map_or(Ok(files), |problem| Err(refusal(problem)))
 }
 
 impl Pretrained {
@@ -94,6 +108,8 @@ impl Pretrained {
             sampling: SamplingDefaults::default(),
             settings_checksum: 0,
             weights,
+            drafter: DrafterFiles::Own,
+            head_beside: None,
             end_tokens,
             tokenizer,
             quantization: None,
@@ -127,6 +143,9 @@ impl Pretrained {
     fn from_gguf(path: &Path) -> Result<Self> {
         let mut file = GgufParts::open(path)?;
         let mut describe = || {
+            if GgufConfig::new(&mut file)?.is_only_head()? {
+                bail!("it has only a head that drafts for another model, and cannot run alone");
+            }
             let end_tokens = gguf_end_tokens(file.metadata())?;
             Result::Ok((from_gguf(GgufConfig::new(&mut file)?)?, end_tokens))
         };
@@ -140,6 +159,10 @@ impl Pretrained {
             BTreeMap::from_iter(file.metadata().iter().filter(|(key, _)| is_setting(key)));
         Ok(Self {
             suppressed,
+            head_beside: config
+                .prediction_attention
+                .as_ref()
+                .and_then(|_| Location::companion(path, "mtp-")),
             sampling: SamplingDefaults::of_gguf(file.metadata()),
             settings_checksum: crc32fast::hash(format!("{settings:?}").as_bytes()),
             ..Self::new(config, Source::Gguf(file), end_tokens).with_own(tokenizer)
@@ -170,6 +193,30 @@ impl Pretrained {
             Err(_) => tokenizer,
         };
         Ok(Self { tokenizer: Ok(tokenizer), ..self })
+    }
+
+    /// Whether a folder or a GGUF file holds a drafter for [`with_drafter`](Self::with_drafter), and no model of its own.
+    pub fn is_drafter(path: impl AsRef<Path>) -> Result<bool> {
+        DrafterFiles::open(path.as_ref()).map(|files| files.is_some())
+    }
+
+    /// [`check_config`](Self::check_config) for a model that drafts, which may also be Gemma 4's assistant.
+    pub fn check_drafter_config(path: impl AsRef<Path>) -> Result<()> {
+        DrafterFiles::assistant_config(path.as_ref())?
+            .map_or_else(|| Self::check_config(path), |_| Ok(()))
+    }
+
+    /// Loads a drafter with the model: Gemma 4's assistant, or a GGUF file with only Qwen3.5's head for multi-token
+    /// prediction. A head among the model's own weights, or in an `mtp-*.gguf` beside them, is used by default.
+    pub fn with_drafter(self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(Self { drafter: open_drafter(path, &self.config)?, head_beside: None, ..self })
+    }
+
+    /// Leaves out the drafter that came with the model.
+    #[must_use]
+    pub fn without_drafter(self) -> Self {
+        Self { drafter: DrafterFiles::None, head_beside: None, ..self }
     }
 
     /// Decides the layout of GGUF type 42, for a file whose content doesn't tell.
@@ -266,8 +313,16 @@ impl Pretrained {
             Some(Quantization::Q8_0) => 17,
             Some(Quantization::Fp8) => 16,
         };
-        let Contents { dense_elements, packed_bytes } = self.weights.contents();
-        (dense_elements * bits_for_two / 16 + packed_bytes)
+        let bytes = |Contents { dense_elements, packed_bytes }| {
+            dense_elements * bits_for_two / 16 + packed_bytes
+        };
+        self.drafter
+            .weights()
+            .into_iter()
+            .chain([&self.weights])
+            .map(Source::contents)
+            .map(bytes)
+            .sum::<usize>()
             / self.group.as_ref().map_or(1, Group::ranks)
     }
 
@@ -326,17 +381,21 @@ impl Pretrained {
         first: impl FnOnce(&mut Tensors) -> Result<T>,
     ) -> Result<(Decoder, T)> {
         self.end_tokens.extend(self.tokenizer.iter().flat_map(Tokenizer::end_tokens));
-        let drafting = match &mut self.weights {
-            Source::Gguf(file) => GgufConfig::new(file)?.drafting_layers()?,
-            _ => 0..0,
-        };
         let group = self.group.clone().filter(|group| group.ranks() > 1);
+        let drafter =
+            match (std::mem::replace(&mut self.drafter, DrafterFiles::None), &self.head_beside) {
+                (files, _) if group.is_some() && files.weights().is_some() => {
+                    bail!("a model that is split among ranks cannot have a built-in drafter")
+                }
+                _ if group.is_some() => DrafterFiles::None,
+                (_, Some(path)) => open_drafter(path, &self.config)?,
+                (files, None) => files,
+            };
         let shard = Shard { group, unit: self.column_unit() };
         let mut tensors = Tensors::new(&mut self.weights, shard, self.quantization, dtype, device);
         tensors.rounds_activations = self.rounds_activations;
-        tensors.skip_layers(drafting);
         let taken = first(&mut tensors)?;
-        let mut decoder = Decoder::load(&self.config, self.context, &mut tensors)?;
+        let mut decoder = Decoder::load(&self.config, self.context, drafter, &mut tensors)?;
         tensors.check_all_used()?;
         let (info, vocab) = (&mut decoder.info, self.config.vocab);
         (info.group, info.tokenizer, info.end_tokens) =

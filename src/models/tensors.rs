@@ -2,7 +2,7 @@
 //! left over.
 
 use super::shard::{Own, Shard};
-use crate::checkpoint::Source;
+use crate::checkpoint::{Source, keys};
 use crate::nn::weight::slice::Slice;
 use crate::nn::weight::{load::check_shape, slice::Target};
 use crate::{LayerNorm, Linear, Quantization, RmsNorm, Weight};
@@ -122,6 +122,28 @@ impl<'a> Tensors<'a> {
         self.renames.splice(..0, renames.iter().copied());
     }
 
+    /// A name that no other rule may touch again.
+    pub fn rename_last(&mut self, from: &'static str, to: &'static str) {
+        self.renames.push((from, to));
+    }
+
+    /// The tensors of another checkpoint, to be loaded in the same way.
+    pub fn of_other<'b>(&self, source: &'b mut Source) -> Tensors<'b>
+    where
+        'a: 'b,
+    {
+        let other =
+            Tensors::new(source, self.shard.clone(), self.quantization, self.dtype, self.device);
+        Tensors { rounds_activations: self.rounds_activations, ..other }
+    }
+
+    /// How many of a GGUF file's layers only draft further tokens.
+    pub fn drafting_layers(&self) -> usize {
+        let Source::Gguf(file) = &*self.source else { return 0 };
+        let key = file.metadata().iter().find(|(key, _)| key.ends_with(".nextn_predict_layers"));
+        key.and_then(|(_, layers)| keys::count(layers).ok()).unwrap_or(0)
+    }
+
     /// Knowingly leaves out the tensors with these stored names.
     pub fn skip(&mut self, is_skipped: impl Fn(&str) -> bool) {
         self.unused.retain(|name| !is_skipped(name));
@@ -168,6 +190,11 @@ impl<'a> Tensors<'a> {
     /// The same for a tensor's whole name.
     pub fn stores(&self, name: &str) -> bool {
         self.unused.contains(&self.renamed(name))
+    }
+
+    /// Whether any tensor that is still to be loaded has a stored name that begins so.
+    pub fn has_prefix(&self, start: &str) -> bool {
+        self.unused.iter().any(|name| name.starts_with(start))
     }
 
     /// Whether any stored name has this in it.
@@ -323,6 +350,22 @@ impl<'a> Tensors<'a> {
         let name = self.renamed(name);
         self.unused.remove(&name);
         self.source.whole().dense(&name, shape, dtype, device)
+    }
+
+    /// A folder's tensor that has each number below `len` once.
+    pub fn permutation(&mut self, name: &str, len: usize) -> Result<Vec<u32>> {
+        self.unused.remove(name);
+        let Source::Folder(folder) = &*self.source else {
+            bail!("only a folder can have the tensor {name}")
+        };
+        let (numbers, mut seen) = (folder.integers(name, len)?, vec![false; len]);
+        let is_new = |&number: &i64| {
+            seen.get_mut(number as usize).is_some_and(|seen| !std::mem::replace(seen, true))
+        };
+        if !numbers.iter().all(is_new) {
+            bail!("the tensor {name} doesn't have each number below {len} once");
+        }
+        Ok(numbers.into_iter().map(|number| number as u32).collect())
     }
 
     /// Finds the text model of a multimodal checkpoint, and leaves out the parts that only images

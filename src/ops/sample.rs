@@ -105,6 +105,11 @@ pub(crate) fn draw_steered(
     )
 }
 
+pub(crate) fn draw_greedy(logits: &Tensor) -> Result<Drawn> {
+    let greedy = Sampling::greedy();
+    draw(logits, (0..logits.dim(0)?).map(|_| Task::Choose(&greedy, None)).collect(), &[])
+}
+
 /// The log-probability of one token in each row of `[rows, vocab]` logits.
 pub(crate) fn log_probabilities(logits: &Tensor, tokens: &[u32]) -> Result<Vec<f32>> {
     let choices = draw(logits, tokens.iter().copied().map(Task::Score).collect(), &[])?.read()?;

@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import torch
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 VOCAB = 211
 STEPS = 8
@@ -74,12 +75,16 @@ def llama_cpp_models():
     return Path(os.environ["LLAMA_CPP_SOURCE"]) / "models"
 
 
+def run_to_end(model, lines, *flags, as_json=True):
+    command = [os.environ["LLAMA_PAGED"], "--cpu", "-m", model, "--prompts", "-", *flags]
+    command += ["--dtype", "f32", *["--json"] * as_json]
+    text = "".join(json.dumps(line) + "\n" for line in lines)
+    return subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+
+
 def run(model, lines, *flags):
     """The output lines, also of prompts that are refused."""
-    command = [os.environ["LLAMA_PAGED"], "--cpu", "--json", "-m", model, "--prompts", "-", *flags]
-    command += ["--dtype", "f32"]
-    text = "".join(json.dumps(line) + "\n" for line in lines)
-    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    done = run_to_end(model, lines, *flags)
     assert done.stdout, done.stderr.decode()
     return [json.loads(line) for line in done.stdout.split(b"\n")[:-1]]
 
@@ -153,19 +158,30 @@ def check_in_crowds(model, rows):
         check(model, crowd, *flags, ranks=[1 + (count == 65)])
 
 
-def convert(folder, path, merged=False):
-    """With llama.cpp's converter, and no vocabulary. Older ones `merged` no projections."""
+def add_bytes_as_vocabulary(writer):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([letter for _, letter in sorted(bytes_to_unicode().items())])
+    writer.add_token_merges(["\u0100 \u0100"])
+    writer.add_add_bos_token(False)
+
+
+def convert(folder, path, merged=False, head=None):
+    """With llama.cpp's converter. Older ones `merged` no projections. A file has no vocabulary,
+    unless it is `with` a head for multi-token prediction, or has `only` that."""
     import conversion
 
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
     model_class = conversion.get_model_class(name)
-    model_class.no_mtp = True
+    model_class.no_mtp, model_class.mtp_only = head is None, head == "only"
     converter = model_class(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True)
     # Mistral 3's converter hands the work to another.
     converter = getattr(converter, "impl", converter)
     if not merged:
         converter._SHARED_INPUT_MERGES = ()
     converter.set_vocab = converter._set_vocab_none
+    if head:
+        converter.set_vocab = lambda: add_bytes_as_vocabulary(converter.gguf_writer)
     # Gemma's converter counts the tokens in this file.
     tokenizer = folder / "tokenizer.json"
     tokenizer.write_text(json.dumps({"model": {"vocab": list(range(VOCAB))}, "added_tokens": []}))
@@ -173,8 +189,8 @@ def convert(folder, path, merged=False):
     tokenizer.unlink()
 
 
-def edit_keys(source, path, changes, added=()):
-    """Copies a GGUF file with some keys changed, and tensors `added`. `None` removes a key."""
+def edit_keys(source, path, changes):
+    """Copies a GGUF file with some keys changed. `None` removes a key."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
@@ -185,8 +201,6 @@ def edit_keys(source, path, changes, added=()):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for name in added:
-        writer.add_tensor(name, torch.zeros(32).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

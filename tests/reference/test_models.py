@@ -200,16 +200,11 @@ def test_qwen3_5s_other_spellings(tmp_path):
     convert(tmp_path, tmp_path / "merged.gguf", merged=True)
     check(tmp_path / "merged.gguf", rows, "--max-batch-tokens", "9", "--num-blocks", "6")
 
-    # With a layer for multi-token prediction, which is skipped.
+    # The keys count a layer for multi-token prediction, which the file lacks.
     keys = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": None}
     changes = {f"qwen35.{key}": value for key, value in keys.items()}
-    added = ["blk.4.attn_norm.weight", "blk.4.nextn.enorm.weight"]
-    edit_keys(tmp_path / "merged.gguf", tmp_path / "mtp.gguf", changes, added)
-    check(tmp_path / "mtp.gguf", rows)
-    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    tensors["mtp.norm.weight"] = torch.zeros(32)
-    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
-    check(tmp_path, rows)
+    edit_keys(tmp_path / "merged.gguf", tmp_path / "stripped.gguf", changes)
+    check(tmp_path / "stripped.gguf", rows)
 
 
 def test_split_gguf(tmp_path):

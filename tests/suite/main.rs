@@ -9,6 +9,8 @@ mod cache_groups;
 mod cache_states;
 mod cross_attention;
 mod decode_step;
+#[cfg(feature = "models")]
+mod drafters;
 mod drop_in;
 #[cfg(feature = "models")]
 mod embed;

@@ -36,7 +36,9 @@ struct Mix {
     max_sequences: usize,
     /// Whether the cache is too small for all requests, so that some are preempted.
     is_tight: bool,
+    /// Whether a drafter that knows the answers takes the place of any built-in one.
     drafts: bool,
+    always_drafts: bool,
     graphs: bool,
     launches_ahead: bool,
     batch_invariant: bool,
@@ -54,6 +56,7 @@ impl Mix {
             max_sequences: count,
             is_tight: false,
             drafts: false,
+            always_drafts: true,
             graphs: true,
             launches_ahead: true,
             batch_invariant: false,
@@ -70,6 +73,7 @@ impl Mix {
             max_sequences: *[256, 300].choose(random).unwrap(),
             is_tight: random.random_bool(0.4),
             drafts: random.random_bool(0.4),
+            always_drafts: count % 3 > 0,
             graphs: random.random_bool(0.8),
             launches_ahead: random.random_bool(0.8),
             batch_invariant: random.random_bool(0.15),
@@ -211,7 +215,7 @@ struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     fn load(stored: &'a Stored, dtype: DType, device: &Device) -> Result<Self> {
-        let model = Pretrained::open(&stored.model)?.load(dtype, device)?.into();
+        let model = stored.open()?.load(dtype, device)?.into();
         Ok(Self {
             stored,
             lines: stored.lines()?,
@@ -232,7 +236,8 @@ impl<'a> Subject<'a> {
 
     fn run(&mut self, mix: Mix) -> Result<()> {
         let context = format!("{} in {:?}: {mix:?}", self.stored.model, self.dtype);
-        if mix.ranks == 1 {
+        // A model that is split has no built-in drafter.
+        if mix.ranks == 1 || self.stored.golden.contains("/drafters/") {
             return self.serve(self.model.clone(), mix).context(context);
         }
         let (path, dtype, rounds) =
@@ -262,7 +267,7 @@ impl<'a> Subject<'a> {
             .graphs(mix.graphs)
             .launch_ahead(mix.launches_ahead)
             .batch_invariant(mix.batch_invariant)
-            .always_draft(true);
+            .always_draft(mix.always_drafts);
         let whole = self.lines.iter().map(|line| [&line.prompt_tokens[..], &line.tokens].concat());
         let engine = match mix.drafts {
             true => {
@@ -381,6 +386,10 @@ on_each_device! {
 
     fn of_every_mixture_of_experts(device) {
         run_mixes(&goldens::mixtures(), 1, device)?;
+    }
+
+    fn of_every_built_in_drafter(device) {
+        run_mixes(&goldens::with_drafters(), 1, device)?;
     }
 
     fn of_every_format(device) {

@@ -25,6 +25,11 @@ pub fn locate_model(name: &str, revision: Option<&str>) -> Result<PathBuf> {
     locate(name, revision, |repo| model(repo, |config| Pretrained::check_config(config)))
 }
 
+/// The same for a model that drafts.
+pub fn locate_drafter(name: &str) -> Result<PathBuf> {
+    locate(name, None, |repo| model(repo, |config| Pretrained::check_drafter_config(config)))
+}
+
 /// The same for a model that embeds or reranks.
 #[allow(dead_code, reason = "the embed example uses it")]
 pub fn locate_embedder(name: &str) -> Result<PathBuf> {

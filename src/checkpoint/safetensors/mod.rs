@@ -71,6 +71,17 @@ impl Safetensors {
         all.map(|stored| (stored.name, stored.bytes, stored.len))
     }
 
+    /// A list of 64-bit integers.
+    #[cfg(feature = "models")]
+    pub(crate) fn integers(&self, name: &str, len: usize) -> Result<Vec<i64>> {
+        let stored = self.files.get(name)?;
+        load::check_shape(name, stored.shape, &[len])?;
+        if stored.dtype != ::safetensors::Dtype::I64 {
+            return Err(stored.bad_dtype("I64"));
+        }
+        Ok(stored.read()?.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect())
+    }
+
     /// Refuses a `config.json` whose quantisation we lack.
     #[cfg(feature = "models")]
     pub(crate) fn check_config(json: &serde_json::Value) -> Result<()> {

@@ -51,7 +51,7 @@ impl DraftModel {
     /// Allocates a cache for sequences of these lengths at once. A request gets no proposals while
     /// there is no room for it at its longest, nor beyond the greatest of them.
     pub fn new(model: impl Model, lengths: &[usize]) -> Result<Self> {
-        let info = model.info();
+        let info = ModelInfo { drafter: None, ..model.info() };
         if info.group.is_some() {
             bail!("a draft model cannot be split among ranks: load it whole, on rank 0");
         }
@@ -67,6 +67,7 @@ impl DraftModel {
             batch: spare_seats.min(usual.batch),
             context: longest.min(usual.context),
             few_tokens_each: true,
+            drafts: None,
         };
         // The engine's thread has another CUDA stream.
         info.device.synchronize()?;

@@ -25,6 +25,7 @@ fn now() -> Instant {
 
 pub struct Speculation {
     pub drafter: Box<dyn Drafter>,
+    pub reads_hidden_states: bool,
     /// `None` if it never backs off.
     pace: Option<Pace>,
     /// Whether the drafter had nothing to propose when it was last asked.
@@ -35,8 +36,16 @@ pub struct Speculation {
 
 impl Speculation {
     pub fn new(drafter: Box<dyn Drafter>, backs_off: bool) -> Self {
-        let pace = backs_off.then(Pace::default);
-        Self { drafter, pace, is_silent: false, lap: Lap::default(), since: now() }
+        let (pace, reads_hidden_states) =
+            (backs_off.then(Pace::default), drafter.reads_hidden_states());
+        Self {
+            drafter,
+            reads_hidden_states,
+            pace,
+            is_silent: false,
+            lap: Lap::default(),
+            since: now(),
+        }
     }
 
     fn split_time(&mut self) -> f64 {
@@ -52,7 +61,8 @@ impl Speculation {
 
     /// Whether the next step may be launched without waiting for proposals.
     pub fn is_resting(&self) -> bool {
-        self.pace.as_ref().is_some_and(|pace| pace.is_resting() || self.is_silent)
+        !self.reads_hidden_states
+            && self.pace.as_ref().is_some_and(|pace| pace.is_resting() || self.is_silent)
     }
 
     /// A list for each request, of tokens that it has room for and that the model knows.

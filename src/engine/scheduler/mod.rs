@@ -89,7 +89,7 @@ pub struct Entry {
     pub(crate) proposed: usize,
     /// Where its tokens end among the plan's.
     pub(crate) end: usize,
-    seq: SeqId,
+    pub(crate) seq: SeqId,
 }
 
 /// The next step.

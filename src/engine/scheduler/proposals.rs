@@ -3,9 +3,6 @@
 use super::{Entry, MAX_SCORED_TOKENS, Plan, RequestId, Scheduler};
 use crate::cache::{CacheError, PagedKvCache};
 
-/// A recurrent sequence computes its tokens again after a miss, but never more than these.
-const MAX_RECOMPUTED: usize = 16;
-
 impl Scheduler {
     /// Lowers the number of proposals `wanted` for each entry to what fits. Nobody is preempted for them.
     pub(crate) fn fit_proposals(
@@ -19,14 +16,12 @@ impl Scheduler {
             blocks_left -= all.blocks_needed(all.get(entry.seq)?, entry.tokens);
         }
         let mut tokens_left = (self.step_tokens - plan.token_count()).min(MAX_SCORED_TOKENS);
+        // Each proposal takes a slot for the state before it.
+        if let Some(slots) = &all.states {
+            tokens_left = tokens_left.min(slots.free().saturating_sub(plan.entries.len()));
+        }
         for (entry, wanted) in plan.entries.iter().zip(wanted) {
-            let (sequence, end) = (all.get(entry.seq)?, entry.start + entry.tokens);
-            let mut most = tokens_left.min(*wanted);
-            if all.states.is_some() {
-                // A state is saved for prefix reuse only where a step ends with a block.
-                let block_end = (entry.start + 1).next_multiple_of(all.block_size);
-                most = most.min(block_end.min(entry.start + MAX_RECOMPUTED).saturating_sub(end));
-            }
+            let (sequence, most) = (all.get(entry.seq)?, tokens_left.min(*wanted));
             let needed = |proposed| all.blocks_needed(sequence, entry.tokens + proposed);
             *wanted = (0..=most).rfind(|&n| needed(n) - needed(0) <= blocks_left).unwrap_or(0);
             blocks_left -= needed(*wanted) - needed(0);
@@ -41,14 +36,6 @@ impl Scheduler {
             let running = &mut self.running[index];
             tokens.iter().for_each(|&token| running.push(token));
         }
-    }
-}
-
-impl Entry {
-    /// Whether it has only its latest token, and those that it computes again after a miss.
-    pub(crate) fn is_decode(&self, cache: &PagedKvCache) -> bool {
-        let most = if cache.sequences.states.is_some() { MAX_RECOMPUTED } else { 1 };
-        self.wants_token && self.tokens <= most
     }
 }
 

@@ -62,7 +62,7 @@ impl Worker {
         Ok(choices)
     }
 
-    fn continuation(&self, plan: &Plan) -> Option<Plan> {
+    fn continuation(&mut self, plan: &Plan) -> Option<Plan> {
         let may_run_ahead = |entry: &Entry| {
             // A change of RoPE needs the host.
             entry.start + 2 <= self.info.rescales_past()
@@ -78,7 +78,8 @@ impl Worker {
             && self.info.group.is_none()
             && self.shortage.limit().is_none()
             && self.speculation.as_ref().is_none_or(Speculation::is_resting)
-            && plan.entries().iter().all(may_run_ahead);
+            && plan.entries().iter().all(may_run_ahead)
+            && self.built_in_depths(plan).iter().all(|&depth| depth == 0);
         let next = is_free.then(|| self.scheduler.plan_after(&self.runner.cache, plan))??;
         // An eager launch, or a capture, would keep this step's tokens from their readers for too long.
         #[cfg(feature = "cuda")]

@@ -48,7 +48,9 @@ struct Worker {
     info: ModelInfo,
     scheduler: Scheduler,
     answers: Answers,
+    /// For a drafter that was given. One that came with the model is in `info`.
     speculation: Option<Speculation>,
+    always_drafts: bool,
     ahead: ahead::Ahead,
     shortage: Shortage,
     #[cfg(feature = "grammar")]
@@ -67,6 +69,7 @@ pub fn run(handover: Handover, inbox: Receiver<Command>) {
         scheduler: Scheduler::new(step_tokens).max_sequences(settings.max_sequences),
         answers: Answers::default(),
         speculation: drafter.map(|drafter| Speculation::new(drafter, !settings.always_draft)),
+        always_drafts: settings.always_draft,
         ahead: ahead::Ahead::new(settings.launch_ahead.unwrap_or(device.is_cuda())),
         shortage: Shortage::new(&device, step_tokens),
         #[cfg(feature = "grammar")]

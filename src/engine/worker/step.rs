@@ -2,7 +2,7 @@
 
 use super::Worker;
 use crate::engine::answers::Progress;
-use crate::engine::rows::Rows;
+use crate::engine::rows::{Rows, reported};
 use crate::engine::runner::StepOutput;
 use crate::parallel::Group;
 use crate::scheduler::{Entry, Plan};
@@ -14,7 +14,9 @@ impl Worker {
     pub(super) fn step(&mut self, plan: &mut Plan, launched: Option<StepOutput>) -> Result<()> {
         let decodes = |entry: &Entry| {
             let active = self.answers.active.get(&entry.request);
-            entry.is_decode(&self.runner.cache) && active.is_none_or(|active| active.generated > 0)
+            entry.wants_token
+                && entry.tokens == 1
+                && active.is_none_or(|active| active.generated > 0)
         };
         let (is_decode, was_launched) = (plan.entries().iter().all(decodes), launched.is_some());
         let may_draft = is_decode && self.shortage.limit().is_none();
@@ -62,7 +64,8 @@ impl Worker {
             self.answers.send();
         }
         let rows = Rows::new(plan, &self.answers.active);
-        let output = launched.map_or_else(|| self.runner.run(rows.input(), None), Ok)?;
+        let is_observed = self.speculation.as_ref().is_some_and(|own| own.reads_hidden_states);
+        let output = launched.map_or_else(|| self.runner.run(rows.input(is_observed), None), Ok)?;
         self.answers.send();
 
         rows.read_hidden_states(output.hidden_states.as_ref(), &mut self.answers.active)?;
@@ -74,12 +77,11 @@ impl Worker {
         self.info.group.iter().try_for_each(Group::check)?;
         let progress = self.answers.accept((plan, &rows), &choices, &self.info);
 
-        // Of a sequence's proposals, the cache keeps those that were accepted.
-        let dropped = |(entry, progress): (&Entry, &Progress)| {
-            entry.proposed - progress.generated.saturating_sub(1)
-        };
-        self.runner
-            .commit(&Vec::from_iter(plan.entries().iter().zip(&progress).map(dropped)), None)?;
+        let dropped = plan.entries().iter().zip(&progress).map(|(entry, own)| own.dropped(entry));
+        self.runner.commit(&Vec::from_iter(dropped), None)?;
+        if is_observed {
+            self.show_hidden_states(plan, &progress, reported(output.hidden_states.as_ref())?)?;
+        }
         Ok(progress)
     }
 

@@ -35,6 +35,8 @@ shared_structs! {
         starts: Indices,
         read_slots: Indices,
         write_slots: Indices,
+        /// If present, the slot for the state after each token but a sequence's last.
+        token_slots: Indices,
         seqs: i32,
         tokens: i32,
     }
@@ -63,6 +65,7 @@ shared_structs! {
         /// Blocks that share a run's channels.
         tiles: Divisor,
         channels: i32,
+        has_silu: u32,
     }
 
     DeltaParams {

@@ -23,6 +23,21 @@ pub enum Rounding {
     },
 }
 
+impl Rounding {
+    /// For a matrix that is cut at this row. Blocks of FP8 scales count from the first.
+    #[cfg(feature = "models")]
+    pub fn cut_at(self, row: usize) -> Self {
+        match self {
+            Self::Fp8 { in_blocks: true }
+                if !row.is_multiple_of(crate::kernel::abi::linear::FP8_BLOCK as usize) =>
+            {
+                Self::Never
+            }
+            other => other,
+        }
+    }
+}
+
 /// The order of a matrix's columns, if they were sorted so that each group's lie together.
 #[derive(Debug)]
 pub struct ColumnOrder {

@@ -16,12 +16,15 @@ pub struct RecurrentBatch<'a> {
     pub(crate) read_slots: &'a Tensor,
     pub(crate) write_slots: &'a Tensor,
     pub(crate) starts: Option<&'a Tensor>,
+    /// The slot for the state after each token, so that a step of proposals can be kept in part. A sequence's last token
+    /// has none, and neither has any token of a sequence that is long enough to go by chunks. Only a `Step` has these.
+    pub(crate) token_slots: Option<&'a Tensor>,
     /// What `starts` says, if this is a `Step`'s. Then no slot is both read and written.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(crate) step_lens: Option<&'a [usize]>,
 }
 
-/// One sequence of a batch, on the host.
+/// One sequence of a batch, on the host, or its tokens up to one that has a slot of its own.
 pub struct Member {
     pub tokens: Range<usize>,
     pub read: Option<usize>,
@@ -35,7 +38,7 @@ impl<'a> RecurrentBatch<'a> {
     /// `write_slots[s]`, which may be the same slot. No other sequence may use that. A negative
     /// slot, or `u32::MAX`, is none: a new sequence reads none, and padding writes none.
     pub fn new(read_slots: &'a Tensor, write_slots: &'a Tensor) -> Self {
-        Self { read_slots, write_slots, starts: None, step_lens: None }
+        Self { read_slots, write_slots, starts: None, token_slots: None, step_lens: None }
     }
 
     /// Gives sequence `s` the tokens `starts[s]..starts[s + 1]`, and at least one. `starts` is
@@ -50,7 +53,7 @@ impl<'a> RecurrentBatch<'a> {
     }
 
     fn tensors(&self) -> impl Iterator<Item = &'a Tensor> {
-        [self.read_slots, self.write_slots].into_iter().chain(self.starts)
+        [self.read_slots, self.write_slots].into_iter().chain(self.starts).chain(self.token_slots)
     }
 
     /// `x` has a row for each token.
@@ -64,7 +67,8 @@ impl<'a> RecurrentBatch<'a> {
         self.starts.map_or(Ok(()), |starts| check.indices("token_starts", starts, &[seqs + 1], x))
     }
 
-    /// The sequences, on the host. `read` flattens an index tensor.
+    /// The sequences, on the host. One with slots for its tokens comes as several, each of which goes on from the
+    /// one before. `read` flattens an index tensor.
     pub(crate) fn members(
         &self,
         check: Check,
@@ -104,7 +108,21 @@ impl<'a> RecurrentBatch<'a> {
                 }
             }
         }
-        Ok(members)
+        let Some(token_slots) = self.token_slots.map(&read).transpose()? else {
+            return Ok(members);
+        };
+        let mut pieces = Vec::new();
+        for mut rest in members {
+            for token in rest.tokens.start..rest.tokens.end - 1 {
+                if let own @ Some(_) = slot("token_slots", token, token_slots[token])? {
+                    let tokens = rest.tokens.start..token + 1;
+                    pieces.push(Member { tokens, read: rest.read, write: own });
+                    (rest.tokens.start, rest.read) = (token + 1, own);
+                }
+            }
+            pieces.push(rest);
+        }
+        Ok(pieces)
     }
 }
 
@@ -125,7 +143,7 @@ fn check_states(
     check.countable("the number of slots", &all.dims()[..1])
 }
 
-/// `silu` of each channel's weighted sum over the latest tokens.
+/// Each channel's weighted sum over the latest tokens, or `silu` of that.
 pub struct ConvCall<'a> {
     pub check: Check,
     /// `[tokens, channels]`.
@@ -137,6 +155,7 @@ pub struct ConvCall<'a> {
     pub batch: RecurrentBatch<'a>,
     pub slots: usize,
     pub taps: usize,
+    pub has_silu: bool,
 }
 
 impl<'a> ConvCall<'a> {
@@ -156,7 +175,7 @@ impl<'a> ConvCall<'a> {
         let slots =
             check_states(check, "the convolution's states", states, &[taps - 1, channels], x)?;
         batch.check(check, x)?;
-        Ok(Self { check, x: x.clone(), weight, states, batch: *batch, slots, taps })
+        Ok(Self { check, x: x.clone(), weight, states, batch: *batch, slots, taps, has_silu: true })
     }
 
     /// Returns the number of taps.

@@ -10,7 +10,7 @@ use std::ops::Range;
 ///
 /// By default the leading `dim` columns rotate, and column `i` pairs with `i + dim / 2`. A later
 /// scaling replaces an earlier one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RopeConfig {
     pub(crate) dim: usize,
     theta: f64,
@@ -23,7 +23,7 @@ pub struct RopeConfig {
     axis_dims: Vec<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 enum Scaling {
     Linear(f64),
     Llama3 { factor: f64, low: f64, high: f64, original_context: usize },
@@ -32,7 +32,7 @@ enum Scaling {
 }
 
 /// The parameters of YaRN scaling.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Yarn {
     factor: f64,
     original_context: usize,

@@ -75,7 +75,9 @@ pub fn convolve(
                     let terms = history.row(token + tap, buffer).iter().zip(weights);
                     out.iter_mut().zip(terms).for_each(|(sum, (x, weight))| *sum += x * weight);
                 }
-                out.iter_mut().for_each(|sum| *sum *= sigmoid(*sum));
+                if call.has_silu {
+                    out.iter_mut().for_each(|sum| *sum *= sigmoid(*sum));
+                }
             },
         );
         if let Some(slot) = member.write {

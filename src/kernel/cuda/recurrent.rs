@@ -19,6 +19,7 @@ fn members(launcher: &mut Launcher, batch: &RecurrentBatch, tokens: usize) -> Re
         starts: launcher.indices(batch.starts)?,
         read_slots: launcher.indices(Some(batch.read_slots))?,
         write_slots: launcher.indices(Some(batch.write_slots))?,
+        token_slots: launcher.indices(batch.token_slots)?,
         seqs: batch.seqs() as i32,
         tokens: tokens as i32,
     })
@@ -63,6 +64,7 @@ pub fn convolve(
         out: launcher.output(&mut result)?,
         tiles: Divisor::new(tiles),
         channels: channels as i32,
+        has_silu: call.has_silu.into(),
     };
     let grid = Grid::new(most_runs(&call.batch, tokens, CONV_RUN) * tiles, CONV_THREADS);
     launcher.run(kernels::CONV, &packing.suffix(), grid, &params)?;
@@ -85,6 +87,7 @@ fn recurrent_slices(call: &DeltaCall, lane_columns: usize) -> usize {
 fn recurrent_form(call: &DeltaCall, gpu: &Gpu) -> (&'static str, usize) {
     let (packing, states) = (state_packing(call), call.batch.seqs() * call.heads.heads);
     match call.surroundings {
+        Some(_) if call.batch.token_slots.is_some() => ("rewinding", packing.size()),
         Some(_) => ("layer", packing.size()),
         None if !packing.wide => ("scalar", 1),
         // With few states the kernel is bound by latency, so each state is spread over more

@@ -42,7 +42,7 @@ pub(crate) fn convolve(call: &ConvCall) -> Result<Tensor> {
             Tensor::cat(&[earlier, widened(&call.x.narrow(0, member.tokens.start, count)?)?], 0)?;
         let term = |tap| x.narrow(0, tap, count)?.broadcast_mul(&weight.get_on_dim(1, tap)?);
         let sum = (1..call.taps).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?;
-        Ok((sum.silu()?, x.narrow(0, count, call.taps - 1)?))
+        Ok((if call.has_silu { sum.silu()? } else { sum }, x.narrow(0, count, call.taps - 1)?))
     })
 }
 

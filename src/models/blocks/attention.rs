@@ -6,7 +6,7 @@ use super::{Hidden, Residual};
 use crate::models::shard::{Output, Own};
 use crate::models::tensors::{Bias, NormConfig, Tensors};
 use crate::{AttentionOptions, CacheLayer, Linear, RmsNorm, Step, ops};
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor, bail};
 
 #[derive(Clone, Debug)]
 pub struct AttentionConfig {
@@ -108,26 +108,35 @@ impl Attention {
     fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
         let AttentionConfig { heads, kv_heads, .. } = self.config;
         let (cache_layer, stores) = (self.cache_layer, self.config.stores());
-        let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
-        let (table, rows) = match rotation {
-            Rotation::ByPosition(table) if stores && self.value_eps.is_none() => {
-                return step.attend_qkv(cache_layer, qkv, norms, table, &self.options);
-            }
-            Rotation::ByPosition(table) => (*table, step.positions()),
-            Rotation::ByToken(table, rows) => (table, rows),
-        };
+        if let Rotation::ByPosition(table) = rotation
+            && stores
+            && self.value_eps.is_none()
+        {
+            let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
+            return step.attend_qkv(cache_layer, qkv, norms, table, &self.options);
+        }
         // The op rotates keys too. Where there are none, one query head stands in.
         let k = if stores { qkv.narrow(1, heads, kv_heads)? } else { qkv.narrow(1, 0, 1)? };
-        let (q, k) = match norms {
-            Some(norms) => ops::qk_norm_rope(&qkv.narrow(1, 0, heads)?, &k, norms, table, rows)?,
-            None => ops::qk_rope(&qkv.narrow(1, 0, heads)?, &k, table, rows)?,
-        };
+        let (q, k) =
+            rotation.apply(step, [&qkv.narrow(1, 0, heads)?, &k], self.qk_norms.as_ref())?;
         if !stores {
             return step.attend_stored(cache_layer, &q, &self.options);
         }
         let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
         let v = self.value_eps.map_or(Ok(v.clone()), |eps| ops::rms_norm_no_weight(&v, eps))?;
         step.attend(cache_layer, &q, &k, &v, &self.options)
+    }
+
+    /// For a layer with plain values.
+    pub fn keys_and_values(&self) -> Result<KeysAndValues> {
+        let AttentionConfig { heads, kv_heads, head_dim, .. } = self.config;
+        let projection = self.qkv.rows(heads * head_dim..(heads + 2 * kv_heads) * head_dim)?;
+        Ok(KeysAndValues {
+            projection,
+            qk_norms: self.qk_norms.clone(),
+            kv_heads,
+            cache_layer: self.cache_layer,
+        })
     }
 
     pub fn load(
@@ -181,7 +190,10 @@ impl Attention {
             ([cache_scale("k")?, cache_scale("v")?], CacheLayer::gqa(kv_heads.len(), head_dim));
         let cache_layer = match config.keeps {
             Keeps::AllTokens => cache.add_heads(all, scales),
-            Keeps::Window => cache.add_heads(all.window(config.window), scales),
+            Keeps::Window => {
+                let kept = config.window.map(|keys| keys.max(cache.least_window));
+                cache.add_heads(all.window(kept), scales)
+            }
             Keeps::SharedWith(layer) => layer,
         };
         let scale = config.scale.map_or((head_dim as f32).powf(-0.5), |scale| scale as f32);
@@ -203,6 +215,26 @@ impl Attention {
                 ..config.clone()
             },
         })
+    }
+}
+
+/// The part of a layer that fills its cache, for tokens whose results nobody wants.
+#[derive(Debug)]
+pub struct KeysAndValues {
+    projection: Linear,
+    qk_norms: Option<(RmsNorm, RmsNorm)>,
+    kv_heads: usize,
+    cache_layer: usize,
+}
+
+impl KeysAndValues {
+    pub fn store(&self, x: &Tensor, step: &Step, rotation: &Rotation) -> Result<()> {
+        let both = self.projection.forward(x)?.reshape((x.dim(0)?, 2 * self.kv_heads, ()))?;
+        let [k, v] = [0, self.kv_heads].map(|first| both.narrow(1, first, self.kv_heads));
+        // The op rotates queries too, and the keys stand in.
+        let (k, v) = (k?, v?);
+        let (_, k) = rotation.apply(step, [&k, &k], self.qk_norms.as_ref())?;
+        step.store_heads(self.cache_layer, &k, &v)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use crate::models::config::{Config, Scales};
 use crate::models::tensors::Tensors;
-use crate::{Embedding, Linear, RmsNorm, Step, ops};
-use candle_core::{Module, Result, Tensor};
+use crate::{Embedding, Linear, RmsNorm, Step, Weight, ops};
+use candle_core::{Context, Module, Result, Tensor};
 
 fn scaled(x: Tensor, scale: f64) -> Result<Tensor> {
     if scale == 1. { Ok(x) } else { x * scale }
@@ -24,6 +24,18 @@ impl Ends {
             self.embedding.forward(step.token_ids()?)?,
             self.scales.embedding,
         )?)
+    }
+
+    fn head(&self) -> Result<&(Linear, RmsNorm)> {
+        self.head.as_ref().context("internal error: only the first rank has the head")
+    }
+
+    pub fn head_weight(&self) -> Result<&Weight> {
+        self.head().map(|(head, _)| head.packed_weight())
+    }
+
+    pub fn norm(&self) -> Result<&RmsNorm> {
+        self.head().map(|(_, norm)| norm)
     }
 
     pub fn logits(&self, step: &Step, hidden: &Tensor) -> Result<Tensor> {

@@ -1,10 +1,10 @@
 //! A model's RoPE, whose frequencies may depend on how long a sequence is.
 
 use crate::engine::Rescaling;
-use crate::{RopeConfig, RopeTable, Step};
+use crate::{RmsNorm, RopeConfig, RopeTable, Step, ops};
 use candle_core::{Device, Result, Tensor};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RopeSettings {
     /// For short sequences, or for all.
     pub base: RopeConfig,
@@ -12,7 +12,7 @@ pub struct RopeSettings {
     pub beyond: Option<(usize, Beyond)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Beyond {
     /// LongRoPE's second set of frequencies.
     Long(RopeConfig),
@@ -49,7 +49,7 @@ impl RopeSettings {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rope {
     settings: RopeSettings,
     table: RopeTable,
@@ -62,6 +62,25 @@ pub enum Rotation<'a> {
     ByToken(RopeTable, Tensor),
 }
 
+impl Rotation<'_> {
+    /// Normalises the heads if there are norms, and rotates them.
+    pub fn apply(
+        &self,
+        step: &Step,
+        [q, k]: [&Tensor; 2],
+        norms: Option<&(RmsNorm, RmsNorm)>,
+    ) -> Result<(Tensor, Tensor)> {
+        let (table, rows) = match self {
+            Self::ByPosition(table) => (*table, step.positions()),
+            Self::ByToken(table, rows) => (table, rows),
+        };
+        match norms {
+            Some((of_q, of_k)) => ops::qk_norm_rope(q, k, (of_q, of_k), table, rows),
+            None => ops::qk_rope(q, k, table, rows),
+        }
+    }
+}
+
 impl Rope {
     pub fn new(settings: &RopeSettings, context: usize, device: &Device) -> Result<Self> {
         let positions =
@@ -72,6 +91,10 @@ impl Rope {
             table: RopeTable::new(&settings.base, positions, device)?,
             settings: settings.clone(),
         })
+    }
+
+    pub fn settings(&self) -> &RopeSettings {
+        &self.settings
     }
 
     pub fn for_step(&self, step: &Step) -> Result<Rotation<'_>> {

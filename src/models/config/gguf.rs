@@ -64,13 +64,24 @@ impl<'a> GgufConfig<'a> {
         Ok(self.keys().get(key, Value::to_string)?.map(String::as_str))
     }
 
-    /// The last layers, which only draft further tokens.
+    pub fn is_assistant(&self) -> bool {
+        self.architecture == "gemma4-assistant"
+    }
+
+    /// The last layers, which only draft further tokens. An assistant's are all its own model.
     pub fn drafting_layers(&self) -> Result<Range<usize>> {
         let (all, drafting) = (
             self.keys().need("block_count", count)?,
             self.keys().get("nextn_predict_layers", count)?,
         );
-        Ok(all.saturating_sub(drafting.unwrap_or(0))..all)
+        Ok(all.saturating_sub(drafting.filter(|_| !self.is_assistant()).unwrap_or(0))..all)
+    }
+
+    /// Whether it has those layers and none of the model's.
+    pub fn is_only_head(&self) -> Result<bool> {
+        let has_drafting =
+            self.keys().get("nextn_predict_layers", count)?.is_some_and(|layers| layers > 0);
+        Ok(has_drafting && !self.file.tensor_names().iter().any(|name| name.starts_with("blk.0.")))
     }
 
     pub fn of_layer(&self, key: &str, layer: usize) -> Result<Option<usize>> {

@@ -10,7 +10,7 @@ pub use layer::{LayerConfig, MixerConfig, MlpConfig, Norms};
 
 use super::blocks::FeedForwardConfig;
 use super::blocks::attention::AttentionConfig;
-use super::blocks::mixture::MixtureConfig;
+use super::blocks::mixture::{self, MixtureConfig};
 use super::blocks::query_scale::QueryScale;
 use super::blocks::rope::RopeSettings;
 use super::tensors::{Bias, NormConfig, Tensors};
@@ -39,6 +39,9 @@ pub struct Config {
     pub scales: Scales,
     pub logit_cap: Option<f64>,
     pub overflows_f16: bool,
+    /// That of the family's head for multi-token prediction, if it has one.
+    pub prediction_attention: Option<AttentionConfig>,
+    pub takes_assistant: bool,
     /// Tells the tensors a family's own names, and what it leaves out.
     pub spell: fn(&mut Tensors),
 }
@@ -93,8 +96,17 @@ impl Config {
             scales: Scales { embedding: 1., residual: 1., logits: 1. },
             logit_cap: None,
             overflows_f16: false,
+            prediction_attention: None,
+            takes_assistant: false,
             spell: |_| {},
         })
+    }
+
+    pub fn spell_names(&self, from: &mut Tensors) {
+        (self.spell)(from);
+        if self.layers.iter().any(|layer| layer.mlps().1.is_some()) {
+            mixture::spell(from);
+        }
     }
 
     /// Of each layer that attends.

@@ -8,6 +8,7 @@ use crate::models::blocks::mixture::MixtureConfig;
 use crate::models::config::gguf::{GgufConfig, Pairs};
 use crate::models::config::json::{ConfigJson, LayerType, patterned, windows_by_type};
 use crate::models::config::{Config, MlpConfig};
+use crate::models::drafters::AssistantConfig;
 use candle_core::{Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -122,6 +123,36 @@ pub fn from_multimodal_json(json: ConfigJson) -> Result<Config> {
     from_json(json.text_config()?)
 }
 
+/// Its layers share the keys and values of another model, which is not known yet.
+pub fn assistant_from_json(json: ConfigJson) -> Result<AssistantConfig> {
+    #[derive(Deserialize)]
+    struct Clusters {
+        use_ordered_embeddings: bool,
+        num_centroids: usize,
+        centroid_intermediate_top_k: usize,
+    }
+    let defaults = json!({ "use_ordered_embeddings": false, "num_centroids": 2048, "centroid_intermediate_top_k": 32 });
+    let own: Clusters = json.clone().or(defaults).read()?;
+    let text = json.text_config()?.with(json!({ "num_kv_shared_layers": 0 }));
+    let is_unified = text.model_type().is_ok_and(|name| name == "gemma4_unified_text");
+    let text = text.with(json!({ "hidden_size_per_layer_input": 0 }));
+    let decoder = if is_unified { unified_from_json(text) } else { from_json(text) }?.checked()?;
+    let (all, chosen) = (own.num_centroids, own.centroid_intermediate_top_k);
+    if own.use_ordered_embeddings
+        && !((1..=all).contains(&chosen) && decoder.vocab.is_multiple_of(all))
+    {
+        bail!(
+            "the head scores {chosen} of {all} clusters, which must divide its {} tokens",
+            decoder.vocab
+        );
+    }
+    Ok(AssistantConfig { decoder, clusters: own.use_ordered_embeddings.then_some([all, chosen]) })
+}
+
+pub fn assistant_from_gguf(file: &mut GgufConfig) -> Result<AssistantConfig> {
+    Ok(AssistantConfig { decoder: from_gguf(file)?.checked()?, clusters: None })
+}
+
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
     let plain = file.decoder_like_first_layer(Pairs::Halves)?;
     let keys = file.keys();
@@ -140,7 +171,8 @@ pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
         attention.values = if has_values { Values::Normed } else { Values::NormedKeys };
     }
     config.layer_input = keys.need("embedding_length_per_layer_input", count)?;
-    finish(config, keys.get("attention.shared_kv_layers", count)?.unwrap_or(0), file.mixture()?)
+    let sharing = keys.get("attention.shared_kv_layers", count)?.filter(|_| !file.is_assistant());
+    finish(config, sharing.unwrap_or(0), file.mixture()?)
 }
 
 /// Scores are not scaled, and each of the last `sharing` layers reads the last other one of its kind.
@@ -167,5 +199,5 @@ fn finish(mut config: Config, sharing: usize, mixture: Option<MixtureConfig>) ->
             );
         }
     }
-    Ok(config)
+    Ok(Config { takes_assistant: true, ..config })
 }

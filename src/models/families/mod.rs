@@ -2,7 +2,7 @@
 
 mod deepseek;
 mod gemma3;
-mod gemma4;
+pub(super) mod gemma4;
 mod glm4_moe_lite;
 mod gpt_oss;
 mod granite;
@@ -72,6 +72,9 @@ fn unsupported<T>(name: &str) -> Result<T> {
         bail!(
             "the architecture {name} is an encoder, which embeds or reranks, and cannot generate text"
         );
+    }
+    if name.starts_with("gemma4") && name.ends_with("assistant") {
+        bail!("the architecture {name} only drafts for a Gemma 4 model, and cannot run alone");
     }
     bail!(
         "the architecture {name} is not supported, only Llama, Mistral, Ministral 3, Mixtral, Qwen2, \

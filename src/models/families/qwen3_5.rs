@@ -46,11 +46,7 @@ fn spell(from: &mut Tensors) {
             from.rename_first(&delta_net::GGUF_NAMES);
             from.rename_first(&[("post_attention_layernorm", "post_attention_norm")]);
         }
-        Naming::Transformers => {
-            // The layer that drafts further tokens.
-            from.skip(|name| name.starts_with("mtp."));
-            from.enter_text_model();
-        }
+        Naming::Transformers => from.enter_text_model(),
     }
 }
 
@@ -71,10 +67,11 @@ fn hybrid(
         None => (1..=layers).map(|layer| !layer.is_multiple_of(interval)).collect(),
     };
     config.attention().for_each(|attention| (attention.qk_norm, attention.gated) = (true, true));
+    let prediction_attention = config.attention().next().cloned();
     for (layer, _) in config.layers.iter_mut().zip(is_linear).filter(|&(_, is_linear)| is_linear) {
         layer.mixer = MixerConfig::DeltaNet(DeltaNetConfig { heads, taps });
     }
-    Ok(Config { spell, ..config })
+    Ok(Config { spell, prediction_attention, ..config })
 }
 
 pub fn from_json(json: ConfigJson) -> Result<Config> {

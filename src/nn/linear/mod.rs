@@ -55,6 +55,22 @@ impl Linear {
         self.weight.as_tensor(&self.dense_copy)
     }
 
+    #[cfg(feature = "models")]
+    pub(crate) fn packed_weight(&self) -> &Weight {
+        &self.weight
+    }
+
+    /// The layer that gives only these of its outputs.
+    #[cfg(feature = "models")]
+    pub(crate) fn rows(&self, rows: std::ops::Range<usize>) -> Result<Self> {
+        let bias = self
+            .bias
+            .as_ref()
+            .map(|bias| bias.narrow(0, rows.start, rows.len())?.force_contiguous());
+        let (weight, bias) = (self.weight.rows(rows)?, bias.transpose()?);
+        Ok(Self { weight, bias, dense_copy: OnceLock::new(), ..self.clone() })
+    }
+
     /// What is added to the product.
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()

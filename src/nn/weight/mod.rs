@@ -163,12 +163,7 @@ impl Weight {
         let expected = format_args!("a multiple of {unit}, as two projections are in one matrix");
         let divides = run.is_multiple_of(unit) && matrix.rows.is_multiple_of(2 * run);
         CHECK.that(divides, "a run of rows", run, expected)?;
-        // Blocks of FP8 scales count from the first row.
-        let whole_blocks = run.is_multiple_of(crate::kernel::abi::linear::FP8_BLOCK as usize);
-        let rounding = match matrix.rounding {
-            Rounding::Fp8 { in_blocks: true } if !whole_blocks => Rounding::Never,
-            other => other,
-        };
+        let rounding = matrix.rounding.cut_at(run);
         let hand = |which: usize| {
             let firsts = (which * run..matrix.rows).step_by(2 * run);
             let runs = firsts.map(|first| matrix.data.narrow(0, first / unit, run / unit));
@@ -182,6 +177,33 @@ impl Weight {
             }))
         };
         Ok([hand(0)?, hand(1)?])
+    }
+
+    /// Some of its rows. A matrix's first ones are a view, and others a copy, so that each starts aligned.
+    #[cfg(feature = "models")]
+    pub(crate) fn rows(&self, wanted: std::ops::Range<usize>) -> Result<Self> {
+        let (mut parts, mut first) = (Vec::new(), 0);
+        for matrix in &self.0 {
+            let [start, end] =
+                [wanted.start, wanted.end].map(|at| at.saturating_sub(first).min(matrix.rows));
+            first += matrix.rows;
+            let unit = if matrix.packed.is_some() { TILE_ROWS } else { 1 };
+            if start < end {
+                CHECK.that(
+                    start.is_multiple_of(unit),
+                    "the first row",
+                    start,
+                    format_args!("a multiple of {unit}"),
+                )?;
+                let data = matrix.data.narrow(0, start / unit, (end - start).div_ceil(unit))?;
+                let data = if start > 0 { data.force_contiguous()? } else { data };
+                parts.push(Matrix {
+                    rounding: matrix.rounding.cut_at(start),
+                    ..matrix.with_rows(data, end - start)
+                });
+            }
+        }
+        check_size(parts.len(), 1).map(|()| Self(parts))
     }
 
     /// `[rows, columns]`: outputs, then inputs.

@@ -19,6 +19,8 @@ pub struct Follower {
     bytewise_masks: usize,
     /// It knows where the reply is free. A mask would cost most just there, as every token must be tried.
     reader: Option<ReplyReader>,
+    /// If the latest mask was for any text, whether it let the answer end.
+    free_mask: Option<bool>,
     /// The bytes of a character that is not whole yet.
     unread: Vec<u8>,
     vocab: usize,
@@ -35,6 +37,7 @@ impl Follower {
             tokens: Vec::new(),
             bytewise_masks: 0,
             reader: grammar.reader.clone(),
+            free_mask: None,
             unread: Vec::new(),
             vocab,
             end_tokens: end_tokens.iter().copied().filter(|&end| (end as usize) < vocab).collect(),
@@ -75,6 +78,13 @@ impl Follower {
         Ok(mask.as_slice()[..self.vocab.div_ceil(32)].to_vec())
     }
 
+    /// Whether the latest mask was for any text, and the next would be the same.
+    pub fn keeps_free_mask(&mut self) -> bool {
+        self.free_mask.is_some()
+            && self.is_free()
+            && self.matcher.is_accepting().ok() == self.free_mask
+    }
+
     /// Whether any text may come, and no token can finish a marker and go on past it.
     fn is_free(&self) -> bool {
         let awaited =
@@ -92,9 +102,11 @@ impl Follower {
 
     /// `None` if that costs too much.
     fn whole_mask(&mut self, end: u32) -> Result<Option<SimpleVob>> {
-        if self.is_free() {
+        self.free_mask =
+            self.is_free().then(|| self.matcher.is_accepting()).transpose().map_err(brief)?;
+        if let Some(may_end) = self.free_mask {
             let mut mask = self.grammar.factory.any_text.clone();
-            mask.set(end as usize, self.matcher.is_accepting().map_err(brief)?);
+            mask.set(end as usize, may_end);
             return Ok(Some(mask));
         }
         if self.bytewise_masks > 0 {

@@ -6,7 +6,7 @@ use crate::support::goldens::{EXACT, LOSSY, ROUNDED, Stored};
 use std::collections::BTreeSet;
 
 /// The model's flags, each with the tolerance that it leaves. `MODEL` stands for the model's own folder.
-const MODEL_FLAGS: [(&str, f64); 19] = [
+const MODEL_FLAGS: [(&str, f64); 20] = [
     ("", ROUNDED),
     ("--dtype f32 --batch-invariant", EXACT),
     ("--batch-invariant", ROUNDED),
@@ -18,6 +18,7 @@ const MODEL_FLAGS: [(&str, f64); 19] = [
     ("--kv-dtype fp8", LOSSY),
     ("--quantize q8_0 --dtype bf16", ROUNDED),
     ("--draft lookup", ROUNDED),
+    ("--draft none", ROUNDED),
     ("--draft MODEL --dtype f32", EXACT),
     ("--draft MODEL --batch-invariant --no-graphs", ROUNDED),
     ("--block-size 5 --num-blocks 40 --max-batch-tokens 17", ROUNDED),

@@ -101,7 +101,7 @@ pub fn on(device: &Device, model: &str, dtype: &str, flags: &[&str]) -> Command 
 
 on_each_device! {
     fn dense_and_quantized_models(device) {
-        for stored @ Stored { model, golden } in &[goldens::dense_families(), goldens::quantized()].concat() {
+        for stored @ Stored { model, golden, .. } in &[goldens::dense_families(), goldens::quantized()].concat() {
             check(&mut on(device, model, "f32", &[]), golden, EXACT)?;
             // In half precision a prompt may run again with more tokens.
             if !stored.depends_on_prompt_length() {
@@ -112,13 +112,13 @@ on_each_device! {
 
     fn low_bit_models(device) {
         let (dtype, tolerance) = if device.is_cpu() { ("f32", EXACT) } else { ("bf16", ROUNDED) };
-        for Stored { model, golden } in goldens::low_bit() {
+        for Stored { model, golden, .. } in goldens::low_bit() {
             check(&mut on(device, &model, dtype, &[]), &golden, tolerance)?;
         }
     }
 
     fn mixtures_of_experts(device) {
-        for Stored { model, golden } in goldens::mixtures() {
+        for Stored { model, golden, .. } in goldens::mixtures() {
             check(&mut on(device, &model, "f32", &[]), &golden, EXACT)?;
             check(&mut on(device, &model, "f32", &["--block-size", "8", "--max-batch-tokens", "21"]), &golden, EXACT)?;
             // One other choice of expert moves the mean of so few tokens, and each size of step rounds in its own way.
@@ -129,7 +129,7 @@ on_each_device! {
     }
 
     fn models_with_several_block_tables_in_batches_past_16(device) {
-        for Stored { model, golden } in ["tiny-gemma3", "tiny-gemma4", "experts/gpt-oss"].map(Stored::named) {
+        for Stored { model, golden, .. } in ["tiny-gemma3", "tiny-gemma4", "experts/gpt-oss"].map(Stored::named) {
             for count in [17, 24, 33, 100] {
                 let batch = repeated(&golden, count)?;
                 check(&mut on(device, &model, "f32", &[]), batch.path().to_str().unwrap(), EXACT)?;

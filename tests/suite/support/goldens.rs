@@ -1,6 +1,7 @@
 //! Every stored model, and what `transformers` generates from it.
 
 use super::Result;
+use candle_fused::models::Pretrained;
 
 const FOLDERS: [&str; 10] = [
     "tiny-gemma3",
@@ -40,6 +41,8 @@ pub const ROUTED: f64 = 0.1;
 pub struct Stored {
     pub model: String,
     pub golden: String,
+    /// One that is stored apart from the model.
+    pub drafter: Option<String>,
 }
 
 #[derive(Clone, Debug, serde::Deserialize)]
@@ -48,6 +51,9 @@ pub struct Golden {
     pub tokens: Vec<u32>,
     pub logprobs: Vec<f64>,
     pub margins: Vec<f64>,
+    /// A built-in drafter's after each token, with their log-probabilities.
+    #[serde(default)]
+    pub proposals: Vec<Vec<(u32, f64)>>,
 }
 
 impl Stored {
@@ -58,7 +64,11 @@ impl Stored {
             true => format!("{}.jsonl", model.trim_end_matches(".gguf")),
             false => format!("{model}/expected.jsonl"),
         };
-        Self { model, golden }
+        Self { model, golden, drafter: None }
+    }
+
+    pub fn open(&self) -> candle_core::Result<Pretrained> {
+        self.drafter.iter().try_fold(Pretrained::open(&self.model)?, Pretrained::with_drafter)
     }
 
     pub fn lines(&self) -> Result<Vec<Golden>> {
@@ -78,6 +88,20 @@ impl Stored {
 
 pub fn dense_families() -> Vec<Stored> {
     FOLDERS.map(Stored::named).into()
+}
+
+/// Qwen3.5 with its head, and Gemma 4 with each kind of assistant.
+pub fn with_drafters() -> Vec<Stored> {
+    let folders = ["qwen3.5", "assistant", "assistant-clusters"]
+        .map(|name| format!("tests/data/drafters/{name}"));
+    let stored = |folder: String| {
+        let golden = format!("{folder}/expected.jsonl");
+        match folder.contains("assistant") {
+            true => Stored { golden, drafter: Some(folder), ..Stored::named("tiny-gemma4") },
+            false => Stored { golden, model: folder, drafter: None },
+        }
+    };
+    folders.map(stored).into()
 }
 
 pub fn mixtures() -> Vec<Stored> {

@@ -1,7 +1,8 @@
 //! Replies of every kind share an engine's steps in seeded random mixes, and each is what it is alone.
 
 use super::*;
-use candle_fused::engine::Lookup;
+use crate::speculation::Oracle;
+use candle_fused::engine::{Lookup, Request};
 use candle_fused::{Steering, models::Pretrained};
 use rand::{Rng, seq::IndexedRandom};
 use std::sync::Arc;
@@ -30,14 +31,28 @@ on_each_device! {
         let model = Arc::new(Pretrained::open("tests/data/tiny-llama3")?.load(DType::F16, device)?);
         let markers = [tokenizer.encode("</think>")?[0], tokenizer.encode("<tool_call>")?[0]];
         let (all, mut random) = (conversations(), Random::new(3).0);
-        let submit = |engine: &Engine, case: usize| {
+        let configure = |request: Request, case: usize| {
             let steering = Steering::new().logit_bias(markers.map(|token| (token, 4.)));
-            engine.chat(&all[case % all.len()], |request| request.sampling(Sampling::random(1., case as u64)).steering(steering).max_tokens(120))
+            request.sampling(Sampling::random(1., case as u64)).steering(steering).max_tokens(120)
         };
+        let submit = |engine: &Engine, case: usize| engine.chat(&all[case % all.len()], |request| configure(request, case));
+        let mut accepted = 0;
         let exact = || EngineConfig::new().tokenizer(&tokenizer).batch_invariant(true).always_draft(true);
         let alone = Engine::new(model.clone(), exact().room_for(vec![512]))?;
         let wanted = (0..20).map(|case| Ok(submit(&alone, case)?.wait()?)).collect::<Result<Vec<_>>>()?;
         assert!(wanted.iter().filter(|(message, _)| !message.calls().is_empty() && !message.thinking().is_empty()).count() > 1);
+
+        // Every proposal is right, so a round runs on past the end of the free text, where its mask no longer holds.
+        for case in [1, 2, 6, 7, 11, 12] {
+            let prompt = tokenizer.encode_conversation(&all[case % all.len()])?;
+            let (rules, len) = (tokenizer.reply_rules(&all[case % all.len()], &prompt)?, prompt.len());
+            let held = [configure(Request::new(prompt).reply(&rules), case)];
+            let wanted = crate::engine::events(&alone, held.clone())?;
+            let engine = Engine::with_drafter(model.clone(), Oracle::new(&wanted, &[len], 0.), exact().room_for(vec![512]))?;
+            assert!(crate::engine::events(&engine, held)? == wanted, "case {case}");
+            accepted += engine.stats().accepted_tokens;
+        }
+        assert!(accepted > 10, "{accepted}");
 
         for count in [2, 9, 17, 40] {
             let config = exact()
