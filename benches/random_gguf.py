@@ -1,7 +1,7 @@
-"""Writes a GGUF file of a real model's shape for timing, with random weights and no tokenizer."""
+"""Writes a GGUF file of a real model's shape for timing, with random weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -88,6 +88,14 @@ LINEAR_ATTENTION = {
     "rope.dimension_count": 64,
 }
 
+MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '"
+    + "".join(MARKERS[:3])
+    + "' }}{% endfor %}{% endif %}<|im_end|>{% endfor %}"
+)
+
 
 class File:
     """The embedding dominates the hidden state, so different tokens choose different experts."""
@@ -109,10 +117,11 @@ class File:
     def norm(self, name: str, width: int) -> None:
         self.plain(f"{name}.weight", width, mean=1)
 
-    def settings(self) -> None:
+    def settings(self, drafts: bool) -> None:
         shape = self.shape
         settings = {
-            "block_count": shape.layers,
+            "block_count": shape.layers + drafts,
+            "nextn_predict_layers": int(drafts),
             "context_length": 131072,
             "embedding_length": shape.hidden,
             "feed_forward_length": shape.ffn,
@@ -134,7 +143,26 @@ class File:
                 self.out.add_uint32(f"{shape.family}.{key}", value)
         self.out.add_layer_norm_rms_eps(1e-6)
         self.out.add_rope_freq_base(1e6)
-        self.out.add_tokenizer_model("none")
+
+    def vocabulary(self) -> None:
+        """Bytes, then made-up words, and last Qwen's markers."""
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        tokens = [chr(letter) for letter in [*printable, *range(256, 512 - len(printable))]]
+        tokens += [f"w{word}" for word in range(self.shape.vocab - len(tokens) - len(MARKERS) - 1)]
+        self.out.add_tokenizer_model("gpt2")
+        self.out.add_tokenizer_pre("qwen2")
+        self.out.add_token_list([*tokens, "ww", *MARKERS])
+        self.out.add_token_types([1] * (len(tokens) + 1) + [3] * len(MARKERS))
+        self.out.add_token_merges(["w w"])
+        self.out.add_eos_token_id(self.shape.vocab - 1)
+        self.out.add_add_bos_token(False)
+        self.out.add_chat_template(TEMPLATE)
+
+    def finish(self) -> None:
+        self.out.write_header_to_file()
+        self.out.write_kv_data_to_file()
+        self.out.write_tensors_to_file()
+        self.out.close()
 
     def attention(self, at: str, more_bits: bool) -> None:
         shape, hidden = self.shape, self.shape.hidden
@@ -185,25 +213,67 @@ class File:
             self.plain(at + "ffn_gate_inp.bias", shape.experts)
 
 
-def write(shape: Shape, kind: str, path: Path) -> None:
-    """`kind` is a tensor type, or Q4_K_M for llama.cpp's mix. MXFP4 is for the experts alone."""
+def write(shape: Shape, kind: str, path: Path, chats: bool = False, drafts: bool = False) -> None:
+    """`kind` is a tensor type, or Q4_K_M for llama.cpp's mix. MXFP4 is for the experts alone.
+
+    A file that `chats` has a tokenizer. One that `drafts` has Qwen3.5's head, which always proposes
+    token 0.
+    """
     for number, weights, size, _, _ in BLOCKS.values():
         gguf.GGML_QUANT_SIZES[number] = (weights, size)
     file, hidden = File(shape, kind, path), shape.hidden
-    file.settings()
+    file.settings(drafts)
+    file.vocabulary() if chats else file.out.add_tokenizer_model("none")
     file.weight("token_embd", shape.vocab, hidden, more_bits=shape.tied, rms=1)
     file.norm("output_norm", hidden)
     if not shape.tied:
         file.weight("output", shape.vocab, hidden, more_bits=True, rms=2 * hidden**-0.5)
-    for layer in range(shape.layers):
+    for layer in range(shape.layers + drafts):
         at, edge = f"blk.{layer}.", shape.layers // 8
         more_bits = layer < edge or layer >= 7 * shape.layers // 8 or (layer - edge) % 3 == 2
         for name in ["attn_norm", *NORMS.get(shape.family, ["ffn_norm"])]:
             file.norm(at + name, hidden)
-        is_linear = shape.family == "qwen35" and layer % 4 != 3
+        is_linear = shape.family == "qwen35" and layer % 4 != 3 and layer < shape.layers
         (file.linear_attention if is_linear else file.attention)(at, more_bits)
         file.feed_forward(at, more_bits)
-    file.out.write_header_to_file()
-    file.out.write_kv_data_to_file()
-    file.out.write_tensors_to_file()
-    file.out.close()
+    if drafts:
+        file.weight(at + "nextn.eh_proj", hidden, 2 * hidden)
+        file.norm(at + "nextn.enorm", hidden)
+        file.norm(at + "nextn.hnorm", hidden)
+        file.plain(at + "nextn.shared_head_norm.weight", hidden)
+    file.finish()
+
+
+def write_tower(model: Shape, path: Path) -> None:
+    """Qwen3.5's, as an mmproj file in bf16."""
+    layers, hidden, ffn, patch, side = 27, 1152, 4304, 16, 48
+    file = File(replace(model, family="clip"), "BF16", path)
+    sizes = {"block_count": layers, "embedding_length": hidden, "feed_forward_length": ffn}
+    sizes |= {"patch_size": patch, "image_size": side * patch, "spatial_merge_size": 2}
+    for key, value in (
+        sizes | {"attention.head_count": 16, "projection_dim": model.hidden}
+    ).items():
+        file.out.add_uint32(f"clip.vision.{key}", value)
+    file.out.add_string("clip.projector_type", "qwen3vl_merger")
+    file.out.add_bool("clip.has_vision_encoder", True)
+    file.out.add_bool("clip.use_gelu", True)
+    file.out.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for key in ["mean", "std"]:
+        file.out.add_array(f"clip.vision.image_{key}", [0.5] * 3)
+    for frame in ["", ".1"]:
+        file.plain(f"v.patch_embd.weight{frame}", hidden, 3, patch, patch, spread=0.03)
+    file.plain("v.patch_embd.bias", hidden)
+    file.plain("v.position_embd.weight", side * side, hidden, spread=0.1)
+    products = {"mm.0": (4 * hidden, 4 * hidden), "mm.2": (model.hidden, 4 * hidden)}
+    norms = ["v.post_ln"]
+    for at in (f"v.blk.{layer}." for layer in range(layers)):
+        products |= {at + "attn_qkv": (3 * hidden, hidden), at + "attn_out": (hidden, hidden)}
+        products |= {at + "ffn_up": (ffn, hidden), at + "ffn_down": (hidden, ffn)}
+        norms += [at + "ln1", at + "ln2"]
+    for name, dims in products.items():
+        file.weight(name, *dims)
+        file.plain(f"{name}.bias", dims[0])
+    for name in norms:
+        file.norm(name, hidden)
+        file.plain(f"{name}.bias", hidden)
+    file.finish()

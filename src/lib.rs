@@ -6,7 +6,7 @@
 //! | Where | What |
 //! |---|---|
 //! | [`engine`] | Serves many requests at once, from your model or one of ours |
-//! | `models`, `text`, `checkpoint` | Model families, tokenizers, conversations and their files, with the feature `models`. The default feature `grammar` adds tools and JSON schemas |
+//! | `models`, `text`, `checkpoint` | Model families, tokenizers, conversations and their files, with the feature `models`. The default feature `grammar` adds tools and JSON schemas, and `vision` images |
 //! | `embed` | Vectors for texts and scores for pairs, from sentence-transformers' models, with the same feature |
 //! | `openai`, `serve` | A reader for OpenAI's requests, and with the feature `serve` an HTTP server for any engine |
 //! | [`ops`], [`rotary_emb`], [`RmsNorm`], [`LayerNorm`], [`GroupNorm`], [`Embedding`], [`Activation`] | What replaces candle-nn's, and fused ops |
@@ -122,6 +122,10 @@ pub use ops::sample::{sample, sample_speculative, sample_steered};
 #[cfg(all(doctest, feature = "models"))]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/serving.md"), include_str!("../docs/drafting.md"), include_str!("../docs/chat.md"), include_str!("../docs/embedding.md"), include_str!("../docs/recurrent.md"), include_str!("../docs/experts.md"), include_str!("../docs/parallel.md"))]
 struct Manual;
+
+#[cfg(all(doctest, feature = "vision"))]
+#[doc = include_str!("../docs/images.md")]
+struct Images;
 
 #[cfg(all(doctest, feature = "stock-candle"))]
 #[doc = include_str!("../docs/porting.md")]

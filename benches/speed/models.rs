@@ -14,12 +14,18 @@ use std::{path::Path, sync::Arc};
 
 const GENERATED: usize = 128;
 const WHOLE_ANSWER: usize = 256;
+const SHORT_ANSWER: usize = 32;
 const RUNS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Prefill,
     Decode,
+    /// The same for a short answer.
+    ShortDecode,
+    /// Three proposals by the model's own drafter and the step that checks them, counted as one token. The drafter must
+    /// always propose token 0.
+    Round,
     /// Decoding at a temperature.
     Sampled,
     /// The same with top-k 40 and top-p 0.9.
@@ -44,7 +50,9 @@ impl Phase {
     }
 }
 
-const PHASES: [(&str, Phase); 10] = [
+const PHASES: [(&str, Phase); 12] = [
+    ("short decode", ShortDecode),
+    ("round", Round),
     ("prefill", Prefill),
     ("decode", Decode),
     ("sampled", Sampled),
@@ -165,6 +173,23 @@ fn every_steering(vocab: u32) -> Steering {
         .top_logprobs(20)
 }
 
+/// An answer of four tokens has a round of two proposals. One of eight has that, and then a round of three.
+fn time_round(engine: &Engine, context: usize) -> Result<f64> {
+    let time = |tokens: usize, accepted: usize| {
+        let request = Request::new((0..context as u32).collect())
+            .steering(Steering::new().logit_bias([(0, 100.)]));
+        let before = engine.stats();
+        engine.submit(request.max_tokens(tokens))?.try_for_each(|event| event.map(drop))?;
+        anyhow::ensure!(
+            engine.stats().accepted_tokens == before.accepted_tokens + accepted,
+            "the drafter was not always right"
+        );
+        Ok(micros_each(engine.stats().decode.time - before.decode.time, 1))
+    };
+    let runs = if engine.info().device.is_cpu() { RUNS } else { SHORT_ANSWER };
+    Ok(median((0..runs).map(|_| Ok(time(8, 5)? - time(4, 2)?)).collect::<Result<_>>()?))
+}
+
 /// Microseconds a token, scheduling and sampling included, and the most memory that the job took.
 /// The first run captures the graphs.
 fn time_job(
@@ -186,6 +211,10 @@ fn time_job(
         )?,
         Fp8Prefill => Engine::new(model.clone(), config.cache_dtype(DType::F8E4M3))?,
         Verified => Engine::with_drafter(model.clone(), Zeros, config.always_draft(true))?,
+        Round => {
+            return time_round(&Engine::new(model.clone(), config.always_draft(true))?, context)
+                .map(|micros| (micros, None));
+        }
         _ => Engine::new(model.clone(), config)?,
     };
     let mut rng = StdRng::seed_from_u64(0);
@@ -202,7 +231,8 @@ fn time_job(
                     generated
                 }),
                 Decode | InvariantDecode => request.max_tokens(1 + generated),
-                Verified => request
+                ShortDecode => request.max_tokens(1 + generated.min(SHORT_ANSWER)),
+                Verified | Round => request
                     .max_tokens(1 + generated)
                     .steering(Steering::new().logit_bias([(0, 100.)])),
                 Sampled => request.max_tokens(1 + generated).sampling(warm),
@@ -236,8 +266,6 @@ fn time_job(
 
 fn time_jobs(bench: &Bench, name: &str, pretrained: Pretrained, jobs: &[Job]) -> Result<()> {
     let (vocab, device) = (pretrained.vocab_size() as u32, &bench.device);
-    // The programs round activations too, and so does llama.cpp.
-    let pretrained = pretrained.round_activations(device.is_cuda());
     let model =
         Endless(pretrained.max_context(positions(jobs)).load(dtype_on(device), device)?.into());
     for job in jobs {
@@ -277,7 +305,8 @@ pub fn run_file(bench: &Bench, path: &Path, jobs: &[String]) -> Result<()> {
     time_jobs(
         bench,
         &path.file_stem().unwrap_or_default().to_string_lossy(),
-        Pretrained::open(path)?,
+        // The programs round activations too, and so does llama.cpp.
+        Pretrained::open(path)?.round_activations(true),
         &jobs,
     )
 }
@@ -295,7 +324,8 @@ fn time_model(
         time_jobs(
             bench,
             name,
-            Pretrained::from_checkpoint(&shape.json().to_string(), Random(format))?,
+            Pretrained::from_checkpoint(&shape.json().to_string(), Random(format))?
+                .round_activations(bench.device.is_cuda()),
             &ours,
         )?;
     }

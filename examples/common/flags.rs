@@ -30,6 +30,9 @@ pub struct ModelFlags {
     /// Use the chat template in this Jinja file, not the model's
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<std::path::PathBuf>,
+    /// The vision tower, for images [default: the model's own, or an mmproj file beside it]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<String>,
     /// The layout of GGUF type 42, for a file whose content doesn't tell
     #[arg(long, value_name = "FORMAT")]
     pub type_42: Option<Type42>,

@@ -108,6 +108,23 @@ pub fn open(flags: &ModelFlags) -> Result<Pretrained> {
     Ok(pretrained)
 }
 
+/// Lets the model take images, if it has a tower.
+#[cfg(feature = "vision")]
+pub fn with_vision(flags: &ModelFlags, pretrained: Pretrained) -> Result<Pretrained> {
+    if let Some(name) = &flags.mmproj {
+        return pretrained
+            .with_tower(hub::locate_model(name, None)?)
+            .context("cannot use --mmproj");
+    }
+    hub::fetch_tower(&flags.name, flags.revision.as_deref());
+    Ok(pretrained.with_vision())
+}
+
+#[cfg(not(feature = "vision"))]
+pub fn with_vision(_: &ModelFlags, _: Pretrained) -> Result<Pretrained> {
+    anyhow::bail!("images need a build with --features vision")
+}
+
 pub fn with_chosen_template(flags: &ModelFlags, tokenizer: Tokenizer) -> Result<Tokenizer> {
     let Some(path) = &flags.chat_template else { return Ok(tokenizer) };
     tokenizer.with_template_file(path).context("cannot use --chat-template")

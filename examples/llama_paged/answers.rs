@@ -21,6 +21,8 @@ const WAVE_PROMPTS: usize = 4096;
 const WAVE_TOKENS: usize = 8 << 20;
 /// A grammar takes about as much memory as this many.
 const GRAMMAR_TOKENS: usize = 16 << 10;
+/// And the embedding of one of an image's tokens as this many.
+const IMAGE_TOKEN_TOKENS: usize = 64;
 /// The most of the user's own keys that are named on stderr.
 const NAMED_KEYS: usize = 20;
 
@@ -183,6 +185,7 @@ fn next_wave(
             let alternatives = asked.settings.top_logprobs.min(100);
             held += longest_sequence(&asked, &tokens, context) * (1 + alternatives);
             held += if asked.has_grammar() { GRAMMAR_TOKENS } else { 0 };
+            held += if asked.has_images() { tokens.len() * IMAGE_TOKEN_TOKENS } else { 0 };
             asked.request(args, &tokens, index, tokenizer)
         });
         let reader = request.as_ref().ok().and_then(|(_, reader)| reader.clone());

@@ -3,7 +3,12 @@
 use crate::common::flags::{ModelFlags, positive};
 use crate::text::Text;
 use anyhow::{Context, Result, ensure};
-use candle_fused::{Sampling, Steering, engine::Request, openai::Settings};
+use candle_fused::{
+    Sampling, Steering,
+    engine::Request,
+    openai::Settings,
+    text::{Image, Message},
+};
 use clap::Parser;
 use serde_json::{Map, Value, json};
 use std::path::PathBuf;
@@ -18,6 +23,9 @@ pub struct Args {
     /// A batch: JSON with "prompt", "messages" or "prompt_tokens", or else one prompt a line. - is stdin
     #[arg(long, value_name = "FILE")]
     pub prompts: Option<PathBuf>,
+    /// A PNG, JPEG, WebP or GIF file, shown in front of each prompt. Repeat it for several
+    #[arg(long, value_name = "FILE", value_parser = image_file, conflicts_with = "raw")]
+    pub image: Vec<Image>,
     /// A system message, in front of each prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     pub system: Option<String>,
@@ -81,7 +89,21 @@ fn json_file(path: &str) -> Result<Value, String> {
     read().map_err(|error| format!("{error:#}"))
 }
 
+fn image_file(path: &str) -> Result<Image, String> {
+    // A backtrace may follow the first line.
+    Image::open(path).map_err(|error| error.to_string().lines().take(1).collect())
+}
+
 impl Args {
+    /// Puts the flags' images in front of the user's first message.
+    pub fn add_images(&self, messages: &mut [Message]) -> Result<()> {
+        for image in self.image.iter().rev() {
+            let first = messages.iter_mut().find(|turn| turn.role() == "user");
+            first.context("--image needs a message from the user")?.put_in_front(image.clone());
+        }
+        Ok(())
+    }
+
     /// As far as that needs no model.
     pub fn validate(&self) -> Result<()> {
         ensure!(!self.stop.iter().any(String::is_empty), "a stop string is empty");

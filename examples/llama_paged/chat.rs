@@ -16,6 +16,8 @@ pub struct Chat<'a> {
     args: &'a Args,
     tokenizer: Tokenizer,
     opening: Conversation,
+    /// About how many tokens come with the first message.
+    pub opening_tokens: usize,
 }
 
 impl<'a> Chat<'a> {
@@ -27,8 +29,10 @@ impl<'a> Chat<'a> {
             .conversation_of(Vec::from_iter(args.system.iter().map(Message::system)))?;
         let mut trial = opening.clone();
         trial.push(Message::user("Hello"));
-        tokenizer.reply_rules(&trial, &tokenizer.encode_conversation(&trial)?)?;
-        Ok(Self { args, tokenizer, opening })
+        args.add_images(trial.messages_mut())?;
+        let prompt = tokenizer.encode_conversation(&trial)?;
+        tokenizer.reply_rules(&trial, &prompt)?;
+        Ok(Self { args, tokenizer, opening, opening_tokens: prompt.len() })
     }
 
     pub fn run(&self, engine: &Engine) -> Result<()> {
@@ -51,6 +55,7 @@ impl<'a> Chat<'a> {
             let submit = || {
                 let mut conversation = self.opening.clone();
                 conversation.messages_mut().extend(turns.iter().cloned());
+                self.args.add_images(conversation.messages_mut())?;
                 let prompt = self.tokenizer.encode_conversation(&conversation)?;
                 let rules = self.tokenizer.reply_rules(&conversation, &prompt)?;
                 let request = self.args.request(

@@ -51,10 +51,12 @@ fn content(args: &Args, line: &mut Fields) -> Result<Content> {
     let (own, has_system) = (line.take::<String>("system")?, messages[0].role() == "system");
     ensure!(own.is_none() || !has_system, "there is both a \"system\" and a system message");
     messages.splice(..0, own.or(args.system.clone()).filter(|_| !has_system).map(Message::system));
+    args.add_images(&mut messages)?;
     Ok(Content::Chat(line.conversation_of(messages)?))
 }
 
 fn without_template(args: &Args, line: &Fields, content: Content) -> Result<Content> {
+    ensure!(args.image.is_empty(), "--image needs the chat template, which this prompt skips");
     let is_given =
         |key: &&str| !line.get(key).is_null() || *key == "system" && args.system.is_some();
     match CHAT_SETTINGS.into_iter().find(is_given) {
@@ -136,6 +138,10 @@ impl Asked {
     pub fn has_grammar(&self) -> bool {
         self.schema.is_some()
             || matches!(&self.content, Content::Chat(chat) if chat.is_constrained())
+    }
+
+    pub fn has_images(&self) -> bool {
+        matches!(&self.content, Content::Chat(chat) if chat.images().next().is_some())
     }
 
     pub fn needs_tokenizer(&self) -> bool {

@@ -36,6 +36,11 @@ fn serve(engine: Engine, work: impl FnOnce(&Engine) -> Result<()>) -> Result<()>
 
 fn tokenize(args: &Args) -> Result<()> {
     let prompts = prompts::gather(args)?;
+    // How many tokens an image has is among the model's settings.
+    if prompts.has_images {
+        let model = launch::with_vision(&args.model, launch::open(&args.model)?)?;
+        return answers::print_tokens(args, prompts.all, &model.tokenizer()?);
+    }
     let own = || {
         anyhow::Ok(Tokenizer::open(hub::locate_tokenizer(
             &args.model.name,
@@ -47,7 +52,7 @@ fn tokenize(args: &Args) -> Result<()> {
         Some(chosen) => own().map_or(Ok(chosen.clone()), |own| chosen.or_template_of(&own))?,
         None => own()?,
     };
-    answers::print_tokens(args, prompts, &launch::with_chosen_template(&args.model, tokenizer)?)
+    answers::print_tokens(args, prompts.all, &launch::with_chosen_template(&args.model, tokenizer)?)
 }
 
 fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
@@ -58,14 +63,18 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
     let prompts = prompts::gather(args)?;
     let flags = &args.model;
     let device = &hardware::device(flags)?;
-    let pretrained = launch::open(flags)?;
+    let mut pretrained = launch::open(flags)?;
+    if prompts.has_images {
+        pretrained = launch::with_vision(flags, pretrained)?;
+    }
     let context = pretrained.context();
     let tokenizer =
         pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"));
     if args.chat {
         let chat = chat::Chat::new(args, tokenizer?)?;
         let pool_tokens = flags.num_blocks.map(|blocks| blocks.saturating_mul(flags.block_size));
-        let len = pool_tokens.unwrap_or(args.max_tokens.saturating_add(CHAT_TOKENS));
+        let len = pool_tokens
+            .unwrap_or(args.max_tokens.saturating_add(chat.opening_tokens + CHAT_TOKENS));
         return serve(
             start(
                 flags,
@@ -76,7 +85,7 @@ fn run(args: &Args, ranks: &mut Ranks) -> Result<()> {
             |engine| chat.run(engine),
         );
     }
-    let batch = answers::Batch::new(args, prompts, tokenizer, context)?;
+    let batch = answers::Batch::new(args, prompts.all, tokenizer, context)?;
     serve(
         start(flags, pretrained, (EngineConfig::new(), batch.lengths()), (device, ranks))?,
         |engine| batch.run(engine),

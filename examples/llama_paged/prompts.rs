@@ -26,10 +26,25 @@ impl Prompt {
     }
 }
 
+pub struct Prompts {
+    pub all: Spool<Prompt>,
+    /// Only then is the model's vision tower loaded.
+    pub has_images: bool,
+}
+
+impl Prompts {
+    fn push(&mut self, prompt: &Prompt) -> Result<()> {
+        let turns = prompt.line["messages"].as_array().into_iter().flatten();
+        let mut parts = turns.flat_map(|turn| turn["content"].as_array()).flatten();
+        self.has_images |= parts.any(|part| part["type"] == "image_url");
+        self.all.push(prompt)
+    }
+}
+
 /// Those of `--prompt`, then those of `--prompts`. Without `--prompts`, what is piped in goes in front of
 /// each `--prompt`, or is the prompt.
-pub fn gather(args: &Args) -> Result<Spool<Prompt>> {
-    let mut prompts = Spool::new();
+pub fn gather(args: &Args) -> Result<Prompts> {
+    let mut prompts = Prompts { all: Spool::new(), has_images: !args.image.is_empty() };
     let is_piped = !stdin().is_terminal() && args.prompts.is_none() && !args.chat;
     let mut piped = String::new();
     if is_piped && (args.prompt.is_empty() || stdin_speaks()) {
@@ -47,10 +62,13 @@ pub fn gather(args: &Args) -> Result<Spool<Prompt>> {
     }
     match &args.prompts {
         Some(path) => read_batch(path, &mut prompts)?,
-        None if prompts.len() > 0 || args.chat => {}
+        None if prompts.all.len() > 0 || args.chat => {}
         None if !piped.is_empty() => prompts.push(&Prompt::text("stdin".into(), &piped))?,
         None if is_piped && args.system.is_some() => {
             bail!("nothing was piped in, so there is no prompt")
+        }
+        None if prompts.has_images => {
+            prompts.push(&Prompt::text("prompt 1".into(), "Describe this."))?
         }
         None => {
             note(format_args!(
@@ -76,10 +94,10 @@ fn stdin_speaks() -> bool {
     speaks
 }
 
-fn read_batch(path: &Path, prompts: &mut Spool<Prompt>) -> Result<()> {
+fn read_batch(path: &Path, prompts: &mut Prompts) -> Result<()> {
     let mut text = Text::open(path)?;
     let name = text.name.clone();
-    let (head, earlier) = (text.head()?, prompts.len());
+    let (head, earlier) = (text.head()?, prompts.all.len());
     let is_json = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("json" | "jsonl" | "ndjson") => true,
         Some("") => input::has_json_prompts(head) || input::is_json(head),
@@ -91,6 +109,6 @@ fn read_batch(path: &Path, prompts: &mut Spool<Prompt>) -> Result<()> {
             line.and_then(|(origin, line)| prompts.push(&Prompt::text(origin, &line)))
         })?,
     }
-    ensure!(prompts.len() > earlier, "{name} holds no prompt");
+    ensure!(prompts.all.len() > earlier, "{name} holds no prompt");
     Ok(())
 }

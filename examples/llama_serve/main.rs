@@ -43,6 +43,9 @@ struct Args {
     /// The most tokens in a prompt and its answer, or in a text to embed [default: the model's, up to 32768]
     #[arg(long, value_name = "N", value_parser = positive)]
     context: Option<usize>,
+    /// Leave the model's vision tower out, which spares a GPU its memory
+    #[arg(long, conflicts_with = "mmproj")]
+    no_images: bool,
     /// The most answers that run or wait. Further requests get a 429
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     max_queue: u32,
@@ -56,7 +59,10 @@ fn start_engine(
     queue: usize,
     place: (&Device, &mut Ranks),
 ) -> Result<(Engine, SamplingDefaults)> {
-    let pretrained = launch::open(&args.model)?;
+    let mut pretrained = launch::open(&args.model)?;
+    if !args.no_images {
+        pretrained = launch::with_vision(&args.model, pretrained)?;
+    }
     pretrained.tokenizer().map_err(|error| anyhow!("{error}. Name one with --tokenizer"))?;
     let (most, defaults) = (pretrained.context(), pretrained.sampling_defaults());
     let context = args.context.unwrap_or(most.min(DEFAULT_CONTEXT));

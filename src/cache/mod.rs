@@ -4,6 +4,8 @@ mod attend;
 mod config;
 mod error;
 mod history;
+#[cfg(feature = "models")]
+pub(crate) mod images;
 mod input;
 pub(crate) mod journal;
 mod layout;

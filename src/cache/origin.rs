@@ -30,9 +30,21 @@ pub struct Overrides {
 pub struct Embeddings {
     pub tokens: Range<usize>,
     /// A row for each token.
-    pub values: Vec<f32>,
-    /// A hash of the values under a secret key. Prefix blocks can't afford to keep the values themselves.
+    pub values: Arc<[f32]>,
+    /// A hash of the values, or of the image that they are of, under a secret key. Prefix blocks can't afford to keep the values.
     pub digest: [u32; 4],
+    pub arrangement: Arrangement,
+}
+
+/// How some tokens stand to each other.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Arrangement {
+    /// As those of a text.
+    InOrder,
+    /// Row by row. Each one's row and column are added to its position on RoPE's second and third axes.
+    Grid { columns: usize },
+    /// Each sees all the others, so one step must compute them all.
+    Together,
 }
 
 impl Origin {
@@ -52,6 +64,14 @@ impl Origin {
         let all = self.overrides.as_ref().map_or(&[][..], |overrides| &overrides.embeddings);
         let first = all.partition_point(|run| run.tokens.end <= tokens.start);
         &all[first..all.partition_point(|run| run.tokens.start < tokens.end)]
+    }
+
+    /// The tokens that see each other, if a step that ended at `end` would have only some of them.
+    pub fn cut_by(&self, end: usize) -> Option<&Range<usize>> {
+        let runs = self.embeddings_in(&(end..end + 1)).iter();
+        runs.filter(|run| run.arrangement == Arrangement::Together)
+            .map(|run| &run.tokens)
+            .find(|run| run.start < end)
     }
 
     /// What a prefix block of these tokens must match beside their ids. Each key begins with its kind.

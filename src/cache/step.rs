@@ -188,7 +188,9 @@ impl<'a> Step<'a> {
     }
 
     /// Each run of given embeddings in the step: its first row in the step, and which of its rows those are.
-    fn given_embeddings(&self) -> impl Iterator<Item = (usize, &Embeddings, Range<usize>)> {
+    pub(super) fn given_embeddings(
+        &self,
+    ) -> impl Iterator<Item = (usize, &Embeddings, Range<usize>)> {
         let sequences = self.growth.sequences(&self.cache.sequences).zip(self.sequences());
         sequences.flat_map(|((Sequence { origin, len, .. }, count), (_, rows))| {
             origin.embeddings_in(&(*len..len + count)).iter().map(move |run| {

@@ -2,13 +2,15 @@
 
 use super::active::Active;
 use super::generation::Outcome;
+#[cfg(feature = "models")]
+use super::images::{Gallery, Placed};
 use super::text_stream::{Tokenizer, text_stream};
 use super::{EngineError, ModelInfo, Request, draft};
-use crate::cache::origin::{Embeddings, Overrides};
+use crate::cache::origin::{Arrangement, Embeddings, Overrides};
 use crate::kernel::call::{Check, without_backtrace};
 use crate::{CacheConfig, PagedKvCache};
 use candle_core::{DType, Device, Tensor, bail};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 
 type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
@@ -20,6 +22,8 @@ const MAX_STOP_BYTES: usize = 1024;
 pub(super) struct Admission {
     pub model: ModelInfo,
     pub tokenizer: Option<Tokenizer>,
+    #[cfg(feature = "models")]
+    gallery: Option<Gallery>,
     cache: CacheConfig,
     blocks: usize,
     step_tokens: usize,
@@ -40,7 +44,28 @@ impl Admission {
     ) -> Self {
         let (model, blocks, secrets) =
             (model.clone(), cache.usage().total_blocks, Default::default());
-        Self { model, tokenizer, cache: cache.config.clone(), blocks, step_tokens, secrets }
+        Self {
+            #[cfg(feature = "models")]
+            gallery: model.vision.clone().ok().map(|vision| Gallery::new(vision, model.context)),
+            model,
+            tokenizer,
+            cache: cache.config.clone(),
+            blocks,
+            step_tokens,
+            secrets,
+        }
+    }
+
+    pub fn encoded_images(&self) -> usize {
+        #[cfg(feature = "models")]
+        if let Some(gallery) = &self.gallery {
+            return gallery.encoded.load(std::sync::atomic::Ordering::Relaxed);
+        }
+        0
+    }
+
+    fn digest(&self, of: impl Hash + Copy) -> [u32; 4] {
+        bytemuck::cast(self.secrets.each_ref().map(|secret| secret.hash_one(of)))
     }
 
     /// With `generates` false, the request ends with its prompt.
@@ -62,6 +87,10 @@ impl Admission {
             return Err(EngineError::TooLong { tokens, context });
         }
         self.check_settings(&request, generates).map_err(invalid)?;
+        #[cfg(feature = "models")]
+        let images = std::mem::take(&mut request.images);
+        #[cfg(feature = "models")]
+        let placed = self.place(&images, &mut request, asked_len).map_err(invalid)?;
         let overrides = self.overrides(&mut request, asked_len).map_err(invalid)?;
         // Positions of its own may bring a request to the context's end before its length does.
         let ahead = overrides
@@ -73,6 +102,9 @@ impl Admission {
             .ok_or(EngineError::TooLong { tokens: tokens + ahead, context })?;
         let max_tokens = self
             .fitting_answer(tokens, request.max_tokens.unwrap_or(usize::MAX).clamp(1, room + 1))?;
+        // This takes the longest, so it follows the checks.
+        #[cfg(feature = "models")]
+        let overrides = self.with_images(overrides, &placed, &request.salt)?;
 
         request.steering.record_prompt(&request.prompt);
         let has_overrides = !overrides.embeddings.is_empty() || !overrides.jumps.is_empty();
@@ -192,10 +224,54 @@ impl Admission {
         if values.iter().any(|value| !value.is_finite()) {
             bail!("the embeddings for tokens {tokens:?} are not all finite");
         }
-        let hashes = self
-            .secrets
-            .each_ref()
-            .map(|secret| secret.hash_one(bytemuck::cast_slice::<_, u8>(&values)));
-        Ok(Embeddings { tokens, values, digest: bytemuck::cast(hashes) })
+        let digest = self.digest(bytemuck::cast_slice::<_, u8>(&values));
+        Ok(Embeddings { tokens, values: values.into(), digest, arrangement: Arrangement::InOrder })
+    }
+}
+
+#[cfg(feature = "models")]
+impl Admission {
+    /// Finds the images among the request's first `len` tokens, and gives it the positions that they call for.
+    fn place<'a>(
+        &self,
+        images: &'a [crate::text::Image],
+        request: &mut Request,
+        len: usize,
+    ) -> Result<Vec<Placed<'a>>> {
+        let has_own_inputs = !request.embeddings.is_empty() || request.positions.is_some();
+        let vision = match &self.model.vision {
+            Err(cause) if !images.is_empty() => bail!("this model takes no images: {cause}"),
+            _ if has_own_inputs && !images.is_empty() => {
+                bail!("a request with images cannot have embeddings or positions of its own")
+            }
+            Ok(vision) if !has_own_inputs => vision,
+            _ => return Ok(Vec::new()),
+        };
+        let placed = vision.place(images, &request.prompt[..len])?;
+        request.positions = vision.positions(&placed, len);
+        Ok(placed)
+    }
+
+    fn with_images(
+        &self,
+        mut overrides: Overrides,
+        placed: &[Placed],
+        salt: &[u8],
+    ) -> Result<Overrides, EngineError> {
+        let Some(gallery) = &self.gallery else { return Ok(overrides) };
+        for (number, image) in (1..).zip(placed) {
+            let failure =
+                |error| match super::shortage::is_out_of_memory(&error, &self.model.device) {
+                    true => EngineError::OutOfMemory,
+                    false => EngineError::Invalid(format!(
+                        "image {number}: {}",
+                        without_backtrace(error)
+                    )),
+                };
+            overrides.embeddings.extend(
+                gallery.embeddings(image, |bytes| self.digest((salt, bytes))).map_err(failure)?,
+            );
+        }
+        Ok(overrides)
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Settings {
     pub num_blocks: Option<usize>,
     pub block_size: Option<usize>,
     pub lengths: Vec<usize>,
-    max_batch_tokens: Option<usize>,
+    pub max_batch_tokens: Option<usize>,
     pub max_sequences: usize,
     graphs: bool,
     capture_ahead: bool,

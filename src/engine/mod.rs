@@ -35,6 +35,8 @@ mod draft;
 mod generation;
 #[cfg(feature = "grammar")]
 mod guide;
+#[cfg(feature = "models")]
+mod images;
 mod model;
 #[cfg(feature = "cuda")]
 mod profile;
@@ -55,6 +57,8 @@ pub use config::EngineConfig;
 pub(crate) use draft::BuiltIn;
 pub use draft::{Computed, Draft, DraftModel, Drafter, Lookup};
 pub use generation::{Event, Finish, Generation, Prefill, Prefilled};
+#[cfg(feature = "vision")]
+pub(crate) use images::{Encoded, Tower, Vision};
 #[cfg(feature = "models")]
 pub(crate) use model::Rescaling;
 pub use model::{Model, ModelInfo};
@@ -97,9 +101,9 @@ pub enum EngineError {
     /// This request's logits or hidden states held NaN or infinity, as when f16 overflows. The others go on.
     #[error("the model's logits are not finite")]
     NotFinite,
-    /// The device had no memory left for a step of even one of this request's tokens. The engine goes
+    /// The device had no memory left for a step of even one of this request's tokens, or for one of its images. The engine goes
     /// on, and the request may be tried again.
-    #[error("the device is out of memory, even for a step of one token")]
+    #[error("the device is out of memory, even for a step of one token or one image")]
     OutOfMemory,
     /// The model or the device failed or panicked. Every request gets this, now and later.
     #[error("the engine has stopped: {0}")]
@@ -166,6 +170,13 @@ impl Engine {
         if drafter.iter().any(|drafter| drafter.reads_hidden_states()) && !info.has_hidden_states {
             candle_core::bail!("the drafter reads hidden states, and the model reports none");
         }
+        #[cfg(feature = "models")]
+        let tokenizer = tokenizer.map(|own| own.with_images(info.image_layout()));
+        #[cfg(feature = "models")]
+        if let Ok(vision) = &info.vision {
+            settings.max_batch_tokens =
+                Some(settings.step_tokens(&info.device).max(vision.least_step_tokens()));
+        }
         info.dtype = cache_dtype.unwrap_or(info.dtype);
         let (commands, inbox) = mpsc::channel();
         let runner = match &info.group {
@@ -195,7 +206,7 @@ impl Engine {
         Ok(Self(Arc::new(Shared { commands, admission, report, submitted: 0.into(), thread })))
     }
 
-    /// Queues a request, without waiting. One that is invalid, or could never fit, is refused here.
+    /// Queues a request, without waiting for anything but its images to be encoded. One that is invalid, or could never fit, is refused here.
     pub fn submit(&self, request: Request) -> Result<Generation, EngineError> {
         self.queue([request], true).remove(0)
     }
@@ -234,7 +245,7 @@ impl Engine {
 
     /// What has been done so far.
     pub fn stats(&self) -> Stats {
-        *self.0.report.stats()
+        Stats { encoded_images: self.0.admission.encoded_images(), ..*self.0.report.stats() }
     }
 
     /// Why some steps run more slowly than they might, if a CUDA graph could not be captured or the

@@ -79,6 +79,9 @@ pub struct ModelInfo {
     pub(crate) tokenizer: Option<Tokenizer>,
     pub(crate) group: Option<Group>,
     pub(crate) drafter: Option<BuiltIn>,
+    /// Or why it takes no images.
+    #[cfg(feature = "models")]
+    pub(crate) vision: std::result::Result<super::images::Vision, Arc<str>>,
 }
 
 /// RoPE whose frequencies change once a sequence has more than `past` tokens.
@@ -115,6 +118,8 @@ impl ModelInfo {
             tokenizer: None,
             group: None,
             drafter: None,
+            #[cfg(feature = "models")]
+            vision: Err(crate::text::NO_TOWER.into()),
         }
     }
 
@@ -141,6 +146,21 @@ impl ModelInfo {
     #[must_use]
     pub fn group(self, group: &Group) -> Self {
         Self { group: Some(group.clone()), ..self }
+    }
+
+    #[cfg(feature = "models")]
+    pub(crate) fn image_layout(&self) -> std::result::Result<crate::text::ImageLayout, Arc<str>> {
+        self.vision.as_ref().map(|vision| vision.layout).map_err(Arc::clone)
+    }
+
+    /// The device's memory that must stay free for encoding an image.
+    #[cfg(feature = "cuda")]
+    pub(super) fn tower_bytes(&self) -> usize {
+        #[cfg(feature = "models")]
+        if let Ok(vision) = &self.vision {
+            return vision.working_bytes;
+        }
+        0
     }
 
     /// Graphs for this model, with none captured yet. A change of RoPE needs an eager step.

@@ -30,7 +30,10 @@ impl Profile<'_> {
         };
         let (wanted, free) = (
             bytes_of(blocks, states),
-            self.least(free_bytes(self.info.device.as_cuda_device()?)?)?,
+            self.least(
+                free_bytes(self.info.device.as_cuda_device()?)?
+                    .saturating_sub(self.info.tower_bytes()),
+            )?,
         );
         // A cache this small is sure to fit, so the profiling run is skipped and the first token
         // comes sooner.
@@ -84,7 +87,9 @@ impl Profile<'_> {
         // A small tensor that outlives a large one splits the pool's free space, so that the same step
         // may later need room for one more large one. Those gaps grow with the step.
         let gap_bytes = step_bytes / 2;
-        self.least(free.saturating_sub(step_bytes + gap_bytes + MARGIN_BYTES + RESERVE_BYTES))
+        // An image is encoded while a step runs.
+        let beside_cache = step_bytes + gap_bytes + MARGIN_BYTES + RESERVE_BYTES;
+        self.least(free.saturating_sub(beside_cache).saturating_sub(info.tower_bytes()))
     }
 
     /// The ranks of a split model profile together, and their caches must be equal.

@@ -20,6 +20,8 @@ pub enum HiddenStates {
 pub struct Request {
     pub(super) prompt: Vec<u32>,
     pub(super) embeddings: Vec<(usize, Tensor)>,
+    #[cfg(feature = "models")]
+    pub(super) images: Vec<crate::text::Image>,
     pub(super) positions: Option<Vec<u32>>,
     pub(super) hidden_states: Option<HiddenStates>,
     pub(super) max_tokens: Option<usize>,
@@ -44,6 +46,8 @@ impl Request {
         Self {
             prompt,
             embeddings,
+            #[cfg(feature = "models")]
+            images: Vec::new(),
             positions,
             hidden_states,
             max_tokens,
@@ -112,13 +116,14 @@ impl Request {
         Self { grammar: Some(grammar), ..self }
     }
 
-    /// Makes the answer the reply to a conversation, with free thinking and then its calls or its JSON. Within
+    /// Makes the answer the reply to a conversation and its images, with free thinking and then its calls or its JSON. Within
     /// a call or the JSON it gets no drafts.
     #[cfg(feature = "models")]
     #[must_use]
     pub fn reply(self, rules: &crate::text::ReplyRules) -> Self {
         Self {
             is_chat: Some(!rules.continues),
+            images: rules.images.clone(),
             #[cfg(feature = "grammar")]
             grammar: rules.grammar.clone(),
             ..self
@@ -154,6 +159,13 @@ impl Request {
     pub fn embeddings(mut self, start: usize, rows: Tensor) -> Self {
         self.embeddings.push((start, rows));
         self
+    }
+
+    /// The images whose placeholders the prompt has, in order. [`reply`](Self::reply) gives a conversation's.
+    #[cfg(feature = "models")]
+    #[must_use]
+    pub fn images(self, images: Vec<crate::text::Image>) -> Self {
+        Self { images, ..self }
     }
 
     /// Gives each of the prompt's tokens its position for RoPE, which by default is its index. The answer

@@ -19,28 +19,33 @@ pub struct Shortage {
     steps_at_limit: usize,
 }
 
+/// Whether some work failed for lack of memory. That goes by the text, as the error may come from us,
+/// from the driver through candle, or wrapped by a user's model.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+pub fn is_out_of_memory(error: &Error, device: &Device) -> bool {
+    let text = error.to_string();
+    #[cfg(feature = "cuda")]
+    if let (Device::Cuda(device), true) = (device, text.contains("CUBLAS_STATUS_")) {
+        // cuBLAS reports a kernel that it had no room to load under several other codes.
+        return text.contains("ALLOC_FAILED")
+            || crate::kernel::cuda::memory::free_bytes(device)
+                .is_ok_and(|free| free < RESERVE_BYTES);
+    }
+    text.contains("out of memory")
+}
+
 impl Shortage {
     pub fn new(device: &Device, usual_tokens: usize) -> Self {
         let (device, reserve) = (device.clone(), take_reserve(device));
         Self { device, reserve, usual_tokens, limit: None, steps_at_limit: 0 }
     }
 
-    pub fn limit(&self) -> Option<usize> {
-        self.limit
+    pub fn explains(&self, error: &Error) -> bool {
+        is_out_of_memory(error, &self.device)
     }
 
-    /// Whether a step failed for lack of memory. That goes by the text, as the error may come from us,
-    /// from the driver through candle, or wrapped by a user's model.
-    pub fn explains(&self, error: &Error) -> bool {
-        let text = error.to_string();
-        #[cfg(feature = "cuda")]
-        if let (Device::Cuda(device), true) = (&self.device, text.contains("CUBLAS_STATUS_")) {
-            // cuBLAS reports a kernel that it had no room to load under several other codes.
-            return text.contains("ALLOC_FAILED")
-                || crate::kernel::cuda::memory::free_bytes(device)
-                    .is_ok_and(|free| free < RESERVE_BYTES);
-        }
-        text.contains("out of memory")
+    pub fn limit(&self) -> Option<usize> {
+        self.limit
     }
 
     /// Takes note that a step of so many tokens has failed, and frees what it can. Returns whether a

@@ -28,6 +28,8 @@ pub struct Stats {
     pub proposed_tokens: usize,
     /// Those of them that were then sampled.
     pub accepted_tokens: usize,
+    /// Images that went through the model's tower. One that it has seen lately does not.
+    pub encoded_images: usize,
     /// Requests that have been accepted. This one is always up to date.
     pub submitted_requests: usize,
     /// Requests that have ended, in any way.

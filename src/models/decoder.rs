@@ -43,8 +43,10 @@ impl Decoder {
     ) -> Result<Self> {
         config.spell_names(from);
         let rope = |settings| Rope::new(settings, context, from.device);
-        let (rope, local_rope) =
-            (rope(&config.rope)?, config.local_rope.as_ref().map(rope).transpose()?);
+        let (rope, local_rope) = (
+            rope(&config.rope)?.with_sections(config.rope_sections)?,
+            config.local_rope.as_ref().map(rope).transpose()?,
+        );
         let (ends, mut cache) = (Ends::load(config, from)?, CachePlan::default());
         if let DrafterFiles::Assistant { config, .. } = &drafter {
             cache.least_window = config.kept_window();
@@ -104,11 +106,14 @@ impl Model for Decoder {
         let of_layers =
             self.layer_inputs.as_ref().map(|inputs| inputs.of(step, &embedded)).transpose()?;
 
+        let spans = &step.spans()?;
+
         let mut hidden = Hidden::from(embedded.clone());
         for (index, layer) in self.layers.iter().enumerate() {
             let inputs = Inputs {
                 step,
                 rotation: local.as_ref().filter(|_| layer.is_local).unwrap_or(&global),
+                spans,
                 head_scales: head_scales.as_ref(),
                 own_embedding: of_layers
                     .as_ref()

@@ -11,7 +11,7 @@ use super::blocks::side_experts::SideExperts;
 use super::blocks::{FeedForward, Hidden, Residual};
 use super::config::{Config, LayerConfig, MixerConfig, MlpConfig, Norms};
 use super::tensors::Tensors;
-use crate::Step;
+use crate::{Step, cache::images::Span};
 use candle_core::{Result, Tensor, bail};
 
 #[derive(Debug)]
@@ -43,15 +43,23 @@ enum Mlp {
 pub struct Inputs<'a> {
     pub step: &'a Step<'a>,
     pub rotation: &'a Rotation<'a>,
+    pub spans: &'a [Span],
+    /// The step's rows of the queries' scale, as `[tokens, heads, 1]`.
     pub head_scales: Option<&'a Tensor>,
     pub own_embedding: Option<Tensor>,
 }
 
+impl<'a> Inputs<'a> {
+    pub fn plain(step: &'a Step<'a>, rotation: &'a Rotation<'a>) -> Self {
+        Self { step, rotation, spans: &[], head_scales: None, own_embedding: None }
+    }
+}
+
 impl Layer {
     pub fn add_to<'a>(&'a self, hidden: Hidden, inputs: Inputs) -> Result<Hidden<'a>> {
-        let Inputs { step, rotation, head_scales, own_embedding } = inputs;
+        let Inputs { step, rotation, ref own_embedding, .. } = inputs;
         let hidden = match &self.mixer {
-            Mixer::Attention(mixer) => mixer.add_to(hidden, step, rotation, head_scales)?,
+            Mixer::Attention(mixer) => mixer.add_to(hidden, &inputs)?,
             Mixer::Latent(mixer) => mixer.add_to(hidden, step, rotation)?,
             Mixer::DeltaNet(mixer) => mixer.add_to(hidden, step)?,
         };
@@ -60,8 +68,8 @@ impl Layer {
             Mlp::Mixture(mixture) => mixture.add_to(hidden)?,
             Mlp::Both(dense, experts) => experts.add_to(dense.add_to(hidden)?)?,
         };
-        if let Some((gate, embedding)) = self.input_gate.as_ref().zip(own_embedding) {
-            hidden = gate.add_to(hidden, &embedding)?;
+        if let Some((gate, embedding)) = self.input_gate.as_ref().zip(own_embedding.as_ref()) {
+            hidden = gate.add_to(hidden, embedding)?;
         }
         Ok(if self.scale == 1. { hidden } else { (hidden.settled()? * self.scale)?.into() })
     }

@@ -6,6 +6,8 @@ use super::config::json as config_json;
 use super::drafters::DrafterFiles;
 use super::shard::{self, Shard};
 use super::tensors::Tensors;
+#[cfg(feature = "vision")]
+use super::vision::{Place, Sight};
 use super::{
     Decoder, SamplingDefaults,
     families::{from_gguf, from_json},
@@ -42,6 +44,8 @@ pub struct Pretrained {
     drafter: DrafterFiles,
     /// A head's file beside the model's. It is opened only if it is wanted.
     head_beside: Option<PathBuf>,
+    #[cfg(feature = "vision")]
+    sight: Sight,
     end_tokens: Vec<u32>,
     /// Tokens that are never to be generated.
     suppressed: Vec<usize>,
@@ -72,10 +76,14 @@ impl Pretrained {
     /// Opens a folder, one of its safetensors files, a GGUF file, any part of a split one, or a
     /// folder that holds one GGUF model.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        match Location::of(path.as_ref())? {
-            Location::Folder(folder) => Self::from_folder(&folder),
-            Location::Gguf(file) => Self::from_gguf(&file),
-        }
+        let location = Location::of(path.as_ref())?;
+        let model = match &location {
+            Location::Folder(folder) => Self::from_folder(folder)?,
+            Location::Gguf(file) => Self::from_gguf(file)?,
+        };
+        #[cfg(feature = "vision")]
+        let model = Self { sight: Sight::at(location), ..model };
+        Ok(model)
     }
 
     /// Checks a `config.json` alone, so that a model whose family or quantisation we lack needn't be
@@ -110,6 +118,8 @@ impl Pretrained {
             weights,
             drafter: DrafterFiles::Own,
             head_beside: None,
+            #[cfg(feature = "vision")]
+            sight: Sight::default(),
             end_tokens,
             tokenizer,
             quantization: None,
@@ -219,6 +229,23 @@ impl Pretrained {
         Self { drafter: DrafterFiles::None, head_beside: None, ..self }
     }
 
+    /// Lets the model take images, with the vision tower in its folder or in an `mmproj*.gguf` beside its file. If it has
+    /// none that can be used, it still takes text, and an image gets an error that says why.
+    ///
+    /// On the CPU the tower's weights are read when the first image comes. Of a split model, rank 0 runs it whole.
+    #[cfg(feature = "vision")]
+    #[must_use]
+    pub fn with_vision(mut self) -> Self {
+        self.sight.find(&self.config);
+        self
+    }
+
+    /// The same with this `mmproj` file, which must be one that can be used.
+    #[cfg(feature = "vision")]
+    pub fn with_tower(mut self, mmproj: impl AsRef<Path>) -> Result<Self> {
+        self.sight.open(mmproj.as_ref(), &self.config).map(|()| self)
+    }
+
     /// Decides the layout of GGUF type 42, for a file whose content doesn't tell.
     pub fn with_type_42(mut self, format: Format) -> Result<Self> {
         if let Source::Gguf(file) = &mut self.weights {
@@ -268,9 +295,10 @@ impl Pretrained {
 
     /// The model's tokenizer, or why there is none.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        self.tokenizer
-            .clone()
-            .map_err(|error| Error::Msg(format!("there is no tokenizer: {error}")))
+        let tokenizer = self.tokenizer.clone();
+        #[cfg(feature = "vision")]
+        let tokenizer = tokenizer.map(|own| own.with_images(self.sight.layout()));
+        tokenizer.map_err(|error| Error::Msg(format!("there is no tokenizer: {error}")))
     }
 
     /// Whether products may [round their activations](crate::Weight::round_activations), which makes
@@ -313,16 +341,13 @@ impl Pretrained {
             Some(Quantization::Q8_0) => 17,
             Some(Quantization::Fp8) => 16,
         };
+        let sources = self.drafter.weights().into_iter().chain([&self.weights]);
+        #[cfg(feature = "vision")]
+        let sources = sources.chain(self.sight.own_weights());
         let bytes = |Contents { dense_elements, packed_bytes }| {
             dense_elements * bits_for_two / 16 + packed_bytes
         };
-        self.drafter
-            .weights()
-            .into_iter()
-            .chain([&self.weights])
-            .map(Source::contents)
-            .map(bytes)
-            .sum::<usize>()
+        sources.map(Source::contents).map(bytes).sum::<usize>()
             / self.group.as_ref().map_or(1, Group::ranks)
     }
 
@@ -398,6 +423,15 @@ impl Pretrained {
         let mut decoder = Decoder::load(&self.config, self.context, drafter, &mut tensors)?;
         tensors.check_all_used()?;
         let (info, vocab) = (&mut decoder.info, self.config.vocab);
+        #[cfg(feature = "vision")]
+        {
+            let place = Place {
+                dtype,
+                device: device.clone(),
+                rounds_activations: self.rounds_activations,
+            };
+            info.vision = self.sight.load(self.tokenizer.as_ref().ok(), self.context, place)?;
+        }
         (info.group, info.tokenizer, info.end_tokens) =
             (self.group, self.tokenizer.ok(), self.end_tokens);
         let known = self.suppressed.iter().filter(|&&token| token < vocab);

@@ -40,7 +40,9 @@ const NOT_PARAMETERS: [&str; 9] = [
     ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale",
 ];
 
-const OTHER_SENSES: [&str; 7] = [
+const OTHER_SENSES: [&str; 9] = [
+    "vision_model.",
+    "connector.",
     "vision_tower.",
     "vision_embedder.",
     "visual.",
@@ -384,6 +386,8 @@ impl<'a> Tensors<'a> {
             ]);
         } else if self.has("model.language_model.norm") {
             self.rename_first(&[("model.", "model.language_model.")]);
+        } else if self.has("model.text_model.norm") {
+            self.rename_first(&[("model.", "model.text_model.")]);
         }
     }
 

@@ -100,19 +100,29 @@ impl Fields {
             .map(move |(index, item)| Self::at(format!("{path}[{index}]"), item)))
     }
 
-    /// A text, or a list of parts that are read as text and joined by newlines.
+    /// A text, or a list of parts.
+    pub(crate) fn parts<T>(
+        &mut self,
+        key: &str,
+        of_text: impl Fn(String) -> T,
+        read: impl Fn(Self) -> Result<T>,
+    ) -> Result<Option<Vec<T>>> {
+        match self.get(key) {
+            Value::Array(_) => {
+                self.list(key)?.map(|part| read(part?)).collect::<Result<_>>().map(Some)
+            }
+            Value::String(_) | Value::Null => Ok(self.take(key)?.map(|text| vec![of_text(text)])),
+            _ => Err(self.error(key, "expected a text, or a list of parts")),
+        }
+    }
+
+    /// The same, read as text and joined by newlines.
     pub(crate) fn text_or_parts(
         &mut self,
         key: &str,
         read: impl Fn(Self) -> Result<String>,
     ) -> Result<Option<String>> {
-        match self.get(key) {
-            Value::Array(_) => Ok(Some(
-                self.list(key)?.map(|part| read(part?)).collect::<Result<Vec<_>>>()?.join("\n"),
-            )),
-            Value::String(_) | Value::Null => self.take(key),
-            _ => Err(self.error(key, "expected a text, or a list of parts")),
-        }
+        Ok(self.parts(key, |text| text, read)?.map(|texts| texts.join("\n")))
     }
 
     /// Reads a field that must be one of these words, and refuses any other as something that we lack.

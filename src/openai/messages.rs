@@ -31,17 +31,23 @@ impl Fields {
     }
 
     fn message(mut self) -> Result<Message> {
-        let (role, text) =
-            (self.need::<String>("role")?, self.text_or_parts("content", Self::text_part)?);
-        let message = match (&*role, text) {
-            ("assistant", text) => self.answer(text)?,
-            (_, None) => return Err(self.error("content", "expected a text, or a list of parts")),
-            ("system" | "developer", Some(text)) => Message::system(text),
-            ("tool", Some(text)) => match self.take::<String>("tool_call_id")? {
-                Some(id) => Message::tool_result(id, text),
-                None => Message::new(role, text),
-            },
-            (_, Some(text)) => Message::new(role, text),
+        let role = self.need::<String>("role")?;
+        let missing = |turn: &Self| turn.error("content", "expected a text, or a list of parts");
+        let message = match &*role {
+            "assistant" => {
+                self.text_or_parts("content", Self::text_part).and_then(|text| self.answer(text))?
+            }
+            "system" | "developer" => Message::system(
+                self.text_or_parts("content", Self::text_part)?.ok_or_else(|| missing(&self))?,
+            ),
+            _ => {
+                let id = if role == "tool" { self.take::<String>("tool_call_id")? } else { None };
+                let empty =
+                    id.map_or_else(|| Message::new(&role, ""), |id| Message::tool_result(id, ""));
+                let parts =
+                    self.parts("content", Part::Text, Self::part)?.ok_or_else(|| missing(&self))?;
+                parts.into_iter().fold(empty, Message::with)
+            }
         };
         self.finish(&IGNORED, &[]).map(|()| message)
     }
@@ -72,6 +78,23 @@ impl Fields {
         };
         let call = ToolCall::new(id, self.need::<String>("name")?, &arguments);
         call.map(Part::Call).map_err(|error| self.error(key, without_backtrace(error)))
+    }
+
+    fn part(mut self) -> Result<Part> {
+        if self.get("type") != "image_url" {
+            return self.text_part().map(Part::Text);
+        }
+        // A model has its own size for an image, so `detail` asks nothing of it.
+        let image = match self.get("image_url").is_string() {
+            true => self.image_url("image_url")?,
+            false => {
+                let mut inner = self.need_object("image_url")?;
+                inner
+                    .image_url("url")
+                    .and_then(|image| inner.finish(&["detail"], &[]).map(|()| image))?
+            }
+        };
+        self.finish(&["type", "cache_control"], &[]).map(|()| image)
     }
 
     fn text_part(mut self) -> Result<String> {

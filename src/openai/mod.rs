@@ -13,6 +13,7 @@
 
 mod conversation;
 mod fields;
+mod images;
 mod messages;
 mod settings;
 pub(crate) mod values;

@@ -8,6 +8,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
+/// For a model that takes images. It holds the largest in base64.
+const MAX_BODY_BYTES_WITH_IMAGES: usize = 32 << 20;
 const MAX_BODY_TIME: Duration = Duration::from_secs(60);
 /// A body beyond this is large. Parsing and tokenizing take many times its size in memory.
 const SMALL_BODY_BYTES: usize = 32 << 10;
@@ -17,12 +19,25 @@ const LARGE_AT_ONCE: usize = 1;
 /// Each takes a large stack.
 const GRAMMARS_AT_ONCE: usize = 4;
 
+/// The engine encodes one image at a time. A second request can find its own among those that are kept.
+const IMAGES_AT_ONCE: usize = 2;
+
+/// What makes a request slow to start.
+#[derive(Clone, Copy)]
+pub enum Burden {
+    None,
+    Grammar,
+    Images,
+}
+
 pub struct Intake {
+    max_body_bytes: usize,
     held_bytes: Arc<Semaphore>,
     /// Tokenizing takes much memory, so even small bodies get only a thread for each core.
     small: Arc<Semaphore>,
     large: Arc<Semaphore>,
     schemas: Arc<Semaphore>,
+    images: Arc<Semaphore>,
 }
 
 pub struct Received {
@@ -32,12 +47,18 @@ pub struct Received {
 }
 
 impl Intake {
-    pub fn new() -> Self {
+    pub fn new(takes_images: bool) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let [held_bytes, small, large, schemas] =
-            [MAX_HELD_BYTES, cores, LARGE_AT_ONCE, GRAMMARS_AT_ONCE.min(cores.max(2))]
-                .map(|count| Semaphore::new(count).into());
-        Self { held_bytes, small, large, schemas }
+        let [held_bytes, small, large, schemas, images] = [
+            MAX_HELD_BYTES,
+            cores,
+            LARGE_AT_ONCE,
+            GRAMMARS_AT_ONCE.min(cores.max(2)),
+            IMAGES_AT_ONCE,
+        ]
+        .map(|count| Semaphore::new(count).into());
+        let max_body_bytes = if takes_images { MAX_BODY_BYTES_WITH_IMAGES } else { MAX_BODY_BYTES };
+        Self { max_body_bytes, held_bytes, small, large, schemas, images }
     }
 
     pub async fn receive(&self, body: Body) -> Result<Received> {
@@ -56,9 +77,8 @@ impl Intake {
         while let Some(frame) = frames.next().await {
             let frame = frame.map_err(|error| Failure::of_field("body", error))?;
             let len = body.bytes.len() + frame.len();
-            if len > MAX_BODY_BYTES {
-                let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-                return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            if len > self.max_body_bytes {
+                return Err(too_large("the body", self.max_body_bytes));
             }
             if len > SMALL_BODY_BYTES {
                 let more = self.held_bytes.clone().try_acquire_many_owned(frame.len() as u32);
@@ -79,16 +99,37 @@ impl Intake {
     ) -> Result<T> {
         let lane = if body.held.is_some() { &self.large } else { &self.small };
         // The closure takes all of the body, so that its share of memory is held until the work is done.
-        in_turn(lane, move || work(&{ body }.bytes)).await
+        in_turn(lane, move || {
+            let Received { bytes, .. } = &{ body };
+            // Each value takes far more memory than its text, and base64 has none of these.
+            let values = || bytes.iter().filter(|byte| b",[{".contains(byte)).count();
+            if bytes.len() > MAX_BODY_BYTES && values() > MAX_BODY_BYTES / 2 {
+                return Err(too_large("what the body has beside images", MAX_BODY_BYTES));
+            }
+            work(bytes)
+        })
+        .await
     }
 
     pub async fn start<T: Send + 'static>(
         &self,
-        has_grammar: bool,
+        burden: Burden,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        in_turn(if has_grammar { &self.schemas } else { &self.small }, work).await
+        let lane = match burden {
+            Burden::None => &self.small,
+            Burden::Grammar => &self.schemas,
+            Burden::Images => &self.images,
+        };
+        in_turn(lane, work).await
     }
+}
+
+fn too_large(what: &str, limit: usize) -> Failure {
+    Failure::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        format!("{what} is over the limit of {} MiB", limit >> 20),
+    )
 }
 
 /// Runs work that would stall the streams on a thread of its own. If the client leaves while the work

@@ -2,6 +2,7 @@
 
 use super::Shared;
 use super::failure::{Failure, Result};
+use super::intake::Burden;
 use crate::openai::{Fields, Settings, values::Real};
 use crate::text::{Conversation, PromptError};
 
@@ -15,6 +16,11 @@ const MAX_BIASES: usize = 1 << 18;
 const MAX_ECHOED_BYTES: usize = 16 << 20;
 /// It salts the cache's blocks, and so outlives its request.
 const MAX_USER_BYTES: usize = 512;
+
+/// Images and their embeddings stay in memory while their request waits. So many tokens of them, or so many bytes, take one
+/// more place in the queue.
+const IMAGE_TOKENS_A_PLACE: usize = 128;
+const IMAGE_BYTES_A_PLACE: usize = 1 << 20;
 
 /// What a request says, before it is tokenized.
 pub struct Order {
@@ -59,6 +65,7 @@ pub enum Given {
 pub struct Job {
     pub order: Order,
     pub prompts: Vec<Prompt>,
+    pub image_places: usize,
 }
 
 #[derive(Default)]
@@ -112,7 +119,7 @@ impl Order {
         if let Input::Completions { echo, .. } = self.input { echo } else { Echo::No }
     }
 
-    pub fn has_grammar(&self) -> bool {
+    fn has_grammar(&self) -> bool {
         match &self.input {
             Input::Chat { conversation, .. } => conversation.is_constrained(),
             Input::Completions { schema, .. } => schema.is_some(),
@@ -141,12 +148,17 @@ impl Job {
         check_limit("prompt", "choices, with n", choices, MAX_CHOICES)?;
         check_limit("logit_bias", "entries for all choices", biases * choices, MAX_BIASES)?;
         let mut scored = choices * settings.max_tokens.unwrap_or(usize::MAX).min(context);
+        let mut image_places = 0;
         let prompts = match &mut order.input {
             Input::Chat { conversation, fields: [field, _] } => {
                 let tokens = server
                     .tokenizer
                     .encode_conversation(conversation)
                     .map_err(|error| Failure::of_prompt(field, error))?;
+                let bytes: usize = conversation.images().map(|image| image.bytes.len()).sum();
+                let image_tokens = server.tokenizer.image_tokens(conversation).unwrap_or(0);
+                image_places =
+                    image_tokens.div_ceil(IMAGE_TOKENS_A_PLACE).max(bytes / IMAGE_BYTES_A_PLACE);
                 vec![Prompt { tokens, ..Prompt::default() }]
             }
             Input::Completions { prompts, .. } => {
@@ -169,7 +181,15 @@ impl Job {
         let logprobs =
             if order.has_logprobs { scored * (1 + order.settings.top_logprobs) } else { 0 };
         check_limit("logprobs", "of them, with max_tokens and n", logprobs, MAX_LOGPROBS)?;
-        Ok(Self { order, prompts })
+        Ok(Self { order, prompts, image_places })
+    }
+
+    pub fn burden(&self) -> Burden {
+        match (self.image_places, self.order.has_grammar()) {
+            (0, false) => Burden::None,
+            (0, true) => Burden::Grammar,
+            _ => Burden::Images,
+        }
     }
 
     pub fn choices(&self) -> usize {

@@ -77,6 +77,7 @@ impl Collector for ModelCounts {
                     ("decode_seconds", "Time in the other steps.", seconds(decode.time)),
                     ("proposed_tokens", "Tokens that were drafted.", count(stats.proposed_tokens)),
                     ("accepted_tokens", "Drafted tokens that were right.", count(stats.accepted_tokens)),
+                    ("encoded_images", "Images that went through the vision tower.", count(stats.encoded_images)),
                     ("prefix_hit_tokens", "Tokens that were found in the cache.", count(scheduler.prefix_hit_tokens)),
                     ("preemptions", "Times that an answer lost its blocks.", count(scheduler.preemptions)),
                     ("out_of_memory_steps", "Steps that ran out of memory and were rolled back.", count(stats.steps_out_of_memory)),

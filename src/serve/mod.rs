@@ -169,7 +169,9 @@ impl Server {
         Ok(Self(Arc::new(Shared {
             tokenizer: tokenizer.max_tokens(model.context()),
             metrics: metrics::Metrics::new(model.clone(), places.clone(), config.max_queue),
-            intake: intake::Intake::new(),
+            intake: intake::Intake::new(
+                model.engine().is_ok_and(|engine| engine.info().vision.is_ok()),
+            ),
             started: routes::unix_time(),
             model,
             config,

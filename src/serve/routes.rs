@@ -63,10 +63,10 @@ pub async fn start<T: Send + 'static>(
             format_args!("{choices} choices are more than the queue's {most} places"),
         ));
     }
-    places.merge(take_places(&server, choices - 1)?);
-    let has_grammar = job.order.has_grammar();
+    places.merge(take_places(&server, (choices + job.image_places).min(most) - 1)?);
+    let burden = job.burden();
     let submit = move || Updates::start(starter, job, places, arrived);
-    Ok((server.intake.start(has_grammar, submit).await?, style))
+    Ok((server.intake.start(burden, submit).await?, style))
 }
 
 pub fn router(server: Arc<Shared>) -> Router {

@@ -70,7 +70,7 @@ enum Rules {
 }
 
 impl Rules {
-    fn of(Job { order, prompts }: &Job, tokenizer: &Tokenizer) -> Result<Self> {
+    fn of(Job { order, prompts, .. }: &Job, tokenizer: &Tokenizer) -> Result<Self> {
         let (rules, field) = match &order.input {
             Input::Chat { conversation, fields: [_, field] } => {
                 let rules = tokenizer
@@ -111,7 +111,7 @@ impl Updates {
         places: OwnedSemaphorePermit,
         arrived: Instant,
     ) -> Result<Self> {
-        let (rules, Job { order, prompts }) = (Rules::of(&job, &server.tokenizer)?, job);
+        let (rules, Job { order, prompts, .. }) = (Rules::of(&job, &server.tokenizer)?, job);
         let (mut events, mut choices, mut usage, echo) =
             (SelectAll::new(), Vec::new(), Usage::default(), order.echo());
         for prompt in prompts.into_iter().map(Arc::new) {

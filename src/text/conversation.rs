@@ -1,6 +1,6 @@
 //! All that a reply is asked for with: messages, tools, a schema, and the template's variables.
 
-use super::{Message, calls::is_in_name};
+use super::{Image, Message, calls::is_in_name};
 use candle_core::{Result, bail};
 use serde_json::{Map, Value, json};
 use std::collections::HashSet;
@@ -140,6 +140,11 @@ impl Conversation {
         &mut self.messages
     }
 
+    /// Those of all its turns. There may be 100.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(Message::images)
+    }
+
     /// Offers one more tool. There may be 256, with 512 KiB of declarations in all.
     #[must_use]
     pub fn tool(mut self, tool: Tool) -> Self {
@@ -254,7 +259,7 @@ impl Conversation {
 
     /// Visits every text that a template is given, and may change it.
     pub(super) fn each_text(&mut self, visit: &mut dyn FnMut(&mut String, TextKind)) {
-        for Message { role, content, thinking, calls, answers } in &mut self.messages {
+        for Message { role, content, thinking, calls, answers, .. } in &mut self.messages {
             visit(content, if role == "assistant" { TextKind::Answer } else { TextKind::Other });
             visit(role, TextKind::Name);
             visit(thinking, TextKind::Other);

@@ -12,6 +12,8 @@ const THOUGHT: &str = "~~thought~~";
 
 #[derive(Clone, Default)]
 pub struct Habits {
+    /// Whether it skips a content that is not a list of parts, as some templates for images do.
+    pub takes_only_parts: bool,
     pub format: Option<Arc<Format>>,
     pub hides_tools: bool,
     pub drops_calls: bool,

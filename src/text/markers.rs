@@ -72,6 +72,10 @@ impl Markers {
         })
     }
 
+    pub fn contains(&self, token: u32) -> bool {
+        self.ids.contains(&token)
+    }
+
     /// A conversation's text, in which only the template's own markers can be found.
     pub fn render(
         &self,

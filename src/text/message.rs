@@ -1,14 +1,16 @@
 //! The turns of a conversation.
 
-use super::Delta;
+use super::{Delta, Image};
 use candle_core::{Result, bail};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     pub(super) role: String,
     pub(super) content: String,
+    /// Each with the number of the content's characters that come before it. Disguising a text keeps that number.
+    pub(super) images: Vec<(usize, Image)>,
     pub(super) thinking: String,
     pub(super) calls: Vec<ToolCall>,
     /// The id of the call whose result this is.
@@ -19,8 +21,10 @@ pub struct Message {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Part {
-    /// What is said. Each further text begins a new line.
+    /// What is said. A text that follows another begins a new line.
     Text(String),
+    /// What is shown, for a model that has a vision tower.
+    Image(Image),
     /// What the assistant thought first. The model sees it again where its template keeps it.
     Thinking(String),
     /// A call that the assistant made.
@@ -30,8 +34,8 @@ pub enum Part {
 impl Message {
     /// A turn in any role that the model's template knows. A message that it would leave out is an error.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        let (thinking, calls, answers) = Default::default();
-        Self { role: role.into(), content: content.into(), thinking, calls, answers }
+        let (images, thinking, calls, answers) = Default::default();
+        Self { role: role.into(), content: content.into(), images, thinking, calls, answers }
     }
 
     /// Instructions, which come first.
@@ -62,6 +66,15 @@ impl Message {
             all.push_str(&more);
         };
         match part {
+            Part::Text(text)
+                if self
+                    .images
+                    .last()
+                    .is_some_and(|last| last.0 == self.content.chars().count()) =>
+            {
+                self.content += &text
+            }
+            Part::Image(image) => self.images.push((self.content.chars().count(), image)),
             Part::Text(text) => append(&mut self.content, text),
             Part::Thinking(text) => append(&mut self.thinking, text),
             Part::Call(call) => self.calls.push(call),
@@ -87,6 +100,28 @@ impl Message {
     /// What is said.
     pub fn text(&self) -> &str {
         &self.content
+    }
+
+    /// What is shown.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.images.iter().map(|(_, image)| image)
+    }
+
+    /// Shows an image before all else.
+    pub fn put_in_front(&mut self, image: Image) {
+        self.images.insert(0, (0, image));
+    }
+
+    /// Its text and its images in turn, as templates take them.
+    pub(super) fn parts(&self) -> Value {
+        let (mut parts, mut letters, mut written) = (Vec::new(), self.content.chars(), 0);
+        for at in self.images.iter().map(|image| image.0).chain([usize::MAX]) {
+            let text = String::from_iter(letters.by_ref().take(at - written));
+            parts.extend((!text.is_empty()).then(|| json!({ "type": "text", "text": text })));
+            parts.extend((at < usize::MAX).then(|| json!({ "type": "image" })));
+            written = at;
+        }
+        parts.into()
     }
 
     /// What was thought.

@@ -15,6 +15,8 @@ mod gguf_words;
 #[cfg(feature = "grammar")]
 mod grammar;
 mod habits;
+mod image;
+mod image_layout;
 mod markers;
 mod message;
 mod passages;
@@ -29,11 +31,13 @@ mod tojson;
 mod turns;
 mod vocabulary;
 
+pub use self::image::Image;
 pub use conversation::{Conversation, Effort, Tool, ToolChoice};
 #[cfg(feature = "grammar")]
 pub(crate) use grammar::Follower;
 #[cfg(feature = "grammar")]
 pub use grammar::Grammar;
+pub(crate) use image_layout::{Fit, ImageLayout, Views};
 pub use message::{Message, Part, ToolCall};
 pub(crate) use passages::Passages;
 pub use reply::{Delta, ReplyReader, ReplyRules};
@@ -58,6 +62,9 @@ const TOKENS_PER_CUT: usize = 16;
 /// So many of the last characters of a reply's opening identify it, and lie within so many tokens.
 const OPENING_CHARS: usize = 24;
 const OPENING_TOKENS: usize = 48;
+
+/// Why a model that was given none takes no images.
+pub(crate) const NO_TOWER: &str = "it was loaded without a vision tower";
 
 /// Why a prompt could not be tokenized. `?` converts this to candle's error, which keeps only the text.
 #[derive(Debug, thiserror::Error)]
@@ -106,6 +113,8 @@ pub struct Tokenizer {
     /// The end of the template's opening of a reply, without white space.
     reply_opening: Arc<str>,
     max_tokens: usize,
+    /// Or why its model takes no images.
+    images: Result<ImageLayout, Arc<str>>,
 }
 
 impl std::fmt::Debug for Tokenizer {
@@ -166,7 +175,32 @@ impl Tokenizer {
             grammars: Arc::default(),
             reply_opening,
             max_tokens: usize::MAX,
+            images: Err(NO_TOWER.into()),
         })
+    }
+
+    pub(crate) fn with_images(self, images: Result<ImageLayout, Arc<str>>) -> Self {
+        Self { images, ..self }
+    }
+
+    /// What the model's tower is shown of each of a conversation's images.
+    fn views(&self, conversation: &Conversation) -> Result<Vec<Views>> {
+        let mut images = conversation.images().peekable();
+        match (&self.images, images.peek()) {
+            (_, None) => Ok(Vec::new()),
+            (Ok(layout), _) => layout.views_of_all(images),
+            (Err(cause), _) => bail!("this model takes no images: {cause}"),
+        }
+    }
+
+    /// How many of a conversation's tokens are its images' own.
+    pub(crate) fn image_tokens(&self, conversation: &Conversation) -> Result<usize> {
+        Ok(self.views(conversation)?.iter().map(|views| views.count() * views.tokens_each()).sum())
+    }
+
+    /// The token that this text is, if no message can spell it.
+    pub(crate) fn marker_id(&self, text: &str) -> Option<u32> {
+        self.vocabulary.pipeline.token_to_id(text).filter(|&token| self.markers.contains(token))
     }
 
     /// Takes `other`'s chat template, if this has none.
@@ -183,8 +217,9 @@ impl Tokenizer {
 
     /// Takes another chat template, as Jinja's source.
     pub fn with_template(self, source: &str) -> Result<Self> {
-        let tokenizer =
-            Self::new(self.vocabulary, Some(source), self.settings)?.max_tokens(self.max_tokens);
+        let tokenizer = Self::new(self.vocabulary, Some(source), self.settings)?
+            .max_tokens(self.max_tokens)
+            .with_images(self.images);
         tokenizer.render_chat(&[Message::user("Hello")])?;
         Ok(tokenizer)
     }
@@ -217,7 +252,8 @@ impl Tokenizer {
         self.encode_conversation(&Conversation::new(messages.to_vec()).continue_last(false))
     }
 
-    /// The same with tools and variables, which stay text as a message does.
+    /// The same with tools and variables, which stay text as a message does. An image becomes placeholders, and goes to the
+    /// engine with the [reply's rules](Self::reply_rules).
     pub fn encode_conversation(
         &self,
         conversation: &Conversation,
@@ -225,6 +261,9 @@ impl Tokenizer {
         let (mut conversation, mut bytes) = (conversation.clone(), 0);
         conversation.each_text(&mut |text, _| bytes += text.len());
         check_size(bytes)?;
+        if self.image_tokens(&conversation)? > self.max_tokens {
+            return Err(PromptError::TooLong { context: self.max_tokens });
+        }
         let template = self.template_for(&mut conversation)?;
         // A disguise takes more tokens than what it stands for, so the plain text is measured. JSON may be far
         // longer than its texts.
@@ -237,7 +276,10 @@ impl Tokenizer {
             }
             self.check_length(&text)?;
         }
-        let (text, disguise) = self.markers.render(template, &mut conversation)?;
+        let (mut text, disguise) = self.markers.render(template, &mut conversation)?;
+        if let (Ok(layout), views @ [_, ..]) = (&self.images, &self.views(&conversation)?[..]) {
+            text = layout.expand(&text, views, self)?;
+        }
         let mut tokens = self.vocabulary.encode(&text, Some(&disguise))?;
         let Vocabulary { before, starts_chats, .. } = &*self.vocabulary;
         if *starts_chats && !tokens.starts_with(before) {

@@ -87,6 +87,7 @@ pub struct ReplyRules {
     #[cfg(feature = "grammar")]
     pub(crate) grammar: Option<super::Grammar>,
     pub(crate) continues: bool,
+    pub(crate) images: Vec<super::Image>,
     reader: ReplyReader,
 }
 
@@ -124,6 +125,7 @@ impl Tokenizer {
             #[cfg(feature = "grammar")]
             grammar: grammar.transpose()?,
             continues: !continued.is_empty(),
+            images: conversation.images().cloned().collect(),
             reader,
         })
     }

@@ -30,6 +30,8 @@ pub struct Template {
     /// A template that doesn't compile is an error only for whoever chats.
     compiled: std::result::Result<Environment<'static>, minijinja::Error>,
     own_format: Option<std::result::Result<Format, String>>,
+    /// All that a conversation without tools or thinking needs to know.
+    plain_habits: Habits,
     habits: OnceLock<Habits>,
 }
 
@@ -40,14 +42,31 @@ impl Template {
             compile(source.clone(), settings.named_tokens.clone()),
             settings.response.calls.clone(),
         );
-        Self { compiled, source, own_format, habits: OnceLock::new() }
+        let mut template = Self {
+            compiled,
+            source,
+            own_format,
+            plain_habits: Habits::default(),
+            habits: OnceLock::new(),
+        };
+        let (question, in_parts) = (
+            Conversation::new([Message::user(PROBE)]),
+            Habits { takes_only_parts: true, ..Habits::default() },
+        );
+        let writes =
+            |habits| template.run(&question, habits, true).is_ok_and(|text| text.contains(PROBE));
+        if !writes(&template.plain_habits) && writes(&in_parts) {
+            template.plain_habits = in_parts;
+        }
+        template
     }
 
     fn habits(&self) -> &Habits {
         let render =
             |conversation: &_, habits: &_, opens| self.run(conversation, habits, opens).ok();
         self.habits.get_or_init(|| {
-            Habits::of(&render, &self.source, self.own_format.iter().flatten().next())
+            let habits = Habits::of(&render, &self.source, self.own_format.iter().flatten().next());
+            Habits { takes_only_parts: self.plain_habits.takes_only_parts, ..habits }
         })
     }
 
@@ -78,7 +97,7 @@ impl Template {
         }
         let (instructions, turns): (Vec<_>, Vec<_>) =
             conversation.messages.iter().partition(|turn| INSTRUCTING_ROLES.contains(&&*turn.role));
-        if !instructions.is_empty() {
+        if !instructions.is_empty() && instructions.iter().all(|turn| turn.images.is_empty()) {
             let texts = Vec::from_iter(instructions.iter().map(|turn| &*turn.content));
             let mut joined = conversation.clone();
             joined.messages = [Message::system(texts.join("\n\n"))]
@@ -120,6 +139,7 @@ impl Template {
                 .iter_mut()
                 .for_each(|call| call.arguments = format!(r#"{{"a": "{}"}}"#, number()));
             turn.thinking.clear();
+            turn.images.iter_mut().for_each(|image| image.0 = 0);
         }
         let text = self.render(&conversation)?;
         let written: HashSet<usize> = text.split(PROBE).flat_map(str::parse).collect();
@@ -133,7 +153,7 @@ impl Template {
         };
         let is_plain =
             conversation.shown_tools().is_empty() && conversation.messages.iter().all(is_plain);
-        let habits = if is_plain { &Habits::default() } else { self.habits() };
+        let habits = if is_plain { &self.plain_habits } else { self.habits() };
         let Some(continued) = conversation.continued() else {
             return self.run(conversation, habits, conversation.opens_reply);
         };
@@ -156,7 +176,7 @@ impl Template {
     pub fn reply_opening(&self) -> Option<String> {
         let question = Conversation::new([Message::user(PROBE)]);
         let [closed, open] =
-            [false, true].map(|opens| self.run(&question, &Habits::default(), opens).ok());
+            [false, true].map(|opens| self.run(&question, &self.plain_habits, opens).ok());
         let (closed, open) = (closed?, open?);
         let added = open.strip_prefix(&closed).filter(|added| !added.trim().is_empty());
         Some(added.or_else(|| Some(open.rsplit_once(PROBE)?.1))?.into())

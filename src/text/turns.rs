@@ -95,10 +95,13 @@ fn declare_in_instructions(tools: &[Value], habits: &Habits, messages: &mut Vec<
 
 /// `names` has the tool of each call so far.
 fn turn(message: &Message, habits: &Habits, names: &HashMap<&str, &str>) -> Value {
-    let Message { role, content, thinking, calls, answers } = message;
+    let Message { role, content, images, thinking, calls, answers } = message;
     let id =
         |id: &str| if habits.wants_plain_ids && !is_plain_id(id) { id_of(id) } else { id.into() };
     let mut turn = json!({ "role": role, "content": content });
+    if !images.is_empty() || habits.takes_only_parts && !content.is_empty() {
+        turn["content"] = message.parts();
+    }
     match habits.thinking {
         _ if thinking.is_empty() => {}
         ThinkingPlace::ReasoningContent => turn["reasoning_content"] = json!(thinking),

@@ -170,7 +170,7 @@ def assistant_config(clusters):
 
 
 def make_assistants(folder):
-    """One learns a part of `tiny-gemma4`'s answers by heart. The other is its twin with clusters."""
+    """One learns some of `tiny-gemma4`'s answers by heart, and its twin also has clusters."""
     target = DATA / "tiny-gemma4"
     model = transformers.AutoModelForCausalLM.from_pretrained(
         target, attn_implementation="eager", dtype=torch.float32

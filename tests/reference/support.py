@@ -172,6 +172,7 @@ def convert(folder, path, merged=False, head=None):
     import conversion
 
     name = json.loads((folder / "config.json").read_text())["architectures"][0]
+    name = {"Idefics3ForConditionalGeneration": "LlamaForCausalLM"}.get(name, name)
     model_class = conversion.get_model_class(name)
     model_class.no_mtp, model_class.mtp_only = head is None, head == "only"
     converter = model_class(folder, gguf.LlamaFileType.MOSTLY_BF16, path, eager=True)
@@ -184,7 +185,8 @@ def convert(folder, path, merged=False, head=None):
         converter.set_vocab = lambda: add_bytes_as_vocabulary(converter.gguf_writer)
     # Gemma's converter counts the tokens in this file.
     tokenizer = folder / "tokenizer.json"
-    tokenizer.write_text(json.dumps({"model": {"vocab": list(range(VOCAB))}, "added_tokens": []}))
+    tokens = list(range(converter.hparams["vocab_size"]))
+    tokenizer.write_text(json.dumps({"model": {"vocab": tokens}, "added_tokens": []}))
     converter.write()
     tokenizer.unlink()
 

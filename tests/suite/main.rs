@@ -23,6 +23,8 @@ mod graphs;
 mod group_norm;
 #[cfg(feature = "cuda")]
 mod huge;
+#[cfg(feature = "vision")]
+mod images;
 #[cfg(feature = "models")]
 mod invariance;
 mod kv_store;

@@ -73,7 +73,7 @@ impl Mix {
             max_sequences: *[256, 300].choose(random).unwrap(),
             is_tight: random.random_bool(0.4),
             drafts: random.random_bool(0.4),
-            always_drafts: count % 3 > 0,
+            always_drafts: !count.is_multiple_of(3),
             graphs: random.random_bool(0.8),
             launches_ahead: random.random_bool(0.8),
             batch_invariant: random.random_bool(0.15),

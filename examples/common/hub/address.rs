@@ -68,3 +68,10 @@ pub fn gguf_of_type<'a>(files: &'a [String], quantization: &str) -> Option<&'a s
     };
     gguf_models(files).into_iter().filter(has_type).min_by_key(|file| file.len())
 }
+
+/// The vision tower among a repository's files, in 16 bits if there is a choice.
+#[cfg(feature = "vision")]
+pub fn tower(files: &[String]) -> Option<&str> {
+    let towers = files.iter().filter(|file| file.starts_with("mmproj") && file.ends_with(".gguf"));
+    towers.min_by_key(|file| (!file.to_lowercase().contains("f16"), *file)).map(String::as_str)
+}

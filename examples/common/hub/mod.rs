@@ -66,7 +66,35 @@ fn with_modules(repo: &Repo, path: PathBuf) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// The same, without a folder's weights.
+/// Adds to a model that has been located what its vision tower needs. It can take text without that, so a failure is only told.
+#[cfg(feature = "vision")]
+pub fn fetch_tower(name: &str, revision: Option<&str>) {
+    const SETTINGS: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+    const NO_TOWER: &str = "mmproj";
+    let (Some(address), Ok(path)) = (Address::parse(name), locate_model(name, revision)) else {
+        return;
+    };
+    let repo = Repo::new(address.id, revision.or(address.revision).unwrap_or("main"));
+    if Path::new(name).exists() {
+        return;
+    }
+    if path.is_dir() {
+        let has_tower = std::fs::read_to_string(path.join("config.json"))
+            .is_ok_and(|text| text.contains("\"vision_config\""));
+        return repo.complete(&path, if has_tower { &SETTINGS } else { &[] });
+    }
+    if address::tower(&repo.cached_files()).is_none() && !repo.lacks(NO_TOWER) && !is_offline() {
+        match repo.listed_files().as_deref().map(address::tower) {
+            Ok(Some(file)) => repo.complete(&path, &[file]),
+            Ok(None) => repo.note_lack(NO_TOWER),
+            Err(error) => super::messages::note(format_args!(
+                "warning: going on without a vision tower: {error:#}"
+            )),
+        }
+    }
+}
+
+/// The same as [`locate_model`], without a folder's weights.
 pub fn locate_tokenizer(name: &str, revision: Option<&str>) -> Result<PathBuf> {
     locate(name, revision, tokenizer)
 }

@@ -285,10 +285,18 @@ impl Scheduler {
             let (start, scored) = (sequence.len, running.request.scored);
             let tokens = pending.min(self.step_tokens - plan.token_count());
             let tokens = if scored { tokens.min(scored_left) } else { tokens };
+            let tokens =
+                if tokens > 0 { cache.sequences.chunk(sequence, pending, tokens) } else { 0 };
+            // Tokens that see each other wait for a step with room for all, or else make one that is too large.
+            let tokens = match sequence.origin.cut_by(start + tokens) {
+                Some(run) if run.start > start => run.start - start,
+                Some(run) if plan.entries.is_empty() => run.end - start,
+                Some(_) => 0,
+                None => tokens,
+            };
             if tokens == 0 {
                 break;
             }
-            let tokens = cache.sequences.chunk(sequence, pending, tokens);
             let needed = cache.sequences.blocks_needed(sequence, tokens);
             let has_slot = cache.sequences.check_states(index + 1).is_ok();
             if promised + needed > cache.usage().free_blocks || !has_slot {
@@ -306,7 +314,7 @@ impl Scheduler {
                 end: plan.token_count() + tokens,
                 seq,
             });
-            scored_left -= if scored { tokens } else { 0 };
+            scored_left = scored_left.saturating_sub(if scored { tokens } else { 0 });
             plan.input.push(seq, (start..start + tokens).map(|at| running.token(at)));
             (promised, index) = (promised + needed, index + 1);
         }

@@ -15,7 +15,8 @@ impl Scheduler {
         for entry in &plan.entries {
             blocks_left -= all.blocks_needed(all.get(entry.seq)?, entry.tokens);
         }
-        let mut tokens_left = (self.step_tokens - plan.token_count()).min(MAX_SCORED_TOKENS);
+        let mut tokens_left =
+            self.step_tokens.saturating_sub(plan.token_count()).min(MAX_SCORED_TOKENS);
         // Each proposal takes a slot for the state before it.
         if let Some(slots) = &all.states {
             tokens_left = tokens_left.min(slots.free().saturating_sub(plan.entries.len()));

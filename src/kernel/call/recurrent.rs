@@ -113,8 +113,9 @@ impl<'a> RecurrentBatch<'a> {
         };
         let mut pieces = Vec::new();
         for mut rest in members {
-            for token in rest.tokens.start..rest.tokens.end - 1 {
-                if let own @ Some(_) = slot("token_slots", token, token_slots[token])? {
+            let inner = rest.tokens.start..rest.tokens.end - 1;
+            for (token, &own) in inner.clone().zip(&token_slots[inner]) {
+                if let own @ Some(_) = slot("token_slots", token, own)? {
                     let tokens = rest.tokens.start..token + 1;
                     pieces.push(Member { tokens, read: rest.read, write: own });
                     (rest.tokens.start, rest.read) = (token + 1, own);

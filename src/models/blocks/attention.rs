@@ -3,6 +3,7 @@
 use super::cache_plan::CachePlan;
 use super::rope::Rotation;
 use super::{Hidden, Residual};
+use crate::models::layer::Inputs;
 use crate::models::shard::{Output, Own};
 use crate::models::tensors::{Bias, NormConfig, Tensors};
 use crate::{AttentionOptions, CacheLayer, Linear, RmsNorm, Step, ops};
@@ -83,33 +84,31 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// `head_scales` are the step's rows of the queries' scale, as `[tokens, heads, 1]`.
-    pub fn add_to(
-        &self,
-        hidden: Hidden,
-        step: &Step,
-        rotation: &Rotation,
-        head_scales: Option<&Tensor>,
-    ) -> Result<Hidden<'_>> {
+    pub fn add_to(&self, hidden: Hidden, inputs: &Inputs) -> Result<Hidden<'_>> {
         let (qkv, state) = hidden.through(&self.qkv, Linear::forward_norm_add)?;
         let qkv = qkv.reshape((state.dim(0)?, (), self.config.head_dim))?;
-        let qkv = head_scales.map_or(Ok(qkv.clone()), |scales| qkv.broadcast_mul(scales))?;
+        let qkv = inputs.head_scales.map_or(Ok(qkv.clone()), |scales| qkv.broadcast_mul(scales))?;
         let AttentionConfig { heads, gated, .. } = self.config;
         let attended = if gated {
             let first_gate = qkv.dim(1)? - heads;
-            let ungated = self.attend(&qkv.narrow(1, 0, first_gate)?, step, rotation)?;
+            let ungated = self.attend(&qkv.narrow(1, 0, first_gate)?, inputs)?;
             ops::sigmoid_mul(&qkv.narrow(1, first_gate, heads)?, &ungated)?
         } else {
-            self.attend(&qkv, step, rotation)?
+            self.attend(&qkv, inputs)?
         };
         self.residual.add(&self.output, &attended.flatten_from(1)?, state)
     }
 
-    fn attend(&self, qkv: &Tensor, step: &Step, rotation: &Rotation) -> Result<Tensor> {
+    fn attend(
+        &self,
+        qkv: &Tensor,
+        &Inputs { step, rotation, spans, .. }: &Inputs,
+    ) -> Result<Tensor> {
         let AttentionConfig { heads, kv_heads, .. } = self.config;
         let (cache_layer, stores) = (self.cache_layer, self.config.stores());
         if let Rotation::ByPosition(table) = rotation
             && stores
+            && spans.is_empty()
             && self.value_eps.is_none()
         {
             let norms = self.qk_norms.as_ref().map(|(q, k)| (q, k));
@@ -119,12 +118,17 @@ impl Attention {
         let k = if stores { qkv.narrow(1, heads, kv_heads)? } else { qkv.narrow(1, 0, 1)? };
         let (q, k) =
             rotation.apply(step, [&qkv.narrow(1, 0, heads)?, &k], self.qk_norms.as_ref())?;
-        if !stores {
-            return step.attend_stored(cache_layer, &q, &self.options);
+        let causal = if stores {
+            let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
+            let v = self.value_eps.map_or(Ok(v.clone()), |eps| ops::rms_norm_no_weight(&v, eps))?;
+            step.attend(cache_layer, &q, &k, &v, &self.options)?
+        } else {
+            step.attend_stored(cache_layer, &q, &self.options)?
+        };
+        match spans {
+            [] => Ok(causal),
+            _ => step.attend_within(spans, cache_layer, [&q, &causal], &self.options),
         }
-        let v = qkv.narrow(1, qkv.dim(1)? - kv_heads, kv_heads)?;
-        let v = self.value_eps.map_or(Ok(v.clone()), |eps| ops::rms_norm_no_weight(&v, eps))?;
-        step.attend(cache_layer, &q, &k, &v, &self.options)
     }
 
     /// For a layer with plain values.

@@ -53,12 +53,14 @@ impl RopeSettings {
 pub struct Rope {
     settings: RopeSettings,
     table: RopeTable,
+    /// The same angles, for the steps in which an image's tokens have a position on each of three axes.
+    with_axes: Option<RopeTable>,
 }
 
 /// The angles for one step.
 pub enum Rotation<'a> {
     ByPosition(&'a RopeTable),
-    /// A table with a row for each of the step's tokens, and those rows' numbers.
+    /// A table, and each token's row in it, or its row on each of the table's axes.
     ByToken(RopeTable, Tensor),
 }
 
@@ -90,7 +92,16 @@ impl Rope {
         Ok(Self {
             table: RopeTable::new(&settings.base, positions, device)?,
             settings: settings.clone(),
+            with_axes: None,
         })
+    }
+
+    /// See [`Config::rope_sections`](crate::models::config::Config::rope_sections).
+    pub fn with_sections(self, sections: Option<[usize; 3]>) -> Result<Self> {
+        let Some(sections) = sections else { return Ok(self) };
+        let axis = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
+        let axes = Vec::from_iter((0..self.settings.dim() / 2).map(axis));
+        Ok(Self { with_axes: Some(self.table.clone().with_axes(&axes)?), ..self })
     }
 
     pub fn settings(&self) -> &RopeSettings {
@@ -98,6 +109,12 @@ impl Rope {
     }
 
     pub fn for_step(&self, step: &Step) -> Result<Rotation<'_>> {
+        if let Some(table) = &self.with_axes
+            && let Some(positions) = step.grid_positions()?
+        {
+            let axes = table.axes.as_ref().map_or(1, |axes| axes.count);
+            return Ok(Rotation::ByToken(table.clone(), positions.narrow(0, 0, axes)?));
+        }
         let is_long = |&(past, _): &_| step.positions_and_lengths().any(|(_, len)| len > past);
         if !self.settings.beyond.as_ref().is_some_and(is_long) {
             return Ok(Rotation::ByPosition(&self.table));

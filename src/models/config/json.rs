@@ -105,8 +105,26 @@ impl ConfigJson {
         Self::new(self.0.remove("text_config").filter(|text| !text.is_null()).unwrap_or(json!({})))
     }
 
+    /// The same, where the outer config says whether the head is tied.
+    pub fn text_config_with_outer_tie(self) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Outer {
+            tie_word_embeddings: Option<bool>,
+        }
+        let tied = self.read::<Outer>()?.tie_word_embeddings == Some(true);
+        let text = self.text_config()?;
+        Ok(if tied { text.with(json!({ "tie_word_embeddings": true })) } else { text })
+    }
+
     pub fn rope(&self, head_dim: usize) -> Result<RopeSettings> {
         Ok(self.read::<RopeJson>()?.settings(head_dim, Partial::No)?.0)
+    }
+
+    /// For a file in which `null` asks for the default.
+    #[cfg(feature = "vision")]
+    pub fn without_nulls(mut self) -> Self {
+        self.0.retain(|_, value| !value.is_null());
+        self
     }
 
     pub fn read<T: DeserializeOwned>(&self) -> Result<T> {

@@ -30,6 +30,8 @@ pub struct Config {
     pub rope: RopeSettings,
     /// For the layers with a sliding window, if they have a RoPE of their own.
     pub local_rope: Option<RopeSettings>,
+    /// The pairs that time, rows and columns turn, for a RoPE with those three axes. They take the pairs in turn.
+    pub rope_sections: Option<[usize; 3]>,
     pub query_scale: Option<QueryScale>,
     /// The width of the embedding that each layer gets of its own, or 0.
     pub layer_input: usize,
@@ -89,6 +91,7 @@ impl Config {
             layers: vec![LayerConfig { mixer, mlp, norms: Norms::Before }; layers],
             rope,
             local_rope: None,
+            rope_sections: None,
             query_scale: None,
             layer_input: 0,
             tied_head: false,

@@ -10,7 +10,7 @@ use crate::models::config::{Config, LayerConfig};
 use crate::models::layer::{Inputs, Layer};
 use crate::models::tensors::{Bias, Naming, Tensors};
 use crate::{Linear, RmsNorm, Step, Weight};
-use candle_core::{Module, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor, bail};
 
 #[derive(Debug)]
 pub struct AssistantConfig {
@@ -124,10 +124,7 @@ impl Assistant {
         let mut hidden = Hidden::from(self.input.forward(&Tensor::cat(&inputs, 1)?)?);
         for layer in &self.layers {
             let rotation = &rotations[usize::from(layer.is_local)];
-            hidden = layer.add_to(
-                hidden,
-                Inputs { step, rotation, head_scales: None, own_embedding: None },
-            )?;
+            hidden = layer.add_to(hidden, Inputs::plain(step, rotation))?;
         }
         let hidden = self.norm.forward(&hidden.settled()?)?;
         Ok((self.output.forward(&hidden)?, self.head.logits(&hidden)?))
@@ -174,13 +171,7 @@ impl Head {
             )?,
             tokens: Tensor::from_vec(tokens, (all, ()), from.device)?,
             chosen,
-            floor: Tensor::from_vec(
-                vec![f32::NEG_INFINITY; vocab],
-                vocab,
-                &candle_core::Device::Cpu,
-            )?
-            .to_dtype(from.dtype)?
-            .to_device(from.device)?,
+            floor: Tensor::from_vec(vec![f32::NEG_INFINITY; vocab], vocab, from.device)?,
         })))
     }
 
@@ -193,8 +184,10 @@ impl Head {
         let best = centroids.forward(hidden)?.arg_sort_last_dim(false)?.narrow(1, 0, *chosen)?;
         let ids =
             tokens.index_select(&best.contiguous()?.flatten_all()?, 0)?.reshape((rows, ()))?;
-        let scores =
-            weight.embed(&ids, hidden.dtype())?.broadcast_mul(&hidden.unsqueeze(1)?)?.sum(2)?;
+        let scores = weight
+            .embed(&ids, DType::F32)?
+            .broadcast_mul(&hidden.to_dtype(DType::F32)?.unsqueeze(1)?)?
+            .sum(2)?;
         floor.broadcast_left(rows)?.contiguous()?.scatter(&ids, &scores, 1)
     }
 }

@@ -138,7 +138,7 @@ impl PredictionHead {
         rope: &Rope,
     ) -> Result<(Tensor, Tensor)> {
         let rotation = &rope.for_step(step)?;
-        let around = Inputs { step, rotation, head_scales: None, own_embedding: None };
+        let around = Inputs::plain(step, rotation);
         let hidden = self.layer.add_to(self.input(inputs)?.into(), around)?.settled()?;
         let hidden = self.norm.forward(&hidden)?;
         let head = self.common_logits.as_ref().filter(|_| pass.is_narrow).unwrap_or(&self.logits);

@@ -42,7 +42,7 @@ enum Family {
     ModernBert(Box<modernbert::ModernBert>),
 }
 
-fn activation(name: &str) -> Result<Activation> {
+pub fn activation(name: &str) -> Result<Activation> {
     Ok(match name {
         "gelu" => Activation::Gelu,
         "gelu_new" | "gelu_pytorch_tanh" => Activation::GeluPytorchTanh,
@@ -129,8 +129,7 @@ impl EncoderConfig {
     }
 
     fn attention(&self, qkv: Linear, output: Linear) -> Attention {
-        let options = AttentionOptions::new(((self.hidden / self.heads) as f32).powf(-0.5));
-        Attention { qkv, output, heads: self.heads, options, rope: None }
+        Attention::new(qkv, output, [self.heads, self.hidden], None)
     }
 }
 
@@ -153,7 +152,7 @@ struct Places {
 }
 
 #[derive(Debug)]
-struct Attention {
+pub struct Attention {
     qkv: Linear,
     output: Linear,
     heads: usize,
@@ -191,7 +190,7 @@ impl Encoder {
             None => self.first_norm.forward(&words)?,
         };
         for Layer { attention, mlp } in &self.layers {
-            hidden = mlp.add_to(attention.add_to(&hidden, &sequences)?)?;
+            hidden = mlp.add_to(attention.add_to(&hidden, &sequences, sequences.positions())?)?;
         }
         self.last_norm.iter().try_fold(hidden, |hidden, norm| norm.forward(&hidden))
     }
@@ -210,11 +209,26 @@ impl Places {
 }
 
 impl Attention {
-    fn add_to(&self, hidden: &Tensor, sequences: &PackedSequences) -> Result<Tensor> {
+    pub fn new(
+        qkv: Linear,
+        output: Linear,
+        [heads, hidden]: [usize; 2],
+        rope: Option<RopeTable>,
+    ) -> Self {
+        let options = AttentionOptions::new(((hidden / heads) as f32).powf(-0.5));
+        Self { qkv, output, heads, options, rope }
+    }
+
+    pub fn add_to(
+        &self,
+        hidden: &Tensor,
+        sequences: &PackedSequences,
+        positions: &Tensor,
+    ) -> Result<Tensor> {
         let qkv = self.qkv.forward(hidden)?.reshape((hidden.dim(0)?, 3 * self.heads, ()))?;
         let [q, k, v] = [0, 1, 2].map(|part| qkv.narrow(1, part * self.heads, self.heads));
         let (q, k) = match &self.rope {
-            Some(rope) => ops::qk_rope(&q?, &k?, rope, sequences.positions())?,
+            Some(rope) => ops::qk_rope(&q?, &k?, rope, positions)?,
             None => (q?, k?),
         };
         let attended = ops::sdpa_packed(&q, &k, &v?, sequences, &self.options)?;

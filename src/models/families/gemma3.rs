@@ -1,5 +1,4 @@
 //! Gemma 3: a norm on both sides of each block, and local and global layers, each with their own RoPE.
-//! Of a multimodal checkpoint, this runs the text model.
 
 use crate::checkpoint::keys::{count, real};
 use crate::models::blocks::attention::Keeps;

@@ -21,6 +21,7 @@ pub fn from_json(json: serde_json::Value) -> Result<Config> {
     let json = ConfigJson::new(json)?;
     let config = match &*json.model_type()? {
         "llama" => llama::from_json(json),
+        "idefics3" => llama::from_multimodal_json(json),
         "mistral" | "ministral" => mistral::from_json(json),
         "ministral3" => ministral3::from_json(json),
         "mistral3" => mistral::from_multimodal_json(json),
@@ -29,9 +30,9 @@ pub fn from_json(json: serde_json::Value) -> Result<Config> {
         "qwen3" => qwen::qwen3_from_json(json),
         "qwen3_moe" => qwen::qwen3_mixture_from_json(json),
         "qwen3_5_text" => qwen3_5::from_json(json),
-        "qwen3_5" => qwen3_5::from_json(qwen3_5::text_config(json)?),
+        "qwen3_5" => qwen3_5::from_json(json.text_config_with_outer_tie()?),
         "qwen3_5_moe_text" => qwen3_5::mixture_from_json(json),
-        "qwen3_5_moe" => qwen3_5::mixture_from_json(qwen3_5::text_config(json)?),
+        "qwen3_5_moe" => qwen3_5::mixture_from_json(json.text_config_with_outer_tie()?),
         "phi3" => phi3::from_json(json),
         "granite" => granite::from_json(json),
         "granitemoe" => granite::mixture_from_json(json),
@@ -78,6 +79,6 @@ fn unsupported<T>(name: &str) -> Result<T> {
     }
     bail!(
         "the architecture {name} is not supported, only Llama, Mistral, Ministral 3, Mixtral, Qwen2, \
-         Qwen3, Qwen3.5, Phi-3, Granite, Gemma 3, Gemma 4, gpt-oss, DeepSeek-V3 and GLM-4.7-Flash"
+         Qwen3, Qwen3.5, Phi-3, Granite, Gemma 3, Gemma 4, gpt-oss, DeepSeek-V3, GLM-4.7-Flash and SmolVLM"
     )
 }

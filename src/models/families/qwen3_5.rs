@@ -1,5 +1,4 @@
-//! Qwen3.5, in which most layers have linear attention, and the others a gate on their attention. Of
-//! a multimodal checkpoint, this runs the text model.
+//! Qwen3.5, in which most layers have linear attention, and the others a gate on their attention.
 
 use crate::Activation;
 use crate::checkpoint::keys::{count, flag, list};
@@ -8,7 +7,7 @@ use crate::models::blocks::delta_net::{self, DeltaNetConfig};
 use crate::models::blocks::mixture::MixtureConfig;
 use crate::models::config::gguf::{GgufConfig, Pairs};
 use crate::models::config::json::ConfigJson;
-use crate::models::config::rope_json::Partial;
+use crate::models::config::rope_json::{Partial, RopeJson};
 use crate::models::config::{Config, MixerConfig};
 use crate::models::tensors::{Naming, Tensors};
 use candle_core::{Result, bail};
@@ -17,6 +16,12 @@ use serde_json::json;
 
 /// Of this many layers, the last has attention.
 const INTERVAL: usize = 4;
+const ROPE_SECTIONS: [usize; 3] = [11, 11, 10];
+
+#[derive(Deserialize)]
+struct Axes {
+    mrope_section: Option<[usize; 3]>,
+}
 
 #[derive(Deserialize)]
 struct Qwen3_5 {
@@ -82,8 +87,9 @@ pub fn from_json(json: ConfigJson) -> Result<Config> {
         "linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": INTERVAL,
     }));
     let own: Qwen3_5 = json.read()?;
-    // Text has one position on all three of M-RoPE's axes, which makes it plain RoPE.
+    let Axes { mrope_section } = json.read::<RopeJson>()?.parameters()?;
     let mut config = json.plain_decoder(Partial::Yes)?;
+    config.rope_sections = Some(mrope_section.unwrap_or(ROPE_SECTIONS));
     if config.feed_forward().any(|mlp| mlp.activation != Activation::Silu) {
         bail!("Qwen3.5's convolution takes \"hidden_act\" too, and only silu is supported there");
     }
@@ -127,20 +133,11 @@ fn with_experts(mut config: Config, mixture: Option<MixtureConfig>) -> Config {
     config
 }
 
-/// Here the outer config says whether the head is tied.
-pub fn text_config(json: ConfigJson) -> Result<ConfigJson> {
-    #[derive(Deserialize)]
-    struct Outer {
-        tie_word_embeddings: Option<bool>,
-    }
-    let tied = json.read::<Outer>()?.tie_word_embeddings == Some(true);
-    let text = json.text_config()?;
-    Ok(if tied { text.with(json!({ "tie_word_embeddings": true })) } else { text })
-}
-
 /// The norms have the 1 added already.
 pub fn from_gguf(file: &mut GgufConfig) -> Result<Config> {
-    let (config, keys) = (file.dense_decoder(Pairs::Halves)?, file.keys());
+    let (mut config, keys) = (file.dense_decoder(Pairs::Halves)?, file.keys());
+    let sections = keys.get("rope.dimension_sections", list(count))?.unwrap_or_default();
+    config.rope_sections = Some(sections.first_chunk().copied().unwrap_or(ROPE_SECTIONS));
     let size = |key| keys.need(&format!("ssm.{key}"), count);
     let heads = size("time_step_rank")?;
     let heads = DeltaHeads {

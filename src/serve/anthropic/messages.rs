@@ -38,10 +38,11 @@ fn add_block(messages: &mut Vec<Message>, role: &str, mut block: Fields) -> Resu
     let kinds: &[_] = if role == "assistant" {
         &["text", "thinking", "redacted_thinking", "tool_use"]
     } else {
-        &["text", "tool_result"]
+        &["text", "image", "tool_result"]
     };
     match block.need_word("type", kinds)? {
         "text" => add(messages, role, Part::Text(block.need("text")?)),
+        "image" => add(messages, role, image(&mut block)?),
         "thinking" => add(messages, role, Part::Thinking(block.need("thinking")?)),
         "tool_use" => {
             let id = block.need("id")?;
@@ -50,15 +51,39 @@ fn add_block(messages: &mut Vec<Message>, role: &str, mut block: Fields) -> Resu
         "tool_result" => {
             // No template has a place for this.
             let lead = if block.take("is_error")? == Some(true) { "Error: " } else { "" };
-            let text = block.text_or_parts("content", text_block)?.unwrap_or_default();
-            messages.push(Message::tool_result(
+            let mut parts = block.parts("content", Part::Text, result_block)?.unwrap_or_default();
+            let first = match &mut parts[..] {
+                [Part::Text(text), ..] => std::mem::take(text),
+                _ => String::new(),
+            };
+            let rest = parts.into_iter().filter(|part| *part != Part::Text(String::new()));
+            let result = Message::tool_result(
                 block.need::<String>("tool_use_id")?,
-                format!("{lead}{text}"),
-            ));
+                format!("{lead}{first}"),
+            );
+            messages.push(rest.fold(result, Message::with));
         }
         _ => {}
     }
     block.finish(&IGNORED, &[])
+}
+
+fn image(block: &mut Fields) -> Result<Part> {
+    let mut source = block.need_object("source")?;
+    if source.get("type") != "base64" {
+        return Err(source.refuses_url("type"));
+    }
+    let data = source.need::<String>("data")?;
+    source.finish(&["type", "media_type"], &[])?;
+    source.image_of("data", &data)
+}
+
+fn result_block(mut block: Fields) -> Result<Part> {
+    match block.get("type") == "image" {
+        true => image(&mut block)
+            .and_then(|image| block.finish(&["type", "cache_control"], &[]).map(|()| image)),
+        false => text_block(block).map(Part::Text),
+    }
 }
 
 fn text_block(mut block: Fields) -> Result<String> {

@@ -25,10 +25,8 @@ pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
                 add_to_answer(&mut messages, item.call(id, "arguments")?);
             }
             "function_call_output" => {
-                messages.push(Message::tool_result(
-                    item.need::<String>("call_id")?,
-                    text(&mut item, "output")?,
-                ));
+                let result = Message::tool_result(item.need::<String>("call_id")?, "");
+                messages.push(with_parts(result, &mut item, "output")?);
             }
             "reasoning" => {
                 let [full, summary] =
@@ -39,13 +37,12 @@ pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
                     .into_iter()
                     .for_each(|text| add_to_answer(&mut messages, Part::Thinking(text)));
             }
-            _ => match (
-                item.need_word("role", &["system", "developer", "user", "assistant"])?,
-                text(&mut item, "content")?,
-            ) {
-                ("assistant", text) => add_to_answer(&mut messages, Part::Text(text)),
-                ("user", text) => messages.push(Message::user(text)),
-                (_, text) => messages.push(Message::system(text)),
+            _ => match item.need_word("role", &["system", "developer", "user", "assistant"])? {
+                "assistant" => {
+                    add_to_answer(&mut messages, Part::Text(text(&mut item, "content")?))
+                }
+                "user" => messages.push(with_parts(Message::user(""), &mut item, "content")?),
+                _ => messages.push(Message::system(text(&mut item, "content")?)),
             },
         }
         item.finish(
@@ -61,6 +58,21 @@ fn add_to_answer(messages: &mut Vec<Message>, part: Part) {
     let answer =
         messages.pop_if(|last| last.role() == "assistant").unwrap_or(Message::assistant(""));
     messages.push(answer.with(part));
+}
+
+/// Adds texts and images.
+fn with_parts(message: Message, item: &mut Fields, key: &str) -> Result<Message> {
+    let read =
+        |mut part: Fields| match (part.get("type") == "input_image", part.get("file_id").is_null())
+        {
+            (false, _) => text_part(part).map(Part::Text),
+            (true, false) => Err(part.refuses_url("file_id")),
+            (true, true) => part
+                .image_url("image_url")
+                .and_then(|image| part.finish(&["type", "detail"], &[]).map(|()| image)),
+        };
+    let parts = item.parts(key, Part::Text, read)?.ok_or_else(|| item.missing(key))?;
+    Ok(parts.into_iter().fold(message, Message::with))
 }
 
 fn text(item: &mut Fields, key: &str) -> Result<String> {

@@ -49,10 +49,10 @@ fn endless_model() -> Result<ChatModel> {
     Ok(model)
 }
 
-/// A new flag fails this until it has a case.
+/// A new flag fails this until it has a case. Those of `--image` and `--mmproj` are in `tests/reference/test_images.py`.
 fn assert_all_tried(mut program: Command, tried: &str) -> Result<()> {
     let all_tried = MODEL_FLAGS.map(|(flags, _)| flags).join(" ")
-        + " --model --revision --help --version "
+        + " --model --revision --mmproj --help --version "
         + tried;
     let (help, tried) =
         (run(program.arg("--help"))?.0, BTreeSet::from_iter(all_tried.split_whitespace()));
@@ -103,7 +103,7 @@ on_each_device! {
             let got = said(device.is_cpu())?;
             assert!(got.len() > 2 && got == said(true)?, "{flags}: {got}");
         }
-        assert_all_tried(program(), &cases.join(" "))?;
+        assert_all_tried(program(), &(cases.join(" ") + " --image"))?;
     }
 }
 
@@ -113,7 +113,7 @@ mod of_the_server {
     use std::io::{BufRead, BufReader, Write};
     use std::process::{Child, Stdio};
 
-    const OWN_FLAGS: &str = "--host 127.0.0.1 --port 0 --api-key secret --allow-host any --allow-origin https://example.com --alias a --context 256 --max-queue 40";
+    const OWN_FLAGS: &str = "--host 127.0.0.1 --port 0 --api-key secret --allow-host any --allow-origin https://example.com --alias a --context 256 --max-queue 40 --no-images";
 
     fn server() -> Command {
         Command::new(Path::new(program().get_program()).with_file_name("llama_serve"))
