@@ -37,6 +37,22 @@ fn gguf_names(files: &[PathBuf]) -> impl Iterator<Item = &str> {
         .filter_map(|file| file.file_name()?.to_str())
 }
 
+/// `m-Q4_K_M.gguf`, `m.F16.gguf` and `m-UD-Q8_0-00001-of-00002.gguf` all give `m`.
+fn without_type(name: &str) -> String {
+    let first = GgufParts::file_names(name).swap_remove(0);
+    let whole =
+        first.rsplit_once("-00001-of-").or(first.rsplit_once('.')).map_or(&*first, |parts| parts.0);
+    let is_type = |word: &str| {
+        word.to_uppercase().starts_with(['Q', 'I', 'T', 'F', 'B', 'M'])
+            && word.contains(|c: char| c.is_ascii_digit())
+    };
+    let model = whole
+        .rsplit_once(['-', '.'])
+        .filter(|(_, last)| is_type(last))
+        .map_or(whole, |parts| parts.0);
+    model.trim_end_matches("-UD").into()
+}
+
 /// Each by its first part.
 fn gguf_models(files: &[PathBuf]) -> Vec<String> {
     // These are a model's vision tower, its drafter, and the hidden twin that macOS leaves of each file.
@@ -69,11 +85,12 @@ impl Location {
     }
 
     /// The GGUF file beside `model` whose name begins with `prefix`, and which belongs to it. That is the one with the
-    /// model's own name after the prefix, or where the folder has just one model, the first.
+    /// model's own name after the prefix, or where the folder has just one model, in any number of types, the first.
     pub fn companion(model: &Path, prefix: &str) -> Option<PathBuf> {
         let (own, files) =
             (model.file_name()?.to_str()?, files_in(&model.with_file_name(".")).ok()?);
-        let is_alone = gguf_models(&files).len() == 1;
+        let is_alone =
+            gguf_models(&files).iter().all(|other| without_type(other) == without_type(own));
         let candidates =
             BTreeSet::from_iter(gguf_names(&files).filter(|name| name.starts_with(prefix)));
         let named =
@@ -95,5 +112,30 @@ impl Location {
                 format_args!("it holds several GGUF files. Name one of {several:?}"),
             )),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_companion_is_found_only_where_it_is_clear_whose_it_is() -> anyhow::Result<()> {
+        for (names, wanted) in [
+            (&["a.gguf", "mmproj-F16.gguf"][..], Some("mmproj-F16.gguf")),
+            (
+                &["a-Q4_K_M.gguf", "a.bf16.gguf", "a-UD-IQ2_S-00001-of-00002.gguf", "mmproj.gguf"],
+                Some("mmproj.gguf"),
+            ),
+            (&["a-9B-Q8_0.gguf", "a-4B-Q8_0.gguf", "mmproj-F16.gguf"], None),
+            (&["a-9B.gguf", "a-4B.gguf", "mmproj-a-4B.gguf"], None),
+            (&["b.gguf", "a.gguf", "mmproj-a.gguf", "mmproj-b.gguf"], Some("mmproj-b.gguf")),
+        ] {
+            let folder = tempfile::tempdir()?;
+            names.iter().try_for_each(|name| std::fs::write(folder.path().join(name), ""))?;
+            let found = Location::companion(&folder.path().join(names[0]), "mmproj");
+            assert_eq!(found, wanted.map(|name| folder.path().join(name)), "{names:?}");
+        }
+        Ok(())
     }
 }

@@ -12,6 +12,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// The embeddings of the latest images are kept, up to a context's tokens and no more than these.
 const MAX_KEPT_TOKENS: usize = 1 << 16;
 
+/// A step is widened by no more than these, whatever the limit on sequences.
+const MAX_TOKENS_BESIDE: usize = 256;
+
 /// A row for each token of each of an image's views.
 pub type Encoded = Vec<Arc<[f32]>>;
 
@@ -46,10 +49,13 @@ impl Vision {
         }
     }
 
-    /// How many tokens must fit into one step, as they see each other.
-    pub fn least_step_tokens(&self) -> usize {
+    /// Tokens that see each other must fit into one step, beside a token of each other sequence. Else they would wait
+    /// for those answers to end.
+    pub fn least_step_tokens(&self, max_sequences: usize) -> usize {
         match self.layout.fit {
-            Fit::Square(side) => (side / self.layout.token_side).pow(2),
+            Fit::Square(side) => {
+                (side / self.layout.token_side).pow(2) + max_sequences.min(MAX_TOKENS_BESIDE)
+            }
             _ => 1,
         }
     }

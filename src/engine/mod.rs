@@ -174,8 +174,8 @@ impl Engine {
         let tokenizer = tokenizer.map(|own| own.with_images(info.image_layout()));
         #[cfg(feature = "models")]
         if let Ok(vision) = &info.vision {
-            settings.max_batch_tokens =
-                Some(settings.step_tokens(&info.device).max(vision.least_step_tokens()));
+            let least = vision.least_step_tokens(settings.max_sequences);
+            settings.max_batch_tokens = Some(settings.step_tokens(&info.device).max(least));
         }
         info.dtype = cache_dtype.unwrap_or(info.dtype);
         let (commands, inbox) = mpsc::channel();

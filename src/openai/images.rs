@@ -2,9 +2,29 @@
 
 use super::{Fields, Result};
 use crate::kernel::call::without_backtrace;
-use crate::text::{Image, Part};
+use crate::text::{Image, MAX_IMAGES, Part};
+use serde_json::Value;
+
+fn count_images(items: &Value) -> usize {
+    let within = |item: &Value| {
+        let is_image = matches!(item["type"].as_str(), Some("image_url" | "input_image" | "image"));
+        usize::from(is_image) + count_images(&item["content"]) + count_images(&item["output"])
+    };
+    items.as_array().into_iter().flatten().map(within).sum()
+}
 
 impl Fields {
+    /// Refuses a list of turns with too many images, before any header is read.
+    pub(crate) fn limit_images(&self, key: &str) -> Result<()> {
+        match count_images(self.get(key)) {
+            ..=MAX_IMAGES => Ok(()),
+            count => Err(self.error(
+                key,
+                format_args!("there are {count} images, over the limit of {MAX_IMAGES}"),
+            )),
+        }
+    }
+
     /// Reads a field that is a data URL.
     pub(crate) fn image_url(&mut self, key: &str) -> Result<Part> {
         let url = self.need::<String>(key)?;

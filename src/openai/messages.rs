@@ -21,6 +21,7 @@ impl Fields {
         if self.get("messages").is_null() {
             return Err(self.missing("messages"));
         }
+        self.limit_images("messages")?;
         let messages =
             self.list("messages")?.map(|turn| turn?.message()).collect::<Result<Vec<_>>>()?;
         if messages.is_empty() {

@@ -61,16 +61,21 @@ mod decoding {
     use super::{Image, MAX_PIXELS};
     use candle_core::{Error, Result, bail};
     use image::metadata::Orientation;
-    use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage};
+    use image::{
+        DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage,
+    };
 
     const FORMATS: [ImageFormat; 4] =
         [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
+
+    /// What a header may unpack to, as with a compressed colour profile.
+    const MAX_HEADER_BYTES: u64 = 16 << 20;
 
     fn broken(error: ImageError) -> Error {
         Error::Msg(format!("the image is broken: {error}"))
     }
 
-    fn decoder(bytes: &[u8]) -> Result<(impl ImageDecoder, Orientation)> {
+    fn decoder(bytes: &[u8], pixel_bytes: u64) -> Result<(impl ImageDecoder, Orientation)> {
         let Some(format) =
             image::guess_format(bytes).ok().filter(|format| FORMATS.contains(format))
         else {
@@ -79,9 +84,11 @@ mod decoding {
         if format == ImageFormat::Jpeg && !has_jpeg_end(bytes) {
             bail!("the image is broken: the JPEG file is cut short");
         }
-        let mut decoder = ImageReader::with_format(std::io::Cursor::new(bytes), format)
-            .into_decoder()
-            .map_err(broken)?;
+        let (mut reader, mut limits) =
+            (ImageReader::with_format(std::io::Cursor::new(bytes), format), Limits::default());
+        limits.max_alloc = Some(MAX_HEADER_BYTES + pixel_bytes);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder().map_err(broken)?;
         let orientation = decoder.orientation().map_err(broken)?;
         Ok((decoder, orientation))
     }
@@ -106,7 +113,7 @@ mod decoding {
 
     pub fn upright_size(bytes: &[u8]) -> Result<[usize; 2]> {
         use Orientation::*;
-        let (decoder, orientation) = decoder(bytes)?;
+        let (decoder, orientation) = decoder(bytes, 0)?;
         let (width, height) = decoder.dimensions();
         if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
             bail!("the image has {width} x {height} pixels, and there may be 1 to {MAX_PIXELS}");
@@ -119,7 +126,8 @@ mod decoding {
     impl Image {
         /// Upright, and on white where it is transparent. Of an animation, this is the first frame.
         pub(crate) fn pixels(&self) -> Result<RgbImage> {
-            let (decoder, orientation) = decoder(&self.bytes)?;
+            let (decoder, orientation) =
+                decoder(&self.bytes, 8 * (self.size[0] * self.size[1]) as u64)?;
             let mut image = DynamicImage::from_decoder(decoder).map_err(broken)?;
             if image.color().has_alpha() {
                 let mut pixels = image.into_rgba8();

@@ -5,7 +5,7 @@ use candle_core::{Result, bail};
 use std::fmt::Write;
 
 /// In one conversation.
-const MAX_IMAGES: usize = 100;
+pub const MAX_IMAGES: usize = 100;
 /// Qwen's own limit on the ratio of an image's sides.
 const MAX_ASPECT: f64 = 200.;
 /// SmolVLM's own limit on the longer side, after the first resizing.
@@ -54,7 +54,7 @@ impl Views {
     }
 }
 
-/// Applies `fit` to the longer side and the ratio of width to height, with the shorter side derived as `transformers` does.
+/// The size of the same shape with this longer side. The shorter is cut to whole pixels, as in `transformers`, and then rounded.
 fn by_longer_side([width, height]: Size, longer: usize, round: impl Fn(usize) -> usize) -> Size {
     let aspect = width as f64 / height as f64;
     match width >= height {

@@ -11,6 +11,8 @@ pub struct Message {
     pub(super) content: String,
     /// Each with the number of the content's characters that come before it. Disguising a text keeps that number.
     pub(super) images: Vec<(usize, Image)>,
+    /// Whether no text has been added since the last of them.
+    ends_with_image: bool,
     pub(super) thinking: String,
     pub(super) calls: Vec<ToolCall>,
     /// The id of the call whose result this is.
@@ -34,8 +36,16 @@ pub enum Part {
 impl Message {
     /// A turn in any role that the model's template knows. A message that it would leave out is an error.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        let (images, thinking, calls, answers) = Default::default();
-        Self { role: role.into(), content: content.into(), images, thinking, calls, answers }
+        let (images, ends_with_image, thinking, calls, answers) = Default::default();
+        Self {
+            role: role.into(),
+            content: content.into(),
+            images,
+            ends_with_image,
+            thinking,
+            calls,
+            answers,
+        }
     }
 
     /// Instructions, which come first.
@@ -66,15 +76,11 @@ impl Message {
             all.push_str(&more);
         };
         match part {
-            Part::Text(text)
-                if self
-                    .images
-                    .last()
-                    .is_some_and(|last| last.0 == self.content.chars().count()) =>
-            {
-                self.content += &text
+            Part::Text(text) if std::mem::take(&mut self.ends_with_image) => self.content += &text,
+            Part::Image(image) => {
+                self.images.push((self.content.chars().count(), image));
+                self.ends_with_image = true;
             }
-            Part::Image(image) => self.images.push((self.content.chars().count(), image)),
             Part::Text(text) => append(&mut self.content, text),
             Part::Thinking(text) => append(&mut self.thinking, text),
             Part::Call(call) => self.calls.push(call),

@@ -2,7 +2,7 @@
 
 use super::calls::{id_of, is_plain_id};
 use super::habits::{Habits, ThinkingPlace};
-use super::{Conversation, Effort, Message, ToolCall, tojson::dumps};
+use super::{Conversation, Effort, Message, Part, ToolCall, tojson::dumps};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
@@ -65,7 +65,7 @@ fn in_order_of_calls(messages: &[Message], has_one_call: bool) -> Vec<Message> {
         all.extend(
             (1..)
                 .zip(later)
-                .map(|(i, call)| ((i, 0), Message { calls: vec![call], ..Message::assistant("") })),
+                .map(|(i, call)| ((i, 0), Message::assistant("").with(Part::Call(call)))),
         );
         all.sort_by_key(|&(place, _)| place);
         ordered.extend(all.into_iter().map(|(_, message)| message));
@@ -95,7 +95,7 @@ fn declare_in_instructions(tools: &[Value], habits: &Habits, messages: &mut Vec<
 
 /// `names` has the tool of each call so far.
 fn turn(message: &Message, habits: &Habits, names: &HashMap<&str, &str>) -> Value {
-    let Message { role, content, images, thinking, calls, answers } = message;
+    let Message { role, content, images, thinking, calls, answers, .. } = message;
     let id =
         |id: &str| if habits.wants_plain_ids && !is_plain_id(id) { id_of(id) } else { id.into() };
     let mut turn = json!({ "role": role, "content": content });

@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import transformers
-from support import GEMMA_4, SHAPE, VOCAB
+from support import GEMMA_4, SHAPE, VOCAB, add_greedy_token, unanswered
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 DATA = Path(__file__).parent.parent / "data"
@@ -134,13 +134,9 @@ def make_predicting_model(folder):
 
 @torch.no_grad()
 def answer(model, prompt):
-    line = {"prompt_tokens": prompt, "tokens": [], "logprobs": [], "margins": []}
+    line = unanswered(prompt)
     for _ in range(ANSWER):
-        logits = model(torch.tensor([prompt + line["tokens"]])).logits[0, -1]
-        (first, second), (token, _) = logits.double().log_softmax(-1).topk(2)
-        line["tokens"].append(int(token))
-        line["logprobs"].append(round(float(first), 5))
-        line["margins"].append(round(float(first - second), 4))
+        add_greedy_token(line, model(torch.tensor([prompt + line["tokens"]])).logits)
     return line
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from drafters import DATA, PREDICTING, Head
 from PIL import Image, ImageDraw, ImageOps
-from support import STEPS
+from support import STEPS, add_greedy_token, unanswered
 from test_templates import byte_tokenizer
 
 # The top-level name asks for torchvision, which it doesn't need.
@@ -157,16 +157,11 @@ def make_model(folder, config):
 
 @torch.no_grad()
 def answer(model, inputs):
-    line = {"prompt_tokens": inputs["input_ids"][0].tolist()}
-    line |= {"tokens": [], "logprobs": [], "margins": []}
+    line = unanswered(inputs["input_ids"][0].tolist())
     for _ in range(STEPS):
-        logits = model(**inputs, use_cache=False).logits[0, -1]
-        (first, second), (token, _) = logits.double().log_softmax(-1).topk(2)
-        line["tokens"].append(int(token))
-        line["logprobs"].append(round(float(first), 5))
-        line["margins"].append(round(float(first - second), 4))
+        token = add_greedy_token(line, model(**inputs, use_cache=False).logits)
         for key in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:
-            more = int(token) if key == "input_ids" else 0
+            more = token if key == "input_ids" else 0
             inputs[key] = torch.nn.functional.pad(inputs[key], (0, 1), value=more)
     return line
 

@@ -119,6 +119,18 @@ def make_folder(folder, family, settings, without=(), as_published=True):
     return lambda: auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
+def unanswered(prompt):
+    return {"prompt_tokens": prompt, "tokens": [], "logprobs": [], "margins": []}
+
+
+def add_greedy_token(row, logits):
+    (first, second), (token, _) = logits[0, -1].double().log_softmax(-1).topk(2)
+    row["tokens"].append(int(token))
+    row["logprobs"].append(round(float(first), 5))
+    row["margins"].append(round(float(first - second), 4))
+    return int(token)
+
+
 @torch.no_grad()
 def generate(load, lengths=(1, 17, 28, 32, 33, 70), cached=False):
     """Greedy answers. Unless they are `cached`, each step computes the whole sequence."""
@@ -126,18 +138,12 @@ def generate(load, lengths=(1, 17, 28, 32, 33, 70), cached=False):
     for length in lengths:
         # Dynamic RoPE remembers the longest sequence that a model has seen.
         model, cache = load(), None
-        prompt, tokens, logprobs, margins = rng.choices(range(VOCAB), k=length), [], [], []
+        rows.append(row := unanswered(rng.choices(range(VOCAB), k=length)))
         for _ in range(STEPS):
-            new = tokens[-1:] if cache else prompt + tokens
+            new = row["tokens"][-1:] if cache else row["prompt_tokens"] + row["tokens"]
             output = model(torch.tensor([new]), past_key_values=cache, use_cache=cached)
             cache = output.past_key_values
-            best, token = output.logits[0, -1].double().log_softmax(-1).topk(2)
-            tokens.append(int(token[0]))
-            logprobs.append(round(float(best[0]), 5))
-            margins.append(round(float(best[0] - best[1]), 4))
-        rows.append(
-            {"prompt_tokens": prompt, "tokens": tokens, "logprobs": logprobs, "margins": margins}
-        )
+            add_greedy_token(row, output.logits)
     return rows
 
 

@@ -15,9 +15,10 @@ import safetensors.torch
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
-from seeing import VISION, Idefics3ImageProcessorPil, as_messages, noise
+from seeing import CHATS, VISION, Idefics3ImageProcessorPil, as_messages, noise, qwen
 from serving import serving
 from support import STEPS, TOLERANCE, check, convert, edit_keys, run, run_to_end
+from test_templates import TEMPLATES
 
 FAMILIES = ["qwen3.5", "gemma3", "smolvlm"]
 QWEN = VISION / "qwen3.5"
@@ -89,6 +90,18 @@ def test_the_flag_shows_an_image_in_front_of_each_prompt():
         assert cause in run_to_end(QWEN, rows, "--image", path).stderr.decode()
 
 
+def test_qwens_real_template_gives_the_tokens_of_transformers(tmp_path):
+    _, tokenizer, _, process, _ = qwen()
+    (tmp_path / "own.jinja").write_text(template := TEMPLATES["Qwen3.5-4B"])
+    lines = run(QWEN, rows_of(QWEN), "--tokenize", "--chat-template", tmp_path / "own.jinja")
+    for turns, line in zip(CHATS, lines, strict=True):
+        numbers = [part for parts in turns for part in parts if isinstance(part, int)]
+        settings = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+        prompt = tokenizer.apply_chat_template(as_messages(turns), **settings)
+        wanted = process(prompt, [Image.open(QWEN / f"{number}.png") for number in numbers])
+        assert line["prompt_tokens"] == wanted["input_ids"][0].tolist()
+
+
 @pytest.fixture(scope="module")
 def seer():
     with serving(QWEN, "--batch-invariant") as server:
@@ -144,6 +157,8 @@ def test_what_cannot_be_seen_gets_a_400_that_says_why(seer, server):
     assert "not a PNG" in refusal(shown(encoded(noise((8, 8), 0), "BMP")))
     assert "broken" in refusal(shown(picture(QWEN, 2)[:400]))
     assert "9000 x 9000 pixels" in refusal(shown(encoded(Image.new("1", (9000, 9000)))))
+    with pytest.raises(openai.BadRequestError, match="101 images"):
+        seer.chat(messages=[{"role": "user", "content": [shown("?")] * 101}])
     assert "200 times" in refusal(shown(encoded(Image.new("1", (1, 300)))))
     assert "takes no images: llama has no vision tower" in refusal(shown(picture(QWEN, 0)), server)
     with serving(QWEN, "--no-images") as blind:

@@ -105,6 +105,7 @@ impl Family {
             .block_size(*[1, 5, 16].choose(random).unwrap())
             // Gemma's images have 16 tokens.
             .max_batch_tokens(*[3, 15, 16, 17, 33, 512].choose(random).unwrap())
+            .max_sequences(random.random_range(2..8))
             .graphs(random.random_bool(0.8))
             .launch_ahead(random.random_bool(0.8))
             .batch_invariant(random.random_bool(0.2))
@@ -257,13 +258,22 @@ on_each_device! {
         for name in FAMILIES {
             let family = Family::named(name)?;
             let (model, mut preemptions) = (Arc::new(family.open()?.load(DType::F32, device)?), 0);
-            let (request, len) = (family.request(&family.conversation(1))?, family.lines[1].prompt_tokens.len());
+            let (request, len) = (family.request(&family.conversation(1))?.max_tokens(64), family.lines[1].prompt_tokens.len());
+            let alone = family.engine(device)?.submit(request.clone())?.collect::<Result<Vec<_>, _>>()?;
             // In some of these caches two prompts fit, and their answers don't.
-            for room in (8..2 * len).step_by(5) {
-                let config = EngineConfig::new().block_size(1).max_batch_tokens(16).room_for(vec![len + 8, room / 2]);
+            for room in (0..len + 64).step_by(16) {
+                let config = EngineConfig::new().block_size(1).max_batch_tokens(16).max_sequences(2).room_for(vec![len + 64, room + 1]);
                 let engine = Engine::new(model.clone(), config)?;
                 for generation in engine.submit_all(["a", "b"].map(|salt| request.clone().salt(salt))) {
-                    family.check(1, generation?, EXACT)?;
+                    let events = generation?.collect::<Result<Vec<_>, _>>()?;
+                    assert_eq!(events.len(), alone.len());
+                    for (event, expected) in events.iter().zip(&alone) {
+                        assert!(f64::from(event.logprob - expected.logprob).abs() <= EXACT, "{name}: {event:?} for {expected:?}");
+                        // A tie may go either way.
+                        if event.token != expected.token {
+                            break;
+                        }
+                    }
                 }
                 assert_eq!(engine.stats().encoded_images, 2);
                 preemptions += engine.stats().scheduler.preemptions;

@@ -356,7 +356,7 @@ fn lengthened(name: &str, dtype: DType, device: &Device) -> Result<Arc<Decoder>>
     let folder = Stored::named(name).model;
     let mut config: serde_json::Value =
         serde_json::from_slice(&std::fs::read(format!("{folder}/config.json"))?)?;
-    config["max_position_embeddings"] = 2048.into();
+    config["max_position_embeddings"] = 4096.into();
     let weights = candle_fused::safetensors::Safetensors::open(folder)?;
     Ok(Pretrained::from_checkpoint(&config.to_string(), weights)?.load(dtype, device)?.into())
 }
@@ -420,20 +420,20 @@ on_each_device! {
     }
 
     // No golden prompt is so long. The contexts pass 64 keys for a tile, 192 for a split, 256 for a saved
-    // state and for scored chunks, and 1024. The reference is one whole pass on the CPU.
+    // state and for scored chunks, 1024, and 2048 for the graphs of short ones. The reference is one whole pass on the CPU.
     fn contexts_that_grow_past_each_constant(device) {
         let mut random = Random::new(9).0;
-        let text = Vec::from_iter((0..1040).map(|_| random.random_range(0..200)));
+        let text = Vec::from_iter((0..2060).map(|_| random.random_range(0..200)));
         for name in ["tiny-llama3", "tiny-gemma4", "tiny-qwen3.5"] {
-            let lens = [61, 125, 189, 253, 269, 285, 509, 1021];
+            let lens = [61, 125, 189, 253, 269, 285, 509, 1021, 2045];
             let forced = |len: usize| [&text[..len], &[7; 7]].concat();
-            let alone = Engine::new(lengthened(name, DType::F32, CPU)?, EngineConfig::new().room_for(vec![1040]).max_batch_tokens(2048))?;
+            let alone = Engine::new(lengthened(name, DType::F32, CPU)?, EngineConfig::new().room_for(vec![2060]).max_batch_tokens(4096))?;
             let scored = events(&alone, lens.map(|len| Request::new(forced(len)).max_tokens(1).prompt_logprobs(true)))?;
             // The forced token is an unlikely one, whose log-probability bf16 blurs. f16 takes the same
             // kernels with three more bits.
             let cases = [(DType::F32, EXACT), (DType::F16, ROUNDED / 4.)];
             for &(dtype, tolerance) in &cases[..dtypes(device).len()] {
-                let engine = Engine::new(lengthened(name, dtype, device)?, EngineConfig::new().room_for(vec![1040; 8]).max_batch_tokens(200))?;
+                let engine = Engine::new(lengthened(name, dtype, device)?, EngineConfig::new().room_for(vec![2060; 9]).max_batch_tokens(200))?;
                 let request = |len: usize| Request::new(text[..len].to_vec()).max_tokens(7).steering(Steering::new().allowed_tokens(vec![7]));
                 let singly = lens.map(|len| anyhow::Ok(events(&engine, [request(len).salt("alone")])?.remove(0)));
                 for answers in [singly.into_iter().collect::<Result<_>>()?, events(&engine, lens.map(request))?] {

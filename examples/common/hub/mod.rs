@@ -70,20 +70,27 @@ fn with_modules(repo: &Repo, path: PathBuf) -> Result<PathBuf> {
 #[cfg(feature = "vision")]
 pub fn fetch_tower(name: &str, revision: Option<&str>) {
     const SETTINGS: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+    // SmolVLM's is the last. Any other's tower would be downloaded for nothing.
+    const ARCHITECTURES: [&str; 4] = ["qwen35", "qwen35moe", "gemma3", "llama"];
     const NO_TOWER: &str = "mmproj";
-    let (Some(address), Ok(path)) = (Address::parse(name), locate_model(name, revision)) else {
-        return;
-    };
+    let address = Address::parse(name).filter(|_| !Path::new(name).exists());
+    let (Some(address), Ok(path)) = (address, locate_model(name, revision)) else { return };
     let repo = Repo::new(address.id, revision.or(address.revision).unwrap_or("main"));
-    if Path::new(name).exists() {
-        return;
-    }
     if path.is_dir() {
         let has_tower = std::fs::read_to_string(path.join("config.json"))
             .is_ok_and(|text| text.contains("\"vision_config\""));
         return repo.complete(&path, if has_tower { &SETTINGS } else { &[] });
     }
-    if address::tower(&repo.cached_files()).is_none() && !repo.lacks(NO_TOWER) && !is_offline() {
+    let may_see = GgufParts::open(&path).is_ok_and(|file| {
+        let architecture =
+            file.metadata().get("general.architecture").and_then(|name| name.to_string().ok());
+        architecture.is_some_and(|name| ARCHITECTURES.contains(&&**name))
+    });
+    if may_see
+        && address::tower(&repo.cached_files()).is_none()
+        && !repo.lacks(NO_TOWER)
+        && !is_offline()
+    {
         match repo.listed_files().as_deref().map(address::tower) {
             Ok(Some(file)) => repo.complete(&path, &[file]),
             Ok(None) => repo.note_lack(NO_TOWER),

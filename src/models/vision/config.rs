@@ -338,6 +338,7 @@ impl TowerConfig {
         let is_side = |side: usize| (1..=MAX_SIDE).contains(&side);
         let fits = match self.layout.fit {
             Fit::Area([least, most]) => least <= most && is_side(most.isqrt()),
+            Fit::Tiles { longest: 0, .. } => false,
             Fit::Square(side) | Fit::Tiles { side, .. } => {
                 side == learnt_side && side.is_multiple_of(token_side)
             }

@@ -33,21 +33,9 @@ struct Layer {
 impl Network {
     pub fn load(config: &TowerConfig, names: &Names, from: &mut Tensors) -> Result<Self> {
         let &TowerConfig { hidden, heads, eps, .. } = config;
-        let dim = hidden / heads;
-        let rope = (config.family == Family::Qwen).then(|| {
-            // Each axis has the frequencies of half a head.
-            let frequencies = Vec::from_iter(
-                (0..dim / 2).map(|pair| (pair % (dim / 4).max(1)) as f64 * 4. / dim as f64),
-            );
-            let frequencies = frequencies.iter().map(|power| config.rope_theta.powf(*power));
-            let table = RopeTable::new(
-                &RopeConfig::new(dim, 1.).divisors(frequencies.collect()),
-                MAX_PATCHES_SIDE,
-                from.device,
-            )?;
-            table.with_axes(&Vec::from_iter((0..dim / 2).map(|pair| usize::from(pair >= dim / 4))))
-        });
-        let rope = rope.transpose()?;
+        let rope = (config.family == Family::Qwen)
+            .then(|| rope(hidden / heads, config.rope_theta, from.device))
+            .transpose()?;
         let layers =
             (0..config.layers).map(|index| Layer::load(config, names, index, rope.clone(), from));
         Ok(Self {
@@ -160,6 +148,18 @@ impl Layer {
             .with_activation(config.activation);
         Ok(Self { attention, mlp: [up, linear(own.mlp[1], [hidden, width])?] })
     }
+}
+
+/// The first half of a head's pairs turn by the row, and the others by the column, with the same frequencies again.
+fn rope(dim: usize, theta: f64, device: &Device) -> Result<RopeTable> {
+    let (pairs, each) = (0..dim / 2, (dim / 4).max(1));
+    let divisors = pairs.clone().map(|pair| theta.powf((pair % each) as f64 / each as f64));
+    let table = RopeTable::new(
+        &RopeConfig::new(dim, 1.).divisors(divisors.collect()),
+        MAX_PATCHES_SIDE,
+        device,
+    )?;
+    table.with_axes(&Vec::from_iter(pairs.map(|pair| usize::from(pair >= each))))
 }
 
 /// A convolution whose stride is its size is a product. Qwen's has a kernel for each frame, and an image's frames are equal.

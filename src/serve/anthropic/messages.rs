@@ -7,6 +7,7 @@ const IGNORED: [&str; 6] =
     ["cache_control", "citations", "signature", "data", "caller", "parsed_output"];
 
 pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
+    fields.limit_images("messages")?;
     let system = fields.text_or_parts("system", text_block)?;
     let mut messages = Vec::from_iter(system.filter(|text| !text.is_empty()).map(Message::system));
     let opening = messages.len();

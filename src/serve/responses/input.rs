@@ -8,6 +8,7 @@ const LABELS: [&str; 3] = ["id", "status", "phase"];
 const ITEMS: [&str; 4] = ["message", "function_call", "function_call_output", "reasoning"];
 
 pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
+    fields.limit_images("input")?;
     let mut messages = Vec::from_iter(
         fields.take::<String>("instructions")?.filter(|text| !text.is_empty()).map(Message::system),
     );

@@ -207,6 +207,48 @@ fn a_file_that_was_half_copied_is_fetched_again() -> Result<()> {
     Ok(())
 }
 
+#[cfg(feature = "vision")]
+mod images {
+    use super::*;
+
+    #[test]
+    fn a_tower_is_downloaded_only_for_an_image_and_only_once() -> Result<()> {
+        let (gguf, image) = (tempfile::tempdir()?, "tests/data/vision/smolvlm/0.png");
+        for name in ["m-Q4_K_M", "mmproj-Q8_0", "mmproj-F16"] {
+            std::fs::copy(
+                "tests/data/gguf/llama-q4_0.gguf",
+                gguf.path().join(format!("{name}.gguf")),
+            )?;
+        }
+        let tokenizer = ["--tokenizer", "tests/data/vision/smolvlm"];
+        for (folder, file) in [
+            (Path::new(tokenizer[1]), "preprocessor_config.json"),
+            (gguf.path(), "mmproj-F16.gguf"),
+        ] {
+            let ((endpoint, log), cache) =
+                (serve(folder, Faults::default())?, tempfile::tempdir()?);
+            for (flags, is_fetched) in
+                [(&[][..], false), (&["--image", image], true), (&["--image", image], false)]
+            {
+                let outcome = answers(
+                    from_hub(&endpoint, cache.path(), &tokenizer).args(flags).args(["-p", "Hi"]),
+                );
+                assert_eq!(
+                    String::from_iter(log.try_iter()).contains(file),
+                    is_fetched,
+                    "{file} {flags:?}"
+                );
+                match file.ends_with("json") {
+                    true => drop(outcome?),
+                    false if flags.is_empty() => {}
+                    false => assert_error(outcome, &["mmproj-F16.gguf", "no mmproj file"]),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 #[test]
 fn a_gguf_file_is_found_by_its_type_or_its_url() -> Result<()> {
     let (folder, cache) = (tempfile::tempdir()?, tempfile::tempdir()?);
