@@ -267,8 +267,8 @@ DEVICE void delta_recurrent(const DeltaParams &p) {
 #define KERNELS_OF(T, ROWS)                                                                        \
   KERNEL(T, wide, 4, ROWS, false, true)                                                            \
   KERNEL(T, pairs, 2, ROWS, false, true)                                                           \
-  KERNEL(T, scalar, 1, ROWS, false, true) KERNEL(T, layer, 4, ROWS, true, false)                   \
-      KERNEL(T, rewinding, 4, ROWS, true, true)
+  KERNEL(T, scalar, 1, ROWS, false, true)                                                          \
+  KERNEL(T, layer, 4, ROWS, true, false) KERNEL(T, rewinding, 4, ROWS, true, true)
 #define KERNELS(T) KERNELS_OF(T, 128) KERNELS_OF(T, 256)
 static_assert(USUAL_KEY_DIM == 128 && MAX_KEY_DIM == 256);
 KERNELS(f32)
