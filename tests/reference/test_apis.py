@@ -225,10 +225,13 @@ def test_a_refused_response_names_its_cause(caller, fields, param, cause):
 
 
 def test_anthropics_errors_have_its_shape(weather_model):
-    image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+    def with_part(kind):
+        return {"messages": [{"role": "user", "content": [{"type": kind, "source": {}}]}]}
+
     with serving(weather_model, "--api-key", "none") as server:
         for fields, cause in [
-            ({"messages": image}, "messages[0].content[0].type: image"),
+            (with_part("document"), "messages[0].content[0].type: document"),
+            (with_part("image"), "messages[0].content[0].source.type"),
             ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
             ({"mcp_servers": [{}]}, "mcp_servers"),
             ({"system": "a" * 5000}, "prompt is too long"),

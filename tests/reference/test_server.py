@@ -113,9 +113,13 @@ def test_a_long_chain_of_references(server):
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "sets the variable"),
         ({"stream_options": {"x": 1}}, "stream_options.x", "not supported"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}
+                ]
+            },
             "messages[0].content[0].type",
-            "image_url",
+            "input_audio",
         ),
         ({"messages": [{"role": "human", "content": ""}]}, "messages[0].role", "user"),
         ({"messages": [HELLO[0] | {"audio": {}}]}, "messages[0].audio", "not supported"),
