@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// The embeddings of the latest images are kept, up to a context's tokens and no more than these.
 const MAX_KEPT_TOKENS: usize = 1 << 16;
 
-/// A step is widened by no more than these, whatever the limit on sequences.
+/// The most tokens of other sequences for which a step keeps room beside an image that cannot be cut.
 const MAX_TOKENS_BESIDE: usize = 256;
 
 /// A row for each token of each of an image's views.

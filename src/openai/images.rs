@@ -2,7 +2,7 @@
 
 use super::{Fields, Result};
 use crate::kernel::call::without_backtrace;
-use crate::text::{Image, MAX_IMAGES, Part};
+use crate::text::{Image, Part, check_image_count};
 use serde_json::Value;
 
 fn count_images(items: &Value) -> usize {
@@ -16,13 +16,8 @@ fn count_images(items: &Value) -> usize {
 impl Fields {
     /// Refuses a list of turns with too many images, before any header is read.
     pub(crate) fn limit_images(&self, key: &str) -> Result<()> {
-        match count_images(self.get(key)) {
-            ..=MAX_IMAGES => Ok(()),
-            count => Err(self.error(
-                key,
-                format_args!("there are {count} images, over the limit of {MAX_IMAGES}"),
-            )),
-        }
+        check_image_count(count_images(self.get(key)))
+            .map_err(|error| self.error(key, without_backtrace(error)))
     }
 
     /// Reads a field that is a data URL.

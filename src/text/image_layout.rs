@@ -5,7 +5,7 @@ use candle_core::{Result, bail};
 use std::fmt::Write;
 
 /// In one conversation.
-pub const MAX_IMAGES: usize = 100;
+const MAX_IMAGES: usize = 100;
 /// Qwen's own limit on the ratio of an image's sides.
 const MAX_ASPECT: f64 = 200.;
 /// SmolVLM's own limit on the longer side, after the first resizing.
@@ -52,6 +52,13 @@ impl Views {
     pub fn tokens_each(&self) -> usize {
         self.grid[0] * self.grid[1]
     }
+}
+
+pub fn check_image_count(count: usize) -> Result<()> {
+    if count > MAX_IMAGES {
+        bail!("there are {count} images, over the limit of {MAX_IMAGES}");
+    }
+    Ok(())
 }
 
 /// The size of the same shape with this longer side. The shorter is cut to whole pixels, as in `transformers`, and then rounded.
@@ -172,9 +179,7 @@ impl ImageLayout {
     ) -> Result<Vec<Views>> {
         let views =
             images.into_iter().map(|image| self.views(image.size())).collect::<Result<Vec<_>>>()?;
-        if views.len() > MAX_IMAGES {
-            bail!("there are {} images, over the limit of {MAX_IMAGES}", views.len());
-        }
+        check_image_count(views.len())?;
         Ok(views)
     }
 

@@ -11,7 +11,7 @@ pub struct Message {
     pub(super) content: String,
     /// Each with the number of the content's characters that come before it. Disguising a text keeps that number.
     pub(super) images: Vec<(usize, Image)>,
-    /// Whether no text has been added since the last of them.
+    /// Whether no text has been added since the last image. Counting the content's characters for each part would be quadratic.
     ends_with_image: bool,
     pub(super) thinking: String,
     pub(super) calls: Vec<ToolCall>,

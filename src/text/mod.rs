@@ -37,7 +37,7 @@ pub use conversation::{Conversation, Effort, Tool, ToolChoice};
 pub(crate) use grammar::Follower;
 #[cfg(feature = "grammar")]
 pub use grammar::Grammar;
-pub(crate) use image_layout::{Fit, ImageLayout, MAX_IMAGES, Views};
+pub(crate) use image_layout::{Fit, ImageLayout, Views, check_image_count};
 pub use message::{Message, Part, ToolCall};
 pub(crate) use passages::Passages;
 pub use reply::{Delta, ReplyReader, ReplyRules};

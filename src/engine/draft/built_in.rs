@@ -1,7 +1,8 @@
 //! When a drafter that came with the model is asked, and for how many tokens.
 //!
-//! It is on by default, so the choice reads no clock, and no request's depends on those that have ended. It weighs each
-//! request's acceptance so far against an estimate of what the round would cost. All times are in plain steps.
+//! It is on by default, where a seed must give the same answer in every run. So the choice reads no clock, and keeps nothing
+//! from requests that have ended. It weighs each request's acceptance so far against an estimate of what the round would
+//! cost. Times are multiples of a step without proposals.
 
 use super::MAX_PROPOSALS;
 use crate::cache::DraftPass;
@@ -13,9 +14,9 @@ const MAX_SAVINGS: f64 = 3.;
 /// A request starts as if three in four of so many proposals had been accepted.
 const PRIOR_TRIALS: f64 = 4.;
 const PRIOR_ACCEPTANCE: f64 = 0.75;
-/// What a step leaves of the weight of earlier outcomes.
+/// Each step multiplies a request's counts by this, so that its acceptance follows the latest text.
 const FADING: f64 = 0.95;
-/// Larger steps have no graph.
+/// A step of more tokens, proposals included, has no CUDA graph.
 const MAX_STEP_TOKENS: usize = 64;
 /// A text has common tokens if at most `MAX_RARE` of its last `RECENT_TOKENS` are not. A chat template's are a few.
 const RECENT_TOKENS: usize = 64;
