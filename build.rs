@@ -35,6 +35,7 @@ mod kernels {
         ("cuda/rope.cu", 0..=u32::MAX),
         ("cuda/softmax.cu", 0..=u32::MAX),
         ("cuda/sample/sample.cu", 0..=u32::MAX),
+        ("cuda/sample/amend.cu", 0..=u32::MAX),
         ("cuda/recurrent/conv.cu", 0..=u32::MAX),
         ("cuda/recurrent/delta_recurrent.cu", 0..=u32::MAX),
         ("cuda/recurrent/delta_solve.cu", 80..=u32::MAX),

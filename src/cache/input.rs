@@ -14,8 +14,8 @@ pub struct StepInput<S = SeqId> {
     pub rows: Option<Vec<u32>>,
     pub wants_logits: bool,
     pub wants_hidden_states: bool,
-    /// Whether some tokens are proposals or placeholders, so that the commit must wait for the sampler.
-    pub is_tentative: bool,
+    /// Whether each sequence's tokens after its first are proposals, so that the commit must wait for the sampler.
+    pub has_proposals: bool,
     /// Set if the step is for the model's built-in drafter, and not for the model.
     pub draft: Option<DraftPass>,
 }
@@ -46,7 +46,7 @@ impl StepInput {
             rows: None,
             wants_logits: true,
             wants_hidden_states: false,
-            is_tentative: false,
+            has_proposals: false,
             draft: None,
         }
     }
@@ -74,7 +74,7 @@ impl StepInput {
 
     /// How many of its tokens a proposal follows. A sequence may be cut back to any of those.
     pub fn inner_tokens(&self) -> usize {
-        if self.is_tentative { self.ids().len() - self.sequences.len() } else { 0 }
+        if self.has_proposals { self.ids().len() - self.sequences.len() } else { 0 }
     }
 
     /// Each sequence, with its number of new tokens.
@@ -92,7 +92,7 @@ impl<S> StepInput<S> {
             rows: self.rows,
             wants_logits: self.wants_logits,
             wants_hidden_states: self.wants_hidden_states,
-            is_tentative: self.is_tentative,
+            has_proposals: self.has_proposals,
             draft: self.draft,
         }
     }

@@ -57,6 +57,15 @@ pub struct MetadataShape {
     has_sources: bool,
 }
 
+/// Where the parts begin that a [`Feed`](super::Feed) amends.
+pub struct Sections {
+    pub token_ids: usize,
+    pub positions: usize,
+    pub slots: usize,
+    pub context_lens: usize,
+    pub states: usize,
+}
+
 impl MetadataShape {
     pub fn new(growth: &Growth, all: &Sequences, padding: Option<Padding>) -> Self {
         let pages = growth.sequences(all).map(|(sequence, _)| {
@@ -100,6 +109,13 @@ impl MetadataShape {
         [tokens, tokens, groups * tokens, rows, lens, seqs + 1, states, pages * groups * seqs]
     }
 
+    pub fn sections(self) -> Sections {
+        let lens = self.section_lens();
+        let [token_ids, positions, slots, _, context_lens, _, states, _] =
+            std::array::from_fn(|section| lens[..section].iter().sum());
+        Sections { token_ids, positions, slots, context_lens, states }
+    }
+
     pub fn words(self) -> usize {
         self.section_lens().iter().sum()
     }
@@ -131,11 +147,10 @@ impl MetadataShape {
             (0..self.groups).for_each(|group| self.transpose(rows, group, first, tables));
             for (&(sequence, count), row) in rows.iter().zip(first..) {
                 for position in sequence.len..sequence.len + count {
-                    let (page, offset) = (position / block_size, position % block_size);
                     let stored = sequence.tables.iter().filter(|_| growth.input.stores());
                     for (group, table) in stored.enumerate() {
                         slots[group * self.tokens + token] =
-                            (table.blocks[page] as usize * block_size + offset) as u32;
+                            table.slot(position, block_size) as u32;
                     }
                     positions[token] = sequence.origin.position(position);
                     token += 1;

@@ -3,6 +3,7 @@
 mod attend;
 mod config;
 mod error;
+pub(crate) mod feed;
 mod history;
 #[cfg(feature = "models")]
 pub(crate) mod images;
@@ -19,6 +20,7 @@ mod states;
 mod step;
 mod storage;
 mod table;
+mod upload;
 
 pub use config::CacheConfig;
 pub(crate) use config::MIN_STATES;
@@ -26,12 +28,14 @@ pub use error::CacheError;
 pub use layout::CacheLayer;
 pub use sequences::SeqId;
 pub use step::Step;
-pub(crate) use {input::DraftPass, input::StepInput, origin::Origin, step::Pending};
+pub(crate) use {
+    feed::Feed, input::DraftPass, input::StepInput, origin::Origin, step::Pending,
+    upload::GraphInputs,
+};
 
 use crate::kernel::call::workspace::Workspace;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 use journal::Change;
-use metadata::{Metadata, MetadataShape, Padding};
 use sequences::{Growth, Sequences};
 use storage::Storage;
 
@@ -137,49 +141,57 @@ impl PagedKvCache {
     /// The step's tokens are those of the first sequence, then of the second, and so on. If this
     /// fails, as with [`CacheError::OutOfBlocks`], nothing has changed.
     pub fn begin_step(&mut self, batch: &[(SeqId, usize)]) -> Result<Step<'_>> {
-        self.begin(StepInput::of_counts(batch), None)
+        self.begin(StepInput::of_counts(batch))
     }
 
     /// [`begin_step`](Self::begin_step) with the tokens themselves, which prefix reuse needs. They
     /// travel in the same upload, and come back as [`Step::token_ids`].
     pub fn begin_token_step(&mut self, batch: &[(SeqId, &[u32])]) -> Result<Step<'_>> {
-        self.begin(StepInput::of_tokens(batch), None)
+        self.begin(StepInput::of_tokens(batch))
     }
 
-    /// With `upload`, the metadata goes where that puts it, padded.
-    pub(crate) fn begin(&mut self, input: StepInput, upload: Option<Upload>) -> Result<Step<'_>> {
+    pub(crate) fn begin(&mut self, input: StepInput) -> Result<Step<'_>> {
+        self.begin_fed(input, Feed::default(), None)
+    }
+
+    /// With a graph's `inputs`, the metadata goes there, padded.
+    pub(crate) fn begin_fed(
+        &mut self,
+        input: StepInput,
+        feed: Feed,
+        inputs: Option<&GraphInputs>,
+    ) -> Result<Step<'_>> {
         let growth = self.sequences.grow(input)?;
-        self.prepare(growth, upload)
+        self.prepare(growth, feed, inputs)
     }
 
-    /// A step of `upload`'s size that is all padding, for capturing a graph. It touches no block.
+    /// A step of the size of `inputs` that is all padding, for capturing a graph. It touches no block.
     #[cfg(feature = "cuda")]
     pub(crate) fn begin_padding(
         &mut self,
-        upload: Upload,
+        inputs: &GraphInputs,
         wants_hidden_states: bool,
         draft: Option<DraftPass>,
     ) -> Result<Step<'_>> {
         // Kernels are chosen by the sequences' token counts, so it lists every count that a replay may have.
-        let counts = (1..=upload.padding.longest).collect();
+        let counts = (1..=inputs.padding.longest).collect();
         let input = StepInput { counts, wants_hidden_states, draft, ..StepInput::default() };
-        self.prepare(Growth { input, ..Growth::default() }, Some(upload))
+        self.prepare(Growth { input, ..Growth::default() }, Feed::default(), Some(inputs))
     }
 
-    fn prepare(&mut self, growth: Growth, upload: Option<Upload>) -> Result<Step<'_>> {
+    fn prepare(
+        &mut self,
+        growth: Growth,
+        feed: Feed,
+        inputs: Option<&GraphInputs>,
+    ) -> Result<Step<'_>> {
         let prepare = || {
             self.workspace.enter(self.device())?;
             growth
                 .copies
                 .iter()
                 .try_for_each(|block| self.storage.copy_block(block.original, block.copy))?;
-            let shape =
-                MetadataShape::new(&growth, &self.sequences, upload.as_ref().map(|u| u.padding));
-            let words = shape.fill(&growth, &self.sequences);
-            match upload {
-                Some(upload) => (upload.write)(&words),
-                None => shape.views(&Tensor::from_vec(words, shape.words(), self.device())?),
-            }
+            upload::metadata(self, &growth, feed, inputs)
         };
         match prepare() {
             Ok(metadata) => Ok(Step::new(self, growth, metadata)),
@@ -243,10 +255,4 @@ impl PagedKvCache {
             state_bytes: self.storage.capacity.state_bytes,
         }
     }
-}
-
-/// Puts a step's metadata into tensors that exist already.
-pub(crate) struct Upload<'a> {
-    pub padding: Padding,
-    pub write: &'a dyn Fn(&[u32]) -> candle_core::Result<Metadata>,
 }

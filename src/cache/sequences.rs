@@ -378,23 +378,37 @@ impl Sequences {
         Ok(growth)
     }
 
-    /// Keeps all but the last `dropped` of each member's tokens, and at least one. Only a tentative step can drop
-    /// any. The step has not written the parts in `skipped`.
-    pub fn commit(&mut self, growth: Growth, dropped: &[usize], skipped: &Parts) {
+    /// Keeps all but the last `dropped` of each member's tokens, and at least one. Only proposals can be dropped.
+    /// The step has not written the parts in `skipped`. If another `is_built_on` it, no block is spare.
+    pub fn commit(
+        &mut self,
+        growth: Growth,
+        dropped: &[usize],
+        skipped: &Parts,
+        is_built_on: bool,
+    ) {
         let (mut first, mut inner_states) = (0, &growth.inner_states[..]);
         for (at, (member, count)) in growth.input.members().enumerate() {
-            let sequence = &mut self.entries[member.index].sequence;
+            let Entry { serial, sequence } = &mut self.entries[member.index];
             let kept = count - dropped.get(at).unwrap_or(&0);
             // Each slot, with the number of the step's tokens that its state has seen.
             let inner = inner_states.split_off(..count - 1).unwrap_or_default();
             let states = inner.iter().zip(1..).chain(growth.states.get(at).zip(Some(count)));
             let kept_states = states.clone().take_while(|&(_, seen)| seen <= kept);
+            first += count;
+            // It has been freed since the step was launched.
+            if *serial != Some(member.serial) {
+                if let Some(slots) = &mut self.states {
+                    states.for_each(|(&slot, _)| slots.release(slot));
+                }
+                continue;
+            }
 
             Skipped::add(&mut sequence.skipped, skipped, sequence.len);
             let skipped = sequence.skipped.as_ref().map(|skipped| &skipped.parts);
             let history = sequence.history.as_mut().filter(|history| history.len() == sequence.len);
             if let Some((history, ids)) = history.zip(growth.input.token_ids.as_ref()) {
-                let (ids, tables, mut recorded) = (&ids[first..], &sequence.tables, 0);
+                let (ids, tables, mut recorded) = (&ids[first - count..], &sequence.tables, 0);
                 if let Some(slots) = self.states.as_mut().filter(|_| self.saves_states) {
                     for (&slot, seen) in kept_states {
                         history.record(&ids[recorded..seen], tables, skipped, &mut self.pool);
@@ -419,32 +433,35 @@ impl Sequences {
                     &mut self.pool,
                 );
             }
-            if kept < count {
+            if !is_built_on && sequence.blocks_of(0).len() > sequence.len.div_ceil(self.block_size)
+            {
                 self.release_spare_blocks(member.index);
             }
-            first += count;
         }
         growth.copies.iter().for_each(|copy| self.pool.release(copy.original));
     }
 
     /// Lets a drafter's next step build on this one. Nothing is offered as a prefix, and nothing is given back.
     pub fn borrow(&mut self, mut growth: Growth) -> Borrowed {
-        self.exchange_states(&mut growth, 1);
+        self.exchange(&mut growth, 1);
         Borrowed(growth)
     }
 
     /// The latest goes first.
     pub fn take_back(&mut self, Borrowed(mut growth): Borrowed) {
-        self.exchange_states(&mut growth, -1);
+        self.exchange(&mut growth, -1);
         self.roll_back(growth);
     }
 
-    /// A sequence that is drafted for has tokens, and so a state.
-    fn exchange_states(&mut self, growth: &mut Growth, tokens: isize) {
-        let tokens = if growth.input.stores() { tokens } else { 0 };
-        for (at, member) in growth.input.sequences.iter().enumerate() {
-            let sequence = &mut self.entries[member.index].sequence;
-            sequence.len = sequence.len.saturating_add_signed(tokens);
+    /// Moves a step's sequences to its end with a `sign` of 1, and back with -1. They have tokens, and so a state.
+    pub fn exchange(&mut self, growth: &mut Growth, sign: isize) {
+        let sign = if growth.input.stores() { sign } else { 0 };
+        for (at, (member, count)) in growth.input.members().enumerate() {
+            let Entry { serial, sequence } = &mut self.entries[member.index];
+            if *serial != Some(member.serial) {
+                continue;
+            }
+            sequence.len = sequence.len.saturating_add_signed(sign * count as isize);
             if let Some((own, other)) = sequence.state.as_mut().zip(growth.states.get_mut(at)) {
                 std::mem::swap(own, other);
             }

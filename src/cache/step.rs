@@ -31,7 +31,8 @@ pub struct Step<'a> {
     pub(crate) is_replayed: bool,
 }
 
-/// A step that has run, and is neither committed nor rolled back. Until it is, its cache must not change.
+/// A step that has run, and is neither committed nor rolled back. Until it is, its sequences may be freed,
+/// and may take another step only while this one [counts as committed](Self::suppose).
 #[derive(Debug)]
 pub(crate) struct Pending {
     growth: Growth,
@@ -160,7 +161,7 @@ impl<'a> Step<'a> {
 
     /// Makes the step's tokens part of their sequences.
     pub fn commit(mut self) {
-        self.take_pending().commit(self.cache, &[]);
+        self.take_pending().commit(self.cache, &[], false);
     }
 
     /// Gives the cache back, and leaves the commit for later.
@@ -175,11 +176,6 @@ impl<'a> Step<'a> {
 
     pub(crate) fn take_hidden_states(&self) -> Option<Tensor> {
         self.hidden_states.take()
-    }
-
-    /// Takes the place of the placeholders that the step was begun with.
-    pub(crate) fn set_token_ids(&mut self, ids: Tensor) {
-        self.metadata.token_ids = ids;
     }
 
     /// Whether a request has given embeddings for this step that the model never took.
@@ -289,13 +285,31 @@ impl Drop for Step<'_> {
 
 impl Pending {
     /// Gives the tokens that were only placeholders when the step began.
-    pub fn resolve(&mut self, token_ids: Vec<u32>) {
-        self.growth.input.token_ids = Some(token_ids);
+    pub fn resolve(&mut self, token_ids: &[u32]) {
+        token_ids.clone_into(self.growth.input.token_ids.get_or_insert_default());
     }
 
-    /// Keeps all but the last `dropped` tokens of each sequence.
-    pub fn commit(self, cache: &mut PagedKvCache, dropped: &[usize]) {
-        cache.sequences.commit(self.growth, dropped, &self.skipped);
+    /// Lets the next step build on all of this one's tokens, or stops that.
+    pub fn suppose(&mut self, cache: &mut PagedKvCache, is_committed: bool) {
+        cache.sequences.exchange(&mut self.growth, if is_committed { 1 } else { -1 });
+    }
+
+    /// While it counts as committed: the slot of the state after each sequence's last token, and then after each inner one.
+    pub fn states(&self, cache: &PagedKvCache) -> Vec<u32> {
+        let state =
+            |&seq| cache.sequences.get(seq).ok().and_then(|own| own.state).unwrap_or(u32::MAX);
+        self.growth
+            .input
+            .sequences
+            .iter()
+            .map(state)
+            .chain(self.growth.inner_states.iter().copied())
+            .collect()
+    }
+
+    /// Keeps all but the last `dropped` tokens of each sequence. Their blocks stay too if a step `is_built_on` this one.
+    pub fn commit(self, cache: &mut PagedKvCache, dropped: &[usize], is_built_on: bool) {
+        cache.sequences.commit(self.growth, dropped, &self.skipped, is_built_on);
     }
 
     pub fn roll_back(self, cache: &mut PagedKvCache) {

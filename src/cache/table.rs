@@ -18,6 +18,11 @@ pub fn first_visible_page(len: usize, window: Option<usize>, block_size: usize) 
 }
 
 impl Table {
+    /// Where the token at this index is stored.
+    pub fn slot(&self, index: usize, block_size: usize) -> usize {
+        self.blocks[index / block_size] as usize * block_size + index % block_size
+    }
+
     pub fn held(&self) -> &[u32] {
         &self.blocks[self.first..]
     }

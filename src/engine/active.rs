@@ -84,14 +84,14 @@ impl Active {
         (self.request.sampling.draw((self.generated + proposals.len()) as u64), steering)
     }
 
-    /// Whether its next step may be launched before its latest token is known. A slow mask would not be
-    /// ready for it, and a step that is launched ahead reports no hidden states.
-    pub fn may_run_ahead(&self) -> bool {
+    /// Whether its next step may be launched before it is known what comes of a step with so many proposals. A slow mask would
+    /// not be ready for it. The device knows neither where a grammar nor where the answer's length cuts proposals short.
+    pub fn may_run_ahead(&self, proposed: usize) -> bool {
         #[cfg(feature = "grammar")]
-        if self.guide.as_ref().is_some_and(Guide::is_slow) {
+        if self.guide.as_ref().is_some_and(|guide| guide.is_slow() || proposed > 0) {
             return false;
         }
-        self.request.hidden_states.is_none()
+        proposed == 0 || self.generated + proposed + 1 < self.max_tokens
     }
 
     /// All the rows of a step are sampled with one mask. So a grammar's answer gets proposals only where it is free,
@@ -102,11 +102,6 @@ impl Active {
             return guide.keeps_mask();
         }
         true
-    }
-
-    /// As many as its latest rounds suggest.
-    pub fn wanted_proposals(&mut self) -> usize {
-        self.room_for_proposals().min(self.most_proposals)
     }
 
     /// A step yields a token beyond its proposals, and the answer's last token is never stored.

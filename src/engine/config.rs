@@ -31,6 +31,7 @@ pub(super) struct Settings {
     pub batch_invariant: bool,
     pub has_drafter: bool,
     pub always_draft: bool,
+    pub max_proposals: Option<usize>,
 }
 
 impl Default for EngineConfig {
@@ -112,7 +113,7 @@ impl EngineConfig {
         self
     }
 
-    /// Whether a decode step is launched before the last one's tokens have been read. That keeps a GPU
+    /// Whether a step is launched before the last one's tokens have been read. That keeps a GPU
     /// busy, and is the default on CUDA. It gains nothing on the CPU.
     #[must_use]
     pub fn launch_ahead(mut self, wanted: bool) -> Self {
@@ -133,6 +134,13 @@ impl EngineConfig {
     #[must_use]
     pub fn always_draft(mut self, always: bool) -> Self {
         self.settings.always_draft = always;
+        self
+    }
+
+    /// Gives a request at most so many proposals in a step. It never gets more than 7.
+    #[must_use]
+    pub fn max_proposals(mut self, proposals: usize) -> Self {
+        self.settings.max_proposals = Some(proposals);
         self
     }
 }

@@ -75,8 +75,7 @@ impl Profile<'_> {
         let batch: Vec<_> = (0..seqs).map(|_| (cache.add_sequence(), &prompt[..])).collect();
         let logits = (seqs + MAX_SCORED_TOKENS).min(seqs * prompt.len());
         let input = StepInput { rows: Some(vec![0; logits]), ..StepInput::of_tokens(&batch) };
-        let step_bytes =
-            peak_bytes(device, || model.forward(&cache.begin(input, None)?).map(drop))?;
+        let step_bytes = peak_bytes(device, || model.forward(&cache.begin(input)?).map(drop))?;
         // Only capturing shows what the graphs and their kernels take. A graph points into its cache, so
         // these are of no use to the engine afterwards.
         let mut graphs = info.graphs(settings.graph_limits());

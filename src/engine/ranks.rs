@@ -4,7 +4,7 @@ use super::config::Settings;
 use super::runner::Runner;
 use super::{Model, ModelInfo};
 use crate::cache::journal::Change;
-use crate::cache::{PagedKvCache, SeqId, StepInput};
+use crate::cache::{Feed, PagedKvCache, SeqId, StepInput};
 use crate::parallel::Group;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -109,10 +109,11 @@ pub fn follow(model: impl Model) -> Result<()> {
         while let Some(Order { ended_requests, changes, input }) = group.next()? {
             ended_requests.into_iter().for_each(|request| runner.forget(request));
             changes.into_iter().try_for_each(|change| runner.cache.apply(change))?;
-            let is_tentative = input.is_tentative;
-            runner.run(input.renamed(|number| runner.cache.sequences.numbered(number)), None)?;
-            if is_tentative {
-                runner.commit(&group.share(Vec::new())?, None)?;
+            let input = input.renamed(|number| runner.cache.sequences.numbered(number));
+            let proposed = input.has_proposals.then(|| input.ids().to_vec());
+            runner.run(input, Feed::default())?;
+            if let Some(tokens) = proposed {
+                runner.commit(&group.share(Vec::new())?, &tokens)?;
             }
         }
         info.device.synchronize()

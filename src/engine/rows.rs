@@ -2,7 +2,8 @@
 
 use super::HiddenStates;
 use super::active::Active;
-use crate::cache::StepInput;
+use crate::cache::{SeqId, StepInput};
+use crate::kernel::abi::amend::Run;
 use crate::kernel::call::sample::Proposal;
 use crate::ops::sample::{Drawn, draw_steered, log_probabilities};
 use crate::ops::unpack::select_rows;
@@ -107,7 +108,10 @@ impl<'a> Rows<'a> {
         let mut proposed = vec![None; self.tokens.len()];
         for (row, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.wants_token) {
             // A request can end after its next step has been launched.
-            let Some(active) = requests.get(&entry.request) else { continue };
+            let Some(active) = requests.get(&entry.request) else {
+                settings.extend(vec![settings[row].clone(); entry.proposed]);
+                continue;
+            };
             let proposals = self.plan.proposals(entry);
             let pairs = self.sampled(row).zip(self.sampled(row).skip(1));
             for ((after, later), &token) in pairs.zip(proposals) {
@@ -128,6 +132,17 @@ impl<'a> Rows<'a> {
     pub fn sampled(&self, index: usize) -> impl Iterator<Item = usize> {
         let Entry { proposed, wants_token, .. } = self.plan.entries()[index];
         self.inner[index].clone().take(proposed).chain(wants_token.then_some(index))
+    }
+
+    /// The same for each sequence that gets a token.
+    pub fn runs(&self) -> impl Iterator<Item = (SeqId, Run)> {
+        let entries = self.plan.entries().iter().zip(&self.inner).zip(0..);
+        entries.filter(|((entry, _), _)| entry.wants_token).map(|((entry, inner), last)| {
+            (
+                entry.seq,
+                Run { first_inner: inner.start as u32, proposed: entry.proposed as u32, last },
+            )
+        })
     }
 
     fn score_prompts(&self, logits: &Tensor, requests: &mut Requests) -> Result<()> {

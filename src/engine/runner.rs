@@ -2,11 +2,13 @@
 
 use super::ranks::Leader;
 use super::{Model, ModelInfo};
-use crate::cache::{DraftPass, PagedKvCache, Pending, SeqId, StepInput};
+use crate::cache::feed::Unread;
+use crate::cache::{DraftPass, Feed, PagedKvCache, Pending, SeqId, StepInput};
 use crate::graph::{GraphLimits, Sizes, StepGraphs};
 use crate::kernel::call::invariance;
-use crate::ops::sample::{Drawn, draw_greedy};
+use crate::ops::sample::draw_greedy;
 use candle_core::{Result, Tensor, bail};
+use std::collections::VecDeque;
 
 /// Either may be a graph's own memory, which the next step overwrites.
 pub struct StepOutput {
@@ -23,8 +25,18 @@ pub struct Runner {
     is_invariant: bool,
     /// On rank 0 of a model that is split.
     pub leader: Option<Leader>,
-    /// The latest step, while it is tentative.
-    pending: Option<Pending>,
+    /// The steps with proposals or placeholders that are not yet committed, oldest first.
+    pending: VecDeque<Pending>,
+}
+
+/// A step with proposals, if there was one, that counts as committed with all of them.
+pub struct Supposed(Option<Pending>);
+
+impl Supposed {
+    /// See [`Unread::states`].
+    pub fn states(&self, cache: &PagedKvCache) -> Vec<u32> {
+        self.0.as_ref().map_or(Vec::new(), |pending| pending.states(cache))
+    }
 }
 
 impl Runner {
@@ -36,7 +48,7 @@ impl Runner {
         is_invariant: bool,
     ) -> Self {
         let graphs = info.graphs(limits);
-        Self { graphs, cache, model, is_invariant, leader: None, pending: None }
+        Self { graphs, cache, model, is_invariant, leader: None, pending: VecDeque::new() }
     }
 
     /// On CUDA, captures these graphs now.
@@ -52,17 +64,17 @@ impl Runner {
         Ok(())
     }
 
-    /// Launches a step and commits it. A tentative one waits for [`commit`](Self::commit) instead.
-    ///
-    /// `sampled` is the sampler's result on the device, if the input's tokens are placeholders for it.
-    pub fn run(&mut self, input: StepInput, sampled: Option<&Tensor>) -> Result<StepOutput> {
+    /// Launches a step and commits it. One with proposals or placeholders waits for [`commit`](Self::commit) instead.
+    pub fn run(&mut self, input: StepInput, feed: Feed) -> Result<StepOutput> {
         if let Some(leader) = &mut self.leader {
             leader.announce(&mut self.cache, &input)?;
         }
         let (is_tentative, forward) =
-            (input.is_tentative, &mut |step: &crate::Step| self.model.forward(step));
+            (input.has_proposals || !feed.is_empty(), &mut |step: &crate::Step| {
+                self.model.forward(step)
+            });
         let (logits, step) = invariance::with(self.is_invariant, || {
-            self.graphs.run(&mut self.cache, input, sampled, forward)
+            self.graphs.run(&mut self.cache, input, feed, forward)
         })?;
         if step.has_unused_embeddings() {
             bail!(
@@ -71,56 +83,61 @@ impl Runner {
         }
         let output = StepOutput { logits, hidden_states: step.take_hidden_states() };
         match is_tentative {
-            true => self.pending = Some(step.into_pending()),
+            true => self.pending.push_back(step.into_pending()),
             false => step.commit(),
         }
         Ok(output)
     }
 
-    /// The built-in drafter's proposals for each sequence, given with its latest token and how many it should get. Those
-    /// with the most come first. The tokens stay on the device until all have been launched, and the cache is left as it was.
+    /// Launches the built-in drafter for each sequence, given with its latest token and how many proposals it should get. Those
+    /// with the most come first. Returns the sampler's result for each pass, and leaves the cache as it was.
     pub fn draft(
         &mut self,
         pass: DraftPass,
         batch: &[(SeqId, u32, usize)],
-    ) -> Result<Vec<Vec<u32>>> {
-        let (mut borrowed, mut drawn) = (Vec::new(), Vec::<Drawn>::new());
+        unread: Option<&Unread>,
+    ) -> Result<Vec<Tensor>> {
+        let (mut borrowed, mut drafts) = (Vec::new(), Vec::new());
+        let drafted = Vec::from_iter(batch.iter().map(|member| member.0));
         let launched = (0..batch.first().map_or(0, |first| first.2)).try_for_each(|depth| {
             let mut input = StepInput { draft: Some(pass), ..StepInput::default() };
             let going = batch.iter().take_while(|(.., wanted)| *wanted > depth);
             going.for_each(|&(seq, token, _)| input.push(seq, [token].into_iter()));
-            let (count, forward) =
-                (input.sequences.len(), &mut |step: &crate::Step| self.model.forward(step));
-            let sampled = drawn.last().map(|last| last.0.narrow(0, 0, count)).transpose()?;
-            let (logits, step) =
-                self.graphs.run(&mut self.cache, input, sampled.as_ref(), forward)?;
+            let feed = Feed { unread, drafts: &drafts, drafted: &drafted };
+            let forward = &mut |step: &crate::Step| self.model.forward(step);
+            let (logits, step) = self.graphs.run(&mut self.cache, input, feed, forward)?;
             borrowed.push(step.into_borrowed());
-            draw_greedy(&logits).map(|tokens| drawn.push(tokens))
+            draw_greedy(&logits).map(|drawn| drafts.push(drawn.0))
         });
         borrowed.into_iter().rev().for_each(|step| self.cache.sequences.take_back(step));
-        launched?;
-        let mut proposals = vec![Vec::new(); batch.len()];
-        for tokens in drawn {
-            proposals
-                .iter_mut()
-                .zip(tokens.read()?)
-                .for_each(|(own, next)| own.push(next.sample.token));
-        }
-        Ok(proposals)
+        launched.map(|()| drafts)
     }
 
-    /// Commits a tentative step without each sequence's last `dropped` tokens. `token_ids` take the
-    /// place of its placeholders.
-    pub fn commit(&mut self, dropped: &[usize], token_ids: Option<Vec<u32>>) -> Result<()> {
-        let Some(mut pending) = self.pending.take() else { return Ok(()) };
-        token_ids.into_iter().for_each(|ids| pending.resolve(ids));
-        pending.commit(&mut self.cache, dropped);
+    /// Lets the next step be planned and launched before it is known what becomes of this one's proposals.
+    pub fn suppose_accepted(&mut self) -> Supposed {
+        let mut pending = self.pending.pop_front();
+        pending.iter_mut().for_each(|pending| pending.suppose(&mut self.cache, true));
+        Supposed(pending)
+    }
+
+    pub fn stop_supposing(&mut self, Supposed(pending): Supposed) {
+        if let Some(mut pending) = pending {
+            pending.suppose(&mut self.cache, false);
+            self.pending.push_front(pending);
+        }
+    }
+
+    /// Commits the oldest step that waits for it, with its true tokens, but without each sequence's last `dropped`.
+    pub fn commit(&mut self, dropped: &[usize], token_ids: &[u32]) -> Result<()> {
+        let Some(mut pending) = self.pending.pop_front() else { return Ok(()) };
+        pending.resolve(token_ids);
+        pending.commit(&mut self.cache, dropped, !self.pending.is_empty());
         self.leader.iter().try_for_each(|leader| leader.announce_commit(dropped))
     }
 
-    /// Undoes a tentative step, if there is one.
+    /// Undoes every step that is not committed.
     pub fn roll_back(&mut self) {
-        self.pending.take().into_iter().for_each(|pending| pending.roll_back(&mut self.cache));
+        self.pending.drain(..).rev().for_each(|pending| pending.roll_back(&mut self.cache));
     }
 
     /// Tells the model, on every rank, that a request has ended.

@@ -10,7 +10,7 @@ use candle_core::{Result, bail};
 const HOST_CACHE_BYTES: usize = 2 << 30;
 /// Recurrent states that are kept for each sequence: one in its prompt, and one in its answer.
 const SAVED_STATES: usize = 2;
-/// A proposal takes a state too, and a step has about this many at most.
+/// A proposal takes a state too, and a step and the one that is launched ahead have about this many at most.
 const PROPOSAL_STATES: usize = 32;
 
 #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
@@ -37,7 +37,7 @@ pub fn allocate_cache(
         known => (known, needs.iter().copied().fold(0, usize::saturating_add)),
     };
     let blocks = settings.num_blocks.unwrap_or(filled);
-    let proposals = sequences.saturating_mul(MAX_PROPOSALS).min(PROPOSAL_STATES);
+    let proposals = sequences.saturating_mul(2 * MAX_PROPOSALS).min(PROPOSAL_STATES);
     let states = (sequences.saturating_mul(MIN_STATES + SAVED_STATES))
         .saturating_add(if settings.has_drafter { proposals } else { 0 });
 

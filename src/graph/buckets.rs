@@ -1,9 +1,9 @@
 //! A graph for each padded batch size. Only one runs at a time, so they share their memory.
 
 use super::steps::{Forward, GraphLimits, Sizes};
-use crate::cache::metadata::{Metadata, MetadataShape, Padding};
+use crate::cache::metadata::Padding;
 use crate::cache::parts::Parts;
-use crate::cache::{CacheError, DraftPass, PagedKvCache, Step, StepInput, Upload};
+use crate::cache::{CacheError, DraftPass, Feed, GraphInputs, PagedKvCache, Step, StepInput};
 use crate::kernel::cuda::graph::{self, Arena, Captured, WaitOnDrop};
 use crate::kernel::plan::{FEW_TOKENS, passes::SHORT_CONTEXT};
 use crate::parallel::Group;
@@ -120,22 +120,10 @@ fn padded(batch: usize) -> usize {
     if power <= 8 { power } else { batch.next_multiple_of((power / 8).max(8)) }
 }
 
-/// Where a step's metadata goes for a graph to read it.
-struct Inputs {
-    buffer: Tensor,
-    metadata: Metadata,
-}
-
-impl Inputs {
-    fn write(&self, words: &[u32]) -> Result<Metadata> {
-        graph::upload(words, &self.buffer).map(|()| self.metadata.clone())
-    }
-}
-
 /// A captured forward pass.
 struct Bucket {
     captured: Captured,
-    inputs: Inputs,
+    inputs: GraphInputs,
     /// The layers and states that it writes.
     written: Parts,
     hidden_states: Option<Tensor>,
@@ -201,16 +189,13 @@ impl Buckets {
             if all.windows.contains(&None) { cache.usage().total_blocks } else { usize::MAX };
         let context = if size.is_short { SHORT_CONTEXT } else { self.limits.context };
         let pages = context.div_ceil(cache.block_size()).min(longest);
-        let shape = MetadataShape::padded(padding, pages, all);
 
         // For a batch beyond the usual limit, the arena is sized for the next power of two.
         let largest = self.limits.batch.min(USUAL_MAX_BATCH).max(rows).next_power_of_two();
         self.arena.begin_step(rows, largest);
-        let buffer = self.arena.input(device, shape.words())?;
-        let inputs = Inputs { metadata: shape.views(&buffer)?, buffer };
-        let upload = Upload { padding, write: &|words| inputs.write(words) };
+        let inputs = GraphInputs::new(cache, padding, pages, &mut self.arena)?;
         let (step, mut hidden_states) =
-            (cache.begin_padding(upload, size.has_hidden_states, size.draft)?, None);
+            (cache.begin_padding(&inputs, size.has_hidden_states, size.draft)?, None);
         let body = &mut || {
             let output = forward(&step)?;
             // Those of the run before the capture must be freed before the capture begins.
@@ -234,7 +219,7 @@ impl Buckets {
         cache: &'a mut PagedKvCache,
         size @ Size { padding, .. }: Size,
         input: StepInput,
-        sampled: Option<&Tensor>,
+        feed: Feed,
     ) -> std::result::Result<(Tensor, Step<'a>), CacheError> {
         let Some(Some(Bucket { captured, inputs, written, hidden_states })) =
             self.by_size.get(&size)
@@ -249,11 +234,8 @@ impl Buckets {
             )));
         }
         let rows = input.rows.as_ref().map_or(input.sequences.len(), Vec::len);
-        let mut step =
-            cache.begin(input, Some(Upload { padding, write: &|words| inputs.write(words) }))?;
+        let mut step = cache.begin_fed(input, feed, Some(inputs))?;
         step.replays(written, hidden_states.clone())?;
-        // The token ids come first in the buffer.
-        sampled.map_or(Ok(()), |sampled| graph::copy_first_column(sampled, &inputs.buffer))?;
         Ok((captured.launch()?.narrow(0, 0, rows)?, step))
     }
 }

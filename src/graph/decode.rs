@@ -1,7 +1,7 @@
 //! The public face of [`StepGraphs`]: a forward pass together with its graphs.
 
 use super::StepGraphs;
-use crate::cache::{CacheError, PagedKvCache, SeqId, Step, StepInput};
+use crate::cache::{CacheError, Feed, PagedKvCache, SeqId, Step, StepInput};
 use candle_core::{Result, Tensor};
 
 /// A model's forward pass, replayed from a CUDA graph whenever every sequence has one new token.
@@ -75,8 +75,12 @@ impl<'a> DecodeGraphs<'a> {
         cache: &mut PagedKvCache,
         batch: &[(SeqId, &[u32])],
     ) -> std::result::Result<Tensor, CacheError> {
-        let (output, step) =
-            self.graphs.run(cache, StepInput::of_tokens(batch), None, &mut self.forward)?;
+        let (output, step) = self.graphs.run(
+            cache,
+            StepInput::of_tokens(batch),
+            Feed::default(),
+            &mut self.forward,
+        )?;
         let output = if step.is_replayed { output.force_contiguous()? } else { output };
         step.commit();
         Ok(output)

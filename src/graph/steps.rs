@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 use super::buckets::{Buckets, Size};
-use crate::cache::{CacheError, DraftPass, PagedKvCache, Step, StepInput};
+use crate::cache::{CacheError, DraftPass, Feed, PagedKvCache, Step, StepInput};
 use crate::parallel::Group;
 use candle_core::Tensor;
 
@@ -65,13 +65,12 @@ impl StepGraphs {
         0
     }
 
-    /// Begins a step and runs it, and leaves the commit to the caller. `sampled` is the sampler's result
-    /// on the device, whose first column then takes the place of the input's tokens.
+    /// Begins a step and runs it, and leaves the commit to the caller.
     pub fn run<'c>(
         &mut self,
         cache: &'c mut PagedKvCache,
         input: StepInput,
-        sampled: Option<&Tensor>,
+        feed: Feed,
         forward: Forward,
     ) -> Result<(Tensor, Step<'c>)> {
         #[cfg(feature = "cuda")]
@@ -79,15 +78,12 @@ impl StepGraphs {
         #[cfg(feature = "cuda")]
         if let Some(size) = Size::of(cache, &input, self.limits) {
             match self.prepare(cache, size, forward)? {
-                Ok(Some(buckets)) => return buckets.replay(cache, size, input, sampled),
+                Ok(Some(buckets)) => return buckets.replay(cache, size, input, feed),
                 Ok(None) => {}
                 Err(failure) => failed_capture = Some((size, failure)),
             }
         }
-        let mut step = cache.begin(input, None)?;
-        if let Some(sampled) = sampled {
-            step.set_token_ids(sampled.get_on_dim(1, 0)?.contiguous()?);
-        }
+        let step = cache.begin_fed(input, feed, None)?;
         let output = forward(&step)?;
         // Only now is it clear that the capture was at fault, and not the forward pass.
         #[cfg(feature = "cuda")]
@@ -115,10 +111,10 @@ impl StepGraphs {
         Ok(())
     }
 
-    /// Whether this step has a graph already.
-    pub fn is_ready(&self, cache: &PagedKvCache, input: &StepInput) -> bool {
-        let size = self.buckets.as_ref().zip(Size::of(cache, input, self.limits));
-        size.is_some_and(|(buckets, size)| buckets.is_ready(size))
+    /// Whether this step's graph has been captured, or `None` if it runs eagerly.
+    pub fn is_ready(&self, cache: &PagedKvCache, input: &StepInput) -> Option<bool> {
+        let size = Size::of(cache, input, self.limits)?;
+        Some(self.buckets.as_ref().is_some_and(|buckets| buckets.is_ready(size)))
     }
 
     /// The graphs, if they have one of this size. The inner error is a capture's, which an eager step

@@ -54,7 +54,7 @@ impl Record {
         if self.balance < 0. { 0 } else { 1 + self.hits.round() as usize }
     }
 
-    /// This comes before the step, so the next step's depth is known when that could be launched ahead.
+    /// A step that is launched ahead is planned after this, and before the proposals are counted.
     pub fn begin_step(&mut self, cost: f64) {
         (self.hits, self.trials) = (self.hits * FADING, self.trials * FADING);
         self.balance = (self.balance + ALLOWANCE).min(MAX_SAVINGS) - cost;

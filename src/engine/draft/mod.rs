@@ -16,7 +16,7 @@ use super::ModelInfo;
 use candle_core::{Result, Tensor};
 
 /// With the token before them they make eight, which cost a linear layer little more than one.
-pub(super) const MAX_PROPOSALS: usize = 7;
+pub(super) const MAX_PROPOSALS: usize = crate::kernel::abi::amend::ROUND_TOKENS as usize - 1;
 
 /// Guesses how requests go on, for [`Engine::with_drafter`](super::Engine::with_drafter).
 ///

@@ -1,7 +1,7 @@
 //! Drafts with a smaller model, which has a cache of its own.
 
 use super::{Draft, Drafter, MAX_PROPOSALS};
-use crate::cache::StepInput;
+use crate::cache::{Feed, StepInput};
 use crate::engine::config::Settings;
 use crate::engine::runner::Runner;
 use crate::engine::{Model, ModelInfo};
@@ -153,7 +153,7 @@ impl DraftModel {
         if batch.is_empty() {
             return Ok(Vec::new());
         }
-        let output = self.runner.run(StepInput::of_tokens(batch), None)?;
+        let output = self.runner.run(StepInput::of_tokens(batch), Feed::default())?;
         sample(&output.logits, &vec![Sampling::greedy(); batch.len()])
     }
 }

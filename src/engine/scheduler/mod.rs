@@ -87,6 +87,8 @@ pub struct Entry {
     pub(crate) scored: bool,
     /// How many of its last tokens are only proposals.
     pub(crate) proposed: usize,
+    /// Whether it was planned before its first token was known.
+    pub(crate) has_placeholder: bool,
     /// Where its tokens end among the plan's.
     pub(crate) end: usize,
     pub(crate) seq: SeqId,
@@ -257,6 +259,23 @@ impl Scheduler {
     /// This fails with [`CacheError::OutOfBlocks`] or [`CacheError::OutOfStates`] if other users of the
     /// cache leave no room at all.
     pub fn plan(&mut self, cache: &mut PagedKvCache) -> Result<Plan> {
+        let plan = self.fill_plan(cache, false)?.unwrap_or_default();
+        match self
+            .waiting
+            .first_key_value()
+            .filter(|_| plan.entries.is_empty() && self.running.is_empty())
+        {
+            Some((_, request)) => {
+                cache.sequences.check_states(MIN_STATES)?;
+                let needed = cache.config.blocks_for(request.tokens.len(), self.max_batch_tokens);
+                Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
+            }
+            None => Ok(plan),
+        }
+    }
+
+    /// `None` only for a step that [`is_ahead`](Self::plan_ahead).
+    fn fill_plan(&mut self, cache: &mut PagedKvCache, is_ahead: bool) -> Result<Option<Plan>> {
         let (mut plan, mut promised, preemptions) = (Plan::default(), 0, self.stats.preemptions);
         if std::mem::take(&mut self.removed) > 0 {
             self.running.retain(|running| !running.removed);
@@ -271,18 +290,20 @@ impl Scheduler {
                 break;
             }
             let running @ &Running { id, seq, .. } = &self.running[index];
-            if running.request.paused {
+            let sequence = cache.sequences.get(seq)?;
+            let (start, has_placeholder) = (sequence.len, sequence.len >= running.len());
+            let has_ended = is_ahead && has_placeholder && start + 1 >= running.request.max_len;
+            if running.request.paused || has_ended {
                 index += 1;
                 continue;
             }
-            let sequence = cache.sequences.get(seq)?;
-            let pending = running.len().saturating_sub(sequence.len);
-            if pending == 0 {
+            if has_placeholder && !is_ahead {
                 return Err(CacheError::Invalid(format!(
                     "{id:?} wants a token: append one, or remove it"
                 )));
             }
-            let (start, scored) = (sequence.len, running.request.scored);
+            let pending = running.len().saturating_sub(start).max(1);
+            let scored = running.request.scored && !has_placeholder;
             let tokens = pending.min(self.step_tokens - plan.token_count());
             let tokens = if scored { tokens.min(scored_left) } else { tokens };
             let tokens =
@@ -300,6 +321,9 @@ impl Scheduler {
             let needed = cache.sequences.blocks_needed(sequence, tokens);
             let has_slot = cache.sequences.check_states(index + 1).is_ok();
             if promised + needed > cache.usage().free_blocks || !has_slot {
+                if is_ahead {
+                    return Ok(None);
+                }
                 self.preempt_youngest(cache)?;
                 continue;
             }
@@ -311,29 +335,20 @@ impl Scheduler {
                 start,
                 scored,
                 proposed: 0,
+                has_placeholder,
                 end: plan.token_count() + tokens,
                 seq,
             });
             scored_left = scored_left.saturating_sub(if scored { tokens } else { 0 });
-            plan.input.push(seq, (start..start + tokens).map(|at| running.token(at)));
+            let token = |at| if has_placeholder { 0 } else { running.token(at) };
+            plan.input.push(seq, (start..start + tokens).map(token));
             (promised, index) = (promised + needed, index + 1);
         }
         // A prefill may add to the blocked request's prefix.
         if plan.token_count() > plan.entries.len() {
             self.blocked = None;
         }
-        match self
-            .waiting
-            .first_key_value()
-            .filter(|_| plan.entries.is_empty() && self.running.is_empty())
-        {
-            Some((_, request)) => {
-                cache.sequences.check_states(MIN_STATES)?;
-                let needed = cache.config.blocks_for(request.tokens.len(), self.max_batch_tokens);
-                Err(CacheError::OutOfBlocks { needed, free: cache.usage().free_blocks })
-            }
-            None => Ok(plan),
-        }
+        Ok(Some(plan))
     }
 
     /// Starts the oldest waiting request, if there is room for all the tokens that it has.

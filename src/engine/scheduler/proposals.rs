@@ -49,8 +49,14 @@ impl Plan {
             self.input.push(entry.seq, [own, more].concat().into_iter());
             (entry.tokens, entry.proposed, entry.end) =
                 (own.len() + more.len(), more.len(), self.input.ids().len());
-            self.input.is_tentative |= !more.is_empty();
+            self.input.has_proposals |= !more.is_empty();
         }
+    }
+
+    /// Gives a placeholder among an entry's proposals its token.
+    pub(crate) fn set_proposal(&mut self, index: usize, nth: usize, token: u32) {
+        let Entry { end, proposed, .. } = self.entries[index];
+        self.input.token_ids.get_or_insert_default()[end - proposed + nth] = token;
     }
 
     pub(crate) fn proposals(&self, entry: &Entry) -> &[u32] {

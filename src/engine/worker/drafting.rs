@@ -1,38 +1,73 @@
 //! Putting a drafter's proposals into a decode step.
 
 use super::Worker;
+use super::ahead::Mark;
+use crate::cache::{Feed, SeqId, feed::Unread};
 use crate::engine::active::Active;
 use crate::engine::answers::Progress;
 use crate::engine::draft::{BuiltIn, Computed, Record};
+use crate::ops::sample::Drawn;
 use crate::ops::unpack::select_rows;
 use crate::scheduler::{Entry, Plan};
 use candle_core::{Result, Tensor};
 
-impl Worker {
-    /// A step that `was_launched` already can take no proposals.
-    pub(super) fn draft(&mut self, plan: &mut Plan, was_launched: bool) -> Result<()> {
-        match self.info.drafter {
-            Some(drafter) => self.ask_built_in(drafter, plan, was_launched),
-            None => self.ask_given(plan, was_launched),
-        }
-    }
+/// The built-in drafter's passes for a step, which the device may still be running.
+pub struct Drafts {
+    /// The sampler's result for each.
+    passes: Vec<Tensor>,
+    /// The entry and the sequence of each of their rows.
+    rows: (Vec<usize>, Vec<SeqId>),
+    end: Mark,
+}
 
-    /// A request can end after its next step has been launched.
-    fn count_each(&mut self, plan: &Plan, count: fn(&mut Active) -> usize) -> Vec<usize> {
-        let of = |entry: &Entry| self.answers.active.get_mut(&entry.request).map_or(0, count);
+impl Drafts {
+    pub fn feed(&self) -> Feed<'_> {
+        Feed { unread: None, drafts: &self.passes, drafted: &self.rows.1 }
+    }
+}
+
+impl Worker {
+    /// The most proposals that each request can take, if all of those in the `unread` step are accepted.
+    fn room(&mut self, plan: &Plan, unread: Option<&Unread>) -> Vec<usize> {
+        let of = |entry: &Entry| {
+            // A request can end after its next step has been launched.
+            let room =
+                self.answers.active.get_mut(&entry.request).map_or(0, Active::room_for_proposals);
+            let run = unread.and_then(|unread| unread.runs.get(&entry.seq));
+            room.saturating_sub(run.map_or(0, |run| run.proposed as usize + 1))
+                .min(self.max_proposals)
+        };
         plan.entries().iter().map(of).collect()
     }
 
-    /// The drafter is asked even about a step that was launched. If it has any proposals, the next step is not.
-    fn ask_given(&mut self, plan: &mut Plan, was_launched: bool) -> Result<()> {
+    /// The same, or as many as its latest rounds suggest.
+    fn wanted(&mut self, plan: &Plan, unread: Option<&Unread>) -> Vec<usize> {
+        let room = self.room(plan, unread).into_iter().zip(plan.entries());
+        let most = |entry: &Entry| {
+            self.answers.active.get(&entry.request).map_or(0, |active| active.most_proposals)
+        };
+        room.map(|(room, entry)| room.min(most(entry))).collect()
+    }
+
+    /// As many of those as the step and the cache have room for.
+    pub(super) fn fitted(&self, plan: &Plan, wanted: &[usize]) -> Result<Vec<usize>> {
+        let mut fitted = wanted.to_vec();
+        if wanted.iter().any(|&count| count > 0) {
+            self.scheduler.fit_proposals(&self.runner.cache, plan, &mut fitted)?;
+        }
+        Ok(fitted)
+    }
+
+    /// A step that `was_launched` can take no proposals. The drafter is asked even so, and if it has any, the next step is not.
+    pub(super) fn ask_given(&mut self, plan: &mut Plan, was_launched: bool) -> Result<()> {
         if !self.speculation.as_mut().is_some_and(|own| own.begin(plan.entries().len())) {
             return Ok(());
         }
         self.answers.send();
-        let mut room = self.count_each(plan, Active::wanted_proposals);
+        let mut room = self.wanted(plan, None);
         match was_launched {
             true => room.iter_mut().for_each(|most| *most = 1.min(*most)),
-            false => self.scheduler.fit_proposals(&self.runner.cache, plan, &mut room)?,
+            false => room = self.fitted(plan, &room)?,
         }
         let replays = self.runner.graphs.limits.batch > 0;
         let asked = plan.entries().iter().zip(&room).filter(|&(_, &most)| most > 0);
@@ -49,54 +84,65 @@ impl Worker {
         Ok(())
     }
 
-    /// How many proposals the built-in drafter should make for each of these requests in its next step.
-    pub(super) fn built_in_depths(&mut self, plan: &Plan) -> Vec<usize> {
+    /// How many proposals the built-in drafter should make for each entry.
+    pub(super) fn built_in_depths(&mut self, plan: &Plan, unread: Option<&Unread>) -> Vec<usize> {
         let is_small = plan.entries().len() <= BuiltIn::MAX_SEQUENCES;
         let Some(drafter) = self.info.drafter.filter(|_| is_small || self.always_drafts) else {
             return Vec::new();
         };
         if self.always_drafts {
-            return self.count_each(plan, Active::wanted_proposals);
+            return self.wanted(plan, unread);
         }
-        let room = self.count_each(plan, Active::room_for_proposals);
+        let room = self.room(plan, unread);
         let record = |entry: &Entry| Some(self.answers.active.get(&entry.request)?.record);
         let records = plan.entries().iter().map(record).map(Option::unwrap_or_default);
         drafter.depths(&Vec::<(Record, usize)>::from_iter(records.zip(room)))
     }
 
-    fn ask_built_in(
+    pub(super) fn launch_drafts(
         &mut self,
-        drafter: BuiltIn,
         plan: &mut Plan,
-        was_launched: bool,
-    ) -> Result<()> {
-        let mut depths = if was_launched { Vec::new() } else { self.built_in_depths(plan) };
-        if depths.iter().any(|&depth| depth > 0) {
-            self.scheduler.fit_proposals(&self.runner.cache, plan, &mut depths)?;
-        }
-        depths.resize(plan.entries().len(), 0);
-        let (mut batch, mut is_narrow, price) = (Vec::new(), true, drafter.price(&depths));
-        for (index, (entry, &depth)) in plan.entries().iter().zip(&depths).enumerate() {
-            let Some(active) = self.answers.active.get_mut(&entry.request) else { continue };
-            active.record.begin_step(price * depth as f64);
-            if let Some(&latest) = active.tokens().last().filter(|_| depth > 0) {
-                batch.push((index, (entry.seq, latest, depth)));
-                is_narrow &= drafter.has_common_tokens(active.tokens());
+        depths: &[usize],
+        unread: Option<&Unread>,
+    ) -> Result<Option<Drafts>> {
+        let mut order = Vec::from_iter((0..depths.len()).filter(|&index| depths[index] > 0));
+        let Some(drafter) = self.info.drafter.filter(|_| !order.is_empty()) else {
+            return Ok(None);
+        };
+        order.sort_by_key(|&index| std::cmp::Reverse(depths[index]));
+        let entries = order.iter().map(|&index| (plan.entries()[index], depths[index]));
+        let has_common_tokens = |(entry, _): (Entry, _)| {
+            self.answers
+                .active
+                .get(&entry.request)
+                .is_none_or(|active| drafter.has_common_tokens(active.tokens()))
+        };
+        let pass = drafter.pass(entries.clone().all(has_common_tokens));
+        let batch = Vec::from_iter(
+            entries.map(|(entry, depth)| (entry.seq, plan.input.ids()[entry.end - 1], depth)),
+        );
+        let passes = self.runner.draft(pass, &batch, unread)?;
+        plan.add_proposals(&Vec::from_iter(depths.iter().map(|&depth| vec![0; depth])));
+        let rows = (order, batch.iter().map(|member| member.0).collect());
+        Ok(Some(Drafts { passes, rows, end: self.ahead.mark(&self.info.device)? }))
+    }
+
+    /// Charges each request for the built-in drafter's proposals, and reads them while their step runs. The sampler needs them.
+    pub(super) fn begin_round(&mut self, plan: &mut Plan, drafts: Option<Drafts>) -> Result<()> {
+        let Some(drafter) = self.info.drafter else { return Ok(()) };
+        let price =
+            drafter.price(&Vec::from_iter(plan.entries().iter().map(|entry| entry.proposed)));
+        for entry in plan.entries() {
+            if let Some(active) = self.answers.active.get_mut(&entry.request) {
+                active.record.begin_step(price * entry.proposed as f64);
             }
         }
-        if batch.is_empty() {
-            return Ok(());
+        let Some(Drafts { passes, rows, end }) = drafts else { return Ok(()) };
+        for (nth, pass) in passes.into_iter().enumerate() {
+            for (&index, choice) in rows.0.iter().zip(self.ahead.read(&end, &Drawn(pass))?) {
+                plan.set_proposal(index, nth, choice.sample.token);
+            }
         }
-        self.answers.send();
-        batch.sort_by_key(|&(_, (.., depth))| std::cmp::Reverse(depth));
-        let (indices, batch): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let mut proposals = vec![Vec::new(); depths.len()];
-        for (index, own) in
-            indices.into_iter().zip(self.runner.draft(drafter.pass(is_narrow), &batch)?)
-        {
-            proposals[index] = own;
-        }
-        plan.add_proposals(&proposals);
         Ok(())
     }
 

@@ -51,6 +51,7 @@ struct Worker {
     /// For a drafter that was given. One that came with the model is in `info`.
     speculation: Option<Speculation>,
     always_drafts: bool,
+    max_proposals: usize,
     ahead: ahead::Ahead,
     shortage: Shortage,
     #[cfg(feature = "grammar")]
@@ -70,6 +71,7 @@ pub fn run(handover: Handover, inbox: Receiver<Command>) {
         answers: Answers::default(),
         speculation: drafter.map(|drafter| Speculation::new(drafter, !settings.always_draft)),
         always_drafts: settings.always_draft,
+        max_proposals: settings.max_proposals.unwrap_or(usize::MAX),
         ahead: ahead::Ahead::new(settings.launch_ahead.unwrap_or(device.is_cuda())),
         shortage: Shortage::new(&device, step_tokens),
         #[cfg(feature = "grammar")]
@@ -109,7 +111,6 @@ impl Worker {
         loop {
             let mut first = None;
             if !has_work || self.scheduler.is_idle() {
-                self.ahead.launched = None;
                 self.publish(|_| ());
                 self.answers.send();
                 first = Some(inbox.recv().unwrap_or(Command::Stop));
@@ -140,6 +141,9 @@ impl Worker {
             self.runner.forget(id.0);
             self.speculation.iter_mut().for_each(|speculation| speculation.drafter.forget(id.0));
             self.ended_requests += 1;
+        }
+        if self.scheduler.is_idle() {
+            self.abandon_launched();
         }
         Ok(())
     }
@@ -180,8 +184,7 @@ impl Worker {
 
     /// Takes back a step that ran out of memory. Its request fails only if no step could be smaller.
     fn retreat(&mut self, plan: &Plan, error: candle_core::Error) -> Result<()> {
-        self.ahead.launched = None;
-        self.runner.roll_back();
+        self.abandon_launched();
         self.scheduler.take_back(&mut self.runner.cache, plan)?;
         self.publish(|stats| stats.steps_out_of_memory += 1);
         self.report.warning.get_or_init(|| {

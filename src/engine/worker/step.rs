@@ -1,6 +1,8 @@
 //! One step: run the model, sample, and give each request its tokens.
 
 use super::Worker;
+use super::drafting::Drafts;
+use crate::cache::{Feed, feed::Unread};
 use crate::engine::answers::Progress;
 use crate::engine::rows::{Rows, reported};
 use crate::engine::runner::StepOutput;
@@ -9,27 +11,72 @@ use crate::scheduler::{Entry, Plan};
 use candle_core::Result;
 use std::time::Instant;
 
+/// A step that the device has been given.
+pub struct Launched {
+    output: StepOutput,
+    drafts: Option<Drafts>,
+}
+
 impl Worker {
-    /// `launched` is the step's output if it was launched ahead.
-    pub(super) fn step(&mut self, plan: &mut Plan, launched: Option<StepOutput>) -> Result<()> {
-        let decodes = |entry: &Entry| {
+    /// Whether each request only goes on with its answer.
+    pub(super) fn is_decode(&self, plan: &Plan) -> bool {
+        plan.entries().iter().all(|entry| {
             let active = self.answers.active.get(&entry.request);
-            entry.wants_token
-                && entry.tokens == 1
-                && active.is_none_or(|active| active.generated > 0)
-        };
-        let (is_decode, was_launched) = (plan.entries().iter().all(decodes), launched.is_some());
+            entry.has_placeholder
+                || entry.wants_token
+                    && entry.tokens == 1 + entry.proposed
+                    && active.is_none_or(|active| active.generated > 0)
+        })
+    }
+
+    /// The built-in drafter makes so many proposals for each entry first, and the plan gets placeholders for them.
+    pub(super) fn launch(
+        &mut self,
+        plan: &mut Plan,
+        depths: &[usize],
+        unread: Option<&Unread>,
+    ) -> Result<Launched> {
+        let drafts = self.launch_drafts(plan, depths, unread)?;
+        let feed = drafts.as_ref().map_or(Feed::default(), Drafts::feed);
+        let input = Rows::new(plan, &self.answers.active).input(self.is_observed());
+        Ok(Launched { output: self.runner.run(input, Feed { unread, ..feed })?, drafts })
+    }
+
+    fn is_observed(&self) -> bool {
+        self.speculation.as_ref().is_some_and(|own| own.reads_hidden_states)
+    }
+
+    fn launch_in_turn(&mut self, plan: &mut Plan, may_draft: bool) -> Result<Launched> {
+        // The last step's events wait only for a graph's launch, which is quick.
+        let has_prompt = plan.entries().iter().any(|entry| entry.tokens > 1 + entry.proposed);
+        if has_prompt || self.runner.graphs.captures() == 0 {
+            self.answers.send();
+        }
+        let wanted = if may_draft { self.built_in_depths(plan, None) } else { Vec::new() };
+        self.launch(plan, &self.fitted(plan, &wanted)?, None)
+    }
+
+    /// `launched` is there if the step was launched ahead.
+    pub(super) fn step(&mut self, plan: &mut Plan, launched: Option<Launched>) -> Result<()> {
+        let (is_decode, was_launched) = (self.is_decode(plan), launched.is_some());
         let may_draft = is_decode && self.shortage.limit().is_none();
         if may_draft {
-            self.draft(plan, was_launched)?;
+            self.ask_given(plan, was_launched)?;
         }
-        let progress = self.advance(plan, launched)?;
+        let Launched { output, drafts } =
+            launched.map_or_else(|| self.launch_in_turn(plan, may_draft), Ok)?;
+        self.answers.send();
+        if is_decode {
+            self.begin_round(plan, drafts)?;
+        }
+        let progress = self.advance(plan, output)?;
         if let Some(warning) = &self.runner.graphs.warning {
             self.report.warning.get_or_init(|| warning.clone());
         }
         for (entry, progress) in plan.entries().iter().zip(&progress) {
             self.follow_up(entry, *progress)?;
         }
+        self.resolve_launched(plan, &progress)?;
         #[cfg(feature = "grammar")]
         if plan.entries().iter().any(|entry| {
             self.answers.active.get(&entry.request).is_some_and(|active| active.guide.is_some())
@@ -57,30 +104,32 @@ impl Worker {
         Ok(())
     }
 
-    fn advance(&mut self, plan: &Plan, launched: Option<StepOutput>) -> Result<Vec<Progress>> {
-        // The last step's events wait only for a graph's launch, which is quick.
-        let has_prompt = plan.entries().iter().any(|entry| entry.tokens > 1 + entry.proposed);
-        if has_prompt || self.runner.graphs.captures() == 0 {
-            self.answers.send();
-        }
+    fn advance(
+        &mut self,
+        plan: &Plan,
+        StepOutput { logits, hidden_states }: StepOutput,
+    ) -> Result<Vec<Progress>> {
         let rows = Rows::new(plan, &self.answers.active);
-        let is_observed = self.speculation.as_ref().is_some_and(|own| own.reads_hidden_states);
-        let output = launched.map_or_else(|| self.runner.run(rows.input(is_observed), None), Ok)?;
-        self.answers.send();
-
-        rows.read_hidden_states(output.hidden_states.as_ref(), &mut self.answers.active)?;
-        let choices = match rows.draw(&output.logits, self.info.vocab, &mut self.answers.active)? {
-            Some(drawn) => self.read_and_launch_next(plan, &drawn)?,
+        rows.read_hidden_states(hidden_states.as_ref(), &mut self.answers.active)?;
+        let drawn = rows.draw(&logits, self.info.vocab, &mut self.answers.active)?;
+        // The next step may want their memory.
+        drop(logits);
+        let hidden_states = hidden_states.filter(|_| self.is_observed());
+        let choices = match drawn {
+            Some(drawn) => self.read_and_launch_next((plan, &rows), &drawn)?,
             None => self.info.device.synchronize().map(|()| Vec::new())?,
         };
         // A sum that was aborted leaves noise, and no error.
         self.info.group.iter().try_for_each(Group::check)?;
         let progress = self.answers.accept((plan, &rows), &choices, &self.info);
 
-        let dropped = plan.entries().iter().zip(&progress).map(|(entry, own)| own.dropped(entry));
-        self.runner.commit(&Vec::from_iter(dropped), None)?;
-        if is_observed {
-            self.show_hidden_states(plan, &progress, reported(output.hidden_states.as_ref())?)?;
+        if plan.input.has_proposals {
+            let dropped =
+                plan.entries().iter().zip(&progress).map(|(entry, own)| own.dropped(entry));
+            self.runner.commit(&Vec::from_iter(dropped), plan.input.ids())?;
+        }
+        if self.is_observed() {
+            self.show_hidden_states(plan, &progress, reported(hidden_states.as_ref())?)?;
         }
         Ok(progress)
     }

@@ -101,7 +101,7 @@ template <int DK, int DV, int M, int N, int T, int S, int B> struct Tiling {
 const C_SEQUEL: &str = "// Generated from src/kernel/abi/.\n#pragma once\n#include \"abi.cuh\"\n";
 
 /// Each generated header's name and text. They are apart so that a change rebuilds fewer kernels.
-pub fn c_headers() -> [(&'static str, String); 4] {
+pub fn c_headers() -> [(&'static str, String); 5] {
     let sequel = |constants: String, structs: String| [C_SEQUEL, &constants, &structs].concat();
     let of_experts = format!("#include \"abi_linear.cuh\"\n{}", experts::c_constants());
     [
@@ -109,6 +109,7 @@ pub fn c_headers() -> [(&'static str, String); 4] {
         ("abi_linear.cuh", c_linear()),
         ("abi_experts.cuh", sequel(of_experts, experts::c_structs())),
         ("abi_recurrent.cuh", sequel(recurrent::c_constants(), recurrent::c_structs())),
+        ("abi_amend.cuh", sequel(amend::c_constants(), amend::c_structs())),
     ]
 }
 

@@ -1,5 +1,6 @@
 //! Every kernel's name, module and parameter struct.
 
+use super::amend::AmendParams;
 use super::experts::{
     ChosenParams, CombineParams, ExpertGateParams, GatherRowsParams, RouteParams, SortParams,
 };
@@ -44,6 +45,7 @@ kernels! {
     SUMMARIZE: SampleParams = "sample", "summarize";
     CHOOSE: SampleParams = "sample", "choose";
     ACCEPT: SampleParams = "sample", "accept";
+    AMEND: AmendParams = "amend", "amend";
 
     GENERAL_ATTENTION: AttentionParams = "general", "general";
     WIDEN: WidenParams = "widen", "widen";

@@ -6,6 +6,7 @@
 #[macro_use]
 #[allow(dead_code, reason = "only build.rs writes the header")]
 pub mod header;
+pub mod amend;
 pub mod encoding;
 pub mod experts;
 #[allow(dead_code, reason = "each architecture has some of them")]

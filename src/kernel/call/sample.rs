@@ -109,7 +109,7 @@ pub struct Proposal {
 }
 
 /// The log-probability of a row that comes after a wrong proposal.
-pub const REJECTED: f32 = f32::INFINITY;
+pub const REJECTED: f32 = f32::from_bits(crate::kernel::abi::amend::REJECTED_BITS);
 
 /// The result is `[rows, 1 + most_top, 2]` words: a row's own token and then its likeliest, each with
 /// the bits of its log-probability. Places beyond a row's own count or its finite logits hold NaN.

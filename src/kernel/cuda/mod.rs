@@ -1,6 +1,7 @@
 //! The ops on CUDA: each chooses a kernel, fills in its parameters and launches it.
 
 pub mod activation;
+pub mod amend;
 pub mod attention;
 pub mod copy;
 mod cublas_lt;
@@ -18,6 +19,7 @@ pub mod readback;
 pub mod recurrent;
 pub mod rope;
 pub mod sample;
+pub mod staging;
 pub mod stream_order;
 mod tensor_map;
 pub mod upload;

@@ -1,4 +1,5 @@
 use super::launch::{Grid, Output, Queue};
+use super::staging;
 use crate::kernel::abi::{
     LogitEdit, MAP_THREADS, SAMPLE_PEAK_WORDS, SAMPLE_SLICE, SAMPLE_THREADS, SampleParams,
     SampleTask, kernels,
@@ -93,7 +94,8 @@ pub fn upload_tasks(call: &SampleCall) -> Result<Option<Tensor>> {
     words[..tasks.len()].copy_from_slice(tasks);
     words.extend(edits);
     call.check.countable("the size of the steerings", &[words.len()])?;
-    Tensor::new(words, call.logits.device()).map(Some)
+    let uploaded = staging::words(call.logits.device().as_cuda_device()?, words.len())?;
+    staging::upload(&words, &uploaded).map(|()| Some(uploaded))
 }
 
 pub fn sample(call: &SampleCall, inputs: &Inputs<CudaStorage>) -> Result<Output> {

@@ -197,7 +197,7 @@ mod tests {
                 let (before, mut latest, mut borrowed) = (cache.usage(), latest, Vec::new());
                 for &(token, logprob) in wanted {
                     let input = StepInput { draft, ..StepInput::of_tokens(&[(seq, &[latest])]) };
-                    let step = cache.begin(input, None)?;
+                    let step = cache.begin(input)?;
                     let got = sample(&model.forward(&step)?, &[Sampling::greedy()])?[0];
                     assert!(
                         got.token == token && (got.logprob - logprob).abs() < 0.005,

@@ -5,8 +5,6 @@ mod operands;
 
 pub use arena::{Arena, WaitOnDrop};
 
-use super::launch::address_of_words;
-use crate::kernel::abi::Ptr;
 use candle_core::cuda::{DeviceId, WrapErr};
 use candle_core::{CudaDevice, DType, Error, Result, Tensor, bail};
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
@@ -204,71 +202,5 @@ impl Captured {
     /// What the latest launch made.
     pub fn output(&self) -> &Tensor {
         &self.output
-    }
-}
-
-/// Overwrites the start of a contiguous `u32` tensor of an [`Arena`], in stream order.
-pub fn upload(words: &[u32], buffer: &Tensor) -> Result<()> {
-    let (stream, address): (_, Ptr) =
-        (buffer.device().as_cuda_device()?.cuda_stream(), address_of_words(buffer)?);
-    if words.len() > buffer.elem_count() {
-        bail!("internal error: a step is larger than its graph's inputs");
-    }
-    stream.context().bind_to_thread().w()?;
-    // SAFETY: the length is checked, the buffer is the graph's own, and the driver has copied
-    // pageable memory by the time that it returns.
-    unsafe { cudarc::driver::result::memcpy_htod_async(address, words, stream.cu_stream()) }.w()
-}
-
-/// The same with the first column of `from`, a contiguous `u32` matrix on the device.
-pub fn copy_first_column(from: &Tensor, buffer: &Tensor) -> Result<()> {
-    let (stream, (rows, columns)) =
-        (buffer.device().as_cuda_device()?.cuda_stream(), from.dims2()?);
-    if rows > buffer.elem_count() {
-        bail!("internal error: a step is larger than its graph's inputs");
-    }
-    let on_device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
-    let copy = sys::CUDA_MEMCPY2D {
-        srcXInBytes: 0,
-        srcY: 0,
-        srcMemoryType: on_device,
-        srcHost: null(),
-        srcDevice: address_of_words(from)?,
-        srcArray: null_mut(),
-        srcPitch: 4 * columns,
-        dstXInBytes: 0,
-        dstY: 0,
-        dstMemoryType: on_device,
-        dstHost: null_mut(),
-        dstDevice: address_of_words(buffer)?,
-        dstArray: null_mut(),
-        dstPitch: 4,
-        WidthInBytes: 4,
-        Height: rows,
-    };
-    // SAFETY: the sizes are the tensors' own, and both are freed in this stream's order.
-    unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()) }.result().w()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::kernel::cuda::readback::Readback;
-
-    #[test]
-    fn cuda_copies_begin_where_a_view_does() -> Result<()> {
-        let device = candle_core::Device::new_cuda(0)?;
-        let (whole, rows) =
-            (Tensor::zeros(8, DType::U32, &device)?, Tensor::arange(0u32, 6, &device)?);
-        upload(&[7, 8], &whole.narrow(0, 1, 3)?)?;
-        let last_rows = rows.reshape((3, 2))?.narrow(0, 1, 2)?;
-        copy_first_column(&last_rows, &whole.narrow(0, 5, 3)?)?;
-        assert_eq!(whole.to_vec1::<u32>()?, [0, 7, 8, 0, 0, 2, 4, 0]);
-
-        let readback = Readback::new(device.as_cuda_device()?)?;
-        readback.mark()?;
-        assert_eq!(readback.read(&last_rows)?, [2, 3, 4, 5]);
-        assert!(readback.read(&last_rows.t()?).is_err());
-        Ok(())
     }
 }
