@@ -50,6 +50,7 @@ mod kernels {
         ("cuda/linear/vector.cu", 80..=u32::MAX),
         ("cuda/linear/join.cu", 80..=HOPPER - 1),
         ("cuda/linear/fp8_operands.cu", HOPPER..=HOPPER),
+        ("cuda/linear/hopper_fp8.cu", HOPPER..=HOPPER),
         ("cuda/linear/batch.cu", 80..=u32::MAX),
         ("cuda/linear/hopper_batch.cu", HOPPER..=HOPPER),
         ("cuda/attention/general.cu", 0..=u32::MAX),

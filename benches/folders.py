@@ -1,8 +1,8 @@
 """Times candle-fused and vLLM on the same folders, and prints one JSON object a line.
 
-Each folder is written afresh with random weights. vLLM takes minutes to start, so all of its
-engines start side by side, and take up to 30 GB of the GPU each. Nothing is timed until they are
-idle. Needs vLLM.
+Each folder is written afresh with random weights, and our jobs run first. vLLM takes minutes to
+start, so all of its engines then start side by side, and take up to 30 GB of the GPU each. None is
+timed until all are idle. Needs vLLM.
 """
 
 import argparse
@@ -60,23 +60,24 @@ def main() -> None:
     args = parser.parse_args()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.scratch)))
-        engines = {}
+        ours, engines = {}, {}
         for name in args.model or MODELS:
             shape, kind = name.split()
             random_safetensors.write(shape, kind, scratch / name)
+            lines = output(args.speed, "--json", "--model", scratch / name, *MODELS[name])
+            ours[name] = [row for row in map(json.loads, lines) if row["name"].startswith("model ")]
+        for name in ours:
             variants = [{}, WITH_MARLIN] if name == "Llama-3.1-8B AWQ" else [{}]
             engines[name] = [stack.enter_context(start(scratch / name, own)) for own in variants]
         for engine in (engine for own in engines.values() for engine in own):
             ask(engine, "prefill 1x8")
 
         for name, own in engines.items():
-            lines = output(args.speed, "--json", "--model", scratch / name, *MODELS[name])
-            rows = [row for row in map(json.loads, lines) if row["name"].startswith("model ")]
-            for job, row in zip(MODELS[name], rows, strict=True):
-                ours, rate = row | {"name": f"folder {name} {job}"}, max(ask(e, job) for e in own)
+            for job, row in zip(MODELS[name], ours[name], strict=True):
+                row["name"], rate = f"folder {name} {job}", max(ask(e, job) for e in own)
                 us = row["us"] * row["rate"] / rate
-                print(json.dumps(ours))
-                print(json.dumps(ours | {"who": "vLLM", "us": us, "rate": rate, "memory": None}))
+                print(json.dumps(row))
+                print(json.dumps(row | {"who": "vLLM", "us": us, "rate": rate, "memory": None}))
                 sys.stdout.flush()
 
 

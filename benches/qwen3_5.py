@@ -51,7 +51,8 @@ def our_steps(speed: list[str], model: Path, jobs: list[str]) -> list[float]:
     """Milliseconds for each."""
     command = [*speed, "--json", "--model", str(model), *jobs]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return [json.loads(line)["us"] / 1e3 for line in lines.splitlines()]
+    rows = map(json.loads, lines.splitlines())
+    return [row["us"] / 1e3 for row in rows if row["name"].startswith("model ")]
 
 
 def their_round(runs: int) -> float:

@@ -40,7 +40,7 @@ def rate(llm: LLM, job: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--cache-gb", type=int, default=14)
+    parser.add_argument("--cache-gb", type=int, default=12)
     args = parser.parse_args()
     llm = LLM(
         args.folder,

@@ -15,6 +15,9 @@ use std::{path::Path, sync::Arc};
 const GENERATED: usize = 128;
 const WHOLE_ANSWER: usize = 256;
 const SHORT_ANSWER: usize = 32;
+const ROUND: usize = 3;
+/// A drafter has made its first proposals by then.
+const WARM_UP: usize = 8;
 const RUNS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -173,23 +176,6 @@ fn every_steering(vocab: u32) -> Steering {
         .top_logprobs(20)
 }
 
-/// An answer of four tokens has a round of two proposals. One of eight has that, and then a round of three.
-fn time_round(engine: &Engine, context: usize) -> Result<f64> {
-    let time = |tokens: usize, accepted: usize| {
-        let request = Request::new((0..context as u32).collect())
-            .steering(Steering::new().logit_bias([(0, 100.)]));
-        let before = engine.stats();
-        engine.submit(request.max_tokens(tokens))?.try_for_each(|event| event.map(drop))?;
-        anyhow::ensure!(
-            engine.stats().accepted_tokens == before.accepted_tokens + accepted,
-            "the drafter was not always right"
-        );
-        Ok(micros_each(engine.stats().decode.time - before.decode.time, 1))
-    };
-    let runs = if engine.info().device.is_cpu() { RUNS } else { SHORT_ANSWER };
-    Ok(median((0..runs).map(|_| Ok(time(8, 5)? - time(4, 2)?)).collect::<Result<_>>()?))
-}
-
 /// Microseconds a token, scheduling and sampling included, and the most memory that the job took.
 /// The first run captures the graphs.
 fn time_job(
@@ -211,17 +197,16 @@ fn time_job(
         )?,
         Fp8Prefill => Engine::new(model.clone(), config.cache_dtype(DType::F8E4M3))?,
         Verified => Engine::with_drafter(model.clone(), Zeros, config.always_draft(true))?,
-        Round => {
-            return time_round(&Engine::new(model.clone(), config.always_draft(true))?, context)
-                .map(|micros| (micros, None));
-        }
+        Round => Engine::new(model.clone(), config.always_draft(true).max_proposals(ROUND))?,
         _ => Engine::new(model.clone(), config)?,
     };
     let mut rng = StdRng::seed_from_u64(0);
     let of_phase = |stats: Stats| if phase.is_prefill() { stats.prefill } else { stats.decode };
     let mut run = |generated: usize| {
         let request = |_| {
-            let prompt = (0..context).map(|_| rng.random_range(0..vocab)).collect();
+            // A drafter scores its whole vocabulary after rare tokens.
+            let tokens = if phase == Round { 0..context as u32 } else { 0..vocab };
+            let prompt = (0..context).map(|_| rng.random_range(tokens.clone())).collect();
             let (request, warm) = (Request::new(prompt), Sampling::random(0.8, rng.random()));
             match phase {
                 Prefill | Fp8Prefill | InvariantPrefill => request.max_tokens(1),
@@ -250,16 +235,29 @@ fn time_job(
         for generation in engine.submit_all(requests) {
             generation?.try_for_each(|event| event.map(drop))?;
         }
-        if phase == Whole {
-            return Ok(micros_each(start.elapsed(), batch * WHOLE_ANSWER));
-        }
         let (after, accepted) =
             (of_phase(engine.stats()), engine.stats().accepted_tokens - accepted);
-        Ok(micros_each(after.time - before.time, after.tokens - before.tokens - accepted))
+        anyhow::Ok(match phase {
+            Whole => (start.elapsed(), batch * WHOLE_ANSWER),
+            _ => (after.time - before.time, after.tokens - before.tokens - accepted),
+        })
     };
-    run(if phase == Verified { GENERATED } else { 2 })?;
+    run(if matches!(phase, Verified | Round) { GENERATED } else { WARM_UP })?;
+    let mut sample = |_| {
+        let (mut time, mut steps) = run(GENERATED)?;
+        // An answer's first and last rounds are shorter, so those of another answer are taken off.
+        if phase == Round {
+            let (its_time, its_steps) = run(SHORT_ANSWER)?;
+            (time, steps) = (time - its_time, steps - its_steps);
+            anyhow::ensure!(
+                (1 + ROUND) * steps == GENERATED - SHORT_ANSWER,
+                "the drafter was not always right: {steps} rounds"
+            );
+        }
+        Ok(micros_each(time, steps))
+    };
     let runs = if batch > 1 { 1 } else { RUNS };
-    let micros = median((0..runs).map(|_| run(GENERATED)).collect::<Result<_>>()?);
+    let micros = median((0..runs).map(&mut sample).collect::<Result<_>>()?);
     let free = free_before.zip(bench.free_memory(false)?);
     Ok((micros, free.map(|(before, after)| before.saturating_sub(after))))
 }

@@ -292,7 +292,9 @@ DEVICE void await_lengths(const AttentionParams &p) {
     if (index < divide(p.capacity, p.block_size))
       prefetch_line(row + index * p.block_tables.stride);
   }
-  await_previous_kernel();
+  // Decode blocks take the multiprocessors that a prefill leaves as it ends. One still waits, as
+  // the next kernel waits for this one alone.
+  p.follows_long &&blockIdx.x + 1 < gridDim.x ? release_next_kernel() : await_previous_kernel();
 }
 
 // The same, and finds this block's work on either schedule.

@@ -76,6 +76,19 @@ DEVICE void wgmma(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(!TRANSPOSED)))
   }
 }
+
+// c += a b^T over 32 columns of E4M3 codes, with a in registers.
+template <int TILES> DEVICE void wgmma_e4m3(float (&c)[TILES][4], const Fragment &a, uint64_t b) {
+  static_assert(TILES == 8 || TILES == 16);
+  if constexpr (TILES == 8)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" WGMMA_FIRST_32 "}, "
+                 "{%32,%33,%34,%35}, %36, 1, 1, 1;"
+                 : WGMMA_TILES(c, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b) : "memory");
+  else
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" WGMMA_FIRST_32 "," WGMMA_NEXT_32 "}, "
+                 "{%64,%65,%66,%67}, %68, 1, 1, 1;"
+                 : WGMMA_TILES(c, 0), WGMMA_TILES(c, 8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b) : "memory");
+}
 // clang-format on
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -49,8 +49,8 @@ template <class T, class Shape, bool MAPPED> DEVICE void batch(const LinearParam
   TileShare share(p, ROWS, TOKENS);
   MappedTile mapped;
   if constexpr (MAPPED) {
-    share.follow(mapped = MappedTile(p.map));
-    if (share.tokens == 0) return;
+    share.follow(mapped = MappedTile(p.map, p.weights_settled));
+    if (share.tokens == 0) return await_previous_kernel();
   }
   // Both shapes share out the columns alike, and so give the same bits.
   const int present = share.tokens, runs = ceil_div(p.columns, DENSE_BATCH_COLUMNS);

@@ -59,8 +59,8 @@ DEVICE void packed_batch(const BatchParams &params) {
   TileShare share(p, p.block_rows, TOKENS, TEAMS ? p.teams : 1);
   MappedTile mapped;
   if constexpr (MAPPED) {
-    share.follow(mapped = MappedTile(p.map));
-    if (share.tokens == 0) return;
+    share.follow(mapped = MappedTile(p.map, p.weights_settled));
+    if (share.tokens == 0) return await_previous_kernel();
   }
   if (!MAPPED && TOKENS == WIDEST_BATCH && p.tall_blocks) share.shorten(p);
   char *const codebook = shared + share.teams * p.token_stages * TokenStage<TOKENS>::BYTES;

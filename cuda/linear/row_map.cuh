@@ -12,12 +12,13 @@ struct MappedTile {
 
   MappedTile() = default;
 
-  // An earlier kernel makes the map, so this waits. A block's neighbours have the same tokens, and
-  // often the same expert, so both come from the L2 cache.
-  DEVICE explicit MappedTile(const RowMap &map) {
+  // The kernel before the previous one makes the map, so a kernel that waits later may read it
+  // `early`. A block's neighbours have the same tokens, and often the same expert, so both come
+  // from the L2 cache.
+  DEVICE explicit MappedTile(const RowMap &map, bool early = false) {
     int number = blockIdx.x;
     row_block = split_off(number, map.blocks_per_tile);
-    await_previous_kernel();
+    if (!early) await_previous_kernel();
     const uint4 tile = global<uint4>(map.tiles, number);
     expert = tile.x, first_token = tile.y, tokens = tile.z;
   }

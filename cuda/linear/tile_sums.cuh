@@ -5,7 +5,9 @@
 // `splits` blocks with the same rows are neighbours, and where there are clusters they form one.
 // Each adds up some of the tokens, in the order of the columns, so results repeat bit for bit.
 #pragma once
+#include "common/mma.cuh"
 #include "common/sync.cuh"
+#include "common/transpose.cuh"
 #include "common/vec.cuh"
 #include "linear/row_map.cuh"
 
@@ -54,8 +56,12 @@ struct TileShare {
   template <bool MAPPED, int TILES, class Multiply>
   DEVICE void with_tiles(float (&sums)[TILES][4], Multiply multiply) const {
     if constexpr (MAPPED && 8 * TILES == WIDEST_BATCH) {
-      if (tokens <= 32) return multiply(reinterpret_cast<float(&)[4][4]>(sums));
-      if (tokens <= 64) return multiply(reinterpret_cast<float(&)[8][4]>(sums));
+      // A vote tells the compiler that the warp stays whole, so the loop's counters stay in uniform
+      // registers.
+      if (__all_sync(ALL_LANES, tokens <= 32))
+        return multiply(reinterpret_cast<float(&)[4][4]>(sums));
+      if (__all_sync(ALL_LANES, tokens <= 64))
+        return multiply(reinterpret_cast<float(&)[8][4]>(sums));
     }
     multiply(sums);
   }
@@ -137,6 +143,27 @@ struct TileShare {
     }
   }
 
+  // Sums that are results as they stand need no barrier: each warp writes its own, 16 tokens at a
+  // time.
+  template <class T, int TILES>
+  DEVICE void write_from_registers(const LinearParams &p, const float (&sums)[TILES][4]) const {
+    const int row = first_output + threadIdx.x / WARP * TILE_ROWS;
+    const int own_token = lane_id() / 4 + lane_id() / 2 % 2 * 8;
+    if (row >= p.rows) return;
+    const Address to = Output<T>::address(p, first_token + own_token, row + lane_id() % 2 * 8);
+    UNROLL for (int t = 0; t < TILES; t += 2) {
+      if (8 * t >= tokens) break;
+      uint32_t words[4] = {};
+      UNROLL for (int i = 0; i < (TILES > 1 ? 4 : 2); ++i) {
+        const float *const pair = sums[t + i / 2] + i % 2 * 2;
+        words[i] = transposed_matrix(pack_pair<T>(pair[0], pair[1]));
+      }
+      transpose_among_four<1>(words);
+      if (8 * t + own_token < tokens)
+        global<uint4>(to + 8 * t * p.out_stride) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+
   // Where a block of this tile leaves its sums for join.cu.
   DEVICE float *partial_sums(const LinearParams &p, int of_split) const {
     const uint64_t block = blockIdx.x - split + of_split;
@@ -148,6 +175,9 @@ struct TileShare {
   template <class T, bool MAPPED, int TILES>
   DEVICE void finish(const LinearParams &p, const float (&sums)[TILES][4], char *shared,
                      int team = 0) const {
+    if constexpr (MAPPED) {
+      if (!is_gated(p) && p.rows % TILE_ROWS == 0) return write_from_registers<T>(p, sums);
+    }
 #if __CUDA_ARCH__ < 900
     if (p.splits > 1) return store(sums, partial_sums(p, split), team);
 #endif

@@ -30,7 +30,7 @@ pub struct Overrides {
 pub struct Embeddings {
     pub tokens: Range<usize>,
     /// A row for each token.
-    pub values: Arc<[f32]>,
+    pub values: Arc<Vec<f32>>,
     /// A hash of the values, or of the image that they are of, under a secret key. Prefix blocks can't afford to keep the values.
     pub digest: [u32; 4],
     pub arrangement: Arrangement,

@@ -6,8 +6,8 @@ use super::parts::Parts;
 use super::sequences::{Borrowed, Growth, Sequence};
 use super::{PagedKvCache, SeqId};
 use crate::kernel::call::Check;
-use crate::ops::unpack::select_rows;
-use candle_core::{Device, Result, Tensor};
+use crate::ops::unpack::{converted, select_rows};
+use candle_core::{Result, Tensor};
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
@@ -105,8 +105,8 @@ impl<'a> Step<'a> {
             let given = run.values.len() / run.tokens.len();
             CHECK.that(width == given, "the embeddings' width", width, given)?;
             let values = &run.values[own.start * width..own.end * width];
-            let rows = Tensor::from_slice(values, (own.len(), width), &Device::Cpu)?;
-            let rows = rows.to_dtype(embedded.dtype())?.to_device(embedded.device())?;
+            let rows = Tensor::from_slice(values, (own.len(), width), embedded.device())?;
+            let rows = converted(rows, embedded.dtype())?;
             pieces.extend([embedded.narrow(0, end, first_row - end)?, rows]);
             end = first_row + own.len();
         }

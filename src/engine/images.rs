@@ -16,7 +16,7 @@ const MAX_KEPT_TOKENS: usize = 1 << 16;
 const MAX_TOKENS_BESIDE: usize = 256;
 
 /// A row for each token of each of an image's views.
-pub type Encoded = Vec<Arc<[f32]>>;
+pub type Encoded = Vec<Arc<Vec<f32>>>;
 
 pub trait Tower: Send + Sync + std::fmt::Debug {
     fn encode(&self, image: &Image, views: &Views) -> Result<Encoded>;
@@ -159,7 +159,7 @@ impl Gallery {
         let (digest, arrangement) =
             (digest(&placed.image.bytes), self.vision.arrangement(&placed.views));
         let encoded = self.find(digest).map_or_else(|| self.encode(placed, digest), Ok)?;
-        let run = |(&start, values): (&usize, Arc<[f32]>)| Embeddings {
+        let run = |(&start, values): (&usize, Arc<Vec<f32>>)| Embeddings {
             tokens: start..start + placed.views.tokens_each(),
             values,
             digest,

@@ -123,9 +123,11 @@ impl Model for Decoder {
             hidden = layer.add_to(hidden, inputs)?;
         }
         let hidden = hidden.settled()?;
+        // The head comes first, so that it starts early behind the last layer.
+        let logits = self.ends.logits(step, &hidden)?;
         if let Some(drafter) = &self.drafter {
             drafter.follow(step, [&embedded, &self.ends.norm()?.forward(&hidden)?], &global)?;
         }
-        self.ends.logits(step, &hidden)
+        Ok(logits)
     }
 }

@@ -5,7 +5,7 @@ use super::tensors::{Bias, Tensors};
 use crate::kernel::call::activation::Activation;
 use crate::nn::weight::slice::{self, Runs, STRIP};
 use crate::ops::activation::gated;
-use crate::{Linear, parallel::Group};
+use crate::{GatedLinear, Linear, parallel::Group};
 use candle_core::{Module, Result, Tensor};
 use std::ops::Range;
 
@@ -203,6 +203,16 @@ impl Output {
             Some(state) => self.layer.forward_residual(x, state),
             None => self.layer.forward(x),
         })
+    }
+
+    /// [`forward_residual`](Self::forward_residual) of what `gated` makes of the state.
+    pub fn add_gated(&self, gated: &GatedLinear, state: &Tensor) -> Result<Tensor> {
+        match self.places {
+            Some(_) => self.forward_residual(&gated.forward(state)?, state),
+            None => {
+                self.sum.onto(state, |residual| gated.forward_through(state, &self.layer, residual))
+            }
+        }
     }
 
     fn spread(&self, x: &Tensor) -> Result<Tensor> {

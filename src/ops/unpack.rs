@@ -19,6 +19,12 @@ pub fn select_rows(x: &Tensor, ids: &Tensor, dtype: DType) -> Result<Tensor> {
     unpack(&Matrix::new(x.clone(), None, x.dims2()?.into()), Selection::Ids(ids.clone()), dtype)
 }
 
+/// A dense matrix in another dtype. candle's cast would have the driver compile its PTX, which takes seconds.
+pub fn converted(x: Tensor, dtype: DType) -> Result<Tensor> {
+    let shape @ [rows, _] = x.dims2()?.into();
+    unpack(&Matrix::new(x, None, shape), Selection::Range(0..rows), dtype)
+}
+
 /// `order` is a permutation.
 pub fn gather_columns(x: &Tensor, order: &Tensor) -> Result<Tensor> {
     if x.elem_count() == 0 {

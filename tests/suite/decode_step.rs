@@ -240,6 +240,13 @@ on_each_device! {
         Case { window: Some(500), soft_cap: Some(3.), ..Case::new(&[1300, 498], (6, 3), 64) }.check(device)?;
     }
 
+    fn many_sequences_take_small_blocks(device) {
+        let lens = Vec::from_iter((0..70).map(|i| if i == 9 { 2600 } else { i * 37 % 150 }));
+        for (dim, counts, fp8) in [(128, vec![1], false), (64, vec![1, 8, 3], false), (128, vec![2, 1], true), (64, vec![1], true)] {
+            Case { counts, fp8, ..Case::new(&lens, (16, 8), dim) }.check(device)?;
+        }
+    }
+
     fn fp8_caches_sinks_and_alibi(device) {
         for (i, dim) in [16, 40, 64, 96, 128, 256, 512].into_iter().enumerate() {
             let case = Case { dtype: [DType::BF16, DType::F16][i % 2], ..Case::new(&[0, 15, 16, 1100], (6, 2), dim) };

@@ -5,7 +5,7 @@ use crate::speculation::exact;
 use crate::support::goldens::{self, Golden, Stored};
 use crate::support::*;
 use candle_fused::engine::*;
-use candle_fused::models::Pretrained;
+use candle_fused::models::{Decoder, Pretrained};
 use candle_fused::{Quantization, Sampling, Steering};
 use serde_json::{Value, json};
 use std::collections::HashMap;
@@ -149,6 +149,19 @@ fn a_drafter_that_does_not_fit_names_its_tensor() -> Result<()> {
     Ok(())
 }
 
+/// A model with other end tokens.
+struct Ending(Arc<Decoder>, Vec<u32>);
+
+impl Model for Ending {
+    fn info(&self) -> ModelInfo {
+        self.0.info().end_tokens(self.1.clone())
+    }
+
+    fn forward(&self, step: &candle_fused::Step) -> candle_core::Result<Tensor> {
+        self.0.forward(step)
+    }
+}
+
 /// Keeps the rows that it is shown, and proposes a golden answer with every third token wrong.
 struct Observer(Vec<u32>, Arc<Mutex<Vec<Vec<f32>>>>);
 
@@ -193,7 +206,7 @@ on_each_device! {
             let load = |model: Pretrained| model.load(DType::F16, device);
             let wanted = events(&Engine::new(load(stored.open()?.without_drafter())?, exact())?, requests.clone())?;
             let tight = exact().num_blocks(None).block_size(4).room_for(vec![128, 9, 0, 0]).max_batch_tokens(21);
-            for config in [exact(), tight, exact().always_draft(false).launch_ahead(true)] {
+            for config in [exact(), tight, exact().launch_ahead(true), exact().always_draft(false).launch_ahead(true)] {
                 let engine = Engine::new(load(stored.open()?)?, config)?;
                 // The second time finds the first's blocks.
                 for _ in 0..2 {
@@ -216,8 +229,41 @@ on_each_device! {
         };
         let first = run(Pretrained::open(HEAD)?, 1)?;
         assert!(first.1[1] > 30 && run(Pretrained::open(HEAD)?, 1)? == first, "{:?}", first.1);
+        // An engine's later requests find its graphs captured.
+        let engine = default_engine(Pretrained::open(HEAD)?, device)?;
+        for salt in ["a", "b"] {
+            assert!(events(&engine, [request.clone().salt(salt)])? == first.0);
+        }
         assert_eq!(run(Pretrained::open(HEAD)?, 17)?.1, [0, 0]);
         assert_eq!(run(Pretrained::open(HEAD)?.without_drafter(), 1)?.1, [0, 0]);
+    }
+
+    fn rounds_are_launched_ahead_and_a_request_may_end_in_any(device) {
+        for stored in goldens::with_drafters() {
+            let prompts = Vec::from_iter(stored.lines()?.into_iter().map(|line| line.prompt_tokens));
+            let load = |model: Pretrained| model.load(DType::F16, device);
+            let requests = Vec::from_iter(prompts.iter().map(|prompt| Request::new(prompt.clone()).max_tokens(60)));
+            let plain = Arc::new(load(stored.open()?.without_drafter())?);
+            let whole = events(&Engine::new(plain.clone(), exact())?, requests.clone())?;
+            let (model, config) = (Arc::new(load(stored.open()?)?), exact().block_size(3).num_blocks(900).max_proposals(3).launch_ahead(true));
+            let engine = Engine::new(model.clone(), config.clone())?;
+            assert!(events(&engine, [requests[1].clone()])?[0] == whole[1]);
+            let Stats { accepted_tokens, proposed_tokens, steps_launched_ahead, .. } = engine.stats();
+            assert!(0 < accepted_tokens && accepted_tokens < proposed_tokens);
+            assert!(steps_launched_ahead + 4 >= 59 - accepted_tokens, "{:?}", engine.stats());
+
+            for last in [4, 9, 14] {
+                let ends = Vec::from_iter(whole.iter().take(2).map(|answer| answer[last].token));
+                let wanted = events(&Engine::new(Ending(plain.clone(), ends.clone()), exact())?, requests.clone())?;
+                let engine = Engine::new(Ending(model.clone(), ends), config.clone())?;
+                // The second time finds the blocks and the states that the first has left.
+                for _ in 0..2 {
+                    assert!(events(&engine, requests.clone())? == wanted, "{stored:?}");
+                    let cache = engine.stats().cache;
+                    assert_eq!((cache.used_blocks, cache.used_states), (0, 0));
+                }
+            }
+        }
     }
 
     fn a_head_that_is_never_right_is_seldom_asked(device) {

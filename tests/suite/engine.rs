@@ -263,6 +263,19 @@ fn logprobs(events: &[Event]) -> Vec<f32> {
 on_each_device! {
     own_gpu:
 
+    // With so many sequences, a GPU's steps are long enough for a prompt's to be launched behind them.
+    fn steps_are_launched_ahead_while_requests_come_and_go(device) {
+        let model = load("tiny-qwen3.5", device)?;
+        let requests = Vec::from_iter((0..200).map(|i| Request::new(vec![i; 1 + i as usize % 7]).max_tokens(1 + i as usize % 20)));
+        let config = EngineConfig::new().batch_invariant(true).max_sequences(150).room_for(vec![27; 150]).capture_ahead(true);
+        let [ahead, waiting] = [true, false].map(|wanted| Engine::new(model.clone(), config.clone().launch_ahead(wanted)));
+        let (ahead, waiting) = (ahead?, waiting?);
+        assert!(events(&ahead, requests.clone())? == events(&waiting, requests)?);
+        // A request ends in each of the first 20 steps.
+        let launched = [ahead, waiting].map(|engine| engine.stats().steps_launched_ahead);
+        assert!(launched[0] >= 20 && launched[1] == 0, "{launched:?}");
+    }
+
     fn a_prompt_scores_as_it_would_have_been_generated(device) {
         let model = load("tiny-llama3", device)?;
         let roomy = Engine::new(model.clone(), EngineConfig::new())?;

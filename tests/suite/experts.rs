@@ -237,10 +237,17 @@ on_each_device! {
         }
     }
 
-    fn wide_tiles_of_dense_experts(device) {
-        for (form, dtype) in [(Form::Swiglu, DType::BF16), (Form::Clamped, DType::F16)] {
-            let case = Case::new([Kind::Dense; 3], [3, 328, 136], form, dtype, device)?;
-            case.check([190, 2], spread(3), View::Fresh, device).with_context(|| format!("{form:?}"))?;
+    // An expert's last tile takes each width of accumulator, and down's rows are whole tiles or not.
+    fn wide_tiles_of_any_fill(device) {
+        let expert_of = |pair: usize| [129, 129 + 161, 129 + 161 + 70].partition_point(|&end| end <= pair * 7 % 460);
+        for (kind, sizes) in [(Kind::Dense, [5, 328, 136]), (Kind::Dense, [5, 336, 136]), (Q8_0, [5, 352, 544])] {
+            for (form, dtype) in [(Form::Swiglu, DType::BF16), (Form::Clamped, DType::F16)] {
+                let case = Case::new([kind; 3], sizes, form, dtype, device)?;
+                // A weight's first use waits for it, and later ones read it early.
+                for view in [View::Transposed, View::Fresh] {
+                    case.check([230, 2], expert_of, view, device).with_context(|| format!("{kind:?} {form:?}"))?;
+                }
+            }
         }
     }
 

@@ -223,7 +223,7 @@ on_each_device! {
 
     fn fp8_activations_are_rounded_once_and_only_if_asked_for(device) {
         use checkpoints::{ALL, FP8_BLOCKS, fp8_value};
-        let ([.., by_tensor, unasked], [tokens, rows, columns]) = (ALL, [514, 256, 640]);
+        let ([.., by_tensor, unasked], [tokens, rows, columns]) = (ALL, [1026, 256, 640]);
         for (checkpoint, dtype) in [FP8_BLOCKS, by_tensor, unasked].into_iter().flat_map(|c| [(c, DType::BF16), (c, DType::F16)]) {
             let stored = Kind::Checkpoint(checkpoint).store(&filled(0., &[rows, columns], DType::F32, CPU)?, 1)?;
             let layer = Linear::new(stored.load(device)?, None);
@@ -250,7 +250,7 @@ on_each_device! {
         let [.., by_tensor, _] = checkpoints::ALL;
         for (i, form) in FORMS.into_iter().enumerate() {
             // cuBLAS adds the residual itself only to a multiple of four tokens.
-            for (checkpoint, tokens, dtype) in [(checkpoints::FP8_BLOCKS, 512 + i % 2, DType::BF16), (by_tensor, 513 - i % 2, DType::F16), (checkpoints::FP8_BLOCKS, 513 - i % 2, DType::F16)] {
+            for (checkpoint, tokens, dtype) in [(checkpoints::FP8_BLOCKS, 1028 + i % 2, DType::BF16), (by_tensor, 1029 - i % 2, DType::F16), (checkpoints::FP8_BLOCKS, 1029 - i % 2, DType::F16)] {
                 let case = Case { kind: Kind::Checkpoint(checkpoint), form, tokens, shape: [256, 384], dtype, ..PLAIN };
                 let inputs = case.inputs()?;
                 let stored = inputs[4..].iter().zip(1..).map(|(like, seed)| case.kind.store(like, seed)).collect::<Result<Vec<_>>>()?;

@@ -18,6 +18,7 @@ mod embed;
 mod engine;
 mod experts;
 mod flash_attn;
+mod fp8_products;
 mod gguf;
 mod graphs;
 mod group_norm;

@@ -20,7 +20,7 @@ const COUNTS: [usize; 25] = [
     1, 2, 3, 7, 8, 9, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 96, 97, 128, 129, 255, 256, 257,
     300,
 ];
-/// The same for a step's tokens, with 512 for FP8 activations and 1024 for the packed products.
+/// The same for a step's tokens, with 32 and 512 for FP8 activations, and 1024 for the packed products.
 const STEP_TOKENS: [usize; 25] = [
     3, 8, 9, 15, 16, 17, 24, 25, 32, 33, 63, 64, 65, 96, 97, 255, 256, 257, 511, 512, 513, 1023,
     1024, 1025, 4096,
@@ -279,7 +279,7 @@ impl<'a> Subject<'a> {
         let tolerance = match self.dtype {
             DType::F32 if !self.rounds_activations => EXACT,
             _ if self.stored.has_router() => f64::INFINITY,
-            _ if self.stored.model.contains("fp8") && mix.step_tokens >= 512 => LOSSY,
+            _ if self.stored.model.contains("fp8") && mix.step_tokens > 32 => LOSSY,
             _ => ROUNDED,
         };
         let generations = engine.submit_all(Vec::from_iter(

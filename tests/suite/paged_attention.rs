@@ -139,6 +139,13 @@ on_each_device! {
         }
     }
 
+    fn many_short_sequences_beside_a_prompt(device) {
+        let lens = Vec::from_iter((0..70).map(|i| match i { 9 => (1, 2600), 30 => (200, 260), _ => (1, i * 37 % 150) }));
+        for dim in [64, 128] {
+            PagedCase { heads: (16, 8), dims: (dim, dim), ..PagedCase::new(&lens) }.check(device)?;
+        }
+    }
+
     fn a_context_of_131072_tokens(device) {
         PagedCase { heads: (2, 1), dims: (32, 32), ..PagedCase::new(&[(1, 131_072)]) }.check(device)?;
         PagedCase { heads: (2, 1), dims: (16, 16), ..PagedCase::new(&[(33, 131_072)]) }.check(device)?;

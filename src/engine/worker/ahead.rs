@@ -68,6 +68,7 @@ impl Worker {
         drawn: &Drawn,
     ) -> Result<Vec<Choice>> {
         if !self.may_launch_after(plan) {
+            self.answers.send();
             return drawn.read();
         }
         let (mark, supposed) =
@@ -81,6 +82,7 @@ impl Worker {
             Err(error) if self.shortage.explains(&error) => None,
             launched => launched?,
         };
+        self.answers.send();
         self.ahead.read(&mark, drawn)
     }
 

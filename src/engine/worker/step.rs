@@ -42,6 +42,16 @@ impl Worker {
         Ok(Launched { output: self.runner.run(input, Feed { unread, ..feed })?, drafts })
     }
 
+    #[cfg_attr(not(feature = "grammar"), allow(unused_variables))]
+    fn has_masks(&self, plan: &Plan) -> bool {
+        #[cfg(feature = "grammar")]
+        return plan.entries().iter().any(|entry| {
+            self.answers.active.get(&entry.request).is_some_and(|active| active.guide.is_some())
+        });
+        #[cfg(not(feature = "grammar"))]
+        false
+    }
+
     fn is_observed(&self) -> bool {
         self.speculation.as_ref().is_some_and(|own| own.reads_hidden_states)
     }
@@ -65,7 +75,10 @@ impl Worker {
         }
         let Launched { output, drafts } =
             launched.map_or_else(|| self.launch_in_turn(plan, may_draft), Ok)?;
-        self.answers.send();
+        // After masks the device is about to run dry, so the events wait until it has its next step.
+        if !(was_launched && is_decode && self.has_masks(plan)) {
+            self.answers.send();
+        }
         if is_decode {
             self.begin_round(plan, drafts)?;
         }
@@ -78,9 +91,7 @@ impl Worker {
         }
         self.resolve_launched(plan, &progress)?;
         #[cfg(feature = "grammar")]
-        if plan.entries().iter().any(|entry| {
-            self.answers.active.get(&entry.request).is_some_and(|active| active.guide.is_some())
-        }) {
+        if self.has_masks(plan) {
             self.make_masks()?;
         }
 

@@ -87,6 +87,7 @@ kernels! {
     JOIN: LinearParams = "join", "join";
     UNPACK: UnpackParams = "unpack", "unpack";
     GATHER_COLUMNS: GatherParams = "gather", "gather_columns";
+    HOPPER_FP8: BatchParams = "hopper_fp8", "hopper_fp8";
     FP8_TOKENS: Fp8Params = "fp8_operands", "fp8_tokens";
     FP8_WEIGHT: Fp8Params = "fp8_operands", "fp8_weight";
 }

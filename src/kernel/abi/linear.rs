@@ -70,6 +70,9 @@ shared_constants! {
 
     /// In `fp8_operands.cu`: the rows and the columns that share a scale.
     FP8_BLOCK = 128;
+    /// The most threads that a token has there, and the packs that each holds.
+    FP8_THREADS = 1024;
+    FP8_PACKS = 2;
 }
 
 shared_structs! {
@@ -204,14 +207,20 @@ shared_structs! {
     Fp8Params {
         from: Ptr,
         from_stride: u64,
+        /// If it is there, x is `activation(from) * up`. It has the same stride.
+        up: Ptr,
         codes: Ptr,
+        /// From one token's to the next's.
+        codes_stride: u64,
         scales: Ptr,
-        /// In floats: from one block of the weight's rows to the next, or of x's columns.
+        /// In floats: from one block of the weight's rows to the next, or of x's columns, or else from token to token.
         scale_stride: u64,
         rows: i32,
         columns: i32,
         in_blocks: u32,
-        dtype: u32,
+        /// Whether x's codes are ordered as a packed weight's are, for `hopper_fp8.cu`.
+        in_weights_order: u32,
+        activation: u32,
         norm: NormWeight,
         layout: BlockLayout,
     }

@@ -328,6 +328,8 @@ shared_structs! {
         invariant: u32,
         /// Whether no kernel that may still run writes the lengths or the tables.
         lengths_settled: u32,
+        /// Whether it is the short pass behind the same call's long one, which has waited for all that this one reads.
+        follows_long: u32,
         /// Zero for none, as is `soft_cap`.
         window: i32,
         scale: f32,

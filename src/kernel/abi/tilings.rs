@@ -85,10 +85,12 @@ const fn hopper_latent(rows: u32, keys: u32, stages: u32) -> Tiling {
 pub const DECODE: &[Tiling] = &[
     decode(64, 64, 8, 5),
     decode(64, 64, 4, 6),
+    decode(64, 64, 2, 4),
     decode(96, 96, 4, 3),
     decode(128, 128, 8, 3),
     decode(128, 128, 4, 3),
     decode(128, 128, 4, 2),
+    decode(128, 128, 2, 2),
     decode(192, 128, 4, 2),
     decode(256, 256, 2, 2),
     decode(512, 256, 4, 2),
@@ -98,9 +100,11 @@ pub const DECODE: &[Tiling] = &[
 pub const QKV_DECODE: &[Tiling] = &[
     qkv_decode(64, 8, 3),
     qkv_decode(64, 8, 2),
+    qkv_decode(64, 2, 4),
     qkv_decode(96, 4, 3),
     qkv_decode(128, 4, 3),
     qkv_decode(128, 4, 2),
+    qkv_decode(128, 2, 2),
     qkv_decode(256, 3, 2),
     qkv_decode(256, 2, 2),
 ];

@@ -100,7 +100,7 @@ pub struct Part<'a> {
     pub up: Option<&'a Matrix>,
     /// `[tokens, columns]`.
     pub x: Tensor,
-    /// `x` rounded to int8, if the part's kernel reads it so.
+    /// `x` rounded to int8 or FP8, if the part's kernel reads it so.
     pub rounded_x: Option<Tensor>,
 }
 

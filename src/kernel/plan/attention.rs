@@ -22,6 +22,9 @@ pub struct Variant {
     pub tiling: Tiling,
 }
 
+/// Decode blocks for each multiprocessor.
+const MANY_BLOCKS: usize = 4;
+
 /// How a call's queries are laid out.
 #[derive(Clone, Copy, Debug)]
 pub enum Queries<'a> {
@@ -80,6 +83,11 @@ impl Attention<'_> {
             // Decode blocks of eight warps fill a multiprocessor, and pay only when blocks are few.
             let busy = |t: &Tiling| family != Family::Decode || t.threads <= 128 || few_blocks;
             let variant = self.first_fit(tilings, card, busy)?;
+            let variant = if family == Family::Decode {
+                self.for_many_blocks(tilings, variant, card)
+            } else {
+                variant
+            };
             (tier < Hopper || snug(&variant.tiling)).then_some((family, variant))
         });
         tuned.unwrap_or((Family::General, Variant { index: 0, tiling: abi::GENERAL[0] }))
@@ -88,8 +96,19 @@ impl Attention<'_> {
     /// The variant of `qkv_decode.cu`, if it takes these shapes.
     pub fn qkv_decode(&self, card: &Card) -> Option<Variant> {
         let holds_group = |t: &Tiling| (1..=t.rows as usize).contains(&self.sizes.group());
-        self.first_fit(abi::QKV_DECODE, card, holds_group)
-            .filter(|_| self.allows(KernelTier::Mma, card))
+        let variant = self.first_fit(abi::QKV_DECODE, card, holds_group)?;
+        self.allows(KernelTier::Mma, card)
+            .then(|| self.for_many_blocks(abi::QKV_DECODE, variant, card))
+    }
+
+    /// A decode block spends half of a short context's time on starting up. Where there are many, small ones share a
+    /// multiprocessor, so that some read while others start.
+    fn for_many_blocks(&self, tilings: &[Tiling], usual: Variant, card: &Card) -> Variant {
+        let is_many = self.sizes.seqs * self.sizes.kv_heads >= MANY_BLOCKS * card.multiprocessors;
+        let is_small = |tiling: &Tiling| {
+            is_many && tiling.key_dim == usual.tiling.key_dim && tiling.threads == 64
+        };
+        self.first_fit(tilings, card, is_small).unwrap_or(usual)
     }
 
     /// The variant of `ordered.cu` that gives a few queries the bits of many, if there is one.

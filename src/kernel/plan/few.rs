@@ -12,6 +12,7 @@ pub(super) const DECLARED_BYTES: usize = 2688;
 const MAX_UNITS: usize = 16;
 /// A block takes long to find its experts, so there one wave of blocks pays for its larger sums.
 const MAX_EXPERT_UNITS: usize = 64;
+const MIN_MEMBERS: usize = 2;
 const MAX_STAGES: usize = abi::MAX_STAGES as usize;
 
 /// What a block may have. Where launches overlap, it first tries to leave room for the next one's.
@@ -66,7 +67,16 @@ fn plan(product: &Product, most_units: usize, fewest_stages: usize, card: &Card)
     };
     // Each team reads all of x, so there are as few as leave room for their sums.
     let members = (0..=steps.next_power_of_two().min(WARPS).ilog2()).rev().map(|log| 1 << log);
-    budgets(card).find_map(|budget| members.clone().find_map(|members| plan(budget, members)))
+    let within = |budget, fewest| {
+        members
+            .clone()
+            .take_while(|&members| members >= steps.min(fewest))
+            .find_map(|members| plan(budget, members))
+    };
+    // Room for the next launch is not worth smaller teams than these.
+    budgets(card)
+        .find_map(|budget| within(budget, MIN_MEMBERS))
+        .or_else(|| within(budgets(card).last()?, 1))
 }
 
 /// With the columns summed in so many chains, if x fits beside the rings.

@@ -37,6 +37,8 @@ pub enum Kernel {
     Batch,
     /// The same on tokens that have been rounded to int8.
     Int8,
+    /// The same on tokens that have been rounded to FP8.
+    Fp8,
     /// In f32 arithmetic.
     General,
 }
@@ -153,7 +155,9 @@ pub fn choose_mapped(product: &Product, may_round: bool, card: &Card) -> Plan {
             let [few, some, many] = abi::MAPPED_TOKENS;
             let tokens = [few, some].into_iter().find(|&tokens| holds(tokens)).unwrap_or(many);
             let rounded = int8::one_tile(tile, card).filter(|_| may_round && tokens == many);
-            rounded.or_else(|| packed_batch::choose_mapped(tile, encoding, tokens, card))
+            rounded.or_else(|| {
+                packed_batch::choose_mapped(tile, encoding, [tokens, product.tokens], card)
+            })
         }
     };
     batch.unwrap_or_else(|| tile.in_f32())

@@ -60,11 +60,11 @@ pub fn in_chains(
     })
 }
 
-/// For one tile of `block_tokens` that has its own matrix.
+/// For one tile of `block_tokens` that has its own matrix. An expert has `expert_tokens` on average.
 pub fn choose_mapped(
     product: &Product,
     encoding: Encoding,
-    block_tokens: usize,
+    [block_tokens, expert_tokens]: [usize; 2],
     card: &Card,
 ) -> Option<Plan> {
     let problem = Problem { block_tokens, ..Problem::new(product, encoding, card) };
@@ -73,6 +73,8 @@ pub fn choose_mapped(
     let shapes: &[_] = match block_tokens {
         n if n == few => &[(4, 8), (8, 4), (8, 3), (8, 2), (4, 2), (4, 1)],
         n if n == some => &[(8, 3), (8, 2), (8, 1), (4, 1)],
+        // Where most tiles are full, a taller block gains more by reading them less often.
+        n if expert_tokens >= n && card.has_wgmma() => &[(16, 1), (8, 1), (4, 1)],
         _ => &[(8, 2), (16, 1), (8, 1), (4, 1)],
     };
     shapes

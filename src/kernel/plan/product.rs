@@ -8,8 +8,8 @@ use crate::kernel::call::linear::{Part, Rounding};
 use crate::kernel::inputs::Few;
 use candle_core::DType;
 
-/// From here on, FP8 products gain more than copying the weight out of its tiles costs.
-const MIN_FP8_TOKENS: usize = 512;
+/// From here on, FP8 products gain more than rounding the tokens costs.
+const MIN_FP8_TOKENS: usize = 33;
 /// Up to this many tokens, our kernels on the CPU beat candle's GEMM for a dense weight in f32.
 const MAX_CPU_F32_TOKENS: usize = 24;
 /// The same for a weight in 16 bits, which that GEMM needs widened first.
@@ -118,7 +118,9 @@ impl Operands {
         let suits_fp8 =
             product.half && is_regular && tokens >= MIN_FP8_TOKENS && card.has_fp8_products;
         if matches!(rounding, Rounding::Fp8 { .. }) && suits_fp8 && !is_invariant {
-            return Route::Fp8;
+            let plan = linear::choose(&product, card).filter(|plan| plan.kernel == Kernel::Batch);
+            return plan
+                .map_or(Route::Fp8, |plan| Route::Cuda(Plan { kernel: Kernel::Fp8, ..plan }));
         }
         if rounding == Rounding::Coarse
             && !is_invariant
@@ -158,8 +160,17 @@ mod tests {
             let operands = packed(sizes, Rounding::Fp8 { in_blocks: true }, true);
             cards().iter().filter(|card| matches!(operands.route(card), Route::Fp8)).count()
         };
-        let sizes = [[512, 4096, 4096], [511, 4096, 4096], [512, 4100, 4096], [512, 4096, 4160]];
+        let sizes =
+            [[1025, 4096, 4096], [1024, 4096, 4096], [1025, 4100, 4096], [1025, 4096, 4160]];
         assert_eq!(sizes.map(takes), [1, 0, 0, 0]);
+        let takes_ours = |tokens| {
+            let operands = packed([tokens, 4096, 4096], Rounding::Fp8 { in_blocks: true }, true);
+            let is_ours = |card: &&Card| {
+                matches!(operands.route(card), Route::Cuda(Plan { kernel: Kernel::Fp8, .. }))
+            };
+            cards().iter().filter(is_ours).count()
+        };
+        assert_eq!([MIN_FP8_TOKENS - 1, MIN_FP8_TOKENS, 1024, 1025].map(takes_ours), [0, 1, 1, 0]);
     }
 
     #[test]

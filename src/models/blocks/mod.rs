@@ -108,6 +108,11 @@ enum GateUp {
 
 impl FeedForward {
     pub fn add_to(&self, hidden: Hidden) -> Result<Hidden<'_>> {
+        if let (GateUp::Fused(layer), Residual::Scaled(1.), None) =
+            (&self.gate_up, &self.residual, &hidden.pending)
+        {
+            return self.down.add_gated(layer, &hidden.state).map(Hidden::from);
+        }
         let (gated, state) = match &self.gate_up {
             GateUp::Fused(layer) => hidden.through(&**layer, GatedLinear::forward_norm_add)?,
             GateUp::Apart(layers) => {

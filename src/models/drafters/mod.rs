@@ -24,7 +24,7 @@ use prediction::PredictionHead;
 /// What a step's second token adds to its time, and what each further one does, for a dense model and for a mixture of
 /// experts. They are rounded from the figures in docs/benchmarks.md.
 const CPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.35, 0.35], [0.6, 0.6]];
-const GPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.22, 0.045], [0.55, 0.2]];
+const GPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.25, 0.05], [0.55, 0.2]];
 /// What the launches of one proposal take on a GPU, in plain steps.
 const GPU_LAUNCH_TIME: f64 = 0.02;
 

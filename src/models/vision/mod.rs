@@ -13,6 +13,7 @@ use crate::checkpoint::{GgufParts, Location, Source};
 use crate::engine::{Encoded, Tower, Vision};
 use crate::files::cannot;
 use crate::kernel::call::without_backtrace;
+use crate::ops::unpack::converted;
 use crate::safetensors::Safetensors;
 use crate::text::{Image, ImageLayout, NO_TOWER, Tokenizer, Views};
 use candle_core::{Context, DType, Device, Error, Result, bail};
@@ -180,12 +181,8 @@ impl Tower for Lazy {
                 pixels::patches(view, &self.config)?,
                 views.grid,
             )?;
-            let values = rows
-                .to_device(&Device::Cpu)?
-                .to_dtype(DType::F32)?
-                .flatten_all()?
-                .to_vec1::<f32>()?;
-            if values.iter().any(|value| !value.is_finite()) {
+            let values = converted(rows, DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+            if !values.iter().fold(true, |all, value| all & value.is_finite()) {
                 bail!("the vision tower's result is not finite");
             }
             Ok(values.into())

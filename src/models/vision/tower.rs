@@ -6,6 +6,7 @@ use super::names::Names;
 use super::pixels::patch_places;
 use crate::models::encoders::Attention;
 use crate::models::tensors::{Bias, Naming, NormConfig, Tensors};
+use crate::ops::unpack::converted;
 use crate::{Activation, LayerNorm, Linear, PackedSequences, RopeConfig, RopeTable, Weight};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
@@ -57,7 +58,7 @@ impl Network {
     ) -> Result<Tensor> {
         let (device, places) =
             (&self.positions.device(), Vec::from_iter(patch_places(grid, config.merged)));
-        let patches = patches.to_dtype(self.dtype)?.to_device(device)?;
+        let patches = converted(patches.to_device(device)?, self.dtype)?;
         let learnt = self.learnt_positions(
             &places,
             grid.map(|len| len * config.merged),

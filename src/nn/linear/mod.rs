@@ -2,6 +2,8 @@
 
 mod drop_in;
 mod epilogue;
+#[cfg(fp8_products)]
+mod fp8;
 pub(super) mod product;
 mod slabs;
 
@@ -217,6 +219,31 @@ impl GatedLinear {
     ) -> Result<(Tensor, Tensor)> {
         let _span = trace_span!("gated_linear").entered();
         self.layer().forward_norm_add(xs, NormAdd { norm, residual })
+    }
+
+    /// The whole block: `down.forward(forward(xs))`, and the residual if there is one. Where both layers round their input to FP8,
+    /// the gating is part of the second rounding.
+    pub fn forward_through(
+        &self,
+        xs: &Tensor,
+        down: &Linear,
+        residual: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let down = Layer { residual, ..down.layer()? };
+        #[cfg(fp8_products)]
+        if matches!(xs.dims(), [(1..), _])
+            && self.rounds_to_fp8()
+            && let Some(result) = fp8::multiply_twice(self.layer(), down, xs)?
+        {
+            return Ok(result);
+        }
+        let gated = self.forward(xs)?;
+        trace_span!("linear").in_scope(|| down.forward(&gated))
+    }
+
+    #[cfg(fp8_products)]
+    fn rounds_to_fp8(&self) -> bool {
+        matches!(self.gate.0[0].rounding, crate::kernel::call::linear::Rounding::Fp8 { .. })
     }
 
     pub(super) fn layer(&self) -> Layer<'_> {

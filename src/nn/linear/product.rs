@@ -1,6 +1,8 @@
 //! Runs a layer on fused kernels where they apply, and otherwise as matrix products between ops.
 
 use super::epilogue::Epilogue;
+#[cfg(fp8_products)]
+use super::fp8;
 use super::slabs::multiply_in_slabs;
 use crate::kernel::call::activation::Activation;
 use crate::kernel::call::layer_norm::LayerNorm;
@@ -56,7 +58,7 @@ impl<'a> Layer<'a> {
     }
 
     /// Returns the result's shape.
-    fn check(&self, xs: &Tensor) -> Result<Vec<usize>> {
+    pub(super) fn check(&self, xs: &Tensor) -> Result<Vec<usize>> {
         let (check, columns) = (self.check, self.weight[0].columns);
         check.float("x", xs)?;
         self.activation.check_for_layer(check)?;
@@ -103,7 +105,7 @@ impl<'a> Layer<'a> {
             #[cfg(fp8_products)]
             Some(ProductCall { parts, plan, .. }) if matches!(plan.routes[..], [Route::Fp8]) => {
                 let matrices = Vec::from_iter(parts[0].matrices());
-                let product = |epilogue| multiply_in_fp8(&matrices, self.norm, &x, epilogue);
+                let product = |epilogue| fp8::multiply(&matrices, self.norm, &x, epilogue);
                 let y = match self.up {
                     Some(_) => gated_halves(product(Epilogue::NONE)?)?,
                     None => product(&epilogue)?,
@@ -172,7 +174,7 @@ impl<'a> Layer<'a> {
     }
 
     /// The layer as one call, with its plan. `None` if a gate and its `up` are of different kinds.
-    fn planned(
+    pub(super) fn planned(
         &self,
         x: &Tensor,
         bias: &Option<Tensor>,
@@ -251,29 +253,15 @@ fn multiply(check: Check, weight: &[Matrix], x: &Tensor, epilogue: &Epilogue) ->
             multiply(check, &dense, &sorted(matrix, x)?, epilogue)
         }
         #[cfg(fp8_products)]
-        Route::Fp8 => multiply_in_fp8(&[matrix], None, x, epilogue),
+        Route::Fp8 => fp8::multiply(&[matrix], None, x, epilogue),
         _ => multiply_in_slabs(matrix, &sorted(matrix, x)?, epilogue),
     }
 }
 
-/// The norm goes into the rounding of `x` where it can.
-#[cfg(fp8_products)]
-fn multiply_in_fp8(
-    matrices: &[&Matrix],
-    mut norm: Option<&RmsNorm>,
-    x: &Tensor,
-    epilogue: &Epilogue,
-) -> Result<Tensor> {
-    let is_aligned = |tensor: &Tensor| cuda::aligned(x.dtype(), [tensor]);
-    let x = normed(norm.take_if(|norm| !is_aligned(norm.weight())), x)?;
-    let x = if is_aligned(&x) { x } else { activation::copy(&x)? };
-    let takes_addend = epilogue.residual.as_ref().is_some_and(cuda::fp8::takes_addend);
-    epilogue
-        .through_cublas(takes_addend, |ending| cuda::fp8::multiply(matrices, (&x, norm), ending))
-}
-
 /// Runs a call whose plan is fused, after doing to `x` what its kernels leave out.
 fn run_fused(mut call: ProductCall, x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    #[cfg(fp8_products)]
+    fp8::round_for_kernels(&mut call, x)?;
     if !call.plan.takes_raw_input {
         let x = normed(call.norm.take(), x)?;
         for part in &mut call.parts {
@@ -291,7 +279,7 @@ fn make_readable(call: &mut ProductCall) -> Result<()> {
     let mut earlier: Option<(Tensor, Tensor)> = None;
     for (part, route) in call.parts.iter_mut().zip(&call.plan.routes) {
         let Route::Cuda(plan) = route else { continue };
-        if let Some(dtype) = cuda::input_to_make(part, plan) {
+        if let Some(dtype) = cuda::input_to_make(part, plan).filter(|_| part.rounded_x.is_none()) {
             part.x = activation::copy(&part.x)?.to_dtype(dtype)?;
         }
         if plan.kernel == crate::kernel::plan::linear::Kernel::Int8 {

@@ -237,6 +237,7 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CudaStorage>) -> Result<O
             (None, Some(long)) => run_pass(launcher, long, params)?,
             (None, None) => {}
         }
+        params.follows_long = plan.long.is_some().into();
         plan.short.iter().try_for_each(|short| run_pass(launcher, short, params))
     })
 }

@@ -1,21 +1,88 @@
-//! Many tokens times an FP8 weight whose checkpoint asks for FP8 activations, on cuBLAS.
+//! Rounding tokens for an FP8 weight whose checkpoint asks for FP8 activations, and the product of many on cuBLAS.
 
 use super::dense::Ending;
 use super::{a_thread_each, aligned, stride};
 use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
-use crate::kernel::abi::linear::{FP8_BLOCK, Fp8Params};
-use crate::kernel::abi::{MAP_THREADS, kernels};
+use crate::kernel::abi::kernels;
+use crate::kernel::abi::linear::{FP8_BLOCK, FP8_PACKS, FP8_THREADS, Fp8Params};
+use crate::kernel::call::activation::Activation;
 use crate::kernel::call::linear::{Matrix, Rounding};
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::cuda::cublas_lt::{self, Fp8Scales, Operand, Product};
-use crate::kernel::cuda::launch::{Grid, Output, Queue};
-use crate::kernel::cuda::views::dtype_code;
+use crate::kernel::cuda::launch::{Grid, Launcher, Output, Queue};
+use crate::kernel::cuda::views::activation_code;
 use crate::kernel::dispatch;
 use crate::kernel::inputs::Inputs;
-use candle_core::{CudaStorage, Result, Tensor};
+use candle_core::{CudaStorage, DType, Result, Tensor};
 
 /// cuBLAS reads scales this many at a time, so the tokens are padded.
 const SCALE_RUN: usize = 4;
+
+/// Behind a token's codes for `hopper_fp8.cu` is its scale, and the next token's begin with a line of the cache.
+const SCALE_BYTES: usize = 128;
+
+/// What is rounded. All are aligned.
+#[derive(Clone, Copy)]
+pub struct Tokens<'a> {
+    pub x: &'a Tensor,
+    pub norm: Option<&'a RmsNorm>,
+    /// Or else `x` is a gate, and this has its activation, and an `up` with its strides.
+    pub gating: Option<(Activation, &'a Tensor)>,
+}
+
+impl<'a> Tokens<'a> {
+    fn tensors(self) -> impl Iterator<Item = &'a Tensor> {
+        [Some(self.x), self.norm.map(RmsNorm::weight), self.gating.map(|(_, up)| up)]
+            .into_iter()
+            .flatten()
+    }
+
+    /// `to` says where `count` tokens go, and how.
+    fn round(self, launcher: &mut Launcher, count: usize, to: Fp8Params) -> Result<()> {
+        let (rows, (tokens, columns)) = (launcher.rows(self.x)?, self.x.dims2()?);
+        let params = Fp8Params {
+            from: rows.data,
+            from_stride: rows.outer_stride,
+            up: self.gating.map_or(Ok(0), |(_, up)| launcher.read(up))?,
+            activation: self.gating.map_or(0, |(activation, _)| activation_code(activation)),
+            rows: tokens as i32,
+            columns: columns as i32,
+            norm: launcher.norm_weight(self.norm)?,
+            ..to
+        };
+        let gated = if self.gating.is_some() { "_gated" } else { "" };
+        let threads = columns.div_ceil(8 * FP8_PACKS as usize).next_multiple_of(32);
+        launcher.run(
+            kernels::FP8_TOKENS,
+            &format!("{}{gated}", self.x.dtype().as_str()),
+            Grid::new(count, threads.min(FP8_THREADS as usize) as u32),
+            &params,
+        )
+    }
+
+    /// For `hopper_fp8.cu`, with one scale for each token.
+    pub fn rounded(self) -> Result<Tensor> {
+        let (tokens, columns) = self.x.dims2()?;
+        let words = (columns + SCALE_BYTES) / 4;
+        dispatch::run_on_cuda(&Vec::from_iter(self.tensors()), (tokens, words), |inputs| {
+            let queue = Queue::new(inputs, self.x)?;
+            let mut result = queue.allocate(DType::U32, tokens * words)?;
+            let mut launcher = queue.launcher(inputs);
+            let codes = launcher.output(&mut result)?;
+            let to = Fp8Params {
+                codes,
+                codes_stride: 4 * words as u64,
+                scales: codes + columns as u64,
+                scale_stride: words as u64,
+                in_weights_order: 1,
+                ..Fp8Params::default()
+            };
+            self.round(&mut launcher, tokens, to)?;
+            drop(launcher);
+            Ok(result)
+        })
+    }
+}
 
 /// Whether cuBLAS can add this to the product.
 pub fn takes_addend(addend: &Tensor) -> bool {
@@ -24,24 +91,19 @@ pub fn takes_addend(addend: &Tensor) -> bool {
         && aligned(addend.dtype(), [addend])
 }
 
-/// The `matrices` are alike, have one shape, and count as one below the other. `x` and the norm's weight are
-/// aligned.
-pub fn multiply(
-    matrices: &[&Matrix],
-    (x, norm): (&Tensor, Option<&RmsNorm>),
-    ending: Ending,
-) -> Result<Tensor> {
-    let tokens = x.dims()[0];
+/// The `matrices` are alike, have one shape, and count as one below the other.
+pub fn multiply(matrices: &[&Matrix], input: Tokens, ending: Ending) -> Result<Tensor> {
+    let tokens = input.x.dims()[0];
     let shape = (tokens.next_multiple_of(SCALE_RUN), matrices.len() * matrices[0].rows);
-    let product = |inputs: &Inputs<_>| launch(matrices, (x, norm), shape, ending, inputs);
-    let others = [Some(x), norm.map(RmsNorm::weight), ending.bias, ending.addend];
-    let tensors = matrices.iter().map(|matrix| &matrix.data).chain(others.into_iter().flatten());
+    let product = |inputs: &Inputs<_>| launch(matrices, input, shape, ending, inputs);
+    let others = input.tensors().chain(ending.bias).chain(ending.addend);
+    let tensors = matrices.iter().map(|matrix| &matrix.data).chain(others);
     dispatch::run_on_cuda(&Vec::from_iter(tensors), shape, product)?.narrow(0, 0, tokens)
 }
 
 fn launch(
     matrices: &[&Matrix],
-    (x, norm): (&Tensor, Option<&RmsNorm>),
+    input @ Tokens { x, .. }: Tokens,
     (tokens, rows): (usize, usize),
     ending: Ending,
     inputs: &Inputs<CudaStorage>,
@@ -75,21 +137,17 @@ fn launch(
         scales: Some(Fp8Scales { addresses: [part(1), part(3)], in_blocks }),
         dtype: x.dtype(),
     };
-    let x_rows = launcher.rows(x)?;
     let of_x = Fp8Params {
-        from: x_rows.data,
-        from_stride: x_rows.outer_stride,
         codes: part(2),
+        codes_stride: columns as u64,
         scales: part(3),
-        scale_stride: tokens as u64,
-        rows: x.dims()[0] as i32,
+        scale_stride: if in_blocks { tokens as u64 } else { 1 },
         columns: columns as i32,
         in_blocks: in_blocks.into(),
-        dtype: dtype_code(x.dtype()),
-        norm: launcher.norm_weight(norm)?,
         layout: matrix.packed.map(Encoding::layout).unwrap_or_default(),
+        ..Fp8Params::default()
     };
-    launcher.run(kernels::FP8_TOKENS, "", Grid::new(tokens, MAP_THREADS), &of_x)?;
+    input.round(&mut launcher, tokens, of_x)?;
     for (i, matrix) in matrices.iter().enumerate() {
         let of_weight = Fp8Params {
             from: launcher.read(&matrix.data)?,

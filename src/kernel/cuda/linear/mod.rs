@@ -19,7 +19,7 @@ use crate::kernel::abi::linear::{
     WIDEST_BATCH,
 };
 use crate::kernel::abi::{MAP_THREADS, Ptr, Rows, TensorMap};
-use crate::kernel::call::linear::{Matrix, Part, ProductCall};
+use crate::kernel::call::linear::{Matrix, Part, ProductCall, Rounding};
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::inputs::{Few, Inputs};
 use crate::kernel::plan::Card;
@@ -190,7 +190,7 @@ pub fn describe(
         rows: matrix.rows as i32,
         columns: matrix.columns as i32,
         splits: plan.splits as u32,
-        weights_settled: (unsettled == 0 && unchanging && common.map.tiles == 0).into(),
+        weights_settled: (unsettled == 0 && unchanging).into(),
         block_rows: plan.block_rows as i32,
         block_tokens: plan.block_tokens as i32,
         weight_stages: plan.weight_stages as i32,
@@ -218,6 +218,21 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         (Kernel::Few, _) => (kernels::FEW_WHOLE, typed()),
         (Kernel::Chained, _) => (kernels::CHAINED, typed()),
         (Kernel::Int8, _) => (kernels::INT8_BATCH, codes + mapped),
+        (Kernel::Fp8, _) => {
+            let in_blocks = matrix.rounding == Rounding::Fp8 { in_blocks: true };
+            let suffix =
+                format!("{dtype}_{}{}", plan.block_tokens, if in_blocks { "_blocks" } else { "" });
+            // TMA takes two codes for a half.
+            let shape = [part.tokens(), matrix.columns / 2];
+            let x_map = in_boxes(params.x, shape, params.x_stride, plan.block_tokens)?;
+            return launch_as_planned(
+                launcher,
+                kernels::HOPPER_FP8,
+                &suffix,
+                plan,
+                &BatchParams { x_map, linear: params },
+            );
+        }
         (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes + mapped),
         (Kernel::Batch, None) if is_wide && launcher.gpu.has_wgmma() => {
@@ -262,7 +277,7 @@ pub fn launch_as_planned<P: Copy>(
     }
     match plan.kernel {
         kind if kind.takes_norm() => grid = grid.paired(gpu, &kernel),
-        Kernel::Batch | Kernel::Int8 if gpu.has_clusters() => {
+        Kernel::Batch | Kernel::Int8 | Kernel::Fp8 if gpu.has_clusters() => {
             grid = grid.in_clusters(plan.splits as u32)
         }
         _ => {}
