@@ -20,7 +20,7 @@ from PIL import Image
 
 from random_gguf import SHAPES, write, write_tower
 
-PORT, DEPTH, ROUNDS = 8765, 3, 16
+PORT, DEPTH, ROUNDS, CANDIDATES = 8765, 3, 16, 10
 Body = dict[str, Any]
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -55,14 +55,18 @@ def our_steps(speed: list[str], model: Path, jobs: list[str]) -> list[float]:
     return [row["us"] / 1e3 for row in rows if row["name"].startswith("model ")]
 
 
-def their_round(runs: int) -> float:
-    """The head always proposes token 0, and a bias makes that right."""
-    body = {"prompt": list(range(128)), "n_predict": 2 + ROUNDS * (DEPTH + 1), "temperature": 0}
-    each = [ask("/completion", body | {"logit_bias": [[0, 100]]})["timings"] for _ in range(runs)]
-    if any(own["draft_n_accepted"] != ROUNDS * DEPTH for own in each):
-        raise SystemExit(f"llama.cpp took other rounds: {each}")
+def their_round(runs: int) -> str:
+    """The head's logits are all equal. A bias makes the token that it then proposes right."""
+
+    def timings(token: int, rounds: int) -> Body:
+        body = {"prompt": list(range(128)), "n_predict": 2 + rounds * (DEPTH + 1), "temperature": 0}
+        return dict(ask("/completion", body | {"logit_bias": [[token, 100]]})["timings"])
+
+    token = max(range(CANDIDATES), key=lambda token: timings(token, 1)["draft_n_accepted"])
+    each = [timings(token, ROUNDS) for _ in range(runs)]
     # Its last token takes a plain step, which is counted as a round.
-    return float(statistics.median(own["predicted_ms"] / (ROUNDS + 1) for own in each))
+    ms = statistics.median(own["predicted_ms"] / (own["draft_n"] / DEPTH + 1) for own in each)
+    return f"{ms:.3f} ms, with {each[-1]['draft_n_accepted']} of {each[-1]['draft_n']} accepted"
 
 
 def first_token(side: int, seed: int) -> float:
@@ -95,7 +99,7 @@ def time_drafts(args: argparse.Namespace, plain: Path, drafting: Path) -> None:
     with serving(args.llama_server, "-m", drafting, "-c", "2048", "-np", "1", *flags):
         theirs = their_round(args.runs)
     print(f"a round: {whole_round:.3f} ms, {whole_round / without[0]:.2f} plain steps")
-    print(f"llama.cpp's round: {theirs:.3f} ms", flush=True)
+    print(f"llama.cpp's round: {theirs}", flush=True)
 
 
 def time_images(args: argparse.Namespace, model: Path, tower: Path) -> None:

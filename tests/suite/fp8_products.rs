@@ -9,10 +9,10 @@ use candle_fused::{Activation, GatedLinear, Linear, RmsNorm};
 
 const BY_TENSOR: Checkpoint = ALL[ALL.len() - 2];
 
-/// Each token holds the largest code and has one scale, so rounding it changes nothing.
+/// Each run of 128 holds the largest code, and a token has one scale, so rounding it changes nothing.
 fn exact_tokens([tokens, columns]: [usize; 2], dtype: DType) -> Result<Tensor> {
     let elements = (0..tokens * columns).map(|i| {
-        let code = if i % columns == 5 { 126 } else { i * 7919 % 251 % 126 + i % 3 % 2 * 128 };
+        let code = if i % 128 == 5 { 126 } else { i * 7919 % 251 % 126 + i % 3 % 2 * 128 };
         fp8_value(code as u8) / (16 << (i / columns % 3)) as f32
     });
     Ok(Tensor::from_iter(elements, CPU)?.reshape((tokens, columns))?.to_dtype(dtype)?)

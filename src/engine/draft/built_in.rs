@@ -8,7 +8,7 @@ use super::MAX_PROPOSALS;
 use crate::cache::DraftPass;
 
 /// The share of an answer's time that proposals which were wrong may take.
-const ALLOWANCE: f64 = 0.01;
+const ALLOWANCE: f64 = 0.007;
 /// The most that earlier gains may offset of later losses.
 const MAX_SAVINGS: f64 = 3.;
 /// A request starts as if three in four of so many proposals had been accepted.
@@ -29,8 +29,11 @@ pub struct BuiltIn {
     pub stores: bool,
     /// How many tokens a narrow pass scores, if the drafter has one.
     pub common_tokens: Option<usize>,
-    /// The time to make one proposal.
+    /// The time to make one proposal, and the same in a narrow pass.
     pub draft_time: f64,
+    pub narrow_draft_time: f64,
+    /// What having any proposals adds to a step, beside their tokens.
+    pub checking_time: f64,
     /// What the second token of a step adds to its time, and what each further one does.
     pub token_times: [f64; 2],
 }
@@ -83,6 +86,12 @@ impl BuiltIn {
         text.iter().rev().take(RECENT_TOKENS).filter(is_rare).count() <= MAX_RARE
     }
 
+    /// With the times that hold for a batch of these texts.
+    pub(crate) fn for_texts<'a>(self, mut texts: impl Iterator<Item = &'a [u32]>) -> Self {
+        let is_narrow = texts.all(|text| self.has_common_tokens(text));
+        if is_narrow { Self { draft_time: self.narrow_draft_time, ..self } } else { self }
+    }
+
     /// The time of a round with so many proposals for each sequence, over that of their plain step.
     fn round_time(&self, depths: &[usize]) -> f64 {
         let [second, further] = self.token_times;
@@ -92,7 +101,9 @@ impl BuiltIn {
         };
         let (deepest, proposals) =
             (depths.iter().max().unwrap_or(&0), depths.iter().sum::<usize>());
-        (step(depths.len() + proposals) + self.draft_time * *deepest as f64) / step(depths.len())
+        let checking = if proposals > 0 { self.checking_time } else { 0. };
+        (step(depths.len() + proposals) + checking + self.draft_time * *deepest as f64)
+            / step(depths.len())
     }
 
     /// The tokens that the whole batch forgoes for each of the round's proposals.
@@ -130,6 +141,8 @@ mod tests {
         stores: true,
         common_tokens: Some(100),
         draft_time: 0.07,
+        narrow_draft_time: 0.03,
+        checking_time: 0.,
         token_times: [0.17, 0.04],
     };
     const SLOW: BuiltIn = BuiltIn { token_times: [0.9, 0.9], ..DENSE };
@@ -196,5 +209,7 @@ mod tests {
         let text = |rare: usize, common: usize| [vec![100; rare], vec![99; common]].concat();
         assert!(DENSE.has_common_tokens(&text(8, 0)) && DENSE.has_common_tokens(&text(99, 56)));
         assert!(!DENSE.has_common_tokens(&text(9, 0)) && !DENSE.has_common_tokens(&text(99, 55)));
+        let time = |rare| DENSE.for_texts([&text(0, 9)[..], &text(rare, 0)].into_iter()).draft_time;
+        assert_eq!([time(8), time(9)], [0.03, 0.07]);
     }
 }

@@ -84,10 +84,17 @@ impl Worker {
         Ok(())
     }
 
+    fn built_in_for(&self, plan: &Plan) -> Option<BuiltIn> {
+        let requests =
+            plan.entries().iter().filter_map(|entry| self.answers.active.get(&entry.request));
+        Some(self.info.drafter?.for_texts(requests.map(Active::tokens)))
+    }
+
     /// How many proposals the built-in drafter should make for each entry.
     pub(super) fn built_in_depths(&mut self, plan: &Plan, unread: Option<&Unread>) -> Vec<usize> {
         let is_small = plan.entries().len() <= BuiltIn::MAX_SEQUENCES;
-        let Some(drafter) = self.info.drafter.filter(|_| is_small || self.always_drafts) else {
+        let Some(drafter) = self.built_in_for(plan).filter(|_| is_small || self.always_drafts)
+        else {
             return Vec::new();
         };
         if self.always_drafts {
@@ -129,7 +136,7 @@ impl Worker {
 
     /// Charges each request for the built-in drafter's proposals, and reads them while their step runs. The sampler needs them.
     pub(super) fn begin_round(&mut self, plan: &mut Plan, drafts: Option<Drafts>) -> Result<()> {
-        let Some(drafter) = self.info.drafter else { return Ok(()) };
+        let Some(drafter) = self.built_in_for(plan) else { return Ok(()) };
         let price =
             drafter.price(&Vec::from_iter(plan.entries().iter().map(|entry| entry.proposed)));
         for entry in plan.entries() {

@@ -12,7 +12,7 @@ pub(super) const DECLARED_BYTES: usize = 2688;
 const MAX_UNITS: usize = 16;
 /// A block takes long to find its experts, so there one wave of blocks pays for its larger sums.
 const MAX_EXPERT_UNITS: usize = 64;
-const MIN_MEMBERS: usize = 2;
+const MIN_MEMBERS: usize = 4;
 const MAX_STAGES: usize = abi::MAX_STAGES as usize;
 
 /// What a block may have. Where launches overlap, it first tries to leave room for the next one's.

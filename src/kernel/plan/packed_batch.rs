@@ -4,7 +4,7 @@
 use super::Card;
 use super::linear::{DECLARED_BYTES, Kernel, Plan, Product};
 use crate::kernel::abi::MAX_CLUSTER;
-use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Encoding, TILE_ROWS};
+use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, TILE_ROWS};
 use crate::kernel::abi::linear::{self as abi, BATCH_TOKENS, MAPPED_TOKENS};
 
 /// Past this many tokens, cuBLAS is faster, even with the weight to unpack first.
@@ -138,7 +138,11 @@ impl<'a> Problem<'a> {
             let eighths = if in_large_clusters(splits) { 7 } else { 8 };
             (groups * splits).div_ceil((card.multiprocessors * eighths).div_ceil(8))
         };
-        let choices = (2..=(steps / 2).min(MAX_CLUSTER as usize))
+        // More would put two tall blocks on a multiprocessor, whose rings are too short for FP8 products.
+        let is_fp8 =
+            self.encoding.codes == Codes::Fp8 && self.block_tokens > abi::NARROW_BATCH as usize;
+        let most_splits = if is_fp8 { 4 } else { MAX_CLUSTER as usize };
+        let choices = (2..=(steps / 2).min(most_splits))
             .rev()
             .filter(|&splits| groups_each(splits) <= MAX_GROUPS);
         // One warpgroup alone takes as long as two. Of equals, the most even share wins.

@@ -24,9 +24,11 @@ use prediction::PredictionHead;
 /// What a step's second token adds to its time, and what each further one does, for a dense model and for a mixture of
 /// experts. They are rounded from the figures in docs/benchmarks.md.
 const CPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.35, 0.35], [0.6, 0.6]];
-const GPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.25, 0.05], [0.55, 0.2]];
+const GPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.17, 0.055], [0.55, 0.2]];
 /// What the launches of one proposal take on a GPU, in plain steps.
 const GPU_LAUNCH_TIME: f64 = 0.02;
+/// What a step with proposals takes there over one of as many sequences.
+const GPU_CHECKING_TIME: f64 = 0.07;
 
 /// The parts of a decoder that its drafter uses too.
 #[derive(Clone, Copy)]
@@ -88,21 +90,31 @@ impl Drafter {
 
     /// The costs are estimated from the sizes alone, so they are the same in every run.
     pub fn describe(&self, model: &Config, device: &Device) -> BuiltIn {
-        let (stores, common_tokens, weights) = match &self.kind {
-            Kind::Prediction(head) => (true, head.common_tokens(), head.weights(model)),
-            Kind::Assistant(assistant) => (false, None, assistant.weights),
+        let (stores, common_tokens) = match &self.kind {
+            Kind::Prediction(head) => (true, head.common_tokens()),
+            Kind::Assistant(_) => (false, None),
         };
-        let (token_times, launches) = match device.is_cpu() {
-            true => (CPU_TOKEN_TIMES, 0.),
-            false => (GPU_TOKEN_TIMES, GPU_LAUNCH_TIME),
+        let (token_times, launches, checking_time) = match device.is_cpu() {
+            true => (CPU_TOKEN_TIMES, 0., 0.),
+            false => (GPU_TOKEN_TIMES, GPU_LAUNCH_TIME, GPU_CHECKING_TIME),
         };
         let has_experts = model.layers.iter().any(|layer| layer.mlps().1.is_some());
         let all = model.layers.len() * layer_weights(model) + model.vocab * model.hidden;
-        let draft_time = weights as f64 / all as f64 + launches;
+        let time_to_score = |tokens: usize| {
+            let weights = match &self.kind {
+                Kind::Prediction(_) => {
+                    layer_weights(model) + (2 * model.hidden + tokens) * model.hidden
+                }
+                Kind::Assistant(assistant) => assistant.weights,
+            };
+            weights as f64 / all as f64 + launches
+        };
         BuiltIn {
             stores,
             common_tokens,
-            draft_time,
+            draft_time: time_to_score(model.vocab),
+            narrow_draft_time: time_to_score(common_tokens.unwrap_or(model.vocab)),
+            checking_time,
             token_times: token_times[usize::from(has_experts)],
         }
     }

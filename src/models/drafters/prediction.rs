@@ -1,7 +1,6 @@
 //! Qwen3.5's head for multi-token prediction: one more layer, whose input at a position joins the token there and the
 //! hidden state of the position before. So what it stores for a position depends on no later token.
 
-use super::layer_weights;
 use crate::cache::DraftPass;
 use crate::models::blocks::attention::KeysAndValues;
 use crate::models::blocks::cache_plan::CachePlan;
@@ -91,29 +90,22 @@ impl PredictionHead {
             Layer::load(model, &config, &layer, cache, from)?,
         );
         let common = (model.vocab >= 2 * COMMON_TOKENS).then(|| logits.rows(0..COMMON_TOKENS));
+        let norm =
+            if last_stored { from.norm(&last_norm, hidden, norm)? } else { ends.norm()?.clone() };
+        let head = |rows| Linear::new(rows, None).with_norm(norm.clone());
         Ok(Some(Self {
             norms,
             join,
             keys_and_values: layer.attention()?.keys_and_values()?,
             layer,
-            norm: if last_stored {
-                from.norm(&last_norm, hidden, norm)?
-            } else {
-                ends.norm()?.clone()
-            },
-            logits: Linear::new(logits.clone(), None),
-            common_logits: common.transpose()?.map(|rows| Linear::new(rows, None)),
+            logits: head(logits.clone()),
+            common_logits: common.transpose()?.map(head),
+            norm,
         }))
     }
 
     pub fn common_tokens(&self) -> Option<usize> {
         self.common_logits.as_ref().map(|_| COMMON_TOKENS)
-    }
-
-    /// About how many weights a proposal meets.
-    pub fn weights(&self, model: &Config) -> usize {
-        layer_weights(model)
-            + (2 * model.hidden + self.common_tokens().unwrap_or(model.vocab)) * model.hidden
     }
 
     fn input(&self, [embedded, before]: [&Tensor; 2]) -> Result<Tensor> {
@@ -140,8 +132,9 @@ impl PredictionHead {
         let rotation = &rope.for_step(step)?;
         let around = Inputs::plain(step, rotation);
         let hidden = self.layer.add_to(self.input(inputs)?.into(), around)?.settled()?;
-        let hidden = self.norm.forward(&hidden)?;
         let head = self.common_logits.as_ref().filter(|_| pass.is_narrow).unwrap_or(&self.logits);
-        head.forward(&hidden).map(|logits| (hidden, logits))
+        // The head applies the norm for itself, and so starts early behind the layer.
+        let logits = head.forward(&hidden)?;
+        Ok((self.norm.forward(&hidden)?, logits))
     }
 }
