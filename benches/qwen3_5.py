@@ -20,7 +20,7 @@ from PIL import Image
 
 from random_gguf import SHAPES, write, write_tower
 
-PORT, DEPTH, ROUNDS, CANDIDATES = 8765, 3, 16, 10
+PORT, DEPTH, TOKENS = 8765, 3, 66
 Body = dict[str, Any]
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -56,14 +56,9 @@ def our_steps(speed: list[str], model: Path, jobs: list[str]) -> list[float]:
 
 
 def their_round(runs: int) -> str:
-    """The head's logits are all equal. A bias makes the token that it then proposes right."""
-
-    def timings(token: int, rounds: int) -> Body:
-        body = {"prompt": list(range(128)), "n_predict": 2 + rounds * (DEPTH + 1), "temperature": 0}
-        return dict(ask("/completion", body | {"logit_bias": [[token, 100]]})["timings"])
-
-    token = max(range(CANDIDATES), key=lambda token: timings(token, 1)["draft_n_accepted"])
-    each = [timings(token, ROUNDS) for _ in range(runs)]
+    """The head's logits are all equal, and llama.cpp may break that tie for any token."""
+    body = {"prompt": list(range(128)), "n_predict": TOKENS, "temperature": 0}
+    each = [ask("/completion", body | {"logit_bias": [[0, 100]]})["timings"] for _ in range(runs)]
     # Its last token takes a plain step, which is counted as a round.
     ms = statistics.median(own["predicted_ms"] / (own["draft_n"] / DEPTH + 1) for own in each)
     return f"{ms:.3f} ms, with {each[-1]['draft_n_accepted']} of {each[-1]['draft_n']} accepted"

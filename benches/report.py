@@ -154,7 +154,7 @@ def draw_models(axes: Axes, models: dict[str, dict[str, Bar]], peer: str) -> Non
         axes.bar_label(bars, [by[who].figure for _, by in rows], padding=2, fontsize=7)
     axes.set_yticks(range(len(models)), list(models))
     axes.set(title=f"Whole models beside {peer}, in tokens/s", xlabel=f"Speed over {peer}'s")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right")
 
 
 def draw(page: str) -> None:

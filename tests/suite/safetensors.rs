@@ -29,6 +29,17 @@ fn a_module_that_was_left_out_stays_dense_and_in_16_bits() -> Result<()> {
     Ok(())
 }
 
+on_each_device! {
+    fn a_transposed_weight_is_packed_in_several_parts(device) {
+        for checkpoint in [AWQ, GPTQ] {
+            let (files, want) = checkpoint.draw([1096, 2048], &mut Random::new(1))?;
+            let folder = files.write()?;
+            let got = Safetensors::open(&folder)?.tensor("w.weight", DType::F32, device)?;
+            assert!(bits(&got)? == bits(&want)?, "{checkpoint:?}");
+        }
+    }
+}
+
 #[test]
 fn a_symmetric_gptq_weights_zero_is_8_however_it_is_stored() -> Result<()> {
     let with_zeros = |byte: u8, config: serde_json::Value| {
