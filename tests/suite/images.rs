@@ -237,6 +237,22 @@ fn a_request_that_cannot_be_seen_is_refused_before_any_decoding() -> Result<()> 
     Ok(())
 }
 
+#[test]
+fn an_image_that_cannot_be_cut_gets_its_turn_beside_any_number_of_answers() -> Result<()> {
+    let family = Family::named("gemma3")?;
+    let config =
+        EngineConfig::new().max_batch_tokens(3).max_sequences(usize::MAX).room_for(vec![260; 100]);
+    let engine = Engine::new(family.open()?.load(DType::F32, CPU)?, config)?;
+    let mut requests = vec![Request::new(vec![5]).max_tokens(6).ignore_end_tokens(true); 300];
+    requests.push(family.request(&family.conversation(1))?);
+    let mut answers = engine.submit_all(requests);
+    family.check(1, answers.pop().unwrap()?, EXACT)?;
+    for answer in answers {
+        assert_eq!(answer?.collect::<Result<Vec<_>, _>>()?.len(), 6);
+    }
+    Ok(())
+}
+
 on_each_device! {
     own_gpu:
 
