@@ -74,7 +74,7 @@ impl Admission {
         mut request: Request,
         generates: bool,
         events: async_channel::Sender<Outcome>,
-    ) -> Result<Active, EngineError> {
+    ) -> Result<Box<Active>, EngineError> {
         let never = self.model.suppressed.iter().map(|&token| (token, f32::NEG_INFINITY));
         request.steering = request.steering.logit_bias(never);
         let asked_len = request.prompt.len();
@@ -108,7 +108,7 @@ impl Admission {
 
         request.steering.record_prompt(&request.prompt);
         let has_overrides = !overrides.embeddings.is_empty() || !overrides.jumps.is_empty();
-        Ok(Active {
+        Ok(Box::new(Active {
             events,
             generated: 0,
             max_tokens: if generates { max_tokens } else { 0 },
@@ -128,7 +128,7 @@ impl Admission {
             most_proposals: draft::FIRST_PROPOSALS,
             record: draft::Record::default(),
             request,
-        })
+        }))
     }
 
     /// The longest answer, of at most `most` tokens, that the whole cache could hold.

@@ -273,7 +273,7 @@ impl Engine {
 
         let mut submitted = self.0.submitted.lock().unwrap_or_else(PoisonError::into_inner);
         let mut accepted = Vec::new();
-        let mut number = |(active, events): (active::Active, _)| {
+        let mut number = |(active, events): (Box<active::Active>, _)| {
             let id = RequestId(*submitted);
             *submitted += 1;
             let generation =

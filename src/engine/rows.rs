@@ -12,7 +12,8 @@ use crate::{Sampling, Steering};
 use candle_core::{Context, DType, Result, Tensor, bail};
 use std::{borrow::Cow, collections::HashMap, ops::Range};
 
-pub type Requests = HashMap<RequestId, Active>;
+/// Each is boxed, as the table comes to have several times as many places as requests.
+pub type Requests = HashMap<RequestId, Box<Active>>;
 
 pub fn reported(states: Option<&Tensor>) -> Result<&Tensor> {
     states.context(

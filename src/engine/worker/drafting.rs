@@ -3,7 +3,6 @@
 use super::Worker;
 use super::ahead::Mark;
 use crate::cache::{Feed, SeqId, feed::Unread};
-use crate::engine::active::Active;
 use crate::engine::answers::Progress;
 use crate::engine::draft::{BuiltIn, Computed, Record};
 use crate::ops::sample::Drawn;
@@ -31,8 +30,11 @@ impl Worker {
     fn room(&mut self, plan: &Plan, unread: Option<&Unread>) -> Vec<usize> {
         let of = |entry: &Entry| {
             // A request can end after its next step has been launched.
-            let room =
-                self.answers.active.get_mut(&entry.request).map_or(0, Active::room_for_proposals);
+            let room = self
+                .answers
+                .active
+                .get_mut(&entry.request)
+                .map_or(0, |active| active.room_for_proposals());
             let run = unread.and_then(|unread| unread.runs.get(&entry.seq));
             room.saturating_sub(run.map_or(0, |run| run.proposed as usize + 1))
                 .min(self.max_proposals)
@@ -87,7 +89,7 @@ impl Worker {
     fn built_in_for(&self, plan: &Plan) -> Option<BuiltIn> {
         let requests =
             plan.entries().iter().filter_map(|entry| self.answers.active.get(&entry.request));
-        Some(self.info.drafter?.for_texts(requests.map(Active::tokens)))
+        Some(self.info.drafter?.for_texts(requests.map(|active| active.tokens())))
     }
 
     /// How many proposals the built-in drafter should make for each entry.

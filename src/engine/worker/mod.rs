@@ -24,7 +24,7 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::Instant;
 
 pub enum Command {
-    Submit(Vec<(RequestId, Active)>),
+    Submit(Vec<(RequestId, Box<Active>)>),
     Cancel(RequestId),
     #[cfg(feature = "grammar")]
     Mask(super::guide::MaskJob),
@@ -129,7 +129,7 @@ impl Worker {
         }
     }
 
-    fn start(&mut self, (id, active): (RequestId, Active)) -> Result<()> {
+    fn start(&mut self, (id, active): (RequestId, Box<Active>)) -> Result<()> {
         self.scheduler.submit_as(id, &self.runner.cache, active.for_scheduler(id, &self.info))?;
         self.answers.active.insert(id, active);
         Ok(())
