@@ -14,8 +14,11 @@ const LACKED_SETTINGS: [&str; 9] = [
     "typical_p",
 ];
 /// These are read only with the chat template.
-const CHAT_SETTINGS: [&str; 5] =
-    ["system", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"];
+#[rustfmt::skip]
+const CHAT_SETTINGS: [&str; 7] = [
+    "system", "tools", "tool_choice", "reasoning_effort", "thinking_token_budget", "thinking_budget_tokens",
+    "chat_template_kwargs",
+];
 
 pub type Keys = Map<String, Value>;
 

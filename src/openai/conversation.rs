@@ -1,5 +1,6 @@
 //! What a chat asks for besides its messages: tools, a schema, and thinking.
 
+use super::values::Whole;
 use super::{FieldError, Fields, Result};
 use crate::kernel::call::without_backtrace;
 use crate::text::{Conversation, Effort, Message, Tool, ToolChoice};
@@ -29,13 +30,17 @@ impl Fields {
     }
 
     /// Reads `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`, `reasoning_effort`,
-    /// `chat_template_kwargs` and `continue_final_message`.
+    /// `thinking_token_budget`, `chat_template_kwargs` and `continue_final_message`.
     pub fn conversation_of(&mut self, messages: Vec<Message>) -> Result<Conversation> {
         let mut conversation = Conversation::new(messages)
             .parallel_calls(self.take("parallel_tool_calls")?.unwrap_or(true))
             .continue_last(self.take("continue_final_message")?.unwrap_or(true));
         conversation =
             self.effort("reasoning_effort")?.into_iter().fold(conversation, Conversation::effort);
+        // The first is vLLM's name, and the second llama.cpp's.
+        for key in ["thinking_token_budget", "thinking_budget_tokens"] {
+            conversation = self.thinking_budget(key, conversation)?;
+        }
         conversation =
             self.response_schema()?.into_iter().fold(conversation, Conversation::json_schema);
         conversation = self.template_variables(conversation)?;
@@ -90,6 +95,17 @@ impl Fields {
                 _ => Effort::High,
             },
         ))
+    }
+
+    /// A budget of -1 is none.
+    pub(crate) fn thinking_budget(
+        &mut self,
+        key: &str,
+        conversation: Conversation,
+    ) -> Result<Conversation> {
+        let tokens = self.take::<Whole<-1, { i64::MAX as i128 }>>(key)?;
+        let budget = tokens.and_then(|tokens| tokens.0.try_into().ok());
+        Ok(budget.into_iter().fold(conversation, Conversation::thinking_budget))
     }
 
     /// `key` is that of its schema.

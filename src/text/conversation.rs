@@ -101,6 +101,7 @@ pub struct Conversation {
     pub(super) has_parallel_calls: bool,
     pub(super) schema: Option<String>,
     pub(super) effort: Option<Effort>,
+    pub(super) thinking_budget: Option<usize>,
     pub(super) variables: Map<String, Value>,
     continues: bool,
     /// A template's `add_generation_prompt`, where nothing is continued.
@@ -110,7 +111,7 @@ pub struct Conversation {
 impl Conversation {
     /// With no tools, and with thinking as the template has it.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
-        let (tools, choice, schema, effort, variables) = Default::default();
+        let (tools, choice, schema, effort, thinking_budget, variables) = Default::default();
         let messages = messages.into_iter().collect();
         Self {
             messages,
@@ -119,6 +120,7 @@ impl Conversation {
             has_parallel_calls: true,
             schema,
             effort,
+            thinking_budget,
             variables,
             continues: true,
             opens_reply: true,
@@ -177,6 +179,12 @@ impl Conversation {
         Self { effort: Some(effort), ..self }
     }
 
+    /// Closes the thinking once the reply has so many tokens, so that there is room left for an answer.
+    #[must_use]
+    pub fn thinking_budget(self, tokens: usize) -> Self {
+        Self { thinking_budget: Some(tokens), ..self }
+    }
+
     /// Sets the template's variables, from the text of a JSON object. They overrule the [effort](Self::effort).
     pub fn variables(self, json: &str) -> Result<Self> {
         match serde_json::from_str(json) {
@@ -204,7 +212,7 @@ impl Conversation {
 
     /// Whether the reply is held to a grammar.
     pub fn is_constrained(&self) -> bool {
-        self.schema.is_some() || !self.shown_tools().is_empty()
+        self.schema.is_some() || !self.shown_tools().is_empty() || self.thinking_budget.is_some()
     }
 
     #[cfg(feature = "serve")]

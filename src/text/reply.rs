@@ -35,6 +35,7 @@ pub struct ReplyReader {
 
 /// A reply in which anything may come, up to one of some markers.
 #[cfg(feature = "grammar")]
+#[derive(Default)]
 pub(super) struct Awaited<'a> {
     pub markers: Vec<&'a str>,
     /// The latest text, which may begin one of them.
@@ -72,10 +73,14 @@ impl ReplyReader {
     }
 
     #[cfg(feature = "grammar")]
-    pub(super) fn awaited(&self) -> Option<Awaited<'_>> {
+    pub(super) fn awaited(&self, has_schema: bool) -> Option<Awaited<'_>> {
+        let in_answer = || match &self.calls {
+            Some(calls) => calls.awaited(),
+            None => (!has_schema).then(Awaited::default),
+        };
         match self.thinking.undecided() {
-            Some(held) if held.trim().is_empty() => self.calls.as_ref()?.awaited(),
-            _ if self.thinking.is_answering() => self.calls.as_ref()?.awaited(),
+            Some(held) if held.trim().is_empty() => in_answer(),
+            _ if self.thinking.is_answering() => in_answer(),
             _ => self.thinking.awaited(),
         }
     }
@@ -99,8 +104,8 @@ impl ReplyRules {
 }
 
 impl Tokenizer {
-    /// Compiles a conversation's tools and schema, for the reply to the `prompt` that it was
-    /// [encoded](Self::encode_conversation) as. Either needs the feature `grammar`.
+    /// Compiles a conversation's tools, schema and thinking budget, for the reply to the `prompt` that it was
+    /// [encoded](Self::encode_conversation) as. Each needs the feature `grammar`.
     pub fn reply_rules(&self, conversation: &Conversation, prompt: &[u32]) -> Result<ReplyRules> {
         conversation.check_tools().and(conversation.check_choice())?;
         let continued = conversation.continued().unwrap_or_default();
@@ -114,7 +119,9 @@ impl Tokenizer {
         };
         #[cfg(not(feature = "grammar"))]
         if conversation.is_constrained() {
-            candle_core::bail!("tools and schemas need candle-fused's feature `grammar`");
+            candle_core::bail!(
+                "tools, schemas and thinking budgets need candle-fused's feature `grammar`"
+            );
         }
         #[cfg(feature = "grammar")]
         let grammar =

@@ -183,6 +183,19 @@ impl Thinking {
         }
     }
 
+    /// The texts that would close the thinking that is going on, with the best first. gpt-oss chooses between a call and
+    /// an answer in its next header, where it may also think again. If `is_final`, it has had that choice.
+    #[cfg(feature = "grammar")]
+    pub(super) fn ways_out(&self, is_final: bool) -> Vec<String> {
+        let next_message = format!("{MESSAGE_END}{REPLY}");
+        match self.closing() {
+            None => Vec::new(),
+            Some(MESSAGE_END) if self.passes_calls && !is_final => vec![next_message],
+            Some(MESSAGE_END) => vec![self.way_to_answer(), format!("{next_message} {TO_TOOL}")],
+            Some(_) => vec![self.way_to_answer()],
+        }
+    }
+
     /// Takes the next piece. With the `last` one, nothing is held back.
     pub fn push(&mut self, piece: &str, last: bool) -> Parts {
         let (mut text, mut parts) = (std::mem::take(&mut self.held) + piece, Parts::default());

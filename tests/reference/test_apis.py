@@ -161,6 +161,21 @@ def test_a_call_that_is_cut_short_is_never_passed_off_as_whole(caller):
     assert message(caller, True, max_tokens=TOKENS_TO_MID_CALL).stop_reason == "max_tokens"
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_thinking_keeps_to_its_budget(caller, streams):
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    forced = {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    thought, call = message(caller, streams, thinking=thinking, **forced).content
+    assert (thought.thinking, call.input) == ("I must\n", PARIS)
+    strict = [{"type": "function", "function": FUNCTION | {"strict": True}}]
+    for key in ["thinking_token_budget", "thinking_budget_tokens"]:
+        for budget, wanted in [(1, "I must\n"), (-1, THOUGHT)]:
+            fields = {"tools": strict, "tool_choice": "required", "extra_body": {key: budget}}
+            assert chat(caller, streams, **fields).choices[0].message.reasoning_content == wanted
+        refusal = caller.http.post("/v1/chat/completions", json=CHAT | {key: -2})
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, key)
+
+
 def test_replies_are_valid_by_the_clients_own_types(caller):
     """The clients build their objects without checking them, so this checks the raw JSON."""
     for path, body, whole, event in [

@@ -38,11 +38,12 @@ pub fn conversation(fields: &mut Fields) -> openai::Result<(Conversation, bool)>
         format.need_word("type", &["json_schema"])?;
         conversation = conversation.json_schema(format.named_schema()?);
     }
-    let thinks = fields.object("thinking")?.map_or(Ok(false), |mut thinking| {
-        let kind = thinking.need_word("type", &["enabled", "adaptive", "disabled"])?;
-        // The API demands a budget, and promises only to aim at it.
-        thinking.finish(&["budget_tokens", "display"], &[]).map(|()| kind != "disabled")
-    })?;
+    let mut thinks = false;
+    if let Some(mut thinking) = fields.object("thinking")? {
+        thinks = thinking.need_word("type", &["enabled", "adaptive", "disabled"])? != "disabled";
+        conversation = thinking.thinking_budget("budget_tokens", conversation)?;
+        thinking.finish(&["display"], &[])?;
+    }
     conversation =
         conversation.effort(if thinks { effort.unwrap_or(Effort::Medium) } else { Effort::None });
 

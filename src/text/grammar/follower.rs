@@ -4,6 +4,7 @@ use super::{Grammar, brief};
 use crate::text::{ReplyReader, reply::Awaited};
 use candle_core::{Result, bail};
 use llguidance::{Matcher, toktrie::SimpleVob};
+use std::collections::VecDeque;
 
 /// After a mask that was too costly, so many are of single bytes before a whole one is tried again.
 const BYTEWISE_MASKS: usize = 16;
@@ -23,6 +24,9 @@ pub struct Follower {
     free_mask: Option<bool>,
     /// The bytes of a character that is not whole yet.
     unread: Vec<u8>,
+    /// The tokens still to come of those that close thinking which has spent its budget.
+    way_out: VecDeque<u32>,
+    has_overrun: bool,
     vocab: usize,
     end_tokens: Vec<u32>,
 }
@@ -39,6 +43,8 @@ impl Follower {
             reader: grammar.reader.clone(),
             free_mask: None,
             unread: Vec::new(),
+            way_out: VecDeque::new(),
+            has_overrun: false,
             vocab,
             end_tokens: end_tokens.iter().copied().filter(|&end| (end as usize) < vocab).collect(),
         }
@@ -47,6 +53,7 @@ impl Follower {
     /// Takes the answer's next token, and returns whether nothing can follow it.
     pub fn advance(&mut self, token: u32) -> Result<bool> {
         self.tokens.push(token);
+        self.way_out.pop_front();
         if self.matcher.consume_token(token).is_err() {
             self.start_over()?;
         }
@@ -63,9 +70,9 @@ impl Follower {
     /// A bit for each token that may come next.
     pub fn mask(&mut self) -> Result<Vec<u32>> {
         let end = self.grammar.tokenizer.vocab_size() as u32;
-        let mut mask = match self.whole_mask(end)? {
-            Some(mask) => mask,
-            None => self.bytewise_mask(end)?,
+        let mut mask = match self.closing_token()? {
+            Some(token) => self.grammar.factory.trie().singleton_token_set(token),
+            None => self.whole_mask(end)?.map_or_else(|| self.bytewise_mask(end), Ok)?,
         };
         if mask.is_zero() {
             bail!("it allows no next token");
@@ -82,13 +89,37 @@ impl Follower {
     pub fn keeps_free_mask(&mut self) -> bool {
         self.free_mask.is_some()
             && self.is_free()
+            && !self.is_over_budget()
             && self.matcher.is_accepting().ok() == self.free_mask
+    }
+
+    /// Whether the reply is still thinking when its budget is spent. A character is never cut in two.
+    fn is_over_budget(&self) -> bool {
+        self.grammar.thinking_budget.is_some_and(|budget| self.tokens.len() >= budget)
+            && self.unread.is_empty()
+            && self.reader.as_ref().is_some_and(|reader| reader.thinking.closing().is_some())
+    }
+
+    /// The one token that may come next, while thinking that is over its budget is being closed.
+    fn closing_token(&mut self) -> Result<Option<u32>> {
+        if self.way_out.is_empty() && self.is_over_budget() {
+            let is_final = std::mem::replace(&mut self.has_overrun, true);
+            for text in self.reader.iter().flat_map(|reader| reader.thinking.ways_out(is_final)) {
+                let tokens = self.grammar.factory.trie().greedy_tokenize(text.as_bytes());
+                if self.matcher.validate_tokens(&tokens).map_err(brief)? == tokens.len() {
+                    self.way_out = tokens.into();
+                    break;
+                }
+            }
+        }
+        self.free_mask.take_if(|_| !self.way_out.is_empty());
+        Ok(self.way_out.front().copied())
     }
 
     /// Whether any text may come, and no token can finish a marker and go on past it.
     fn is_free(&self) -> bool {
-        let awaited =
-            self.reader.as_ref().filter(|_| self.unread.is_empty()).and_then(ReplyReader::awaited);
+        let reader = self.reader.as_ref().filter(|_| self.unread.is_empty());
+        let awaited = reader.and_then(|reader| reader.awaited(self.grammar.has_schema));
         let is_near = |marker: &[u8], held: &[u8]| {
             let begun = (0..marker.len()).filter(|&len| held.ends_with(&marker[..len]));
             begun.into_iter().any(|len| self.grammar.factory.trie().has_extensions(&marker[len..]))

@@ -34,6 +34,8 @@ pub struct Grammar {
     pub(crate) tokenizer: Tokenizer,
     /// If the grammar is of a whole reply, with its thinking.
     reader: Option<ReplyReader>,
+    has_schema: bool,
+    thinking_budget: Option<usize>,
 }
 
 impl std::fmt::Debug for Grammar {
@@ -150,6 +152,8 @@ impl Tokenizer {
             )?))
         };
         let mut grammar = self.compile(Some(reader.clone()), what, source)?;
+        grammar.has_schema = conversation.schema.is_some();
+        grammar.thinking_budget = conversation.thinking_budget;
         let continued = conversation.continued().unwrap_or_default();
         let begun = grammar.factory.trie().greedy_tokenize(continued.as_bytes());
         if grammar.matcher.consume_tokens(&begun).is_err() || grammar.matcher.is_stopped() {
@@ -194,7 +198,14 @@ impl Tokenizer {
             Some(error) => bail!("cannot use {what}: {}", brief(error)),
             None => {
                 let tokenizer = Self { spoken: factory.spoken.clone(), ..self.clone() };
-                Ok(Grammar { matcher, factory, tokenizer, reader })
+                Ok(Grammar {
+                    matcher,
+                    factory,
+                    tokenizer,
+                    reader,
+                    has_schema: true,
+                    thinking_budget: None,
+                })
             }
         }
     }

@@ -20,6 +20,8 @@ fn conversations() -> Vec<Conversation> {
             .json_schema(r#"{"type": "array", "items": {"enum": [1, "a"]}, "maxItems": 9}"#),
         Conversation::new([Message::user("Go"), Message::assistant("[1")])
             .json_schema(r#"{"type": "array"}"#),
+        asking("Brief").thinking_budget(2),
+        with_tool("Brief and held").tool_choice(ToolChoice::Required).thinking_budget(3),
     ]
 }
 
@@ -39,11 +41,12 @@ on_each_device! {
         let mut accepted = 0;
         let exact = || EngineConfig::new().tokenizer(&tokenizer).batch_invariant(true).always_draft(true);
         let alone = Engine::new(model.clone(), exact().room_for(vec![512]))?;
-        let wanted = (0..20).map(|case| Ok(submit(&alone, case)?.wait()?)).collect::<Result<Vec<_>>>()?;
+        let wanted = (0..4 * all.len()).map(|case| Ok(submit(&alone, case)?.wait()?)).collect::<Result<Vec<_>>>()?;
         assert!(wanted.iter().filter(|(message, _)| !message.calls().is_empty() && !message.thinking().is_empty()).count() > 1);
+        assert!(wanted[5..].iter().step_by(all.len()).any(|(message, _)| message.thinking().ends_with('\n')));
 
-        // Every proposal is right, so a round runs on past the end of the free text, where its mask no longer holds.
-        for case in [1, 2, 6, 7, 11, 12] {
+        // Every proposal is right, so a round runs on past the end of the free text or of a budget, where its mask no longer holds.
+        for case in (0..3 * all.len()).filter(|case| [1, 2, 5, 6].contains(&(case % all.len()))) {
             let prompt = tokenizer.encode_conversation(&all[case % all.len()])?;
             let (rules, len) = (tokenizer.reply_rules(&all[case % all.len()], &prompt)?, prompt.len());
             let held = [configure(Request::new(prompt).reply(&rules), case)];

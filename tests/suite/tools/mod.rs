@@ -1,5 +1,6 @@
 //! Conversations with tools, thinking and schemas, through an engine whose model follows a script.
 
+mod budgets;
 mod formats;
 mod mixes;
 mod prompts;
