@@ -83,6 +83,11 @@ impl Fields {
         self.take(key)?.ok_or_else(|| self.missing(key))
     }
 
+    #[cfg(feature = "serve")]
+    pub(crate) fn set(&mut self, key: &str, text: String) {
+        self.unread.insert(key.into(), text.into());
+    }
+
     pub(crate) fn object(&mut self, key: &str) -> Result<Option<Self>> {
         self.take(key)?.map(|value| Self::at(self.path_of(key), value)).transpose()
     }

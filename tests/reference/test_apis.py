@@ -176,6 +176,34 @@ def test_thinking_keeps_to_its_budget(caller, streams):
         assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, key)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_function_in_a_namespace(caller, streams):
+    def tools(namespace):
+        own = {"type": "namespace", "name": namespace, "description": "Outdoors."}
+        return [own | {"tools": [{"type": "function", "name": "f", "description": "Now."}]}]
+
+    flat = [{"type": "function", "name": "a.b.f", "description": "Outdoors.\n\nNow."}]
+    counts = []
+    for offered, named in [(tools("a.b"), ("a.b", "f")), (flat, (None, "a.b.f"))]:
+        _, call = respond(caller, streams, tools=offered, tool_choice="required").output
+        assert (call.namespace, call.name) == named
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
+        turns = [*QUESTION, call, result | {"namespace": call.namespace}]
+        counts.append(respond(caller, streams, tools=offered, input=turns).usage.input_tokens)
+    assert counts[0] == counts[1]
+    for offered, cause in [(tools("a.b") + flat, "two tools"), (tools("é"), "ASCII")]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            respond(caller, streams, tools=offered)
+
+
+def test_only_a_context_edit_that_changes_nothing_passes(caller):
+    for keep, status in [("all", 200), ({"type": "thinking_turns", "value": 1}, 400)]:
+        edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+        body = MESSAGES | {"context_management": edits, "max_tokens": None}
+        for path in ["/v1/messages", "/v1/messages/count_tokens"]:
+            assert caller.http.post(path, json=body).status_code == status
+
+
 def test_replies_are_valid_by_the_clients_own_types(caller):
     """The clients build their objects without checking them, so this checks the raw JSON."""
     for path, body, whole, event in [

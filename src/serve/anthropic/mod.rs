@@ -27,7 +27,7 @@ pub async fn count_tokens(
     let (_, tokens) = routes::read(server, request, |mut fields, server| {
         server.model.engine()?;
         let (conversation, _) = request::conversation(&mut fields)?;
-        fields.finish(&request::IGNORED, &[])?;
+        request::finish(&fields)?;
         server
             .tokenizer
             .encode_conversation(&conversation)

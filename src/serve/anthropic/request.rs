@@ -5,9 +5,16 @@ use crate::openai::{self, Fields, with_tools};
 use crate::serve::failure::Result;
 use crate::serve::job::{self, Order};
 use crate::text::{Conversation, Effort, ToolChoice};
+use serde_json::json;
 
-/// These ask nothing of the model.
-pub const IGNORED: [&str; 4] = ["model", "service_tier", "cache_control", "inference_geo"];
+/// Refuses any field that is left and asks something of the model.
+pub fn finish(fields: &Fields) -> openai::Result<()> {
+    let no_edit = json!({ "edits": [{ "type": "clear_thinking_20251015", "keep": "all" }] });
+    fields.finish(
+        &["model", "service_tier", "cache_control", "inference_geo"],
+        &[("context_management", no_edit)],
+    )
+}
 
 /// Also gives whether the reply shows its thinking, and whether it is a stream.
 pub fn read(mut fields: Fields) -> Result<(Order, (bool, bool))> {
@@ -19,7 +26,7 @@ pub fn read(mut fields: Fields) -> Result<(Order, (bool, bool))> {
         None => job::salt(&mut fields, &[])?,
     };
     let is_stream = fields.take("stream")? == Some(true);
-    fields.finish(&IGNORED, &[])?;
+    finish(&fields)?;
     Ok((
         Order::of_chat(conversation, ["messages", "output_config.format"], settings, salt),
         (shows_thinking, is_stream),

@@ -1,5 +1,6 @@
 //! From a list of items to messages.
 
+use super::tools::qualify;
 use crate::openai::{Fields, Result};
 use crate::text::{Message, Part};
 
@@ -22,6 +23,9 @@ pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
         }
         match item.word("type", &ITEMS)?.unwrap_or("message") {
             "function_call" => {
+                if let Some(namespace) = item.take::<String>("namespace")? {
+                    qualify(&mut item, &namespace)?;
+                }
                 let id = item.need("call_id")?;
                 add_to_answer(&mut messages, item.call(id, "arguments")?);
             }
@@ -47,7 +51,8 @@ pub fn read(fields: &mut Fields) -> Result<Vec<Message>> {
             },
         }
         item.finish(
-            &[&LABELS[..], &["name", "encrypted_content", "parsed_arguments"]].concat(),
+            &[&LABELS[..], &["name", "namespace", "encrypted_content", "parsed_arguments"]]
+                .concat(),
             &[],
         )?;
     }

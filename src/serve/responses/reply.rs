@@ -1,5 +1,6 @@
 //! A transcript as a response, and as its events.
 
+use super::tools::Namespaces;
 use crate::serve::blocks::{Block, Change, Dialect, Kind, Transcript};
 use crate::serve::routes::unix_time;
 use crate::serve::updates::{Ending, Usage};
@@ -10,6 +11,7 @@ pub struct Writer {
     number: u128,
     /// The response's fields that never change, as JSON, which takes far less memory than its values.
     fixed: String,
+    namespaces: Namespaces,
     events: usize,
 }
 
@@ -28,13 +30,13 @@ fn part(Block { kind, text, .. }: &Block) -> Value {
 }
 
 impl Writer {
-    pub fn new(model: &str, repeated: Map<String, Value>) -> Self {
+    pub fn new(model: &str, repeated: Map<String, Value>, namespaces: Namespaces) -> Self {
         let number = rand::random();
         let own = json!({
             "id": format!("resp_{number:032x}"), "object": "response", "created_at": unix_time(), "model": model,
             "store": false, "previous_response_id": null,
         });
-        Self { number, fixed: merged(own, repeated.into()).to_string(), events: 0 }
+        Self { number, fixed: merged(own, repeated.into()).to_string(), namespaces, events: 0 }
     }
 
     fn item_id(&self, index: usize, block: &Block) -> String {
@@ -62,7 +64,9 @@ impl Writer {
             Kind::Thinking => json!({ "type": "reasoning", "summary": [], "content": content }),
             Kind::Text => json!({ "type": "message", "role": "assistant", "content": content }),
             Kind::Call { id, name } => {
-                json!({ "type": "function_call", "call_id": id, "name": name, "arguments": block.text })
+                let call =
+                    json!({ "type": "function_call", "call_id": id, "arguments": block.text });
+                merged(call, self.namespaces.naming(name))
             }
         };
         merged(json!({ "id": self.item_id(index, block), "status": status }), own)
@@ -86,7 +90,7 @@ impl Writer {
             Kind::Thinking => ("reasoning_text", "text", json!({ "content_index": 0 })),
             Kind::Text => ("output_text", "text", json!({ "content_index": 0, "logprobs": [] })),
             Kind::Call { ref name, .. } => {
-                ("function_call_arguments", "arguments", json!({ "name": name }))
+                ("function_call_arguments", "arguments", self.namespaces.naming(name))
             }
         };
         let own = |step: &str, fields| {

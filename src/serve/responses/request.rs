@@ -1,6 +1,7 @@
 //! From a request's body to a job.
 
 use super::input;
+use super::tools::{self, Namespaces};
 use crate::openai::{self, Fields, with_tools};
 use crate::serve::completions::{IGNORED, USER_FIELDS};
 use crate::serve::failure::Result;
@@ -15,6 +16,7 @@ const MAX_METADATA_BYTES: usize = 16 << 10;
 pub struct Style {
     /// The request's fields that a response has too.
     pub repeated: Map<String, Value>,
+    pub namespaces: Namespaces,
     pub is_stream: bool,
 }
 
@@ -35,7 +37,7 @@ pub fn read(mut fields: Fields) -> Result<(Order, Style)> {
             .into());
     }
     let repeated = repeated(&fields);
-    let conversation = conversation(&mut fields)?;
+    let (conversation, namespaces) = conversation(&mut fields)?;
     let mut settings = job::settings(&mut fields)?;
     settings.max_tokens = fields.max_tokens("max_output_tokens")?.or(settings.max_tokens);
     let (salt, is_stream) =
@@ -63,7 +65,7 @@ pub fn read(mut fields: Fields) -> Result<(Order, Style)> {
     )?;
     Ok((
         Order::of_chat(conversation, ["input", "text.format"], settings, salt),
-        Style { repeated, is_stream },
+        Style { repeated, namespaces, is_stream },
     ))
 }
 
@@ -78,7 +80,7 @@ fn repeated(fields: &Fields) -> Map<String, Value> {
     defaults.as_object().into_iter().flatten().map(each).collect()
 }
 
-fn conversation(fields: &mut Fields) -> openai::Result<Conversation> {
+fn conversation(fields: &mut Fields) -> openai::Result<(Conversation, Namespaces)> {
     let mut conversation = Conversation::new(input::read(fields)?)
         .parallel_calls(fields.take("parallel_tool_calls")?.unwrap_or(true));
     if let Some(mut reasoning) = fields.object("reasoning")? {
@@ -92,12 +94,9 @@ fn conversation(fields: &mut Fields) -> openai::Result<Conversation> {
         conversation = schema.into_iter().fold(conversation, Conversation::json_schema);
         text.finish(&[], &[("verbosity", json!("medium"))])?;
     }
-    let function = |mut own: Fields| own.need_word("type", &["function"]).map(|_| own);
-    let tools = fields
-        .list("tools")?
-        .map(|tool| function(tool?)?.tool("parameters"))
-        .collect::<openai::Result<_>>()?;
-    with_tools(fields.template_variables(conversation)?, tools, fields.tool_choice(function)?)
+    let ((tools, namespaces), choice) =
+        (tools::read(fields)?, fields.tool_choice(tools::function)?);
+    Ok((with_tools(fields.template_variables(conversation)?, tools, choice)?, namespaces))
 }
 
 fn schema(mut format: Fields) -> openai::Result<Option<String>> {
