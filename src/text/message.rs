@@ -88,6 +88,18 @@ impl Message {
         self
     }
 
+    /// The texts and images of several messages, with an empty line between any two.
+    pub(super) fn joined<'a>(role: &str, messages: impl IntoIterator<Item = &'a Self>) -> Self {
+        const GAP: &str = "\n\n";
+        let (mut texts, mut images, mut start) = (Vec::new(), Vec::new(), 0);
+        for message in messages {
+            images.extend(message.images.iter().map(|(at, image)| (start + at, image.clone())));
+            start += message.content.chars().count() + GAP.len();
+            texts.push(&*message.content);
+        }
+        Self { images, ..Self::new(role, texts.join(GAP)) }
+    }
+
     /// Adds the next piece of a reply. A call is added only once it is whole.
     pub fn push(&mut self, delta: &Delta) {
         match delta {

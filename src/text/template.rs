@@ -88,28 +88,23 @@ impl Template {
     /// Gives the conversation a form of which the template writes every message.
     ///
     /// Many templates skip a role that they don't know, or instructions that don't come first, and the
-    /// model would never see those. Instructions are then joined into one first message. Any other loss
-    /// is an error.
+    /// model would never see those. Instructions are then joined into one first message. So are a user's
+    /// messages in a row, if the template refuses them. Any other loss is an error.
     pub fn prevent_loss(&self, conversation: &mut Conversation) -> Result<()> {
         let lost = self.first_lost(conversation.clone());
         if let Ok(None) = lost {
             return Ok(());
         }
-        let (instructions, turns): (Vec<_>, Vec<_>) =
-            conversation.messages.iter().partition(|turn| INSTRUCTING_ROLES.contains(&&*turn.role));
-        if !instructions.is_empty() && instructions.iter().all(|turn| turn.images.is_empty()) {
-            let texts = Vec::from_iter(instructions.iter().map(|turn| &*turn.content));
-            let mut joined = conversation.clone();
-            joined.messages = [Message::system(texts.join("\n\n"))]
-                .into_iter()
-                .chain(turns.into_iter().cloned())
-                .collect();
-            let moved = instructions_in_last_question(joined.clone());
-            let is_whole = |form: &Conversation| matches!(self.first_lost(form.clone()), Ok(None));
-            if let Some(whole) = [joined].into_iter().chain(moved).find(is_whole) {
-                *conversation = whole;
-                return Ok(());
-            }
+        let joined = with_instructions_joined(conversation);
+        let moved = joined.clone().and_then(instructions_in_last_question);
+        let forms = [joined, moved].into_iter().flatten().collect::<Vec<_>>();
+        let alternating = [&*conversation].into_iter().chain(&forms).filter(|_| lost.is_err());
+        let alternating = alternating.filter_map(with_questions_joined);
+        let is_whole = |form: &Conversation| matches!(self.first_lost(form.clone()), Ok(None));
+        let whole = forms.iter().cloned().chain(alternating).find(is_whole);
+        if let Some(whole) = whole {
+            *conversation = whole;
+            return Ok(());
         }
         match lost {
             Ok(Some(index)) => bail!(
@@ -209,6 +204,30 @@ impl Template {
         });
         rendered.concat() + &self.source
     }
+}
+
+fn with_instructions_joined(conversation: &Conversation) -> Option<Conversation> {
+    let (instructions, turns): (Vec<_>, Vec<_>) =
+        conversation.messages.iter().partition(|turn| INSTRUCTING_ROLES.contains(&&*turn.role));
+    if instructions.is_empty() || instructions.iter().any(|turn| !turn.images.is_empty()) {
+        return None;
+    }
+    let mut joined = conversation.clone();
+    joined.messages = vec![Message::joined("system", instructions)];
+    joined.messages.extend(turns.into_iter().cloned());
+    Some(joined)
+}
+
+/// Mistral's and Gemma 3's templates demand that the roles alternate. Agents send their context as a message of its
+/// own, and a chat has two questions in a row after an answer was cancelled.
+fn with_questions_joined(conversation: &Conversation) -> Option<Conversation> {
+    let runs = conversation.messages.chunk_by(|a, b| a.role == "user" && b.role == "user");
+    let mut joined = conversation.clone();
+    joined.messages = Vec::from_iter(runs.map(|run| match run {
+        [alone] => alone.clone(),
+        _ => Message::joined("user", run),
+    }));
+    (joined.messages.len() < conversation.messages.len()).then_some(joined)
 }
 
 /// Mistral's older templates write the instructions in front of the user's last message, and only if no call or

@@ -185,7 +185,8 @@ def test_a_function_in_a_namespace(caller, streams):
     flat = [{"type": "function", "name": "a.b.f", "description": "Outdoors.\n\nNow."}]
     counts = []
     for offered, named in [(tools("a.b"), ("a.b", "f")), (flat, (None, "a.b.f"))]:
-        _, call = respond(caller, streams, tools=offered, tool_choice="required").output
+        once = {"tool_choice": "required", "parallel_tool_calls": False}
+        _, call = respond(caller, streams, tools=offered, **once).output
         assert (call.namespace, call.name) == named
         result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
         turns = [*QUESTION, call, result | {"namespace": call.namespace}]

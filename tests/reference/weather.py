@@ -20,6 +20,8 @@ CALL += ["</tool_call>", "</s>"]
 SCRIPTS = [
     ["<think>", "I must", " ask.", "</think>", *CALL],
     ["@", *CALL],
+    # A line feed follows thinking that is closed at its budget.
+    ["Ċ", *CALL],
     ["=", "It is sunny", " in Paris.", "</s>"],
 ]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -155,6 +155,18 @@ fn prompts_are_those_of_transformers_and_a_message_cannot_spell_an_image() -> Re
 }
 
 #[test]
+fn images_keep_their_places_in_questions_that_are_joined() -> Result<()> {
+    let family = Family::named("gemma3")?;
+    let template = "{{ raise_exception('Alternate') if messages[1] }}\
+        {% for part in messages[0].content %}{{ part.text or '@' }}{% endfor %}";
+    let shown = |text| Message::user(text).with(Part::Image(family.picture(0)));
+    let turns = [shown("é"), shown("").with(Part::Text("b".into())), shown("c")];
+    let tokenizer = family.tokenizer.clone().with_template(template)?;
+    assert_eq!(tokenizer.render_chat(&turns)?, "é@\n\n@b\n\nc@");
+    Ok(())
+}
+
+#[test]
 fn a_split_model_sees_too() -> Result<()> {
     let random = &mut Random::new(2).0;
     for name in FAMILIES {

@@ -40,6 +40,36 @@ fn a_message_that_the_template_leaves_out_is_refused() -> Result<()> {
 }
 
 #[test]
+fn questions_in_a_row_are_joined_where_the_roles_must_alternate() -> Result<()> {
+    let check = "{% for m in messages[messages[0].role == 'system' and 1 or 0:] %}\
+        {{ raise_exception('Alternate') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}";
+    let (strict, _) = sentencepiece(&[check, TURNS].concat())?;
+    let (user, system, answer) = (Message::user, Message::system, Message::assistant("x"));
+    for (turns, wanted) in [
+        (vec![user("a"), user("b")], vec![user("a\n\nb")]),
+        (
+            vec![
+                system("s"),
+                user("a"),
+                system("t"),
+                user("b"),
+                answer.clone(),
+                user("c"),
+                user("d"),
+                user("e"),
+            ],
+            vec![system("s\n\nt"), user("a\n\nb"), answer.clone(), user("c\n\nd\n\ne")],
+        ),
+    ] {
+        assert_eq!(strict.encode_chat(&turns)?, strict.encode_chat(&wanted)?);
+    }
+    assert_error(strict.encode_chat(&[answer, user("a"), user("b")]), &["Alternate"]);
+    let (lenient, _) = sentencepiece(TURNS)?;
+    assert_eq!(lenient.render_chat(&[user("a"), user("b")])?, "<s>user:a</s><s>user:b</s>");
+    Ok(())
+}
+
+#[test]
 fn instructions_are_joined_where_the_template_takes_only_one() -> Result<()> {
     let turns = [
         Message::system("a"),

@@ -28,7 +28,9 @@ fn thinking_is_closed_at_its_budget_and_between_characters() -> Result<()> {
     ] {
         let model =
             tokenizer_with(json!({ "chat_template": template(JSON_CALL, opening) }), markers)?;
-        let lead = format!("{script}{}", overruled(&model, "\n</think>\n\n")?);
+        // One token holds the end of a spelled tag and the next line feed.
+        let closing = if markers.len() == 1 { "\n</think>\n" } else { "\n</think>\n\n" };
+        let lead = format!("{script}{}", overruled(&model, closing)?);
         let schema = r#"{"type": "array", "maxItems": 0}"#;
         for (conversation, answer, text, calls) in [
             (asking(), "It is so.", "It is so.", 0),

@@ -109,6 +109,17 @@ impl Family<'_> {
                     && (begun == message.calls().len() || reader.has_cut_call())
             );
         }
+        // Agents open with several messages of each role.
+        let mut opening = tools();
+        opening
+            .messages_mut()
+            .splice(..0, [Message::system("ONE"), Message::system("TWO"), Message::user("THREE")]);
+        opening.push(Message::system("FOUR"));
+        let text = tokenizer.render_conversation(&opening)?;
+        ensure!(
+            ["ONE", "TWO", "THREE", "QUESTION", "FOUR"].iter().all(|said| text.contains(said)),
+            "{text}"
+        );
         self.check_random_calls(&tokenizer)
     }
 
