@@ -40,7 +40,7 @@ pub fn activate(activation: Activation, x: &[f32], out: &mut [f32]) {
 }
 
 fn gelu_erf(x: &[f32], out: &mut [f32]) {
-    with_simd!(|simd| for (out, &x) in out.iter_mut().zip(x) {
+    with_simd!(x86: Avx512; |simd| for (out, &x) in out.iter_mut().zip(x) {
         *out = x * normal_cdf(simd, x);
     })
 }

@@ -7,13 +7,11 @@ use crate::kernel::cpu::math::{exp_with, reciprocal_or_zero};
 use std::ops::Range;
 
 pub const ROWS: usize = 2 * WIDTH;
-/// Keys, or columns of V, that share each load of the rows.
-const STRIP: usize = 4;
 
 type Lanes = [f32; ROWS];
 
 /// Up to [`ROWS`] rows, with their running softmax.
-struct Panel {
+struct Panel<const STRIP: usize> {
     first_row: usize,
     visible: Vec<Range<usize>>,
     /// Column by column.
@@ -24,7 +22,7 @@ struct Panel {
 }
 
 /// Some keys and their values, in f32.
-struct Tile {
+struct Tile<const STRIP: usize> {
     range: Range<usize>,
     /// With room for a strip to pass the last key.
     keys: Vec<f32>,
@@ -32,7 +30,7 @@ struct Tile {
     value: Vec<[f32; STRIP]>,
 }
 
-impl Tile {
+impl<const STRIP: usize> Tile<STRIP> {
     fn new(attention: &Attention) -> Self {
         let strips = attention.sizes.value_dim.div_ceil(STRIP);
         Self {
@@ -61,12 +59,27 @@ impl Tile {
     }
 }
 
+/// A strip is the keys, or the columns of V, that share each load of the rows. Its sums take eight registers, which hides
+/// the latency of a multiply-add. No bit depends on its size.
 #[inline(always)]
-pub fn run(simd: impl Simd, attention: &Attention, task: &Task) -> Vec<f32> {
+pub fn run<S: Simd>(simd: S, attention: &Attention, task: &Task) -> Vec<f32> {
+    if S::IS_WIDE {
+        run_in_strips::<8>(simd, attention, task)
+    } else {
+        run_in_strips::<4>(simd, attention, task)
+    }
+}
+
+#[inline(always)]
+fn run_in_strips<const STRIP: usize>(
+    simd: impl Simd,
+    attention: &Attention,
+    task: &Task,
+) -> Vec<f32> {
     let (rows, value_dim) = (attention.rows(task), attention.sizes.value_dim);
     let mut panels: Vec<_> = (0..rows)
         .step_by(ROWS)
-        .map(|first| Panel::new(attention, task, first..rows.min(first + ROWS)))
+        .map(|first| Panel::<STRIP>::new(attention, task, first..rows.min(first + ROWS)))
         .collect();
     let (mut tile, mut scores) = (Tile::new(attention), [[0.; ROWS]; TILE_KEYS]);
     for keys in attention.tiles(task) {
@@ -93,7 +106,7 @@ pub fn run(simd: impl Simd, attention: &Attention, task: &Task) -> Vec<f32> {
 
 /// For each of a strip's numbers, the sum over the steps of that number times the rows.
 #[inline(always)]
-fn products(
+fn products<const STRIP: usize>(
     simd: impl Simd,
     rows: &[Lanes],
     strip: impl Fn(usize) -> [f32; STRIP],
@@ -107,7 +120,7 @@ fn products(
     sums
 }
 
-impl Panel {
+impl<const STRIP: usize> Panel<STRIP> {
     #[inline(always)]
     fn new(attention: &Attention, task: &Task, rows: Range<usize>) -> Self {
         let (mut queries, mut buffer) =
@@ -133,7 +146,7 @@ impl Panel {
         &self,
         simd: impl Simd,
         attention: &Attention,
-        tile: &Tile,
+        tile: &Tile<STRIP>,
         keys: Range<usize>,
         scores: &mut [Lanes],
     ) {
@@ -176,7 +189,13 @@ impl Panel {
     }
 
     #[inline(always)]
-    fn absorb(&mut self, simd: impl Simd, tile: &Tile, first_key: usize, scores: &mut [Lanes]) {
+    fn absorb(
+        &mut self,
+        simd: impl Simd,
+        tile: &Tile<STRIP>,
+        first_key: usize,
+        scores: &mut [Lanes],
+    ) {
         let mut max = self.max;
         for scores in scores.iter() {
             max = simd.max(*scores, max);

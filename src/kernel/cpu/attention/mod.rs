@@ -187,10 +187,10 @@ pub fn attention(call: &AttentionCall, inputs: &Inputs<CpuStorage>) -> Result<Cp
     let products: usize = sequences.iter().map(|s| s.tokens.len() * s.context_len).sum();
     let run = |buffer: &mut Vec<f32>,
                (task, (whole, part)): (&Task, (&mut Vec<f32>, &mut rows::Partial))| {
-        with_simd!(|simd| match takes_lanes(task) {
-            true => *whole = lanes::run(simd, &attention, task),
-            false => *part = rows::run(simd, &attention, task, buffer),
-        })
+        match takes_lanes(task) {
+            true => *whole = with_simd!(x86: Avx512; |simd| lanes::run(simd, &attention, task)),
+            false => *part = with_simd!(|simd| rows::run(simd, &attention, task, buffer)),
+        }
     };
     let (mut results, mut parts) = (
         vec![Vec::new(); tasks.len()],

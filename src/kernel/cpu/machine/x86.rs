@@ -164,6 +164,9 @@ impl<const LEVEL: usize> Simd for X86<LEVEL> {
 
     #[inline(always)]
     fn max<const N: usize>(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
+        if const { Self::IS_WIDE && N == LANES } {
+            return from_wide(unsafe { _mm512_max_ps(wide_floats(&a), wide_floats(&b)) });
+        }
         by_vectors(
             #[inline(always)]
             |i| unsafe { _mm256_max_ps(floats(&a, i), floats(&b, i)) },
