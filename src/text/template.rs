@@ -88,8 +88,8 @@ impl Template {
     /// Gives the conversation a form of which the template writes every message.
     ///
     /// Many templates skip a role that they don't know, or instructions that don't come first, and the
-    /// model would never see those. Instructions are then joined into one first message. So are a user's
-    /// messages in a row, if the template refuses them. Any other loss is an error.
+    /// model would never see those. Instructions are then joined into one first message. If the template refuses
+    /// several user messages in a row, each such run becomes one message. Any other loss is an error.
     pub fn prevent_loss(&self, conversation: &mut Conversation) -> Result<()> {
         let lost = self.first_lost(conversation.clone());
         if let Ok(None) = lost {

@@ -184,13 +184,14 @@ impl Thinking {
     }
 
     /// The texts that would close the thinking that is going on, with the best first. gpt-oss chooses between a call and
-    /// an answer in its next header, where it may also think again. If `is_final`, it has had that choice.
+    /// an answer in its next header, where it may also think again. So it gets that choice only once: if it
+    /// `has_overrun` its budget before, it is led to the answer, or else to a call.
     #[cfg(feature = "grammar")]
-    pub(super) fn ways_out(&self, is_final: bool) -> Vec<String> {
+    pub(super) fn ways_out(&self, has_overrun: bool) -> Vec<String> {
         let next_message = format!("{MESSAGE_END}{REPLY}");
         match self.closing() {
             None => Vec::new(),
-            Some(MESSAGE_END) if self.passes_calls && !is_final => vec![next_message],
+            Some(MESSAGE_END) if self.passes_calls && !has_overrun => vec![next_message],
             Some(MESSAGE_END) => vec![self.way_to_answer(), format!("{next_message} {TO_TOOL}")],
             Some(_) => vec![self.way_to_answer()],
         }

@@ -20,7 +20,7 @@ CALL += ["</tool_call>", "</s>"]
 SCRIPTS = [
     ["<think>", "I must", " ask.", "</think>", *CALL],
     ["@", *CALL],
-    # A line feed follows thinking that is closed at its budget.
+    # This is the byte-level token of a line feed, which follows thinking closed at its budget.
     ["Ċ", *CALL],
     ["=", "It is sunny", " in Paris.", "</s>"],
 ]

@@ -5,7 +5,7 @@ use crate::text::Tool;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 
-/// For each function that is in a namespace, its full name and the length of the namespace's.
+/// For each function that is in a namespace, its full name, and how many bytes of that name the namespace takes.
 #[derive(Default)]
 pub struct Namespaces(HashMap<String, usize>);
 
@@ -38,7 +38,7 @@ pub fn read(fields: &mut Fields) -> Result<(Vec<Tool>, Namespaces)> {
         for member in tool.list("tools")? {
             let mut member = function(member?)?;
             namespaces.0.insert(qualify(&mut member, &namespace)?, namespace.len());
-            // Only the first has it, or a long one would be multiplied.
+            // The namespace's description goes only in front of its first function's, so that it is in the prompt once.
             let texts = preface.take().into_iter().chain(member.take("description")?);
             member.set("description", Vec::from_iter(texts).join("\n\n"));
             tools.push(member.tool("parameters")?);

@@ -24,8 +24,9 @@ pub struct Follower {
     free_mask: Option<bool>,
     /// The bytes of a character that is not whole yet.
     unread: Vec<u8>,
-    /// The tokens still to come of those that close thinking which has spent its budget.
+    /// The tokens that are forced next, to close thinking that has spent its budget.
     way_out: VecDeque<u32>,
+    /// Whether thinking has been closed that way before. Only gpt-oss can begin to think again.
     has_overrun: bool,
     vocab: usize,
     end_tokens: Vec<u32>,
@@ -103,16 +104,16 @@ impl Follower {
     /// The one token that may come next, while thinking that is over its budget is being closed.
     fn closing_token(&mut self) -> Result<Option<u32>> {
         if self.way_out.is_empty() && self.is_over_budget() {
-            let is_final = std::mem::replace(&mut self.has_overrun, true);
-            for text in self.reader.iter().flat_map(|reader| reader.thinking.ways_out(is_final)) {
+            let has_overrun = std::mem::replace(&mut self.has_overrun, true);
+            for text in self.reader.iter().flat_map(|reader| reader.thinking.ways_out(has_overrun))
+            {
                 let tokens = self.grammar.factory.trie().greedy_tokenize(text.as_bytes());
                 if self.matcher.validate_tokens(&tokens).map_err(brief)? == tokens.len() {
-                    self.way_out = tokens.into();
+                    (self.way_out, self.free_mask) = (tokens.into(), None);
                     break;
                 }
             }
         }
-        self.free_mask.take_if(|_| !self.way_out.is_empty());
         Ok(self.way_out.front().copied())
     }
 

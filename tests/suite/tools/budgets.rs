@@ -2,22 +2,20 @@
 
 use super::*;
 
-const CALL: &str =
-    "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>";
 const ANALYSIS: &str = "<|channel|>analysis<|message|>";
 
 fn asking() -> Conversation {
     Conversation::new([Message::user("Go")])
 }
 
-/// What a model writes in the place of these tokens, which it is not let choose.
+/// A script has a token for each position. This fills the positions at which the engine forces `tokens` instead.
 fn overruled(tokenizer: &Tokenizer, tokens: &str) -> Result<String> {
     Ok("?".repeat(tokenizer.encode(tokens)?.len()))
 }
 
 #[test]
 fn thinking_is_closed_at_its_budget_and_between_characters() -> Result<()> {
-    // The second spells its tags, and the last two open the thinking themselves.
+    // In the second case the tags are no special tokens, and in the last two the model opens the thinking itself.
     for (markers, opening, script, budget, thought) in [
         (&MARKERS[..], "<think>", "abc", 3, "abc\n"),
         (&MARKERS[..1], "<think>", "a</thi", 6, "a</thi\n"),
@@ -28,7 +26,7 @@ fn thinking_is_closed_at_its_budget_and_between_characters() -> Result<()> {
     ] {
         let model =
             tokenizer_with(json!({ "chat_template": template(JSON_CALL, opening) }), markers)?;
-        // One token holds the end of a spelled tag and the next line feed.
+        // Where the tag is spelled out, its `>` and the next line feed are one token, so one fewer is forced.
         let closing = if markers.len() == 1 { "\n</think>\n" } else { "\n</think>\n\n" };
         let lead = format!("{script}{}", overruled(&model, closing)?);
         let schema = r#"{"type": "array", "maxItems": 0}"#;

@@ -43,6 +43,7 @@ on_each_device! {
         let alone = Engine::new(model.clone(), exact().room_for(vec![512]))?;
         let wanted = (0..4 * all.len()).map(|case| Ok(submit(&alone, case)?.wait()?)).collect::<Result<Vec<_>>>()?;
         assert!(wanted.iter().filter(|(message, _)| !message.calls().is_empty() && !message.thinking().is_empty()).count() > 1);
+        // The sixth conversation has a budget, and a forced close begins with a line feed.
         assert!(wanted[5..].iter().step_by(all.len()).any(|(message, _)| message.thinking().ends_with('\n')));
 
         // Every proposal is right, so a round runs on past the end of the free text or of a budget, where its mask no longer holds.

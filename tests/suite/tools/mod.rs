@@ -25,6 +25,9 @@ const JSON_CALL: &str = "<tool_call>\n{{ f | tojson }}\n</tool_call>";
 const TAGGED_CALL: &str = "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}<parameter={{ key }}>\n\
     {{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>";
 const BARE_CALL: &str = r#"{% macro bare(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ '{' }}{% for key, value in x | dictsort %}{{ key }}:{{ bare(value) }}{{ '' if loop.last else ',' }}{% endfor %}{{ '}' }}{% elif x is sequence %}[{% for value in x %}{{ bare(value) }}{{ '' if loop.last else ',' }}{% endfor %}]{% else %}{{ x | tojson }}{% endif %}{% endmacro %}<|tool_call>call:{{ f.name }}{{ bare(f.arguments) }}<tool_call|>"#;
+/// A call of the tool in [`weather`], as [`JSON_CALL`] writes it.
+const CALL: &str =
+    "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>";
 const MARKERS: [&str; 8] = [
     "<turn>",
     "<think>",

@@ -3,9 +3,6 @@
 use super::*;
 use candle_fused::text::Effort;
 
-const CALL: &str =
-    "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>";
-
 fn parts(message: &Message) -> (&str, &str, usize) {
     (message.thinking(), message.text(), message.calls().len())
 }

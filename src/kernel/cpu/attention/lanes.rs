@@ -1,5 +1,5 @@
 //! A task of many rows. Each SIMD lane is one row, so the softmax needs no sum across lanes, and
-//! both products broadcast keys and values.
+//! both products broadcast keys and values. A *strip* is the keys, or the columns of V, that share each load of the rows.
 
 use super::{Attention, TILE_KEYS, Task};
 use crate::kernel::cpu::machine::simd::{Simd, WIDTH, lanes};
@@ -59,8 +59,8 @@ impl<const STRIP: usize> Tile<STRIP> {
     }
 }
 
-/// A strip is the keys, or the columns of V, that share each load of the rows. Its sums take eight registers, which hides
-/// the latency of a multiply-add. No bit depends on its size.
+/// With AVX2 and with AVX-512, a strip's sums take eight registers, which hides the latency of a multiply-add. A strip's
+/// size changes no bit of the result.
 #[inline(always)]
 pub fn run<S: Simd>(simd: S, attention: &Attention, task: &Task) -> Vec<f32> {
     if S::IS_WIDE {
