@@ -1,9 +1,9 @@
-// packed_vector.cuh for the experts that one token chose.
+// packed_vector.cuh for the experts that each of a few tokens chose.
 #include "experts/chosen.cuh"
 #include "linear/packed_vector.cuh"
 
 template <class T, class Codes> DEVICE void chosen(const ChosenParams &params) {
-  packed_vector<T, Codes, false>(params.linear, ChosenMatrices(params));
+  packed_vector<T, Codes, false>(params.linear, ChosenMatrices<T>(params));
 }
 
 #define KERNELS(CODES)                                                                             \

@@ -4,20 +4,13 @@
 // logits are.
 // Tiling: a warp has a token, and a lane every 32nd expert, in up to SLOTS registers. Each choice
 // is one search for the largest key.
-#include "abi_experts.cuh"
-#include "common/reduce.cuh"
+#include "experts/routing.cuh"
 
 constexpr int WARPS = ROUTE_THREADS / WARP;
-static_assert(MAX_CHOICES <= WARP && MAX_EXPERT_GROUPS <= WARP && MAX_EXPERTS == 512);
+static_assert(MAX_EXPERT_GROUPS <= WARP);
 
-DEVICE float without_nan(float key) { return isnan(key) ? -INFINITY : key; }
-
-// An integer that compares as the key does, and is above CLOSED. Adding zero turns -0 into +0.
+// The order of an expert that can't be chosen.
 constexpr int CLOSED = INT_MIN;
-DEVICE int order_of(float key) {
-  const int bits = __float_as_int(without_nan(key) + 0.f);
-  return bits ^ (bits >> 31 & INT_MAX);
-}
 
 // A bit for each group that may be chosen from.
 DEVICE uint32_t best_groups(const RouteParams &p, const float *keys) {
@@ -76,14 +69,14 @@ template <int SLOTS> DEVICE void route(const RouteParams &p) {
   UNROLL for (float logit : logits) largest = fmaxf(largest, logit), spoilt |= isnan(logit);
   largest = lanes_max(largest), spoilt = __any_sync(ALL_LANES, spoilt);
   UNROLL for (int i = 0; i < SLOTS; ++i) {
-    terms[i] = expf(p.sigmoid ? -logits[i] : logits[i] - largest);
-    sum += exists(i) ? terms[i] : 0.f;
+    terms[i] = term_of(p, logits[i], largest);
+    sum = __fadd_rn(sum, exists(i) ? terms[i] : 0.f);
   }
   const float share = reciprocal_or_zero(lanes_sum(sum));
   const bool by_logit = !p.selection_bias.data && p.groups == 1;
   int orders[SLOTS];
   UNROLL for (int i = 0; i < SLOTS; ++i) {
-    const float score = p.sigmoid ? __frcp_rn(1.f + terms[i]) : terms[i] * share;
+    const float score = score_of(p, terms[i], share);
     const float key = without_nan(by_logit ? logits[i] : score + biases[i]);
     scores[i * WARP + lane] = score, keys[i * WARP + lane] = key;
     orders[i] = exists(i) ? order_of(key) : CLOSED;
@@ -98,13 +91,11 @@ template <int SLOTS> DEVICE void route(const RouteParams &p) {
   }
 
   const int own = choose(orders, p.choices);
-  float weight = lane < p.choices ? scores[own] : 0.f;
-  if (p.renormalized) weight /= lanes_sum(weight) + 1e-20f;
+  const float weight = weight_of_choice(p, own, scores[own], spoilt);
   if (lane >= p.choices) return;
-  if (p.expert_scales.data) weight *= element(p.expert_scales, 0, own);
   const uint64_t pair = uint64_t(token) * p.choices + lane;
   global<uint32_t>(p.chosen, pair) = own;
-  global<float>(p.weights, pair) = spoilt ? NAN : weight * p.scale;
+  global<float>(p.weights, pair) = weight;
 }
 
 #define KERNEL(EXPERTS)                                                                            \

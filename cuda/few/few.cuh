@@ -2,7 +2,7 @@
 //
 // Contract: the result that epilogue.cuh describes, in f16 or bf16, where x may be normalised
 // first. Rows of x and of a dense weight are 16-byte aligned. Packed weights are not rounded. The
-// kernels named `few_chosen` take the experts that any of the tokens chose as one matrix.
+// kernels named `few_chosen` take the dense experts that any of the tokens chose as one matrix.
 // Tiling: a block has an even share of the tiles of 16 rows. A unit is a tile; gated, the gate's
 // and up's alternate. A warp holds a step of 256 columns of every token in its registers, takes
 // that through its units, and then its next step. Teams of `splits` warps take turns at units, and

@@ -1,4 +1,4 @@
-// few.cuh for the experts that a few tokens chose: see `ChosenParams`.
+// few.cuh for the dense experts that a few tokens chose: see `ChosenParams`.
 //
 // Every expert that was chosen has a slot, in the order of their numbers, and is read once for all
 // of its tokens. Between the products, each slot has a row for every token, of which only those of
@@ -146,14 +146,8 @@ public:
 };
 
 template <class T, class Codes> DEVICE void few_chosen(const ChosenParams &params) {
-  // Published files use MXFP4 only for experts, so only these kernels have its faster decoder.
-  if constexpr (std::is_same_v<Codes, Table> && !IS_F16<T>) {
-    if (Number(params.linear.layout.scale) == Number::Power) return few_chosen<T, Fp4>(params);
-  }
-  few<T, typename TilesOf<T, Codes>::Tiles>(params.linear, ChosenExperts(params));
+  few<T, DenseTiles<T>>(params.linear, ChosenExperts(params));
 }
 
-#define KERNELS(CODES)                                                                             \
-  FEW_KERNEL(few_chosen, ChosenParams, f16, CODES) FEW_KERNEL(few_chosen, ChosenParams, bf16, CODES)
-KERNELS(Dense)
-EACH_CODES(KERNELS)
+FEW_KERNEL(few_chosen, ChosenParams, f16, Dense)
+FEW_KERNEL(few_chosen, ChosenParams, bf16, Dense)

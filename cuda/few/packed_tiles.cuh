@@ -13,7 +13,6 @@ template <class T, class Codes> constexpr float RAISED_BY = 0.f;
 template <int LOW, int HIGH, int GROUP, bool OFFSETS, int CENTER>
 constexpr float RAISED_BY<bf16, Integers<LOW, HIGH, GROUP, OFFSETS, CENTER>> =
     LOW < 8 ? 128 + CENTER : 0;
-template <> constexpr float RAISED_BY<bf16, Fp4> = Fp4::RAISED_BY;
 
 // A number as the sum of two that tf32 holds.
 struct SplitFloat {
@@ -39,7 +38,7 @@ template <class T, class Codes> class PackedTiles {
   SplitFloat x_sums[GROUPS];
 
   static DEVICE uint32_t operand(const Codes &codes, int quad, int which) {
-    if constexpr (RAISED != 0.f && !std::is_same_v<Codes, Fp4>)
+    if constexpr (RAISED != 0.f)
       return raise_bytes<T>(codes.bytes(quad), 2 * which, 2 * which + 1);
     else
       return codes.template pair<T>(quad, which);
@@ -68,14 +67,13 @@ public:
   }
 
   DEVICE void fetch(int stage, bool exists, bool up, Place place) const {
-    const uint64_t tile = uint64_t(place.expert) * p.map.pitch + place.tile;
+    const uint64_t tile = uint32_t(place.tile);
     const Address weights = up ? p.weights[1] : p.weights[0];
     ring.fetch(stage,
                {p, weights + tile * uint32_t(p.weight_strides[0]), place.step * p.layout.bytes},
                exists);
   }
 
-  // The rows of the tokens that take no part keep whatever they held.
   DEVICE void fetch_tokens(const StepSource &source) const {
     const int column = source.first_column + lane_id() * CHUNK;
     const uint32_t to = staged + 16 * lane_id();

@@ -155,6 +155,10 @@ struct Table : CodesBase<32> {
   DEVICE uint32_t bytes(int quad) const {
     return 0x01010101u * BIAS + sizes(quad / 2, quad % 2, 1) - sizes(quad / 2, quad % 2, 0);
   }
+  // The two halves of those bytes, without the bias.
+  DEVICE uint32_t magnitudes(int quad, bool positive) const {
+    return sizes(quad / 2, quad % 2, positive);
+  }
   template <class T> DEVICE uint32_t pair(int quad, int which) const {
     const auto raised = [&](int half) {
       return raise_bytes<T>(sizes(quad / 2, which, half), quad % 2, quad % 2 + 2);

@@ -15,6 +15,8 @@
 template <class Codes> struct ByteStep : StepByRecords {
   // A record has this many runs of columns with one scale and one exponent.
   static constexpr int RUNS = Codes::GROUP == 16 ? 4 : 2;
+  // A table's positive and negative halves take a product each, which costs less than joining them.
+  static constexpr bool BY_HALVES = std::is_same_v<Codes, Table>;
   // Digit g % 2 of each quad of record g / 2.
   uint32_t digits[4];
   // Of record c: each half's unit, and each run's sum of x as it was rounded.
@@ -68,31 +70,43 @@ template <class Codes> struct ByteStep : StepByRecords {
   // This lane's share of the products for rows g and g + 8.
   DEVICE float2 times(const BlockLayout &layout, const char *block, const ScalePlaces &places,
                       const char *codebook, int columns) const {
-    int sums[RUNS][4] = {};
+    int sums[RUNS][4] = {}, negative[RUNS][4] = {};
     // A whole block of 8-bit codes doesn't fit the registers.
 #pragma unroll(std::is_same_v<Codes, Int8> ? 1 : 2)
     for (int record = 0; record < 4; record += 2) {
       const Codes even({block + layout.codes_at[record], layout, codebook});
       const Codes odd({block + layout.codes_at[record + 1], layout, codebook});
       UNROLL for (int j = 0; j < 4; ++j) {
-        mma_bytes(sums[j * RUNS / 4],
-                  {even.bytes(j), even.bytes(j + 4), odd.bytes(j), odd.bytes(j + 4)},
-                  operand(record, j), operand(record + 1, j));
+        const uint32_t b[2] = {operand(record, j), operand(record + 1, j)};
+        const auto add = [&](int(&to)[4], auto bytes) {
+          mma_bytes(to, {bytes(even, j), bytes(even, j + 4), bytes(odd, j), bytes(odd, j + 4)},
+                    b[0], b[1]);
+        };
+        if constexpr (BY_HALVES) {
+          add(sums[j * RUNS / 4], [](auto &of, int quad) { return of.magnitudes(quad, true); });
+          add(negative[j * RUNS / 4],
+              [](auto &of, int quad) { return of.magnitudes(quad, false); });
+        } else {
+          add(sums[j * RUNS / 4], [](auto &of, int quad) { return of.bytes(quad); });
+        }
       }
     }
     float2 products[RUNS];
     UNROLL for (int run = 0; run < RUNS; ++run) {
       const float unit = units[2 * run / RUNS];
-      products[run] = {unit * (sums[run][0] + 256 * sums[run][1]),
-                       unit * (sums[run][2] + 256 * sums[run][3])};
+      const auto of_row = [&](int i) {
+        return sums[run][i] - negative[run][i] + 256 * (sums[run][i + 1] - negative[run][i + 1]);
+      };
+      products[run] = {unit * of_row(0), unit * of_row(2)};
     }
     const Scales<Codes> scales(layout, block, places, columns);
     float2 total = {};
     UNROLL for (int run = 0; run < RUNS; ++run) {
       const int k = run * Codes::GROUPS / RUNS;
       const float2 scale = scales.scale[k], base = scales.intercept(k, Codes::BIAS);
-      total = {fmaf(scale.x, products[run].x, fmaf(base.x, x_sums[run], total.x)),
-               fmaf(scale.y, products[run].y, fmaf(base.y, x_sums[run], total.y))};
+      if constexpr (!BY_HALVES)
+        total = {fmaf(base.x, x_sums[run], total.x), fmaf(base.y, x_sums[run], total.y)};
+      total = {fmaf(scale.x, products[run].x, total.x), fmaf(scale.y, products[run].y, total.y)};
     }
     return total;
   }

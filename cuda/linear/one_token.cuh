@@ -21,11 +21,13 @@ template <int UNIT, int RUN> struct BlockShare {
   const bool gated = is_gated(p);
   int first_output, outputs, first_unit, units;
 
-  DEVICE explicit BlockShare(const LinearParams &p) : p(p) {
+  DEVICE explicit BlockShare(const LinearParams &p, uint32_t block = blockIdx.x,
+                             uint32_t blocks = gridDim.x)
+      : p(p) {
     const int grain = gated ? RUN : UNIT, grains = ceil_div(p.rows, grain);
-    const int each = grains / gridDim.x, extra = grains % gridDim.x;
-    const int whole_outputs = (each + (blockIdx.x < extra)) * grain;
-    first_output = (blockIdx.x * each + min(int(blockIdx.x), extra)) * grain;
+    const int each = grains / blocks, extra = grains % blocks;
+    const int whole_outputs = (each + (block < extra)) * grain;
+    first_output = (block * each + min(int(block), extra)) * grain;
     outputs = min(whole_outputs, p.rows - first_output);
     first_unit = (first_output << gated) / UNIT, units = (whole_outputs << gated) / UNIT;
   }

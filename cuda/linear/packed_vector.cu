@@ -1,12 +1,14 @@
 // packed_vector.cuh for a whole matrix.
 #include "linear/packed_vector.cuh"
 
-class WholeMatrix {
+template <class T> class WholeMatrix {
   const LinearParams &p;
 
 public:
   DEVICE explicit WholeMatrix(const LinearParams &p) : p(p) {}
 
+  DEVICE uint32_t own_block() const { return blockIdx.x; }
+  DEVICE uint32_t blocks() const { return gridDim.x; }
   DEVICE void read_choices() {}
   DEVICE uint32_t yield_ns() const { return USUAL_YIELD_NS; }
   DEVICE int steps() const { return ceil_div(p.columns, VECTOR_STEP); }
@@ -17,17 +19,16 @@ public:
   }
   DEVICE Stretch stretch(int step) const { return {p.x, step * VECTOR_STEP, 1.f}; }
 
-  template <class T, class Share> DEVICE Output<T> addends(const Share &share) const {
+  template <class Share> DEVICE Output<T> addends(const Share &share) const {
     return share.template output<T>();
   }
-  template <class T>
   DEVICE void write(Output<T> addends, int output, float product, float up) const {
     addends.write(p, 0, output, product, up);
   }
 };
 
 template <class T, class Codes, bool NORM_ADD = false> DEVICE void whole(const LinearParams &p) {
-  packed_vector<T, Codes, NORM_ADD>(p, WholeMatrix(p));
+  packed_vector<T, Codes, NORM_ADD>(p, WholeMatrix<T>(p));
 }
 
 // `NormAdd` has kernels of its own, as a branch for it would make the others spill registers. They

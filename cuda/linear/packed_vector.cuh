@@ -134,7 +134,7 @@ DEVICE void packed_vector(const LinearParams &p, Matrices matrices) {
   const int steps = matrices.steps();
   const int team_log2 = 32 - __clz(min(steps, WARPS) - 1), teams = WARPS >> team_log2;
   const int team = warp >> team_log2, member = warp - (team << team_log2);
-  const BlockShare<TILE_ROWS, TILE_ROWS> share(p);
+  const BlockShare<TILE_ROWS, TILE_ROWS> share(p, matrices.own_block(), matrices.blocks());
 
   typename Step::Ring ring(p, rings, warp);
   const int first_unit = share.first_unit + team, end_unit = share.first_unit + share.units;
@@ -168,7 +168,7 @@ DEVICE void packed_vector(const LinearParams &p, Matrices matrices) {
     return Elements<T, Codes>(p, stretch.x, stretch.first_column + column);
   };
   Elements<T, Codes> next = elements_of(member);
-  const auto addends = matrices.template addends<T>(share);
+  const auto addends = matrices.addends(share);
   if constexpr (NORM_ADD)
     next.normalize_and_add(p, member * VECTOR_STEP + column, team == 0, scratch.earlier_squares);
   float squares = 0.f;
@@ -208,6 +208,6 @@ DEVICE void packed_vector(const LinearParams &p, Matrices matrices) {
   const float scale = p.norm.data ? norm_factor(p.norm, p.columns, scratch.squares_of_warp) : 1.f;
   const auto total = [&](int row) { return sums.total(row) * scale; };
   share.finish(total, [&](int output, float product, float up) {
-    matrices.template write<T>(addends, output, product, up);
+    matrices.write(addends, output, product, up);
   });
 }

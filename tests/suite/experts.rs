@@ -157,7 +157,7 @@ on_each_device! {
         for (n, kind) in [Kind::Dense].into_iter().chain(every_kind()).enumerate() {
             let width = kind.width_unit().unwrap_or(64).next_multiple_of(32);
             let case = Case::new([kind; 3], [3, 256, width], Form::Swiglu, [DType::BF16, DType::F32][n % 4 / 3], device)?;
-            for tokens in [1, 2, 14, 40] {
+            for tokens in [1, 2, 5, 14, 40] {
                 case.check([tokens, 2], spread(3), View::Fresh, device).with_context(|| format!("{kind:?}, {tokens} tokens"))?;
             }
         }
@@ -180,10 +180,11 @@ on_each_device! {
             ([Q8_0, Q8_0, dense], [4, 96, 21], Form::Swiglu),
             ([dense, dense, Q8_0], [4, 35, 32], Form::Biased),
             ([Q8_0, mxfp4, Q8_0], [3, 64, 96], Form::Geglu),
+            ([Q8_0, Q8_0, dense], [4, 96, 24], Form::Swiglu),
             ([dense, Q8_0, dense], [1, 32, 1], Form::Swiglu),
         ] {
             let case = Case::new(kinds, sizes, form, DType::BF16, device)?;
-            for tokens in [1, 19] {
+            for tokens in [1, 3, 19] {
                 case.check([tokens, 4], spread(sizes[0]), View::Fresh, device).with_context(|| format!("{kinds:?} {sizes:?} {tokens}"))?;
             }
         }
@@ -221,17 +222,24 @@ on_each_device! {
     }
 
     fn the_layers_own_router_chooses_as_it_does_alone(device) {
-        for (count, choices) in [(5, 2), (33, 8), (256, 10), (257, 16)] {
-            let (case, mut random) = (Case::new([Q8_0; 3], [count, 64, 32], Form::Biased, DType::BF16, device)?, Random::new(4));
+        for (count, choices) in [(5, 5), (33, 8), (128, 1), (129, 4), (257, 16), (512, 10)] {
+            let dtype = [DType::BF16, DType::F16][choices % 2];
+            let (case, mut random) = (Case::new([Q8_0; 3], [count, 64, 32], Form::Biased, dtype, device)?, Random::new(4));
             let mut draw = |dims: &[usize], dtype| anyhow::Ok(random.tensor(dims, 0.3, dtype)?.to_device(device)?);
-            let logits = Linear::new(Weight::dense(draw(&[count, 64], DType::BF16)?)?, None);
-            let sigmoid = Router::sigmoid(choices).selection_bias(draw(&[count], DType::F32)?).expert_scales(draw(&[count], DType::F32)?);
-            for router in [Router::softmax(choices).renormalized(true).scale(2.5), sigmoid] {
+            // Whole numbers make ties, and a token of zeros nothing else.
+            let weight = Weight::dense((draw(&[count, 64], dtype)? * 3.)?.round()?)?;
+            let sigmoid = Router::sigmoid(choices).expert_scales(draw(&[count], DType::F32)?);
+            let biased = sigmoid.clone().selection_bias(draw(&[count], DType::F32)?);
+            let routers = [Router::softmax(choices).renormalized(true).scale(2.5), Router::softmax(choices), sigmoid, biased];
+            let oddities = [None, Some(f32::NEG_INFINITY), Some(f32::INFINITY), Some(f32::NAN)];
+            for (router, odd) in routers.iter().flat_map(|router| oddities.map(|odd| (router, odd))) {
+                let bias = odd.map(|odd| Tensor::from_iter((0..count).map(|expert| if expert % 3 == 1 { odd } else { 0. }), device)?.to_dtype(dtype));
+                let logits = Linear::new(weight.clone(), bias.transpose()?);
                 let layer = case.layer.clone().with_router(logits.clone(), router.clone());
-                for tokens in [1, 3, 8] {
-                    let x = draw(&[tokens, 64], DType::BF16)?;
+                for (tokens, size) in [(1, 1.), (2, 0.), (3, 2.), (8, 1.)] {
+                    let x = (draw(&[tokens, 64], dtype)? * (2. * size))?.round()?;
                     let apart = layer.forward_routed(&x, &router.route(&logits.forward(&x)?)?)?;
-                    assert_eq!(bits(&layer.forward(&x)?)?, bits(&apart)?, "{count} experts, {tokens} tokens");
+                    assert_eq!(bits(&layer.forward(&x)?)?, bits(&apart)?, "{router:?} of {count}, {tokens} tokens, {odd:?}");
                 }
             }
         }

@@ -34,7 +34,8 @@ shared_structs! {
         scale: f32,
     }
 
-    /// A few tokens' product with the experts that they chose, whose matrices count as one. Those of the
+    /// A few tokens' product with the experts that they chose, whose matrices count as one: for each token if they
+    /// are packed, and otherwise for all tokens together. Those of the
     /// gate and of up lie one below the other. Those of down lie side by side, each with its own rows of x,
     /// and so the product is the weighted sum too. Of the `RowMap`, only `pitch` and `gating` are used.
     ChosenParams {
@@ -42,6 +43,8 @@ shared_structs! {
         chosen: Indices,
         chosen_row_stride: u64,
         weights: Numbers,
+        /// With logits here, the GEMV makes the choices itself, and reads none of the three above.
+        router: RouteParams,
         /// An expert's tiles of rows, or with `sums`, its steps of columns.
         each: Divisor,
         choices: i32,

@@ -1,9 +1,14 @@
-//! A mixture of experts, once its tokens have made their choices.
+//! A mixture of experts, with its tokens' choices or their logits.
 
 use super::linear::{ColumnOrder, Matrix};
-use super::{Check, activation::Activation, norm::RmsNorm, router::Routing};
+use super::{
+    Check,
+    activation::Activation,
+    norm::RmsNorm,
+    router::{Router, Routing},
+};
 use crate::kernel::abi::encoding::TILE_ROWS;
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use std::sync::Arc;
 
 /// One matrix for each expert.
@@ -128,6 +133,25 @@ impl Bank {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Choices<'a> {
+    Made(&'a Routing),
+    /// A router and its logits.
+    Open(&'a Router, &'a Tensor),
+}
+
+#[cfg(feature = "cuda")]
+impl<'a> Choices<'a> {
+    pub fn tensors(self) -> Vec<&'a Tensor> {
+        match self {
+            Self::Made(routing) => vec![&routing.weights, &routing.experts],
+            Self::Open(router, logits) => {
+                [logits].into_iter().chain(&router.expert_scales).collect()
+            }
+        }
+    }
+}
+
 pub struct ExpertsCall<'a> {
     pub check: Check,
     pub bank: &'a Bank,
@@ -140,7 +164,7 @@ pub struct ExpertsCall<'a> {
     pub invariant: bool,
     /// The norm that is still to be applied to `x`. Only the kernels for a few tokens take it.
     pub norm: Option<&'a RmsNorm>,
-    pub routing: &'a Routing,
+    pub choices: Choices<'a>,
     /// The shared expert's result, and the `[tokens, 1]` whose sigmoid multiplies it.
     pub shared: Option<Tensor>,
     pub shared_gate: Option<Tensor>,
@@ -150,7 +174,17 @@ pub struct ExpertsCall<'a> {
 impl ExpertsCall<'_> {
     /// `[tokens, choices]`.
     pub fn pairs(&self) -> [usize; 2] {
-        [0, 1].map(|dim| self.routing.experts.dims()[dim])
+        match self.choices {
+            Choices::Made(routing) => [0, 1].map(|dim| routing.experts.dims()[dim]),
+            Choices::Open(router, logits) => [logits.dims()[0], router.choices],
+        }
+    }
+
+    pub fn routing(&self) -> Result<&Routing> {
+        match self.choices {
+            Choices::Made(routing) => Ok(routing),
+            Choices::Open(..) => bail!("internal error: no experts have been chosen"),
+        }
     }
 
     #[cfg(feature = "cuda")]
@@ -161,7 +195,8 @@ impl ExpertsCall<'_> {
             .chain(self.bank.biases.iter().flatten())
             .chain(addends)
             .chain(self.norm.map(RmsNorm::weight))
-            .chain([self.x, &self.routing.weights])
+            .chain(self.choices.tensors())
+            .chain([self.x])
             .collect()
     }
 }

@@ -14,6 +14,8 @@ const MAX_UNITS: usize = 16;
 const MAX_EXPERT_UNITS: usize = 64;
 const MIN_MEMBERS: usize = 4;
 const MAX_STAGES: usize = abi::MAX_STAGES as usize;
+/// A deeper ring for a warp only takes bandwidth from the kernel before, which is needed first.
+const RING_BYTES: usize = 7 << 10;
 
 /// What a block may have. Where launches overlap, it first tries to leave room for the next one's.
 fn budgets(card: &Card) -> impl Iterator<Item = usize> {
@@ -49,7 +51,8 @@ fn plan(product: &Product, most_units: usize, fewest_stages: usize, card: &Card)
         None => (WARPS * TILE_ROWS * BLOCK_COLUMNS * 2, 1, 0),
         Some(of) => {
             let staged = staged_rows * abi::STAGED_ROW_BYTES as usize;
-            (WARPS * of.block_bytes(), MAX_STAGES, of.lookup.codebook().len() + staged)
+            let most_stages = (RING_BYTES / of.block_bytes()).clamp(3, MAX_STAGES);
+            (WARPS * of.block_bytes(), most_stages, of.lookup.codebook().len() + staged)
         }
     };
     let plan = |budget: usize, members: usize| {

@@ -130,10 +130,9 @@ pub fn choose_invariant(product: &Product, card: &Card) -> Option<Plan> {
     batch.or_else(|| readable.then(|| product.in_f32()))
 }
 
-/// For the matrices of the experts that a few tokens chose, as one. `is_regular` says whether they
-/// suit the GEMV.
-pub fn choose_chosen(product: &Product, is_regular: bool, card: &Card) -> Option<Plan> {
-    match product.encoding.filter(|_| product.tokens == 1 && is_regular) {
+/// For the matrices of the experts that a few tokens chose, as one. Packed ones get a GEMV for each token.
+pub fn choose_chosen(product: &Product, card: &Card) -> Option<Plan> {
+    match product.encoding {
         _ if !product.suits_mma(card) || !product.is_countable() => None,
         Some(encoding) => product.packed_vector(encoding, card),
         None => few::for_experts(product, card),
@@ -199,8 +198,8 @@ impl Product {
 
     /// A GEMV has as many blocks on each multiprocessor: see `Grid::paired`.
     fn vector(&self, card: &Card) -> Plan {
-        let blocks =
-            self.blocks_of(abi::VECTOR_ROWS as usize).next_multiple_of(card.multiprocessors);
+        let blocks = self.tokens * self.blocks_of(abi::VECTOR_ROWS as usize);
+        let blocks = blocks.next_multiple_of(card.multiprocessors);
         Plan::new(Kernel::Gemv, blocks, abi::VECTOR_THREADS)
     }
 
@@ -240,7 +239,7 @@ impl Product {
     fn packed_vector(&self, encoding: Encoding, card: &Card) -> Option<Plan> {
         let plan = self.vector(card);
         let (warps, tiles) =
-            (plan.threads / 32, self.rows.div_ceil(TILE_ROWS).div_ceil(plan.blocks));
+            (plan.threads / 32, self.rows.div_ceil(TILE_ROWS).div_ceil(plan.blocks / self.tokens));
         let block_rows = tiles * self.matrices * TILE_ROWS;
         let fixed = encoding.lookup.codebook().len() + 4 * warps * block_rows;
         let stage = warps * encoding.block_bytes();

@@ -44,7 +44,7 @@ fn run_expert(
 pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
     let ([tokens, choices], x) = (call.pairs(), call.x.contiguous()?);
     let mut pairs_of = vec![Vec::new(); call.bank.matrices[0].count];
-    for (pair, expert) in read_indices(&call.routing.experts)?.into_iter().enumerate() {
+    for (pair, expert) in read_indices(&call.routing()?.experts)?.into_iter().enumerate() {
         let at = [pair / choices, pair % choices];
         let expert = call.check.index("the chosen experts", at, expert, pairs_of.len())?;
         pairs_of[expert].push(pair);
@@ -59,7 +59,7 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
 
     let mut rows = vec![0; tokens * choices];
     pairs_of.iter().flatten().zip(0u32..).for_each(|(&pair, row)| rows[pair] = row);
-    let (wide, weights) = (widened(&x.narrow(0, 0, 1)?)?.dtype(), &call.routing.weights);
+    let (wide, weights) = (widened(&x.narrow(0, 0, 1)?)?.dtype(), &call.routing()?.weights);
     let term = |choice: usize| {
         let own = Tensor::from_iter(rows[choice..].iter().copied().step_by(choices), x.device())?;
         widened(&results.index_select(&own, 0)?)?

@@ -4,9 +4,9 @@ use super::by_expert;
 use crate::Activation;
 use crate::kernel::abi::experts::{MAX_CHOICES, MAX_EXPERTS};
 use crate::kernel::call::Check;
-use crate::kernel::call::experts::{Bank, ExpertMatrices, ExpertsCall, Gating};
+use crate::kernel::call::experts::{Bank, Choices, ExpertMatrices, ExpertsCall, Gating};
 use crate::kernel::call::norm::RmsNorm;
-use crate::kernel::call::router::{Router, Routing};
+use crate::kernel::call::router::{RouteCall, Router, Routing};
 use crate::nn::linear::product::{check_weight, normed, reshaped};
 use crate::nn::linear::{GatedLinear, Linear};
 use crate::nn::weight::Weight;
@@ -142,13 +142,14 @@ impl Experts {
         residual.map_or(Ok(()), |residual| CHECK.operand("the residual", residual, xs.dims(), xs))
     }
 
-    fn route(&self, x: &Tensor, norm: Option<&RmsNorm>) -> Result<Routing> {
+    fn logits(&self, x: &Tensor, norm: Option<&RmsNorm>) -> Result<(&Router, Tensor)> {
         let Some((layer, router)) = &self.router else {
             return Err(CHECK.error("there is no router: call with_router, or forward_routed"));
         };
         let logits = layer.layer()?.forward_behind(norm, x)?;
         CHECK.shape("the router's logits", &logits, &[x.dim(0)?, self.bank.matrices[0].count])?;
-        router.route(&logits)
+        RouteCall::new(router, &logits)?;
+        Ok((router, logits))
     }
 
     fn run(
@@ -177,8 +178,14 @@ impl Experts {
         // Each of those kernels applies the norm for itself, which saves a launch.
         let norm = self.norm.as_ref().filter(|_| is_unsorted);
         let x = &normed(self.norm.as_ref().filter(|_| norm.is_none()), x)?;
-        let routing = &routing.cloned().map_or_else(|| self.route(x, norm), Ok)?;
-        check_routing(routing, x)?;
+        let own;
+        let choices = match routing {
+            Some(routing) => check_routing(routing, x).map(|()| Choices::Made(routing))?,
+            None => {
+                own = self.logits(x, norm)?;
+                Choices::Open(own.0, &own.1)
+            }
+        };
         if tokens == 0 {
             return xs.zeros_like();
         }
@@ -204,20 +211,28 @@ impl Experts {
             is_unsorted,
             invariant,
             norm,
-            routing,
+            choices,
             shared,
             shared_gate,
             residual,
         };
+        self.multiply(call)?.reshape(xs.shape())
+    }
+
+    fn multiply(&self, call: ExpertsCall) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
-        if x.device().is_cuda()
+        if call.x.device().is_cuda()
             && !matches!(self.bank.gating, Gating::Plain(function) if !function.has_kernel())
             && !crate::kernel::dispatch::needs_reference(&call.tensors())
+            && crate::kernel::cuda::experts::takes_choices(&call)
         {
-            return self.on_cuda(&call)?.reshape(xs.shape());
+            return self.on_cuda(&call);
         }
-        by_expert::forward(&ExpertsCall { x: &normed(call.norm, x)?, norm: None, ..call })?
-            .reshape(xs.shape())
+        if let Choices::Open(router, logits) = call.choices {
+            return self
+                .multiply(ExpertsCall { choices: Choices::Made(&router.route(logits)?), ..call });
+        }
+        by_expert::forward(&ExpertsCall { x: &normed(call.norm, call.x)?, norm: None, ..call })
     }
 
     #[cfg(feature = "cuda")]

@@ -1,12 +1,12 @@
 //! A few tokens' experts as two products, with nothing to sort, gather or add up: see `ChosenParams`.
 
-use super::{describe_gating, gating_biases};
+use super::{describe_gating, gating_biases, route};
 use crate::kernel::abi::encoding::{BLOCK_COLUMNS, TILE_ROWS};
 use crate::kernel::abi::experts::ChosenParams;
 use crate::kernel::abi::linear::{LinearParams, RowMap};
 use crate::kernel::abi::{Divisor, kernels};
 use crate::kernel::call::activation::Activation;
-use crate::kernel::call::experts::{Bank, ExpertMatrices, ExpertsCall};
+use crate::kernel::call::experts::{Bank, Choices, ExpertMatrices, ExpertsCall};
 use crate::kernel::call::linear::Part;
 use crate::kernel::call::norm::RmsNorm;
 use crate::kernel::call::router::Routing;
@@ -20,9 +20,9 @@ use candle_core::{Context, DType, Device, Result, Tensor};
 
 /// Larger experts would overflow the kernel's counters.
 const MAX_SIZE: usize = 1 << 22;
-/// The sorted path's kernels take several tokens through weights faster. On an H200 that repays its further
+/// The sorted path's kernels take several tokens through dense weights faster. On an H200 that repays its further
 /// launches once the chosen experts have this many weights.
-const MAX_CHOSEN_WEIGHTS: usize = 1 << 28;
+const MAX_DENSE_WEIGHTS: f64 = 2.7e8;
 /// An H200's memory bandwidth.
 const BYTES_PER_NS: usize = 4000;
 
@@ -34,14 +34,11 @@ fn plans(
     card: &Card,
 ) -> Option<[Plan; 2]> {
     let [gate, _, down] = &bank.matrices;
-    let is_regular =
-        |of: &ExpertMatrices| of.all.rows.is_multiple_of(TILE_ROWS) && of.all.packed.is_some();
-    let (slots, is_regular) =
-        (slots(bank, [tokens, choices]), bank.matrices.iter().all(is_regular));
+    let slots = slots(bank, [tokens, choices]);
     let plan = |of: &ExpertMatrices, [rows, columns]: [usize; 2], matrices, normed| {
         let encoding = of.all.packed;
         let product = Product { tokens, rows, columns, matrices, encoding, half: true, normed };
-        choose_chosen(&product, is_regular, card)
+        choose_chosen(&product, card)
     };
     let (hidden, width) = (down.all.rows, gate.all.rows);
     Some([
@@ -50,36 +47,63 @@ fn plans(
     ])
 }
 
-/// The most matrices that a product reads. The GEMV reads one for each choice.
+/// The most matrices that a product has for a token. The GEMV has that token's own, and the dense kernel those of all.
 fn slots(bank: &Bank, [tokens, choices]: [usize; 2]) -> usize {
-    (tokens * choices).min(bank.matrices[0].count.max(choices))
+    let gate = &bank.matrices[0];
+    if gate.all.packed.is_some() {
+        choices
+    } else {
+        (tokens * choices).min(gate.count.max(choices))
+    }
+}
+
+/// Whether these kernels are faster than the sorted path's.
+fn are_faster(bank: &Bank, pairs @ [tokens, choices]: [usize; 2], card: &Card) -> bool {
+    let gate = &bank.matrices[0];
+    let weights_each = 3. * gate.all.rows as f64 * gate.all.columns as f64;
+    if gate.all.packed.is_none() {
+        return slots(bank, pairs) as f64 * weights_each <= MAX_DENSE_WEIGHTS;
+    }
+    // The GEMV decodes an expert for each of its tokens, and the sorted path once. That path's time for a weight, and for its
+    // further launches, is counted in the GEMV's weights. Where memory is slower than an H200's, it bounds both alike.
+    let (slower, launches) = if card.has_wgmma() { (1.38, 9e7) } else { (1., 3e7) };
+    let passed_over = (1. - choices as f64 / gate.count as f64).max(0.).powi(tokens as i32);
+    let distinct = gate.count as f64 * (1. - passed_over);
+    (tokens * choices) as f64 <= slower * distinct + launches / weights_each
 }
 
 /// Whether these kernels take `x`, and `norm` with it. They are not batch-invariant.
 pub fn applies(bank: &Bank, x: &Tensor, choices: usize, norm: Option<&RmsNorm>) -> Result<bool> {
     let Device::Cuda(device) = x.device() else { return Ok(false) };
     let suits = |ExpertMatrices { all, orders, .. }: &ExpertMatrices| {
-        let is_readable = all.packed.is_some()
-            || all.data.dtype() == x.dtype() && aligned(x.dtype(), [&all.data]);
-        is_readable && all.rows.is_multiple_of(8) && all.rows <= MAX_SIZE && orders.is_none()
+        let is_readable = match all.packed {
+            Some(_) => all.rows.is_multiple_of(TILE_ROWS),
+            None => all.data.dtype() == x.dtype() && aligned(x.dtype(), [&all.data]),
+        };
+        let is_of_a_kind = all.packed.is_some() == bank.matrices[0].all.packed.is_some();
+        let has_its_size = all.rows.is_multiple_of(8) && all.rows <= MAX_SIZE;
+        is_readable && is_of_a_kind && has_its_size && orders.is_none()
     };
-    let (tokens, gate) = (x.dim(0)?, &bank.matrices[0].all);
-    let weights_each = gate.rows.saturating_mul(3 * gate.columns);
+    let (tokens, card) = (x.dim(0)?, Queue::on(device)?.gpu.card);
     Ok((1..=FEW_TOKENS).contains(&tokens)
-        && (tokens == 1 || slots(bank, [tokens, choices]) <= MAX_CHOSEN_WEIGHTS / weights_each)
+        && (tokens == 1 || are_faster(bank, [tokens, choices], &card))
         && matches!(x.dtype(), DType::F16 | DType::BF16)
         && bank.alike
         && bank.matrices.iter().all(suits)
         && aligned(x.dtype(), norm.map(RmsNorm::weight).into_iter().chain([x]))
-        && Queue::on(device)?.gpu.has_mma())
+        && card.has_mma())
 }
 
 /// How long the down projection delays its prefetch. That would take bandwidth from the gate and
 /// up, which are needed first, so it waits about as long as they need for the weights that they
-/// could not prefetch.
-fn yield_ns(call: &ExpertsCall, card: &Card) -> u32 {
-    let gate = &call.bank.matrices[0];
-    let bytes = 2 * slots(call.bank, call.pairs()) * 4 * gate.all.data.elem_count() / gate.count;
+/// could not prefetch. After several waves of their blocks, it only starts as the last one ends.
+fn yield_ns(call: &ExpertsCall, first: &Plan, card: &Card) -> u32 {
+    if first.blocks > card.multiprocessors {
+        return 0;
+    }
+    let (gate, [tokens, choices]) = (&call.bank.matrices[0], call.pairs());
+    let bytes =
+        2 * (tokens * choices).min(gate.count) * 4 * gate.all.data.elem_count() / gate.count;
     let later = bytes.saturating_sub(card.multiprocessors * card.shared_bytes_each(2));
     (later / BYTES_PER_NS).clamp(400, 8000) as u32
 }
@@ -93,8 +117,8 @@ fn multiply(
     complete: impl FnOnce(&mut Launcher, ChosenParams) -> Result<ChosenParams>,
 ) -> Result<Tensor> {
     let ([tokens, choices], rows) = (call.pairs(), of.all.rows);
-    let Routing { experts, weights } = call.routing;
-    let own = part.matrices().map(|matrix| &matrix.data).chain([&part.x, experts, weights]);
+    let own =
+        part.matrices().map(|matrix| &matrix.data).chain([&part.x]).chain(call.choices.tensors());
     let (tensors, dtype) = (Vec::from_iter(own.chain(others.iter().copied())), part.x.dtype());
     run_on_cuda(&tensors, (out_rows, rows), |inputs| {
         let queue = Queue::new(inputs, &part.x)?;
@@ -110,16 +134,25 @@ fn multiply(
         };
         let mut params = ChosenParams {
             linear: describe(&mut launcher, part, plan, common)?,
-            chosen: launcher.indices(Some(experts))?,
-            chosen_row_stride: views::heads(0, experts.layout(), experts.dtype()).head_stride,
-            weights: launcher.numbers(weights)?,
             choices: choices as i32,
             experts: of.count as u32,
             ..ChosenParams::default()
         };
+        match call.choices {
+            Choices::Made(Routing { experts, weights }) => {
+                params.chosen = launcher.indices(Some(experts))?;
+                params.chosen_row_stride =
+                    views::heads(0, experts.layout(), experts.dtype()).head_stride;
+                params.weights = launcher.numbers(weights)?;
+            }
+            Choices::Open(router, logits) => {
+                params.router = route::describe(&mut launcher, router, logits)?
+            }
+        }
         let mut kernels = kernels::FEW_CHOSEN;
         if plan.kernel == Kernel::Gemv {
-            (kernels, params.linear.rows) = (kernels::CHOSEN_VECTOR, (out_rows * rows) as i32);
+            (kernels, params.linear.rows) =
+                (kernels::CHOSEN_VECTOR, (out_rows / tokens * rows) as i32);
         }
         let suffix = format!("{}_{}", dtype.as_str(), codes_name(part.matrix));
         let params = complete(&mut launcher, params)?;
@@ -162,7 +195,7 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
         Ok(ChosenParams {
             each: Divisor::new(steps),
             sums: 1,
-            yield_ns: yield_ns(call, &card),
+            yield_ns: yield_ns(call, &first, &card),
             bias: launcher.numbers(bias)?,
             shared: launcher.numbers(&call.shared)?,
             shared_gate: launcher.numbers(&call.shared_gate)?,

@@ -8,8 +8,18 @@ use super::launch::Launcher;
 use super::views::activation_code;
 use crate::kernel::abi::Gating;
 use crate::kernel::call::activation::Activation;
-use crate::kernel::call::experts::{self as call, Bank, ExpertsCall};
+use crate::kernel::call::experts::{self as call, Bank, Choices, ExpertsCall};
 use candle_core::{Result, Tensor};
+
+/// Only the GEMV chooses by itself, which saves the router's own launch.
+pub fn takes_choices(call: &ExpertsCall) -> bool {
+    let Choices::Open(router, logits) = call.choices else { return true };
+    let is_gemv = call.is_unsorted && call.bank.matrices[0].all.packed.is_some();
+    is_gemv
+        && router.chooses_by_logit()
+        && logits.dtype() == call.x.dtype()
+        && logits.is_contiguous()
+}
 
 pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
     match call.is_unsorted {

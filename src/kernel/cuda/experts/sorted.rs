@@ -28,7 +28,7 @@ fn sorted_at(start: Ptr, tiles: usize, pairs: usize) -> Sorted {
 
 impl Map {
     fn new(call: &ExpertsCall, tile_rows: usize) -> Result<Self> {
-        let (chosen, [tokens, choices]) = (&call.routing.experts, call.pairs());
+        let (chosen, [tokens, choices]) = (&call.routing()?.experts, call.pairs());
         let (pairs, experts) = (tokens * choices, call.bank.matrices[0].count);
         // Each expert's last tile may be short.
         let tiles = pairs.min(pairs / tile_rows + experts);
@@ -138,7 +138,7 @@ impl Map {
         );
         let (mut packing, shape) = (Packing::new(products.dtype()), [tokens, products.dim(1)?]);
         packing.tensors(tensors.iter().copied());
-        tensors.extend(call.shared_gate.iter().chain([&call.routing.weights]));
+        tensors.extend(call.shared_gate.iter().chain([&call.routing()?.weights]));
         self.each_pack(
             kernels::COMBINE,
             (packing, products.dtype()),
@@ -149,7 +149,7 @@ impl Map {
                     grid,
                     sorted,
                     products: launcher.numbers(products)?,
-                    weights: launcher.numbers(&call.routing.weights)?,
+                    weights: launcher.numbers(&call.routing()?.weights)?,
                     bias: launcher.numbers(bias)?,
                     shared: launcher.numbers(&call.shared)?,
                     shared_gate: launcher.numbers(&call.shared_gate)?,
