@@ -7,7 +7,9 @@
 // RMSNorm. The state after each earlier token goes to that token's slot, if it has one.
 // Tiling: a block holds RECURRENT_PACKS packs of every row of one head's state, in registers. A
 // pack is N floats: 4, 2 or 1. A warp has four packs, and its eight groups of four lanes share the
-// rows, so a sum over rows is three shuffles.
+// rows, so a sum over rows is three shuffles. `by_token`, each token has blocks of its own. They
+// advance the state through the sequence's earlier tokens again, which takes less time than it
+// would to finish and store those.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 #include "recurrent/members.cuh"
@@ -146,20 +148,29 @@ DEVICE void delta_recurrent(const DeltaParams &p) {
   // see `Grid::paired`.
   const bool reads_early = LAYER && p.settled;
   if (reads_early && p.is_paired) release_next_kernel();
+  const bool by_token = LAYER && TOKEN_SLOTS && p.by_token;
+  const int own_token = seq;
+  if (by_token) {
+    if (!reads_early) await_previous_kernel();
+    seq = sequence_of(p.members, own_token);
+  }
   if (seq >= p.members.seqs) return await_previous_kernel();
   Input<T, ROWS> inputs[ROUNDS];
   UNROLL for (int i = 0; i < ROUNDS; ++i) inputs[i].locate(
       p, min(i * RECURRENT_THREADS + int(threadIdx.x), INPUTS - 1), head, first_column);
   if (!reads_early) prefetch_state<COLUMNS>(p, seq, head, first_column), await_previous_kernel();
-  const Span span(p.members, seq);
+  Span span(p.members, seq);
   if (span.count == 0 || span.count > (LAYER ? FEW_TOKENS : p.short_len))
     return await_previous_kernel();
 
   using Values = Pack<float, N>;
   const Slot from(p.states, p.members.read_slots, seq, head);
-  const Slot to(p.states, p.members.write_slots, seq, head);
+  const bool ends_early = by_token && own_token + 1 < span.first + span.count;
+  if (ends_early) span.count = own_token + 1 - span.first;
+  const Indices &last_slots = ends_early ? p.members.token_slots : p.members.write_slots;
+  const Slot to(p.states, last_slots, ends_early ? own_token : seq, head);
   const Slot conv_from(p.conv.states, p.members.read_slots, seq),
-      conv_to(p.conv.states, p.members.write_slots, seq);
+      conv_to(p.conv.states, last_slots, ends_early ? own_token : seq);
   Values state[OWN_ROWS];
   UNROLL for (int r = 0; r < OWN_ROWS; ++r) {
     state[r] = Values::of([&](int) { return is_inside(r) ? from.filler : 0.f; });
@@ -172,7 +183,7 @@ DEVICE void delta_recurrent(const DeltaParams &p) {
     }
   };
   const auto has_own_slot = [&](int t) {
-    return TOKEN_SLOTS && p.members.token_slots.data && t + 1 < span.count;
+    return TOKEN_SLOTS && !by_token && p.members.token_slots.data && t + 1 < span.count;
   };
 
   GatedNorm<T, N> norm;
@@ -246,6 +257,7 @@ DEVICE void delta_recurrent(const DeltaParams &p) {
         y[i] += q[row_of(r)] * x;
       }
     }
+    if (by_token && token != own_token) continue;
     UNROLL for (int i = 0; i < N; ++i) y[i] = q_scale * groups_sum(y[i]);
 
     if constexpr (LAYER) norm.apply(p, y, q + INPUTS + own_column, column, t % 2);

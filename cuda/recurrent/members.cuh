@@ -17,6 +17,12 @@ struct Span {
   }
 };
 
+// The number of the sequence that has a token, among no more than a warp has lanes.
+DEVICE int sequence_of(const Members &members, int token) {
+  const RawIndex end = load_index(members.starts, min(lane_id() + 1, members.seqs));
+  return __popc(__ballot_sync(ALL_LANES, lane_id() < members.seqs && end.below(token + 1)));
+}
+
 // Up to LEN tokens of one sequence, from a multiple of LEN on. Sequence s has the runs from number
 // starts[s] / LEN + s on, which needs no running sum. Some runs are empty.
 template <int LEN> struct Run {

@@ -102,5 +102,7 @@ shared_structs! {
         settled: u32,
         /// See `Grid::paired`.
         is_paired: u32,
+        /// Whether the `rewinding` form has blocks for each token, and not for each sequence.
+        by_token: u32,
     }
 }

@@ -179,13 +179,20 @@ pub fn delta_rule(
             in_slices(recurrent_slices(call, lane_columns)),
         );
         let kernel = queue.gpu.kernel(kernels::DELTA_RECURRENT, &suffix, RECURRENT_THREADS, 0)?;
+        // That repeats work, so it pays only while all of the blocks run at once.
+        let by_token = form == "rewinding"
+            && batch.starts.is_some()
+            && batch.seqs() <= FEW_TOKENS + 1
+            && tokens * heads <= kernel.resident_blocks;
+        let blocks = if by_token { tokens * heads } else { blocks };
         let grid = Grid::new(blocks, RECURRENT_THREADS);
         // With a few tokens this kernel runs between two products that have this kind of grid.
         let is_paired = call.surroundings.is_some()
             && (tokens == 1 || tokens <= FEW_TOKENS && blocks <= queue.gpu.multiprocessors);
         let grid = if is_paired { grid.paired(&queue.gpu, &kernel) } else { grid };
         let early_blocks = if queue.gpu.has_clusters() { kernel.resident_blocks as u32 } else { 0 };
-        let params = DeltaParams { early_blocks, is_paired: is_paired.into(), ..params };
+        let [is_paired, by_token] = [is_paired, by_token].map(u32::from);
+        let params = DeltaParams { early_blocks, is_paired, by_token, ..params };
         launcher.launch(&kernel, grid, &params)?;
     }
     if plan.chunks {
