@@ -7,7 +7,8 @@ use ::safetensors::Dtype;
 use ::safetensors::tensor::{Metadata, TensorInfo};
 use candle_core::{DType, Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
-use std::{fmt::Display, fs::File, io::Read, path::Path};
+use std::fmt::{self, Display};
+use std::{fs::File, io::Read, path::Path, sync::Mutex};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -27,11 +28,19 @@ pub fn names(folder: &Path) -> Result<Vec<String>> {
     names.map(Vec::from_iter).ok_or_else(fault)
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Files {
     /// Each with the offset of its data.
     files: Vec<(File, u64)>,
     tensors: BTreeMap<String, (usize, TensorInfo)>,
+    /// What held the last weight's codes. Touching new memory takes longer than reading them.
+    spare: Mutex<Vec<u8>>,
+}
+
+impl fmt::Debug for Files {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_map().entries(&self.tensors).finish()
+    }
 }
 
 /// A header, and the offset of the data.
@@ -87,6 +96,21 @@ impl Files {
     pub fn get(&self, name: &str) -> Result<Stored<'_>> {
         self.find(name).ok_or_else(|| CHECK.error(format_args!("the tensor {name} is missing")))
     }
+
+    /// The bytes of a weight's I32 codes, which [`reuse`](Self::reuse) takes back.
+    pub fn read_codes(&self, codes: &Stored) -> Result<Vec<u8>> {
+        if codes.dtype != Dtype::I32 {
+            return Err(codes.bad_dtype("I32"));
+        }
+        let spare = self.spare.lock().map(|mut spare| std::mem::take(&mut *spare));
+        codes.bytes.to_vec(codes.len, spare.unwrap_or_default())
+    }
+
+    pub fn reuse(&self, codes: Vec<u8>) {
+        if let Ok(mut spare) = self.spare.lock() {
+            *spare = codes;
+        }
+    }
 }
 
 pub struct Stored<'a> {
@@ -122,7 +146,7 @@ impl Stored<'_> {
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
-        self.bytes.to_vec(self.len)
+        self.bytes.to_vec(self.len, Vec::new())
     }
 
     /// The bytes of an I32 tensor of this shape.

@@ -33,7 +33,9 @@ pub fn load(files: &Files, scheme: &Scheme, name: &str, to: Target) -> Result<Op
         (Method::Compressed, None) => module.compressed()?,
         (Method::Fp8, None) => return Ok(None),
     };
-    integers.load(CHECK, name, to).map(Some)
+    let matrix = integers.load(CHECK, name, to)?;
+    files.reuse(integers.codes.bytes);
+    Ok(Some(matrix))
 }
 
 /// A stack of matrices that compressed-tensors has packed as `NAME_packed`, with `NAME_scale` beside it.
@@ -189,7 +191,7 @@ impl Module<'_> {
         };
         Ok(Integers {
             shape,
-            codes: fields(codes.read_words(codes.shape)?),
+            codes: fields(self.files.read_codes(&codes)?),
             scales,
             zeros: Some(fields(self.get("qzeros")?.read_words(&[groups, words])?)),
             groups: None,
@@ -205,7 +207,7 @@ impl Module<'_> {
         let shape @ [_, columns] = [rows, words * 32 / bits];
         let (scales, _, groups) = self.scales(&self.get("scales")?, &rules, shape, true)?;
         let (codes, zeros) =
-            (codes.read_words(codes.shape)?, zeros.read_words(&[groups, zero_words])?);
+            (self.files.read_codes(&codes)?, zeros.read_words(&[groups, zero_words])?);
         Ok(Integers {
             shape,
             codes: Fields {
@@ -266,7 +268,7 @@ impl Module<'_> {
         let zeros = (!rule.symmetric).then(|| zeros((rows * rule.bits).div_ceil(32), groups));
         Ok(Integers {
             shape: [rows, columns],
-            codes: fields(codes.read()?, Sharing::Columns, words),
+            codes: fields(self.files.read_codes(codes)?, Sharing::Columns, words),
             scales,
             zeros: zeros.transpose()?.map(|bytes| fields(bytes, Sharing::Rows, groups)),
             groups: None,

@@ -17,14 +17,17 @@ pub fn in_parts<T: WithDType>(
 ) -> Result<Tensor> {
     let (queue, stream, len) = (Queue::on(device)?, device.cuda_stream(), shape[0] * shape[1]);
     // Many weights are freed once they have been copied into a stack. In the memory pool they would
-    // leave gaps that are too small for the KV cache to use.
-    let mut storage = queue.storage(T::DTYPE, len, true)?;
+    // leave gaps that are too small for the KV cache to use. But a mixture of experts has many
+    // thousands of small ones, which reuse each other's gaps, and the driver allocates slowly.
+    let is_small = len <= part_len;
+    let mut storage = queue.storage(T::DTYPE, len, !is_small)?;
     let mut launcher = queue.launcher(&Inputs(&[]));
     let (address, parts, next) =
         (launcher.write(&mut storage)?, len.div_ceil(part_len), AtomicUsize::new(0));
 
     (0..parts.min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| {
-        let own = stream.context().per_thread_stream();
+        // The pool's memory is ready only in the order of its stream.
+        let own = if is_small { stream.clone() } else { stream.context().per_thread_stream() };
         own.context().bind_to_thread().w()?;
         let (mut out, mut buffer) = (vec![T::zero(); part_len.min(len)], Vec::new());
         let turns = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

@@ -53,9 +53,10 @@ impl<'a> Bytes<'a> {
         Ok(())
     }
 
-    /// The first `len`, read on every core.
-    pub fn to_vec(&self, len: usize) -> Result<Vec<u8>> {
-        let mut all = vec![0; len];
+    /// The first `len`, read on every core, into `spare` if that has room.
+    pub fn to_vec(&self, len: usize, spare: Vec<u8>) -> Result<Vec<u8>> {
+        let mut all = if len <= spare.capacity() { spare } else { vec![0; len] };
+        all.resize(len, 0);
         let parts = all.par_chunks_mut(PART_BYTES).enumerate();
         parts.try_for_each(|(part, out)| self.copy(part * PART_BYTES, out)).map(|()| all)
     }
@@ -90,7 +91,8 @@ fn build<T: WithDType + Pod>(
     device: &Device,
     fill: impl Fn(usize, &mut [u8], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<Tensor> {
-    let runs = (PART_BYTES / size_of::<T>() / run).max(1);
+    // The rows of eight tiles share their cache lines in an AWQ checkpoint.
+    let runs = (PART_BYTES / size_of::<T>()).div_ceil(run).next_multiple_of(8);
     let fill = |part: usize, out: &mut [T], buffer: &mut Vec<u8>| {
         fill(part * runs, bytemuck::cast_slice_mut(out), buffer)
     };

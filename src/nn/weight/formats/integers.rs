@@ -68,9 +68,14 @@ impl Fields {
                 for (word, lines) in (left..).zip(&mut square[..width]) {
                     for (column, line) in (word * together..).zip(&mut lines[..together]) {
                         let stored = words.get(column * column_stride + top..).unwrap_or_default();
-                        line.iter_mut()
-                            .zip(stored)
-                            .for_each(|(to, from)| *to = u32::from_le_bytes(*from));
+                        // A copy of a fixed length needs no call, so the cache misses of many overlap.
+                        match stored.first_chunk() {
+                            Some(whole) => *line = whole.map(u32::from_le_bytes),
+                            None => line
+                                .iter_mut()
+                                .zip(stored)
+                                .for_each(|(to, from)| *to = u32::from_le_bytes(*from)),
+                        }
                     }
                     if together == 8 {
                         transpose_nibbles(lines);
