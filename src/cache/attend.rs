@@ -52,11 +52,18 @@ impl Step<'_> {
         self.extending(index, || attention::store_and_run(&qkv, store, call))
     }
 
-    /// Stores `k` and `v` in `layer`, for the queries of later steps.
+    /// Stores keys, once normalised and rotated, and values in `layer`, for the queries of later steps.
     #[cfg(feature = "models")]
-    pub(crate) fn store_heads(&self, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
-        let Store { caches: [keys, values], slots, scales } = self.store(self.head_layer(layer)?);
-        self.extending(layer, || paged::reshape_and_cache_scaled(k, v, keys, values, slots, scales))
+    pub(crate) fn store_heads(
+        &self,
+        layer: usize,
+        heads: [&Tensor; 2],
+        key_norm: Option<&RmsNorm>,
+        rotation: Rotation,
+    ) -> Result<()> {
+        let store = self.store(self.head_layer(layer)?);
+        let call = QkvCall::store_rotated(heads, key_norm, rotation, store)?;
+        self.extending(layer, || crate::ops::qkv::run_storing(&call, store).map(drop))
     }
 
     /// Attends from `q` over what `layer` holds, and stores nothing. This serves a layer that shares

@@ -119,7 +119,8 @@ impl Active {
 
     pub fn count_proposals(&mut self, proposed: usize, accepted: usize) {
         self.most_proposals = draft::next_proposals(self.most_proposals, proposed, accepted);
-        self.record.count(proposed, accepted);
+        let latest = self.tokens().last().copied().unwrap_or_default();
+        self.record.count(proposed, accepted, latest);
     }
 
     /// A last event that has only what was read from the model since the one before.

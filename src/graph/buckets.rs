@@ -1,5 +1,6 @@
 //! A graph for each padded batch size. Only one runs at a time, so they share their memory.
 
+use super::padding::{MAX_FEW_TOKENS, padded, padded_with_proposals};
 use super::steps::{Forward, GraphLimits, Sizes};
 use crate::cache::metadata::Padding;
 use crate::cache::parts::Parts;
@@ -12,10 +13,6 @@ use std::{collections::HashMap, time::Instant};
 
 /// The arena is made for batches of up to this many sequences at first, if graphs may have as many.
 const USUAL_MAX_BATCH: usize = 256;
-
-/// Steps with up to `FEW_TOKENS` of each sequence get graphs up to this many tokens in all. Larger ones take
-/// so long that the host keeps up.
-const MAX_FEW_TOKENS: usize = 64;
 
 /// The graph for one sequence with proposals has room for just that sequence and one that holds the padding.
 /// That keeps its kernels' grids small.
@@ -106,18 +103,11 @@ impl Size {
     }
 
     fn few_each(tokens: usize, sequences: usize) -> Option<Self> {
-        // Small steps are padded to one of few sizes, as each size takes a capture.
-        let tokens = padded(tokens).max(if sequences == 1 { FEW_TOKENS / 2 } else { FEW_TOKENS });
+        let tokens = padded_with_proposals(tokens, sequences);
         let seqs = if sequences == 1 { LONE_SEQS } else { tokens + 1 };
         let padding = Padding { tokens, seqs, longest: tokens.min(FEW_TOKENS) };
         (tokens <= MAX_FEW_TOKENS).then_some(Self::padded_to(padding))
     }
-}
-
-/// Powers of two up to 8, and then four sizes to each doubling, at least 8 apart.
-fn padded(batch: usize) -> usize {
-    let power = batch.next_power_of_two();
-    if power <= 8 { power } else { batch.next_multiple_of((power / 8).max(8)) }
 }
 
 /// A captured forward pass.

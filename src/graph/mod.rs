@@ -3,9 +3,11 @@
 #[cfg(feature = "cuda")]
 mod buckets;
 mod decode;
+mod padding;
 mod steps;
 
 pub use decode::DecodeGraphs;
+pub(crate) use padding::{MAX_FEW_TOKENS, padded_with_proposals};
 pub(crate) use steps::{GraphLimits, Sizes, StepGraphs};
 
 #[cfg(feature = "cuda")]

@@ -69,9 +69,11 @@ def test_llama_cpp_accepts_the_same_proposals(tmp_path):
     tensors["model.norm.weight"].fill_(tensors["model.norm.weight"].mean())
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     model = converted(folder, tmp_path / "m.gguf", head="with")
-    # An answer of three tokens has one proposal.
+    # llama.cpp proposes an answer's second token. We guess it, and propose the third if that was
+    # right.
     prompts = pattern(40, 9, random.Random(3)).tolist()
-    ours = [counts(model, [{"prompt_tokens": prompt}], tokens=3) for prompt in prompts]
+    ours = [counts(model, [{"prompt_tokens": prompt}], tokens=4) for prompt in prompts]
+    ours = [(proposed, 1) for _, proposed in ours]
     assert 25 < sum(accepted for accepted, _ in ours) < 40
 
     with socket.create_server(("127.0.0.1", 0)) as free:

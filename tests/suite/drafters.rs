@@ -238,6 +238,14 @@ on_each_device! {
         assert_eq!(run(Pretrained::open(HEAD)?.without_drafter(), 1)?.1, [0, 0]);
     }
 
+    fn the_head_takes_up_a_request_that_outlasts_a_large_batch(device) {
+        let mut requests = vec![long_answer()?.max_tokens(8); 17];
+        requests[0] = long_answer()?;
+        let engine = default_engine(Pretrained::open(HEAD)?, device)?;
+        events(&engine, requests)?;
+        assert!(counts(&engine)[1] > 25, "{:?}", counts(&engine));
+    }
+
     fn rounds_are_launched_ahead_and_a_request_may_end_in_any(device) {
         for stored in goldens::with_drafters() {
             let prompts = Vec::from_iter(stored.lines()?.into_iter().map(|line| line.prompt_tokens));
@@ -266,7 +274,7 @@ on_each_device! {
         }
     }
 
-    fn a_head_that_is_never_right_is_seldom_asked(device) {
+    fn a_head_that_is_never_right_gets_no_proposal_into_a_step(device) {
         let wanted = events(&default_engine(Pretrained::open(HEAD)?.without_drafter(), device)?, [long_answer()?])?;
         for weight in [-1., f64::NAN] {
             let folder = edited(|_, tensors| {
@@ -279,7 +287,7 @@ on_each_device! {
             let got = events(&engine, [long_answer()?])?;
             assert!(got[0].iter().map(|event| event.token).eq(wanted[0].iter().map(|event| event.token)));
             let stats = engine.stats();
-            assert!((1..=3).contains(&stats.proposed_tokens) && stats.steps_launched_ahead > 85, "{stats:?}");
+            assert!(stats.proposed_tokens == 0 && stats.steps_launched_ahead > 85, "{stats:?}");
         }
     }
 

@@ -17,11 +17,16 @@ pub struct Drafts {
     /// The entry and the sequence of each of their rows.
     rows: (Vec<usize>, Vec<SeqId>),
     end: Mark,
+    /// Whether the step goes without them, and they are only compared with its tokens.
+    are_guesses: bool,
 }
 
 impl Drafts {
     pub fn feed(&self) -> Feed<'_> {
-        Feed { unread: None, drafts: &self.passes, drafted: &self.rows.1 }
+        match self.are_guesses {
+            true => Feed::default(),
+            false => Feed { unread: None, drafts: &self.passes, drafted: &self.rows.1 },
+        }
     }
 }
 
@@ -127,29 +132,47 @@ impl Worker {
                 .is_none_or(|active| drafter.has_common_tokens(active.tokens()))
         };
         let pass = drafter.pass(entries.clone().all(has_common_tokens));
+        let has_been_right = |(entry, _): (Entry, _)| {
+            let active = self.answers.active.get(&entry.request);
+            active.is_some_and(|active| active.record.has_been_right())
+        };
+        let are_guesses = !self.always_drafts && !entries.clone().any(has_been_right);
         let batch = Vec::from_iter(
             entries.map(|(entry, depth)| (entry.seq, plan.input.ids()[entry.end - 1], depth)),
         );
         let passes = self.runner.draft(pass, &batch, unread)?;
-        plan.add_proposals(&Vec::from_iter(depths.iter().map(|&depth| vec![0; depth])));
+        if !are_guesses {
+            plan.add_proposals(&Vec::from_iter(depths.iter().map(|&depth| vec![0; depth])));
+        }
         let rows = (order, batch.iter().map(|member| member.0).collect());
-        Ok(Some(Drafts { passes, rows, end: self.ahead.mark(&self.info.device)? }))
+        Ok(Some(Drafts { passes, rows, end: self.ahead.mark(&self.info.device)?, are_guesses }))
     }
 
     /// Charges each request for the built-in drafter's proposals, and reads them while their step runs. The sampler needs them.
     pub(super) fn begin_round(&mut self, plan: &mut Plan, drafts: Option<Drafts>) -> Result<()> {
         let Some(drafter) = self.built_in_for(plan) else { return Ok(()) };
-        let price =
-            drafter.price(&Vec::from_iter(plan.entries().iter().map(|entry| entry.proposed)));
-        for entry in plan.entries() {
+        let mut depths = Vec::from_iter(plan.entries().iter().map(|entry| entry.proposed));
+        let price = match drafts.as_ref().filter(|drafts| drafts.are_guesses) {
+            Some(Drafts { rows: (guessed, _), .. }) => {
+                guessed.iter().for_each(|&index| depths[index] = 1);
+                drafter.price_of_guess(guessed.len(), depths.len())
+            }
+            None => drafter.price(&depths),
+        };
+        for (entry, depth) in plan.entries().iter().zip(depths) {
             if let Some(active) = self.answers.active.get_mut(&entry.request) {
-                active.record.begin_step(price * entry.proposed as f64);
+                active.record.begin_step(price * depth as f64);
             }
         }
-        let Some(Drafts { passes, rows, end }) = drafts else { return Ok(()) };
+        let Some(Drafts { passes, rows, end, are_guesses }) = drafts else { return Ok(()) };
         for (nth, pass) in passes.into_iter().enumerate() {
             for (&index, choice) in rows.0.iter().zip(self.ahead.read(&end, &Drawn(pass))?) {
-                plan.set_proposal(index, nth, choice.sample.token);
+                let (token, request) = (choice.sample.token, plan.entries()[index].request);
+                if !are_guesses {
+                    plan.set_proposal(index, nth, token);
+                } else if let Some(active) = self.answers.active.get_mut(&request) {
+                    active.record.guess = Some(token);
+                }
             }
         }
         Ok(())

@@ -29,7 +29,7 @@ impl Worker {
         })
     }
 
-    /// The built-in drafter makes so many proposals for each entry first, and the plan gets placeholders for them.
+    /// The built-in drafter makes so many proposals for each entry first, and the plan gets placeholders for them unless they are guesses.
     pub(super) fn launch(
         &mut self,
         plan: &mut Plan,

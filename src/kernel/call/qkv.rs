@@ -127,6 +127,19 @@ impl<'a> QkvCall<'a> {
             .checked(&["key", "value"])
     }
 
+    /// [`store`](Self::store), with the keys normalised and rotated first.
+    #[cfg(feature = "models")]
+    pub fn store_rotated(
+        [key, value]: [&Tensor; 2],
+        norm: Option<&'a RmsNorm>,
+        rotation: Rotation<'a>,
+        store: Store<'a>,
+    ) -> Result<Self> {
+        let mut call = Self { rotation: Some(rotation), ..Self::store(key, value, store)? };
+        (call.parts[0].norm, call.parts[0].rotated) = (norm, true);
+        call.checked(&["key", "value"])
+    }
+
     pub fn packed(
         qkv: &Tensor,
         norms: Option<QkNorms<'a>>,

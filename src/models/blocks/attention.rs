@@ -137,7 +137,7 @@ impl Attention {
         let projection = self.qkv.rows(heads * head_dim..(heads + 2 * kv_heads) * head_dim)?;
         Ok(KeysAndValues {
             projection,
-            qk_norms: self.qk_norms.clone(),
+            key_norm: self.qk_norms.as_ref().map(|(_, of_keys)| of_keys.clone()),
             kv_heads,
             cache_layer: self.cache_layer,
         })
@@ -226,7 +226,7 @@ impl Attention {
 #[derive(Debug)]
 pub struct KeysAndValues {
     projection: Linear,
-    qk_norms: Option<(RmsNorm, RmsNorm)>,
+    key_norm: Option<RmsNorm>,
     kv_heads: usize,
     cache_layer: usize,
 }
@@ -235,10 +235,7 @@ impl KeysAndValues {
     pub fn store(&self, x: &Tensor, step: &Step, rotation: &Rotation) -> Result<()> {
         let both = self.projection.forward(x)?.reshape((x.dim(0)?, 2 * self.kv_heads, ()))?;
         let [k, v] = [0, self.kv_heads].map(|first| both.narrow(1, first, self.kv_heads));
-        // The op rotates queries too, and the keys stand in.
-        let (k, v) = (k?, v?);
-        let (_, k) = rotation.apply(step, [&k, &k], self.qk_norms.as_ref())?;
-        step.store_heads(self.cache_layer, &k, &v)
+        step.store_heads(self.cache_layer, [&k?, &v?], self.key_norm.as_ref(), rotation.rows(step))
     }
 }
 

@@ -1,6 +1,7 @@
 //! A model's RoPE, whose frequencies may depend on how long a sequence is.
 
 use crate::engine::Rescaling;
+use crate::kernel::call::qkv;
 use crate::{RmsNorm, RopeConfig, RopeTable, Step, ops};
 use candle_core::{Device, Result, Tensor};
 
@@ -65,6 +66,14 @@ pub enum Rotation<'a> {
 }
 
 impl Rotation<'_> {
+    /// The table, and each token's row of it.
+    pub fn rows<'a>(&'a self, step: &'a Step) -> qkv::Rotation<'a> {
+        match self {
+            Self::ByPosition(table) => qkv::Rotation { table, positions: step.positions() },
+            Self::ByToken(table, positions) => qkv::Rotation { table, positions },
+        }
+    }
+
     /// Normalises the heads if there are norms, and rotates them.
     pub fn apply(
         &self,
@@ -72,10 +81,7 @@ impl Rotation<'_> {
         [q, k]: [&Tensor; 2],
         norms: Option<&(RmsNorm, RmsNorm)>,
     ) -> Result<(Tensor, Tensor)> {
-        let (table, rows) = match self {
-            Self::ByPosition(table) => (*table, step.positions()),
-            Self::ByToken(table, rows) => (table, rows),
-        };
+        let qkv::Rotation { table, positions: rows } = self.rows(step);
         match norms {
             Some((of_q, of_k)) => ops::qk_norm_rope(q, k, (of_q, of_k), table, rows),
             None => ops::qk_rope(q, k, table, rows),

@@ -9,6 +9,7 @@ use crate::models::blocks::rope::{Rope, RopeSettings};
 use crate::models::config::{Config, LayerConfig};
 use crate::models::layer::{Inputs, Layer};
 use crate::models::tensors::{Bias, Naming, Tensors};
+use crate::ops::activation::copy;
 use crate::{Linear, RmsNorm, Step, Weight};
 use candle_core::{DType, Module, Result, Tensor, bail};
 
@@ -188,6 +189,8 @@ impl Head {
             .embed(&ids, DType::F32)?
             .broadcast_mul(&hidden.to_dtype(DType::F32)?.unsqueeze(1)?)?
             .sum(2)?;
-        floor.broadcast_left(rows)?.contiguous()?.scatter(&ids, &scores, 1)
+        // In a graph, the result of one of our ops lies in the arena. One of candle's would be memory that the graph
+        // allocates at each launch and never frees, which memcheck loses track of.
+        copy(&floor.broadcast_left(rows)?.contiguous()?.scatter(&ids, &scores, 1)?)
     }
 }

@@ -24,7 +24,7 @@ use prediction::PredictionHead;
 /// What a step's second token adds to its time, and what each further one does, for a dense model and for a mixture of
 /// experts. They are rounded from the figures in docs/benchmarks.md.
 const CPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.35, 0.35], [0.6, 0.6]];
-const GPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.17, 0.055], [0.55, 0.2]];
+const GPU_TOKEN_TIMES: [[f64; 2]; 2] = [[0.16, 0.045], [0.3, 0.2]];
 /// What the launches of one proposal take on a GPU, in plain steps.
 const GPU_LAUNCH_TIME: f64 = 0.02;
 /// What a step with proposals takes there over one of as many sequences.
@@ -116,6 +116,7 @@ impl Drafter {
             narrow_draft_time: time_to_score(common_tokens.unwrap_or(model.vocab)),
             checking_time,
             token_times: token_times[usize::from(has_experts)],
+            is_padded: device.is_cuda(),
         }
     }
 
