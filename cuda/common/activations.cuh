@@ -12,11 +12,17 @@ DEVICE float gelu_erf(float x) { return 0.5f * x * (1.f + erff(x * 0.70710678118
 
 DEVICE float quick_gelu(float x) { return x * sigmoid(1.702f * x); }
 
+// Calls `use` with the activation as a function, so that many elements share one branch.
+template <class Use> DEVICE auto with_activation(uint32_t activation, Use use) {
+  if (activation == ACTIVATION_SUM) return use([](float x) { return x; });
+  if (activation == ACTIVATION_SILU) return use([](float x) { return silu(x); });
+  if (activation == ACTIVATION_GELU_TANH) return use([](float x) { return gelu_tanh(x); });
+  if (activation == ACTIVATION_GELU_ERF) return use([](float x) { return gelu_erf(x); });
+  if (activation == ACTIVATION_RELU) return use([](float x) { return fmaxf(x, 0.f); });
+  if (activation == ACTIVATION_SIGMOID) return use([](float x) { return sigmoid(x); });
+  return use([](float x) { return quick_gelu(x); });
+}
+
 DEVICE float activate(uint32_t activation, float x) {
-  if (activation == ACTIVATION_SUM) return x;
-  if (activation == ACTIVATION_SILU) return silu(x);
-  if (activation == ACTIVATION_GELU_TANH) return gelu_tanh(x);
-  if (activation == ACTIVATION_GELU_ERF) return gelu_erf(x);
-  if (activation == ACTIVATION_RELU) return fmaxf(x, 0.f);
-  return activation == ACTIVATION_SIGMOID ? sigmoid(x) : quick_gelu(x);
+  return with_activation(activation, [&](auto activated) { return activated(x); });
 }

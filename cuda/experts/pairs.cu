@@ -157,7 +157,8 @@ template <class T, int N> DEVICE void expert_gate(const ExpertGateParams &p) {
   });
 }
 
-// Adds a token's choices in their order, then the shared expert, and then the residual.
+// Adds a token's choices in their order, then the shared expert, and then the residual. Down's
+// epilogue could keep that order only by counting arrivals, which takes longer than this launch.
 template <class T, int N> DEVICE void combine(const CombineParams &p) {
   const Place<T, N> at(p.grid);
   if (!at.inside) return;

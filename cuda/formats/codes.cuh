@@ -168,7 +168,7 @@ struct Table : CodesBase<32> {
 
 protected:
   DEVICE uint32_t sizes(int word, int which, int half) const {
-    const uint32_t selectors = (codes.word(word) ^ half * 0x88888888u) >> 16 * which;
+    const uint32_t selectors = codes.word(word) >> 16 * which ^ half * 0x8888u;
     return select_bytes(table[2 * half], table[2 * half + 1], selectors);
   }
 };

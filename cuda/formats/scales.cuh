@@ -106,8 +106,9 @@ private:
     if (number == Number::F16) {
       read<uint32_t>(scale, 0, [&](uint32_t n) { return in_units(unpack_pair<f16>(n)); });
     } else if constexpr (std::is_base_of_v<Table, Codes>) {
-      const auto power = [](uint32_t e) {
-        return __uint_as_float(e < 2 ? 0x200000 << e : (e - 1) << 23);
+      // This is 2^(e - 128). The second term is the greater for the two that are subnormal.
+      const auto power = [](int e) {
+        return __int_as_float(max((e - 1) * (1 << 23), (e + 1) << 21));
       };
       read<uint16_t>(scale, 0, [&](uint32_t n) { return float2{power(n & 255), power(n >> 8)}; });
     } else if (number == Number::Bf16) {

@@ -1,14 +1,15 @@
 // Rounds tokens to int8 for int8_batch.cu, with a scale for each 32 columns (sm_80).
 //
 // Contract: x is in f16 or bf16, with 16-byte aligned rows. Every stage is written whole, with
-// zeros for what lies outside x. With a row map, each of its tiles has stages of its own. A group
-// that is not finite gets a scale of NaN.
+// zeros for what lies outside x. With a row map, each of its tiles has stages of its own, and its
+// rows are gathered. A group that is not finite gets a scale of NaN.
 // Tiling: a warp has eight tokens and a block of 256 columns.
 #include "common/branchless.cuh"
 #include "common/sync.cuh"
 #include "common/transpose.cuh"
 #include "common/vec.cuh"
 #include "int8/stage.cuh"
+#include "linear/row_map.cuh"
 
 template <class T> DEVICE void int8_tokens(const Int8TokensParams &p) {
   int group = blockIdx.x * (MAP_THREADS / WARP) + threadIdx.x / WARP;
@@ -25,7 +26,8 @@ template <class T> DEVICE void int8_tokens(const Int8TokensParams &p) {
   }
 
   const int token = 8 * tile + g, first_column = block * BLOCK_COLUMNS + 8 * c;
-  const Address row = p.x + (first_token + token) * p.x_stride + 2 * first_column;
+  const uint32_t source = token < tokens ? row_of_x(p.sources, first_token + token) : 0;
+  const Address row = p.x + source * p.x_stride + 2 * first_column;
   Pack<T, 8> groups[8] = {};
   UNROLL for (int i = 0; i < 8; ++i) {
     if (token < tokens && 32 * i < p.columns - first_column)

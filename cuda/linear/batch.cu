@@ -63,8 +63,10 @@ template <class T, class Shape, bool MAPPED> DEVICE void batch(const LinearParam
     return weight_address(p, share.first_output, share.outputs, local) +
            mapped.offset(p, local >= share.outputs);
   });
-  const RowCopier<TOKENS, COLUMNS, THREADS> tokens(
-      [&](int token) { return p.x + (share.first_token + min(token, present - 1)) * p.x_stride; });
+  const RowCopier<TOKENS, COLUMNS, THREADS> tokens([&](int token) {
+    const int row = share.first_token + min(token, present - 1);
+    return p.x + (MAPPED ? row_of_x(p.map.sources, row) : row) * p.x_stride;
+  });
   const auto weights_at = [&](int stage) { return shared_address(shared) + stage * STAGE_BYTES; };
   const auto token_tile = [&](int stage) {
     return TokenTile{weights_at(stage) + WeightTile::BYTES};

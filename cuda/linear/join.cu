@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(MAX_BATCH_WARPS *WARP)
   const auto sums_of = [&](int split) { return share.partial_sums(p, split); };
   await_previous_kernel();
   if (p.dtype == DTYPE_F16)
-    share.write<f16>(p, sums_of);
+    share.write<f16, 4>(p, [] {}, sums_of);
   else
-    share.write<bf16>(p, sums_of);
+    share.write<bf16, 4>(p, [] {}, sums_of);
 }

@@ -54,6 +54,9 @@ DEVICE void packed_batch(const BatchParams &params) {
       return packed_batch<T, Fp4, TOKENS, MAPPED>(params);
   }
   constexpr bool TEAMS = !MAPPED && TOKENS <= MAX_TEAM_TOKENS;
+  // An expert's matrix is narrow, so what its last block lacks is worth skipping. In the widest
+  // tile, `mma.sync` has no registers to spare for that.
+  constexpr bool ENDS_EARLY = MAPPED && (TOKENS < WIDEST_BATCH || BY_WARPGROUP<TOKENS>);
   extern __shared__ __align__(1024) char shared[];
   const LinearParams &p = params.linear;
   TileShare share(p, p.block_rows, TOKENS, TEAMS ? p.teams : 1);
@@ -62,6 +65,7 @@ DEVICE void packed_batch(const BatchParams &params) {
     share.follow(mapped = MappedTile(p.map, p.weights_settled));
     if (share.tokens == 0) return await_previous_kernel();
   }
+  if (MAPPED && TOKENS == WIDEST_BATCH) share.trim(p);
   if (!MAPPED && TOKENS == WIDEST_BATCH && p.tall_blocks) share.shorten(p);
   char *const codebook = shared + share.teams * p.token_stages * TokenStage<TOKENS>::BYTES;
 
@@ -70,7 +74,7 @@ DEVICE void packed_batch(const BatchParams &params) {
   const int first_block = share.bound(p, blocks, own_team);
   const int end_block = share.bound(p, blocks, own_team + 1);
   const Team team{own_team, team_warps, warp - own_team * team_warps, first_block * BLOCK_COLUMNS,
-                  end_block * BLOCK_COLUMNS};
+                  min(end_block * BLOCK_COLUMNS, ENDS_EARLY ? p.columns : INT_MAX)};
   const Address tile =
       weight_address<TILE_ROWS>(p, share.first_output, share.outputs, team.warp * TILE_ROWS) +
       mapped.offset(p, team.warp * TILE_ROWS >= share.outputs);
@@ -82,7 +86,7 @@ DEVICE void packed_batch(const BatchParams &params) {
 #pragma unroll 1
   for (int i = 0; i < min(p.weight_stages, end_block - first_block) && !idle; ++i)
     weights.fetch(i, {p, tile, (first_block + i) * p.layout.bytes});
-  TokenRing<TOKENS> tokens(params, share, team, shared);
+  TokenRing<TOKENS, MAPPED> tokens(params, share, team, shared);
   stage_codebook<Codes>(p.layout, codebook);
   const ScalePlaces places(p.layout);
   __syncthreads();
@@ -94,13 +98,22 @@ DEVICE void packed_batch(const BatchParams &params) {
   share.with_tiles<MAPPED>(sums, [&](auto &own) {
     constexpr int WIDTH = 8 * std::extent_v<std::remove_reference_t<decltype(own)>>;
     // Steps of 16 columns that are decoded at a time.
-    constexpr int STEPS = WIDTH == 64 ? 4 : 2;
+    constexpr int STEPS = WIDTH == 64 || WIDTH < TOKENS ? 4 : 2;
+    // Each way out of the loop has its own wait. With one for all, ptxas serialises every wgmma.
+    const auto await_sums = [&] {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+      if constexpr (BY_WARPGROUP<TOKENS>) await_products<0>(own);
+#endif
+    };
     pin(own);
 #pragma unroll 1
     for (int block = first_block; block < end_block; ++block) {
       const char *const at = weights.front();
       const HalfScales<T, Codes> scales({p.layout, at, places, p.columns - block * BLOCK_COLUMNS});
       UNROLL for (int record = 0; record < BLOCK_COLUMNS / RECORD_COLUMNS; ++record) {
+        if (ENDS_EARLY && record > 0 &&
+            block * BLOCK_COLUMNS + record * RECORD_COLUMNS >= p.columns)
+          return await_sums();
         const Codes codes({at + p.layout.codes_at[record], p.layout, codebook});
         if ((record + 1) * RECORD_COLUMNS == BLOCK_COLUMNS) {
           const uint32_t freed = weights.pop(), ahead = block + p.weight_stages;
@@ -116,9 +129,7 @@ DEVICE void packed_batch(const BatchParams &params) {
         }
       }
     }
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if constexpr (BY_WARPGROUP<TOKENS>) await_products<0>(own);
-#endif
+    await_sums();
   });
   share.finish<T, MAPPED>(p, sums, shared, team.index);
   // The next kernel waits for a stack's last launch alone, so that must not end before the others.

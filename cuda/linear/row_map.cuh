@@ -4,6 +4,11 @@
 #include "experts/gating.cuh"
 #include "linear/epilogue.cuh"
 
+// The row of x that a sorted row stands for.
+DEVICE uint32_t row_of_x(Address sources, int row) {
+  return sources ? global<uint2>(sources, row).x : row;
+}
+
 struct MappedTile {
   uint32_t expert = 0;
   int first_token = 0, tokens = 0;
@@ -12,13 +17,13 @@ struct MappedTile {
 
   MappedTile() = default;
 
-  // The kernel before the previous one makes the map, so a kernel that waits later may read it
-  // `early`. A block's neighbours have the same tokens, and often the same expert, so both come
-  // from the L2 cache.
+  // If x is sorted, the previous kernel wrote it and an earlier one made the map. A kernel that
+  // waits later may then read the map `early`. A block's neighbours have the same tokens, and often
+  // the same expert, so both come from the L2 cache.
   DEVICE explicit MappedTile(const RowMap &map, bool early = false) {
     int number = blockIdx.x;
     row_block = split_off(number, map.blocks_per_tile);
-    if (!early) await_previous_kernel();
+    if (!early || map.sources) await_previous_kernel();
     const uint4 tile = global<uint4>(map.tiles, number);
     expert = tile.x, first_token = tile.y, tokens = tile.z;
   }

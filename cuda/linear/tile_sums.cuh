@@ -9,6 +9,7 @@
 #include "common/sync.cuh"
 #include "common/transpose.cuh"
 #include "common/vec.cuh"
+#include "linear/pack_epilogue.cuh"
 #include "linear/row_map.cuh"
 
 struct TileShare {
@@ -44,6 +45,13 @@ struct TileShare {
     if (shorter_above < 0) return;
     const int fewer = WARPGROUP_ROWS >> is_gated(p);
     first_output -= shorter_above * fewer, outputs -= fewer, rows -= WARPGROUP_ROWS;
+  }
+
+  // A matrix's last block has no more warpgroups than its rows need.
+  DEVICE void trim(const LinearParams &p) {
+    const int each = WARPGROUP_ROWS >> is_gated(p);
+    outputs = min(outputs, (p.rows - first_output + each - 1) & -each);
+    rows = outputs << is_gated(p);
   }
 
   // Where a team's share of `steps` begins, and that of the team before ends.
@@ -92,54 +100,39 @@ struct TileShare {
     }
   }
 
-  // `sums_of(split)` is where a block has stored its sums. A thread takes four rows.
-  template <class T, bool MAPPED = false, class SumsOf>
-  DEVICE void write(const LinearParams &p, SumsOf sums_of) const {
-    const uint32_t quads = outputs / 4, at_once = 8 * teams << is_gated(p);
-    const int first = threadIdx.x / quads, local = (threadIdx.x - first * quads) * 4;
-    const int row = first_output + local;
-    if (row >= p.rows) return;
-    const bool whole = row + 4 <= p.rows && (p.out | p.out_stride) % (4 * sizeof(T)) == 0;
-    float2 biases[4] = {};
-    UNROLL for (int j = 0; j < 4 && MAPPED; ++j) biases[j] =
-        biases_of(p.map.gating, expert, min(row + j, p.rows - 1));
+  // `sums_of(split)` is where a block has stored its sums, once the whole block has called
+  // `await_sums`. A thread takes N rows.
+  template <class T, int N, bool MAPPED = false, class AwaitSums, class SumsOf>
+  DEVICE void write(const LinearParams &p, AwaitSums await_sums, SumsOf sums_of) const {
+    using Sums = Pack<f32, N>;
+    const uint32_t packs = outputs / N, step = p.splits * 2 * N * teams << is_gated(p);
+    const int first = threadIdx.x / packs, local = (threadIdx.x - first * packs) * N;
+    int i = first_output + local < p.rows ? first * p.splits + split : tokens;
+    PackEpilogue<T, N, MAPPED> epilogue(p, first_output + local);
+    if (i < tokens) epilogue.load_biases(expert), epilogue.load_residual(first_token + i);
+    await_sums();
 #pragma unroll 1
-    for (int i = first * p.splits + split; i < tokens; i += p.splits * at_once) {
-      const int token = first_token + i;
-      Output<T> results[4];
-      if (!MAPPED && (p.bias.data || p.residual.data)) {
-        UNROLL for (int j = 0; j < 4; ++j) results[j] = {p, token, min(row + j, p.rows - 1)};
-      }
-      using Quad = Pack<f32, 4>;
+    for (; i < tokens; i += step) {
+      const auto current = epilogue;
+      if (i + step < tokens) epilogue.load_residual(first_token + i + step);
       const auto total = [&](int at) {
         const auto part = [&](int from) {
-          return *reinterpret_cast<const Quad *>(sums_of(from) + i * pitch() + at);
+          return *reinterpret_cast<const Sums *>(sums_of(from) + i * pitch() + at);
         };
-        Quad sum = part(0);
+        Sums sum = part(0);
 #pragma unroll 1
         for (int from = 1; !MAPPED && from < p.splits; from += 3) {
-          Quad parts[3] = {};
+          Sums parts[3] = {};
           UNROLL for (int n = 0; n < 3; ++n) {
             if (from + n < p.splits) parts[n] = part(from + n);
           }
-          sum = Quad::of([&](int j) { return sum[j] + parts[0][j] + parts[1][j] + parts[2][j]; });
+          sum = Sums::of([&](int j) { return sum[j] + parts[0][j] + parts[1][j] + parts[2][j]; });
         }
         return sum;
       };
-      const Quad products = total(local);
-      const Quad up = is_gated(p) ? total(local + outputs) : Quad{{1.f, 1.f, 1.f, 1.f}};
-      const auto values = Pack<T, 4>::of([&](int j) {
-        if (!MAPPED) return results[j].value(p, products[j], up[j]);
-        return gated(p.map.gating, p.activation, products[j] + biases[j].x, up[j] + biases[j].y);
-      });
-      const Address to = Output<T>::address(p, token, row);
-      if (whole) {
-        values.store(to);
-      } else {
-        UNROLL for (int j = 0; j < 4; ++j) {
-          if (row + j < p.rows) global<T>(to, j) = from_f32<T>(values[j]);
-        }
-      }
+      const Sums products = total(local);
+      const Sums up = is_gated(p) ? total(local + outputs) : Sums::of([](int) { return 1.f; });
+      current.write(first_token + i, products, up);
     }
   }
 
@@ -182,14 +175,14 @@ struct TileShare {
     if (p.splits > 1) return store(sums, partial_sums(p, split), team);
 #endif
     float *const own = reinterpret_cast<float *>(shared);
-    __syncthreads();
-    store<MAPPED>(sums, own, team);
-    if (teams > 1) __syncthreads(), join_teams(own);
-    if (p.splits > 1)
-      cluster_sync();
-    else
+    const auto share_sums = [&] {
       __syncthreads();
-    write<T, MAPPED>(p, [&](int from) { return p.splits > 1 ? in_block(own, from) : own; });
+      store<MAPPED>(sums, own, team);
+      if (teams > 1) __syncthreads(), join_teams(own);
+      p.splits > 1 ? cluster_sync() : __syncthreads();
+    };
+    const auto sums_of = [&](int from) { return p.splits > 1 ? in_block(own, from) : own; };
+    write<T, 8 * TILES == WIDEST_BATCH ? 8 : 4, MAPPED>(p, share_sums, sums_of);
     // A block's shared memory goes with it, so none leaves while another may still read.
     if (p.splits > 1) cluster_sync();
   }

@@ -20,8 +20,9 @@ struct Team {
 #include "common/pipeline.cuh"
 
 // There is no producer warp, whose registers the others need: the last warp to leave a stage asks
-// for the next.
-template <int TOKENS> class TokenRing {
+// for the next. TMA brings neighbouring rows, so a mapped tile's x must be sorted. Threads that
+// gathered them would hold up their warpgroups' products for longer than sorting x takes.
+template <int TOKENS, bool MAPPED = false> class TokenRing {
   using Stage = TokenStage<TOKENS>;
   static constexpr int COLUMNS = STAGE_COLUMNS<TOKENS>;
   struct Control {
@@ -90,7 +91,8 @@ public:
 
 #else
 
-template <int TOKENS> class TokenRing {
+// If MAPPED, it gathers the tokens from where the map says.
+template <int TOKENS, bool MAPPED = false> class TokenRing {
   using Stage = TokenStage<TOKENS>;
   static constexpr int STAGES = COPIED_TOKEN_STAGES;
   const LinearParams &p;
@@ -100,14 +102,20 @@ template <int TOKENS> class TokenRing {
   const int tokens;
   int stage = STAGES - 1, next_column;
 
+  static DEVICE uint32_t &mapped_row(int token) {
+    __shared__ uint32_t of_token[TOKENS];
+    return of_token[token];
+  }
+
   DEVICE void fetch(int into) {
     const Stage tile{slots + into * Stage::BYTES};
     const int chunk = lane_id() % 8;
     for (int token = 4 * team.warp + lane_id() / 8; token < TOKENS && next_column < team.end_column;
          token += 4 * team.warps) {
+      const Address row = x + (MAPPED ? mapped_row(token) : uint32_t(token)) * p.x_stride;
       UNROLL for (int panel = 0; panel < Stage::PANELS; ++panel) {
         const int column = next_column + panel * PANEL_COLUMNS + chunk * CHUNK;
-        copy_chunk_async(tile.at(token, chunk, 0, 8 * panel), x + token * p.x_stride + 2 * column,
+        copy_chunk_async(tile.at(token, chunk, 0, 8 * panel), row + 2 * column,
                          token < tokens && column < p.columns);
       }
     }
@@ -116,11 +124,17 @@ template <int TOKENS> class TokenRing {
   }
 
 public:
+  // The block must synchronise before `fill`.
   DEVICE TokenRing(const BatchParams &params, const TileShare &share, Team team, char *rings)
       : p(params.linear), team(team),
         slots(shared_address(rings) + team.index * STAGES * Stage::BYTES),
-        x(p.x + share.first_token * p.x_stride), tokens(share.tokens),
-        next_column(team.first_column) {}
+        x(p.x + (MAPPED ? 0 : share.first_token) * p.x_stride), tokens(share.tokens),
+        next_column(team.first_column) {
+    if constexpr (MAPPED) {
+      for (int i = threadIdx.x; i < TOKENS; i += blockDim.x)
+        mapped_row(i) = row_of_x(p.map.sources, share.first_token + min(i, tokens - 1));
+    }
+  }
 
   DEVICE void fill() {
 #pragma unroll 1

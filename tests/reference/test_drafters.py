@@ -69,8 +69,8 @@ def test_llama_cpp_accepts_the_same_proposals(tmp_path):
     tensors["model.norm.weight"].fill_(tensors["model.norm.weight"].mean())
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     model = converted(folder, tmp_path / "m.gguf", head="with")
-    # llama.cpp proposes an answer's second token. We guess it, and propose the third if that was
-    # right.
+    # llama.cpp proposes an answer's second token. We only guess that one, and propose the third
+    # just if the guess was right. So our number of proposals says whether it would be accepted.
     prompts = pattern(40, 9, random.Random(3)).tolist()
     ours = [counts(model, [{"prompt_tokens": prompt}], tokens=4) for prompt in prompts]
     ours = [(proposed, 1) for _, proposed in ours]

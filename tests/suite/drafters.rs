@@ -291,6 +291,25 @@ on_each_device! {
         }
     }
 
+    // A GPU verifies each token in blocks of its own, unless they would be more than it runs at once.
+    fn many_recurrent_heads_change_no_proposal(device) {
+        let (copies, value_rows) = (64, 32);
+        let folder = edited(|config, tensors| {
+            config["linear_num_value_heads"] = (2 * copies).into();
+            for (name, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains("linear_attn") && !name.contains("norm")) {
+                if name.contains("out_proj") {
+                    *tensor = (tensor.repeat((1, copies))? / copies as f64)?;
+                    continue;
+                }
+                let rows = tensor.dim(0)?;
+                let values = tensor.narrow(0, rows.saturating_sub(value_rows), rows.min(value_rows))?;
+                *tensor = Tensor::cat(&[vec![&*tensor], vec![&values; copies - 1]].concat(), 0)?;
+            }
+            Ok(())
+        })?;
+        check_counts(Pretrained::open(folder.path())?, &head_lines()?[1..3], device)?;
+    }
+
     // The tokens past the stored ones are never chosen, as their rows are zero.
     fn a_large_vocabulary_changes_no_proposal(device) {
         let folder = edited(|config, tensors| {

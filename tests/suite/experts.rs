@@ -259,6 +259,16 @@ on_each_device! {
         }
     }
 
+    // A tile's last block has one to four records of columns, and the last block of rows as many warpgroups.
+    fn matrices_that_end_within_a_block(device) {
+        for (hidden, width) in [(288, 416), (320, 384), (448, 480)] {
+            let case = Case::new([Q8_0; 3], [2, hidden, width], Form::Clamped, DType::BF16, device)?;
+            for tokens in [10, 30, 70, 260] {
+                case.check([tokens, 1], spread(2), View::Fresh, device).with_context(|| format!("{hidden} x {width}, {tokens} tokens"))?;
+            }
+        }
+    }
+
     fn a_norm_reaches_the_router_and_every_expert(device) {
         let (layer, ..) = with_everything(DType::BF16, device)?;
         let draw = |seed, dims: &[usize]| anyhow::Ok(Random::new(seed).tensor(dims, 1., DType::BF16)?.to_device(device)?);

@@ -84,7 +84,7 @@ on_each_device! {
 
     fn every_activation_on_each_kernel(device) {
         for (activation, kind) in ACTIVATIONS.into_iter().flat_map(|a| [KINDS[0], KINDS[3]].map(|kind| (a, kind))) {
-            for (tokens, form) in [1, 3, 20, 1025].into_iter().flat_map(|tokens| [Form::Residual, Form::Gated].map(|form| (tokens, form))) {
+            for (tokens, form) in [1, 3, 20, 130, 2049].into_iter().flat_map(|tokens| [Form::Residual, Form::Gated].map(|form| (tokens, form))) {
                 // Squaring magnifies a norm's rounding, which plain math's second rounding may happen to cancel.
                 let normed = activation != Some(Activation::Relu2);
                 Case { kind, activation, form, normed, tokens, shape: [40, 128], ..PLAIN }.check(device)?;
@@ -120,6 +120,15 @@ on_each_device! {
         }
     }
 
+    // A GEMM's thread takes four or eight rows at once, unless they are the last or lie apart.
+    fn a_batch_reads_its_addends_in_packs_or_one_by_one(device) {
+        for (rows, view) in [72, 76, 77].into_iter().flat_map(|rows| VIEWS.map(|view| (rows, view))) {
+            for tokens in [40, 140] {
+                Case { kind: KINDS[3], shape: [rows, 1024], tokens, form: Form::Residual, view, ..PLAIN }.check(device)?;
+            }
+        }
+    }
+
     fn transposed_weights_across_their_strips(device) {
         for (shape, tokens) in [[512, 13], [513, 64], [1100, 7]].into_iter().flat_map(|shape| [1, 8, 9].map(|tokens| (shape, tokens))) {
             Case { shape, tokens, form: Form::Residual, view: View::Transposed, ..PLAIN }.check(device)?;
@@ -148,7 +157,7 @@ on_each_device! {
         let few = Random::new(1).tensor(&[7, 1024], 0.05, DType::F32)?;
         let blocks = format.encode(&few)?.repeat(rows / 7);
         let layer = Linear::new(format.load(&blocks, [rows, 1024], device)?, None);
-        for tokens in [1, if device.is_cuda() { 1025 } else { 5 }] {
+        for tokens in [1, if device.is_cuda() { 2049 } else { 5 }] {
             let x = Random::new(2).tensor(&[tokens, 1024], 1., DType::F16)?;
             let weight = format.quantize(&few)?.dequantize(DType::F32)?;
             let last = layer.forward(&x.to_device(device)?)?.narrow(1, rows - 7, 7)?.contiguous()?;

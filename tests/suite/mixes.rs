@@ -20,10 +20,10 @@ const COUNTS: [usize; 25] = [
     1, 2, 3, 7, 8, 9, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 96, 97, 128, 129, 255, 256, 257,
     300,
 ];
-/// The same for a step's tokens, with 32 and 512 for FP8 activations, and 1024 for the packed products.
+/// The same for a step's tokens, with 32 and 1024 for FP8 activations, and 2048 for the packed products.
 const STEP_TOKENS: [usize; 25] = [
-    3, 8, 9, 15, 16, 17, 24, 25, 32, 33, 63, 64, 65, 96, 97, 255, 256, 257, 511, 512, 513, 1023,
-    1024, 1025, 4096,
+    3, 8, 9, 15, 16, 17, 24, 25, 32, 33, 63, 64, 65, 96, 97, 255, 256, 257, 512, 1023, 1024, 1025,
+    2048, 2049, 4096,
 ];
 const BLOCK_SIZES: [usize; 7] = [1, 4, 5, 16, 16, 17, 64];
 
@@ -209,8 +209,8 @@ struct Subject<'a> {
     rounds_activations: bool,
     /// Of the answers so far.
     errors: Vec<f64>,
-    /// Prefix hits, preemptions, accepted proposals and steps launched ahead, so far.
-    features: [usize; 4],
+    /// Prefix hits, preemptions, accepted proposals, steps launched ahead, and proposals that followed a right guess, so far.
+    features: [usize; 5],
 }
 
 impl<'a> Subject<'a> {
@@ -224,7 +224,7 @@ impl<'a> Subject<'a> {
             dtype,
             rounds_activations: false,
             errors: Vec::new(),
-            features: [0; 4],
+            features: [0; 5],
         })
     }
 
@@ -295,12 +295,14 @@ impl<'a> Subject<'a> {
             );
             self.errors.extend(errors);
         }
-        let Stats { scheduler, accepted_tokens, steps_launched_ahead, .. } = engine.stats();
+        let Stats { scheduler, proposed_tokens, accepted_tokens, steps_launched_ahead, .. } =
+            engine.stats();
         let used = [
             scheduler.prefix_hit_tokens,
             scheduler.preemptions,
             accepted_tokens,
             steps_launched_ahead,
+            if mix.drafts || mix.always_drafts { 0 } else { proposed_tokens },
         ];
         self.features.iter_mut().zip(used).for_each(|(total, more)| *total += more);
         self.check_mean()
@@ -331,7 +333,7 @@ fn dtypes(device: &Device) -> &'static [DType] {
 
 /// Each model gets every `stride`th count, and one of the step sizes with it.
 fn run_mixes(models: &[Stored], stride: usize, device: &Device) -> Result<()> {
-    let (mut random, mut features) = (Random::new(models.len() as u64).0, [0; 4]);
+    let (mut random, mut features) = (Random::new(models.len() as u64).0, [0; 5]);
     for (index, stored) in models.iter().enumerate() {
         for &dtype in dtypes(device) {
             let (mut subject, mut sizes) = (Subject::load(stored, dtype, device)?, STEP_TOKENS);
@@ -346,7 +348,8 @@ fn run_mixes(models: &[Stored], stride: usize, device: &Device) -> Result<()> {
             features.iter_mut().zip(subject.features).for_each(|(total, more)| *total += more);
         }
     }
-    let [hits, preemptions, accepted, ahead] = features;
+    let [hits, preemptions, accepted, ahead, after_guesses] = features;
+    assert_eq!(after_guesses > 0, models.iter().any(|stored| stored.golden.contains("/drafters/")));
     assert!(hits > 0 && preemptions > 0 && accepted > 0 && ahead > 0, "{features:?}");
     Ok(())
 }

@@ -99,11 +99,8 @@ impl Files {
 
     /// The bytes of a weight's I32 codes, which [`reuse`](Self::reuse) takes back.
     pub fn read_codes(&self, codes: &Stored) -> Result<Vec<u8>> {
-        if codes.dtype != Dtype::I32 {
-            return Err(codes.bad_dtype("I32"));
-        }
         let spare = self.spare.lock().map(|mut spare| std::mem::take(&mut *spare));
-        codes.bytes.to_vec(codes.len, spare.unwrap_or_default())
+        codes.words_into(codes.shape, spare.unwrap_or_default())
     }
 
     pub fn reuse(&self, codes: Vec<u8>) {
@@ -151,8 +148,12 @@ impl Stored<'_> {
 
     /// The bytes of an I32 tensor of this shape.
     pub fn read_words(&self, shape: &[usize]) -> Result<Vec<u8>> {
+        self.words_into(shape, Vec::new())
+    }
+
+    fn words_into(&self, shape: &[usize], spare: Vec<u8>) -> Result<Vec<u8>> {
         match (self.dtype, self.shape == shape) {
-            (Dtype::I32, true) => self.read(),
+            (Dtype::I32, true) => self.bytes.to_vec(self.len, spare),
             (Dtype::I32, false) => Err(self.bad_shape(format_args!("{shape:?}"))),
             _ => Err(self.bad_dtype("I32")),
         }

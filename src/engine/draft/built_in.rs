@@ -51,7 +51,7 @@ pub struct Record {
     trials: f64,
     /// The time that they have saved, and the allowance.
     balance: f64,
-    /// For the token of the current step.
+    /// What the drafter guessed that the running step's token will be. `count` compares the two.
     pub guess: Option<u32>,
 }
 
@@ -60,7 +60,7 @@ impl Record {
         (self.hits + PRIOR_ACCEPTANCE * PRIOR_TRIALS) / (self.trials + PRIOR_TRIALS)
     }
 
-    pub fn has_been_right(&self) -> bool {
+    fn has_been_right(&self) -> bool {
         self.hits >= 0.5
     }
 
@@ -126,15 +126,19 @@ impl BuiltIn {
         (self.step_time(tokens) + drafting) / self.step_time(sequences)
     }
 
-    /// The tokens that the whole batch forgoes for each of the round's proposals.
-    pub(crate) fn price(&self, depths: &[usize]) -> f64 {
-        let proposals = depths.iter().sum::<usize>().max(1);
-        (self.round_time(depths) - 1.) * depths.len() as f64 / proposals as f64
+    /// Whether a round's drafts are guesses, by the records of the requests that get any.
+    pub(crate) fn only_guesses(mut records: impl Iterator<Item = Record>) -> bool {
+        !records.any(|record| record.has_been_right())
     }
 
-    /// The same for each of so many guesses.
-    pub(crate) fn price_of_guess(&self, guesses: usize, sequences: usize) -> f64 {
-        self.draft_time / self.step_time(sequences) * sequences as f64 / guesses as f64
+    /// The tokens that the whole batch forgoes for each request's drafts.
+    pub(crate) fn costs(&self, depths: &[usize], are_guesses: bool) -> Vec<f64> {
+        let added_time = match are_guesses {
+            true => self.draft_time / self.step_time(depths.len()),
+            false => self.round_time(depths) - 1.,
+        };
+        let each = added_time * depths.len() as f64 / depths.iter().sum::<usize>().max(1) as f64;
+        depths.iter().map(|&depth| each * depth as f64).collect()
     }
 
     /// For each request, given with the most proposals that it can take, the number that gives the most tokens in a time.
@@ -200,15 +204,12 @@ mod tests {
         let (mut tokens, mut time) = (0, 0.);
         while tokens < len * sequences {
             let (depths, chance) = (drafter.depths(&requests), acceptance(tokens / sequences));
-            let asked = || requests.iter().zip(&depths).filter(|&(_, &depth)| depth > 0);
-            let guesses = !asked().any(|((record, _), _)| record.has_been_right());
-            let price = match guesses {
-                true => drafter.price_of_guess(asked().count().max(1), sequences),
-                false => drafter.price(&depths),
-            };
-            time += 1. + price * depths.iter().sum::<usize>() as f64 / sequences as f64;
-            for ((record, _), &depth) in requests.iter_mut().zip(&depths) {
-                record.begin_step(price * depth as f64);
+            let asked = requests.iter().zip(&depths).filter(|&(_, &depth)| depth > 0);
+            let guesses = BuiltIn::only_guesses(asked.map(|(&(record, _), _)| record));
+            let costs = drafter.costs(&depths, guesses);
+            time += 1. + costs.iter().sum::<f64>() / sequences as f64;
+            for (((record, _), &depth), cost) in requests.iter_mut().zip(&depths).zip(costs) {
+                record.begin_step(cost);
                 let right = (0..depth).take_while(|_| random.random_bool(chance)).count();
                 record.guess = (guesses && depth > 0).then_some(right as u32);
                 let [proposed, accepted] = if guesses { [0, 0] } else { [depth, right] };
@@ -248,7 +249,8 @@ mod tests {
             ])[0]
         };
         assert_eq!([depth(20., 1), depth(15., 1), depth(8., 1), depth(1., 1)], [7, 5, 2, 0]);
-        assert_eq!([1, 2].map(|n| PADDED.price(&vec![1; n]) > DENSE.price(&vec![1; n])), [true; 2]);
+        let cost = |drafter: BuiltIn, sequences| drafter.costs(&vec![1; sequences], false)[0];
+        assert_eq!([1, 2].map(|n| cost(PADDED, n) > cost(DENSE, n)), [true; 2]);
         assert_eq!([depth(15., 4), depth(15., 16), depth(20., 16)], [3, 2, 3]);
     }
 

@@ -108,9 +108,12 @@ impl Worker {
             return self.wanted(plan, unread);
         }
         let room = self.room(plan, unread);
-        let record = |entry: &Entry| Some(self.answers.active.get(&entry.request)?.record);
-        let records = plan.entries().iter().map(record).map(Option::unwrap_or_default);
-        drafter.depths(&Vec::<(Record, usize)>::from_iter(records.zip(room)))
+        let records = plan.entries().iter().map(|entry| self.record_of(entry));
+        drafter.depths(&Vec::from_iter(records.zip(room)))
+    }
+
+    fn record_of(&self, entry: &Entry) -> Record {
+        self.answers.active.get(&entry.request).map(|active| active.record).unwrap_or_default()
     }
 
     pub(super) fn launch_drafts(
@@ -132,11 +135,8 @@ impl Worker {
                 .is_none_or(|active| drafter.has_common_tokens(active.tokens()))
         };
         let pass = drafter.pass(entries.clone().all(has_common_tokens));
-        let has_been_right = |(entry, _): (Entry, _)| {
-            let active = self.answers.active.get(&entry.request);
-            active.is_some_and(|active| active.record.has_been_right())
-        };
-        let are_guesses = !self.always_drafts && !entries.clone().any(has_been_right);
+        let records = entries.clone().map(|(entry, _)| self.record_of(&entry));
+        let are_guesses = !self.always_drafts && BuiltIn::only_guesses(records);
         let batch = Vec::from_iter(
             entries.map(|(entry, depth)| (entry.seq, plan.input.ids()[entry.end - 1], depth)),
         );
@@ -152,16 +152,11 @@ impl Worker {
     pub(super) fn begin_round(&mut self, plan: &mut Plan, drafts: Option<Drafts>) -> Result<()> {
         let Some(drafter) = self.built_in_for(plan) else { return Ok(()) };
         let mut depths = Vec::from_iter(plan.entries().iter().map(|entry| entry.proposed));
-        let price = match drafts.as_ref().filter(|drafts| drafts.are_guesses) {
-            Some(Drafts { rows: (guessed, _), .. }) => {
-                guessed.iter().for_each(|&index| depths[index] = 1);
-                drafter.price_of_guess(guessed.len(), depths.len())
-            }
-            None => drafter.price(&depths),
-        };
-        for (entry, depth) in plan.entries().iter().zip(depths) {
+        let guesses = drafts.as_ref().filter(|drafts| drafts.are_guesses);
+        guesses.iter().flat_map(|drafts| &drafts.rows.0).for_each(|&index| depths[index] = 1);
+        for (entry, cost) in plan.entries().iter().zip(drafter.costs(&depths, guesses.is_some())) {
             if let Some(active) = self.answers.active.get_mut(&entry.request) {
-                active.record.begin_step(price * depth as f64);
+                active.record.begin_step(cost);
             }
         }
         let Some(Drafts { passes, rows, end, are_guesses }) = drafts else { return Ok(()) };

@@ -112,6 +112,8 @@ shared_structs! {
     RowMap {
         /// As `Sorted` has them.
         tiles: Ptr,
+        /// As `Sorted` has them, if x has a row for each token and not for each pair.
+        sources: Ptr,
         /// Blocks that share a tile's weight rows.
         blocks_per_tile: Divisor,
         /// From one expert to the next, in rows of a dense weight or tiles of a packed one.
@@ -160,7 +162,7 @@ shared_structs! {
         column_order: Ptr,
         /// Without clusters, where blocks that share rows leave their sums for `join.cu`.
         partial_sums: Ptr,
-        /// Both are `[tokens, rows]`.
+        /// Both are `[tokens, rows]`, and the bias is the same for every token.
         bias: Rows,
         residual: Rows,
         /// For `packed_vector.cuh`, with up to a step of columns for each warp.
@@ -230,6 +232,7 @@ shared_structs! {
         x_stride: u64,
         /// Those of a `RowMap`, if there is one.
         tiles: Ptr,
+        sources: Ptr,
         out: Ptr,
         /// Of columns.
         blocks: Divisor,

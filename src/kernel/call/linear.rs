@@ -124,7 +124,7 @@ pub struct ProductCall<'a> {
     /// Only with a plan that takes a raw input.
     pub norm: Option<&'a RmsNorm>,
     pub activation: Activation,
-    /// Both are `[tokens, rows]`.
+    /// Both are `[tokens, rows]`, and the bias is the same for every token.
     pub bias: Option<Tensor>,
     pub residual: Option<Tensor>,
     pub dtype: DType,

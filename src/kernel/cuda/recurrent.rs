@@ -179,7 +179,8 @@ pub fn delta_rule(
             in_slices(recurrent_slices(call, lane_columns)),
         );
         let kernel = queue.gpu.kernel(kernels::DELTA_RECURRENT, &suffix, RECURRENT_THREADS, 0)?;
-        // That repeats work, so it pays only while all of the blocks run at once.
+        // A token can have blocks of its own, which go through the sequence's earlier tokens again instead of waiting for
+        // them. That pays only while all of the blocks run at once.
         let by_token = form == "rewinding"
             && batch.starts.is_some()
             && batch.seqs() <= FEW_TOKENS + 1

@@ -314,7 +314,7 @@ mod tests {
     fn every_plan_fits_its_card() {
         for (card, tokens) in cards()
             .into_iter()
-            .flat_map(|card| [1, 2, 3, 8, 9, 17, 33, 65, 256, 1024].map(|n| (card, n)))
+            .flat_map(|card| [1, 2, 3, 8, 9, 17, 33, 65, 256, 1024, 2048].map(|n| (card, n)))
         {
             for product in products(tokens) {
                 let Some(plan) = choose(&product, &card) else { continue };

@@ -8,7 +8,7 @@ use crate::kernel::abi::encoding::{BLOCK_COLUMNS, Codes, Encoding, TILE_ROWS};
 use crate::kernel::abi::linear::{self as abi, BATCH_TOKENS, MAPPED_TOKENS};
 
 /// Past this many tokens, cuBLAS is faster, even with the weight to unpack first.
-const MAX_WGMMA_TOKENS: usize = 1024;
+const MAX_WGMMA_TOKENS: usize = 2048;
 const MAX_MMA_TOKENS: usize = 256;
 const MAX_WARPS: usize = abi::MAX_BATCH_WARPS as usize;
 const GROUP_ROWS: usize = abi::WARPGROUP_ROWS as usize;

@@ -10,6 +10,8 @@ use candle_core::DType;
 
 /// From here on, FP8 products gain more than rounding the tokens costs.
 const MIN_FP8_TOKENS: usize = 33;
+/// Past this many, FP8 products go to cuBLAS.
+const MAX_OWN_FP8_TOKENS: usize = 1024;
 /// Up to this many tokens, our kernels on the CPU beat candle's GEMM for a dense weight in f32.
 const MAX_CPU_F32_TOKENS: usize = 24;
 /// The same for a weight in 16 bits, which that GEMM needs widened first.
@@ -118,7 +120,8 @@ impl Operands {
         let suits_fp8 =
             product.half && is_regular && tokens >= MIN_FP8_TOKENS && card.has_fp8_products;
         if matches!(rounding, Rounding::Fp8 { .. }) && suits_fp8 && !is_invariant {
-            let plan = linear::choose(&product, card).filter(|plan| plan.kernel == Kernel::Batch);
+            let plan = linear::choose(&product, card)
+                .filter(|plan| plan.kernel == Kernel::Batch && tokens <= MAX_OWN_FP8_TOKENS);
             return plan
                 .map_or(Route::Fp8, |plan| Route::Cuda(Plan { kernel: Kernel::Fp8, ..plan }));
         }

@@ -13,6 +13,14 @@ use std::{borrow::Cow, fs::File, ops::Range};
 /// Small enough for a core's cache, and large enough for the bus.
 const PART_BYTES: usize = 1 << 20;
 
+/// A tensor of a few such parts gets smaller ones, so that every core has one.
+fn part_bytes(all_bytes: usize) -> usize {
+    match all_bytes > PART_BYTES {
+        true => PART_BYTES.min(all_bytes.div_ceil(rayon::current_num_threads())),
+        false => PART_BYTES,
+    }
+}
+
 /// A tensor's bytes.
 pub enum Bytes<'a> {
     Memory(Cow<'a, [u8]>),
@@ -57,8 +65,9 @@ impl<'a> Bytes<'a> {
     pub fn to_vec(&self, len: usize, spare: Vec<u8>) -> Result<Vec<u8>> {
         let mut all = if len <= spare.capacity() { spare } else { vec![0; len] };
         all.resize(len, 0);
-        let parts = all.par_chunks_mut(PART_BYTES).enumerate();
-        parts.try_for_each(|(part, out)| self.copy(part * PART_BYTES, out)).map(|()| all)
+        let each = part_bytes(len);
+        let parts = all.par_chunks_mut(each).enumerate();
+        parts.try_for_each(|(part, out)| self.copy(part * each, out)).map(|()| all)
     }
 
     /// In `buffer`, unless they can be borrowed.
@@ -91,8 +100,10 @@ fn build<T: WithDType + Pod>(
     device: &Device,
     fill: impl Fn(usize, &mut [u8], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<Tensor> {
-    // The rows of eight tiles share their cache lines in an AWQ checkpoint.
-    let runs = (PART_BYTES / size_of::<T>()).div_ceil(run).next_multiple_of(8);
+    // A part has a multiple of eight runs. A packed weight's run is a tile, and an AWQ checkpoint has the rows of eight
+    // tiles in one cache line, which two parts would otherwise both fetch.
+    let run_bytes = run * size_of::<T>();
+    let runs = part_bytes(count * run_bytes).div_ceil(run_bytes).next_multiple_of(8);
     let fill = |part: usize, out: &mut [T], buffer: &mut Vec<u8>| {
         fill(part * runs, bytemuck::cast_slice_mut(out), buffer)
     };

@@ -1,4 +1,4 @@
-//! Many tokens' experts: sort their choices by expert, gather, multiply twice, and add up.
+//! Many tokens' experts: sort their choices by expert, multiply twice, and add up.
 
 use super::{describe_gating, gating_biases};
 use crate::kernel::abi::experts::*;
@@ -6,7 +6,7 @@ use crate::kernel::abi::kernels::{self, Kernels};
 use crate::kernel::abi::{Divisor, MAP_THREADS, Ptr};
 use crate::kernel::call::experts::ExpertsCall;
 use crate::kernel::cuda::launch::{Grid, Launcher, Queue};
-use crate::kernel::cuda::linear::mapped::MappedProduct;
+use crate::kernel::cuda::linear::mapped::{MapOfRows, MappedProduct};
 use crate::kernel::cuda::views::{self, Packing};
 use crate::kernel::dispatch::run_on_cuda;
 use candle_core::{DType, Result, Tensor};
@@ -86,20 +86,22 @@ impl Map {
         })
     }
 
-    /// The rows that a product reads. `x` has one for each token, or is sorted already.
-    fn rows_for(&self, product: &MappedProduct, x: &Tensor, by_token: bool) -> Result<Tensor> {
+    /// `x` has a row for each token, or is sorted already. It is copied only if the product can't read it as it lies.
+    fn multiply(&self, product: &MappedProduct, x: &Tensor, by_token: bool) -> Result<Tensor> {
+        let tiles = &self.words.narrow(0, 0, 4 * self.tiles)?;
         let (columns, dtype) = (x.dim(1)?, product.input_dtype());
         let orders = product.matrices.orders.as_ref().map(|orders| &orders.table);
         let mut packing = Packing::new(dtype);
         let shape = [self.pairs, columns.next_multiple_of(packing.size())];
         packing.tensors([x]);
         packing.wide &= x.dtype() == dtype && orders.is_none();
-        if packing.wide && !by_token {
-            return Ok(x.clone());
+        if packing.wide && (!by_token || product.gathers) {
+            let sources = &self.words.narrow(0, 4 * self.tiles, 2 * self.pairs)?;
+            return product.run(x, MapOfRows { tiles, sources: by_token.then_some(sources) });
         }
         let choices = (self.pairs / x.dim(0)?) as i32;
         let tensors = Vec::from_iter(orders.into_iter().chain([x]));
-        self.each_pack(
+        let sorted = self.each_pack(
             kernels::GATHER_ROWS,
             (packing, dtype),
             (if packing.wide { x.dim(0)? } else { self.pairs }, shape),
@@ -110,7 +112,8 @@ impl Map {
                     (launcher.numbers(x)?, columns as i32, by_token.into());
                 Ok(GatherRowsParams { grid, sorted, x, orders, out, columns, choices, by_token })
             },
-        )
+        )?;
+        product.run(&sorted, MapOfRows { tiles, sources: None })
     }
 
     fn gate(&self, call: &ExpertsCall, [gate, up]: [&Tensor; 2]) -> Result<Tensor> {
@@ -181,12 +184,9 @@ pub fn forward(call: &ExpertsCall) -> Result<Tensor> {
         up.iter().chain([&first]).map(MappedProduct::tile_rows).fold(down.tile_rows(), usize::min);
 
     let map = Map::new(call, tile_rows)?;
-    let tiles = map.words.narrow(0, 0, 4 * map.tiles)?;
-    let of_tokens =
-        |product| MappedProduct::run(product, &map.rows_for(product, call.x, true)?, &tiles);
-    let mut hidden = of_tokens(&first)?;
+    let mut hidden = map.multiply(&first, call.x, true)?;
     if let Some(up) = &up {
-        hidden = map.gate(call, [&hidden, &of_tokens(up)?])?;
+        hidden = map.gate(call, [&hidden, &map.multiply(up, call.x, true)?])?;
     }
-    map.combine(call, &down.run(&map.rows_for(&down, &hidden, false)?, &tiles)?)
+    map.combine(call, &map.multiply(&down, &hidden, false)?)
 }

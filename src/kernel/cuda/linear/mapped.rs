@@ -2,7 +2,7 @@
 
 use super::{aligned, int8, launch};
 use crate::kernel::abi::Divisor;
-use crate::kernel::abi::linear::{LinearParams, RowMap};
+use crate::kernel::abi::linear::{LinearParams, RowMap, WIDEST_BATCH};
 use crate::kernel::call::activation::Activation;
 use crate::kernel::call::experts::{Bank, ExpertMatrices};
 use crate::kernel::call::linear::{Part, Rounding};
@@ -14,12 +14,24 @@ use crate::kernel::plan::Card;
 use crate::kernel::plan::linear::{Kernel, Plan, Product, choose_mapped};
 use candle_core::{DType, Result, Tensor};
 
+/// The words that a [`RowMap`] points to. No tile reaches past the sorted rows or names an expert that isn't there, and no
+/// source of a row in a tile lies outside x.
+#[derive(Clone, Copy)]
+pub struct MapOfRows<'a> {
+    /// Four for each tile.
+    pub tiles: &'a Tensor,
+    /// Two for each sorted row, unless x is sorted itself.
+    pub sources: Option<&'a Tensor>,
+}
+
 pub struct MappedProduct<'a> {
     pub matrices: &'a ExpertMatrices,
     /// If `matrices` are its gate, and the product takes in its up and its gating too.
     gated: Option<&'a Bank>,
     plan: Plan,
     dtype: DType,
+    /// Whether the kernel can find each token's row of x through the map. The general ones and those that use TMA can't.
+    pub gathers: bool,
 }
 
 impl<'a> MappedProduct<'a> {
@@ -44,7 +56,10 @@ impl<'a> MappedProduct<'a> {
             normed: false,
         };
         let may_round = all.rounding == Rounding::Coarse && !is_invariant;
-        Self { matrices, gated, plan: choose_mapped(&product, may_round, card), dtype }
+        let plan = choose_mapped(&product, may_round, card);
+        let is_narrow_and_dense = all.packed.is_none() && plan.block_tokens < WIDEST_BATCH as usize;
+        let gathers = plan.kernel != Kernel::General && (!card.has_wgmma() || is_narrow_and_dense);
+        Self { matrices, gated, plan, dtype, gathers }
     }
 
     /// The most rows that a tile may have.
@@ -57,18 +72,18 @@ impl<'a> MappedProduct<'a> {
         if self.plan.kernel == Kernel::General { DType::F32 } else { self.dtype }
     }
 
-    /// `tiles` has four words for each, and none reaches outside `x` or names an expert that isn't
-    /// there. Rows in no tile are left unwritten.
-    pub fn run(&self, x: &Tensor, tiles: &Tensor) -> Result<Tensor> {
+    /// The result is sorted. Rows in no tile are left unwritten.
+    pub fn run(&self, x: &Tensor, map @ MapOfRows { tiles, sources }: MapOfRows) -> Result<Tensor> {
         let (matrix, up) = (&self.matrices.all, self.gated.map(|bank| &bank.matrices[1].all));
-        let rounded_x = (self.plan.kernel == Kernel::Int8)
-            .then(|| int8::rounded(x, matrix.columns, Some(tiles)));
-        let (part, tokens) =
-            (Part { matrix, up, x: x.clone(), rounded_x: rounded_x.transpose()? }, x.dim(0)?);
+        let rounded_x =
+            (self.plan.kernel == Kernel::Int8).then(|| int8::rounded(x, matrix.columns, Some(map)));
+        let part = Part { matrix, up, x: x.clone(), rounded_x: rounded_x.transpose()? };
+        let tokens = sources.map_or(part.tokens(), |sources| sources.elem_count() / 2);
         let own = part
             .matrices()
             .map(|matrix| &matrix.data)
             .chain([&part.x, tiles])
+            .chain(sources)
             .chain(&part.rounded_x);
         let tensors = Vec::from_iter(own.chain(self.gated.into_iter().flat_map(gating_biases)));
         run_on_cuda(&tensors, (tokens, matrix.rows), |inputs| {
@@ -87,6 +102,7 @@ impl<'a> MappedProduct<'a> {
                 dtype: dtype_code(self.dtype),
                 map: RowMap {
                     tiles: launcher.read(tiles)?,
+                    sources: sources.map_or(Ok(0), |sources| launcher.read(sources))?,
                     blocks_per_tile: Divisor::new(self.plan.blocks),
                     pitch: self.matrices.pitch() as u32,
                     gating,

@@ -61,9 +61,10 @@ impl Fields {
         // So many rows share a stored word, and so many stored lines make a word of each.
         let together = if matches!(self.sharing, Sharing::AwqRows) { 8 } else { 1 };
         let stored_rows = rows.start / together..rows.end.div_ceil(together);
-        for top in stored_rows.clone().step_by(LINE) {
-            let height = LINE.min(stored_rows.end - top);
-            for left in (0..row_words).step_by(LINE) {
+        // Squares that are below each other are stored side by side, so they are read together.
+        for left in (0..row_words).step_by(LINE) {
+            for top in stored_rows.clone().step_by(LINE) {
+                let height = LINE.min(stored_rows.end - top);
                 let (width, mut square) = (LINE.min(row_words - left), [[[0; LINE]; 8]; LINE]);
                 for (word, lines) in (left..).zip(&mut square[..width]) {
                     for (column, line) in (word * together..).zip(&mut lines[..together]) {
