@@ -89,7 +89,7 @@ impl Template {
     ///
     /// Many templates skip a role that they don't know, or instructions that don't come first, and the
     /// model would never see those. Instructions are then joined into one first message. If the template refuses
-    /// several user messages in a row, each such run becomes one message. Any other loss is an error.
+    /// roles that don't alternate, they are made to. Any other loss is an error.
     pub fn prevent_loss(&self, conversation: &mut Conversation) -> Result<()> {
         let lost = self.first_lost(conversation.clone());
         if let Ok(None) = lost {
@@ -99,7 +99,7 @@ impl Template {
         let moved = joined.clone().and_then(instructions_in_last_question);
         let forms = [joined, moved].into_iter().flatten().collect::<Vec<_>>();
         let alternating = [&*conversation].into_iter().chain(&forms).filter(|_| lost.is_err());
-        let alternating = alternating.filter_map(with_questions_joined);
+        let alternating = alternating.map(with_roles_alternating);
         let is_whole = |form: &Conversation| matches!(self.first_lost(form.clone()), Ok(None));
         let whole = forms.iter().cloned().chain(alternating).find(is_whole);
         if let Some(whole) = whole {
@@ -219,15 +219,22 @@ fn with_instructions_joined(conversation: &Conversation) -> Option<Conversation>
 }
 
 /// Mistral's and Gemma 3's templates demand that the roles alternate. Agents send their context as a message of its
-/// own, and a chat has two questions in a row after an answer was cancelled.
-fn with_questions_joined(conversation: &Conversation) -> Option<Conversation> {
+/// own, and a chat has two questions in a row after an answer was cancelled. A user who interrupts an agent speaks straight
+/// after a tool's result. A blank answer then goes between, as Mistral's templates refuse an empty one.
+fn with_roles_alternating(conversation: &Conversation) -> Conversation {
     let runs = conversation.messages.chunk_by(|a, b| a.role == "user" && b.role == "user");
     let mut joined = conversation.clone();
-    joined.messages = Vec::from_iter(runs.map(|run| match run {
-        [alone] => alone.clone(),
-        _ => Message::joined("user", run),
-    }));
-    (joined.messages.len() < conversation.messages.len()).then_some(joined)
+    joined.messages.clear();
+    for run in runs {
+        if run[0].role == "user" && joined.messages.last().is_some_and(|last| last.role == "tool") {
+            joined.messages.push(Message::assistant(" "));
+        }
+        joined.messages.push(match run {
+            [alone] => alone.clone(),
+            _ => Message::joined("user", run),
+        });
+    }
+    joined
 }
 
 /// Mistral's older templates write the instructions in front of the user's last message, and only if no call or

@@ -64,6 +64,12 @@ fn questions_in_a_row_are_joined_where_the_roles_must_alternate() -> Result<()> 
         assert_eq!(strict.encode_chat(&turns)?, strict.encode_chat(&wanted)?);
     }
     assert_error(strict.encode_chat(&[answer, user("a"), user("b")]), &["Alternate"]);
+    let but_results = check.replace(":] %}", ":] if m.role != 'tool' %}");
+    let (agent, _) = sentencepiece(&[&but_results, TURNS].concat())?;
+    assert_eq!(
+        agent.render_chat(&[user("a"), Message::tool_result("1", "r"), user("b")])?,
+        "<s>user:a</s><s>tool:r</s><s>assistant: </s><s>user:b</s>"
+    );
     let (lenient, _) = sentencepiece(TURNS)?;
     assert_eq!(lenient.render_chat(&[user("a"), user("b")])?, "<s>user:a</s><s>user:b</s>");
     Ok(())

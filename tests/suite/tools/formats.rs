@@ -120,6 +120,13 @@ impl Family<'_> {
             ["ONE", "TWO", "THREE", "QUESTION", "FOUR"].iter().all(|said| text.contains(said)),
             "{text}"
         );
+        // A user interrupts the agent.
+        opening.push(Message::assistant("").with(call("abcdefgh1", "get", &json!({}))));
+        opening.push(Message::tool_result("abcdefgh1", "RESULT"));
+        opening.push(Message::user("STOP"));
+        let text = tokenizer.render_conversation(&opening)?;
+        let after_result = text.split_once("RESULT").context(text.clone())?.1;
+        ensure!(text.contains("FOUR") && after_result.contains("STOP"), "{text}");
         self.check_random_calls(&tokenizer)
     }
 
