@@ -141,10 +141,13 @@ template <class Codes, bool MAPPED> DEVICE void int8_batch(const LinearParams &p
       UNROLL for (int half = 0; half < 2; ++half) {
         await_copies<INT8_STAGES - 2>();
         __syncthreads();
-        fetch_tokens(stage);
+        const int freed_stage = stage;
         stage = stage + 1 == INT8_STAGES ? 0 : stage + 1;
-        UNROLL for (int record : {2 * half, 2 * half + 1})
-            multiply_record(totals, codes[record], scales, stages[stage], record);
+        UNROLL for (int record : {2 * half, 2 * half + 1}) {
+          multiply_record(totals, codes[record], scales, stages[stage], record);
+          // Straight after the barrier, no warp would be multiplying while the others copy.
+          if (record % 2 == 0) fetch_tokens(freed_stage);
+        }
         if constexpr (Codes::OFFSETS) add_offsets(totals, scales, stages[stage], half);
       }
     }

@@ -182,7 +182,11 @@ struct TileShare {
       p.splits > 1 ? cluster_sync() : __syncthreads();
     };
     const auto sums_of = [&](int from) { return p.splits > 1 ? in_block(own, from) : own; };
-    write<T, 8 * TILES == WIDEST_BATCH ? 8 : 4, MAPPED>(p, share_sums, sums_of);
+    // With eight rows to a thread, a warp's reads have gaps. From another block, those are slow.
+    if (8 * TILES == WIDEST_BATCH && (MAPPED || __CUDA_ARCH__ < 900 || p.splits == 1))
+      write<T, 8, MAPPED>(p, share_sums, sums_of);
+    else
+      write<T, 4, MAPPED>(p, share_sums, sums_of);
     // A block's shared memory goes with it, so none leaves while another may still read.
     if (p.splits > 1) cluster_sync();
   }

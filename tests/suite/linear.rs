@@ -83,8 +83,10 @@ on_each_device! {
     }
 
     fn every_activation_on_each_kernel(device) {
+        // On Hopper, it takes this many to reach cuBLAS.
+        let many = if device.is_cuda() { 2049 } else { 1025 };
         for (activation, kind) in ACTIVATIONS.into_iter().flat_map(|a| [KINDS[0], KINDS[3]].map(|kind| (a, kind))) {
-            for (tokens, form) in [1, 3, 20, 130, 2049].into_iter().flat_map(|tokens| [Form::Residual, Form::Gated].map(|form| (tokens, form))) {
+            for (tokens, form) in [1, 3, 20, 130, many].into_iter().flat_map(|tokens| [Form::Residual, Form::Gated].map(|form| (tokens, form))) {
                 // Squaring magnifies a norm's rounding, which plain math's second rounding may happen to cancel.
                 let normed = activation != Some(Activation::Relu2);
                 Case { kind, activation, form, normed, tokens, shape: [40, 128], ..PLAIN }.check(device)?;
