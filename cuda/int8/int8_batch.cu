@@ -145,7 +145,7 @@ template <class Codes, bool MAPPED> DEVICE void int8_batch(const LinearParams &p
         stage = stage + 1 == INT8_STAGES ? 0 : stage + 1;
         UNROLL for (int record : {2 * half, 2 * half + 1}) {
           multiply_record(totals, codes[record], scales, stages[stage], record);
-          // Straight after the barrier, no warp would be multiplying while the others copy.
+          // Straight after the barrier, all warps would copy at once and idle the tensor cores.
           if (record % 2 == 0) fetch_tokens(freed_stage);
         }
         if constexpr (Codes::OFFSETS) add_offsets(totals, scales, stages[stage], half);

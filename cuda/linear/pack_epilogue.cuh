@@ -29,7 +29,7 @@ template <class T, int N, bool MAPPED> class PackEpilogue {
   }
 
 public:
-  // The row is a multiple of N.
+  // `row` is the first of the N rows, and a multiple of N.
   DEVICE PackEpilogue(const LinearParams &p, int row) : p(p), row(row) {}
 
   DEVICE void load_biases(uint32_t expert) {

@@ -54,8 +54,8 @@ DEVICE void packed_batch(const BatchParams &params) {
       return packed_batch<T, Fp4, TOKENS, MAPPED>(params);
   }
   constexpr bool TEAMS = !MAPPED && TOKENS <= MAX_TEAM_TOKENS;
-  // An expert's matrix is narrow, so what its last block lacks is worth skipping. In the widest
-  // tile, `mma.sync` has no registers to spare for that.
+  // An expert has few columns, so it pays to skip the records past the end of its last block. In
+  // the widest tile, `mma.sync` has no registers to spare for that.
   constexpr bool ENDS_EARLY = MAPPED && (TOKENS < WIDEST_BATCH || BY_WARPGROUP<TOKENS>);
   extern __shared__ __align__(1024) char shared[];
   const LinearParams &p = params.linear;

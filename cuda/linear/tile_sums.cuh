@@ -182,7 +182,8 @@ struct TileShare {
       p.splits > 1 ? cluster_sync() : __syncthreads();
     };
     const auto sums_of = [&](int from) { return p.splits > 1 ? in_block(own, from) : own; };
-    // With eight rows to a thread, a warp's reads have gaps. From another block, those are slow.
+    // Eight rows to a thread halve a wide tile's turns. But each of a warp's loads then skips every
+    // other 16 bytes, so sums that come from other blocks of a cluster are read four at a time.
     if (8 * TILES == WIDEST_BATCH && (MAPPED || __CUDA_ARCH__ < 900 || p.splits == 1))
       write<T, 8, MAPPED>(p, share_sums, sums_of);
     else

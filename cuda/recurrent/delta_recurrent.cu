@@ -7,9 +7,9 @@
 // RMSNorm. The state after each earlier token goes to that token's slot, if it has one.
 // Tiling: a block holds RECURRENT_PACKS packs of every row of one head's state, in registers. A
 // pack is N floats: 4, 2 or 1. A warp has four packs, and its eight groups of four lanes share the
-// rows, so a sum over rows is three shuffles. `by_token`, each token has blocks of its own. They
-// advance the state through the sequence's earlier tokens again, which takes less time than it
-// would to finish and store those.
+// rows, so a sum over rows is three shuffles. If `by_token` is set, each token has blocks of its
+// own. They advance the state through the sequence's earlier tokens again, which takes less time
+// than it would to finish and store those.
 #include "common/reduce.cuh"
 #include "common/vec.cuh"
 #include "recurrent/members.cuh"

@@ -88,8 +88,8 @@ impl Template {
     /// Gives the conversation a form of which the template writes every message.
     ///
     /// Many templates skip a role that they don't know, or instructions that don't come first, and the
-    /// model would never see those. Instructions are then joined into one first message. If the template refuses
-    /// roles that don't alternate, they are made to. Any other loss is an error.
+    /// model would never see those. Instructions are then joined into one first message. If the template demands
+    /// that the roles alternate, messages are joined or added so that they do. Any other loss is an error.
     pub fn prevent_loss(&self, conversation: &mut Conversation) -> Result<()> {
         let lost = self.first_lost(conversation.clone());
         if let Ok(None) = lost {

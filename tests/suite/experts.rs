@@ -259,7 +259,7 @@ on_each_device! {
         }
     }
 
-    // A tile's last block has one to four records of columns, and the last block of rows as many warpgroups.
+    // The kernels skip what lies past a matrix's end: records of 64 columns, and warpgroups of 64 rows.
     fn matrices_that_end_within_a_block(device) {
         for (hidden, width) in [(288, 416), (320, 384), (448, 480)] {
             let case = Case::new([Q8_0; 3], [2, hidden, width], Form::Clamped, DType::BF16, device)?;

@@ -10,7 +10,7 @@ use candle_core::DType;
 
 /// From here on, FP8 products gain more than rounding the tokens costs.
 const MIN_FP8_TOKENS: usize = 33;
-/// Past this many, FP8 products go to cuBLAS.
+/// Past this many tokens, FP8 products go to cuBLAS.
 const MAX_OWN_FP8_TOKENS: usize = 1024;
 /// Up to this many tokens, our kernels on the CPU beat candle's GEMM for a dense weight in f32.
 const MAX_CPU_F32_TOKENS: usize = 24;

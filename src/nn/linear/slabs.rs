@@ -12,7 +12,7 @@ use std::ops::Range;
 const GPU_SLAB: usize = 128 << 20;
 const CPU_SLAB: usize = 1 << 20;
 
-/// A slab is unpacked just before its product. cuBLAS leaves no room on a GPU for unpacking the next one beside it.
+/// A slab is unpacked just before its product. On an H200, unpacking the next one on another stream gains nothing.
 pub fn multiply_in_slabs(matrix: &Matrix, x: &Tensor, epilogue: &Epilogue) -> Result<Tensor> {
     // candle's CPU product has no bf16, and accumulates f16 in f16 on some processors.
     let (dtype, slab) = match (x.device(), x.dtype()) {

@@ -13,7 +13,7 @@ use std::{borrow::Cow, fs::File, ops::Range};
 /// Small enough for a core's cache, and large enough for the bus.
 const PART_BYTES: usize = 1 << 20;
 
-/// A tensor of a few such parts gets smaller ones, so that every core has one.
+/// Parts are smaller than `PART_BYTES` where a tensor would otherwise have too few to give every core one.
 fn part_bytes(all_bytes: usize) -> usize {
     match all_bytes > PART_BYTES {
         true => PART_BYTES.min(all_bytes.div_ceil(rayon::current_num_threads())),
