@@ -221,6 +221,14 @@ on_each_device! {
         }
     }
 
+    // A GPU sorts even two tokens once their dense experts have 2.7e8 weights, which these have from 16 choices on.
+    fn two_tokens_and_large_dense_experts(device) {
+        let case = Case::new([Kind::Dense; 3], [2, 2048, 2816], Form::Swiglu, DType::BF16, device)?;
+        for choices in [15, 16] {
+            case.check([2, choices], spread(2), View::Fresh, device)?;
+        }
+    }
+
     fn the_layers_own_router_chooses_as_it_does_alone(device) {
         for (count, choices) in [(5, 5), (33, 8), (128, 1), (129, 4), (257, 16), (512, 10)] {
             let dtype = [DType::BF16, DType::F16][choices % 2];

@@ -36,6 +36,8 @@ struct Mix {
     max_sequences: usize,
     /// Whether the cache is too small for all requests, so that some are preempted.
     is_tight: bool,
+    /// Whether no two requests have the same salt, so that every prompt is computed whole.
+    is_unshared: bool,
     /// Whether a drafter that knows the answers takes the place of any built-in one.
     drafts: bool,
     always_drafts: bool,
@@ -55,6 +57,7 @@ impl Mix {
             block_size: 16,
             max_sequences: count,
             is_tight: false,
+            is_unshared: false,
             drafts: false,
             always_drafts: true,
             graphs: true,
@@ -72,6 +75,7 @@ impl Mix {
             block_size: *BLOCK_SIZES.choose(random).unwrap(),
             max_sequences: *[256, 300].choose(random).unwrap(),
             is_tight: random.random_bool(0.4),
+            is_unshared: false,
             drafts: random.random_bool(0.4),
             always_drafts: !count.is_multiple_of(3),
             graphs: random.random_bool(0.8),
@@ -282,9 +286,11 @@ impl<'a> Subject<'a> {
             _ if self.stored.model.contains("fp8") && mix.step_tokens > 32 => LOSSY,
             _ => ROUNDED,
         };
-        let generations = engine.submit_all(Vec::from_iter(
-            cases.iter().map(|case| case.request(self.embedding.as_ref(), random)),
-        ));
+        let requests = cases.iter().enumerate().map(|(index, case)| {
+            let request = case.request(self.embedding.as_ref(), random);
+            if mix.is_unshared { request.salt(index.to_le_bytes()) } else { request }
+        });
+        let generations = engine.submit_all(Vec::from_iter(requests));
         for (index, (case, generation)) in cases.iter().zip(generations).enumerate() {
             let events = generation?.take(case.read).collect::<Result<Vec<_>, _>>()?;
             let errors =
@@ -418,6 +424,18 @@ on_each_device! {
             subject.lines.retain(|line| line.prompt_tokens.len() <= 20);
             for count in COUNTS.into_iter().chain([1023, 1024, 1025]) {
                 subject.run(Mix { step_tokens: 1 << 15, ..Mix::plain(count) })?;
+            }
+        }
+    }
+
+    // Nor need a step be full. These prompts fill the first, on both sides of each size at which a packed product changes its kernel.
+    fn steps_of_just_so_many_tokens(device) {
+        for stored in [goldens::quantized(), vec![Stored::named("experts/gpt-oss")]].concat() {
+            let mut subject = Subject::load(&stored, *dtypes(device).last().unwrap(), device)?;
+            let longest = subject.lines.iter().map(|line| line.prompt_tokens.len()).max().unwrap();
+            subject.lines.retain(|line| line.prompt_tokens.len() == longest);
+            for step_tokens in [64usize, 65, 1024, 1025, 2048, 2049] {
+                subject.run(Mix { step_tokens, is_unshared: true, ..Mix::plain(step_tokens.div_ceil(longest)) })?;
             }
         }
     }

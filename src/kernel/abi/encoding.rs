@@ -9,7 +9,7 @@
 //! groups that begin in it. All of these numbers come in pairs, for rows `g` and `g + 8`: eight pairs
 //! for a group.
 //!
-//! Codes are cut into *planes* of 1, 2, 4 or 8 bits. `nn/weight/pack.rs` has the order within a plane.
+//! Codes are cut into *planes* of 1, 2, 4 or 8 bits. `nn/weight/pack/mod.rs` has the order within a plane.
 
 use super::linear::{self, BlockLayout};
 

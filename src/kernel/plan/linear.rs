@@ -91,6 +91,12 @@ impl Plan {
         }
     }
 
+    /// Whether TMA brings a GEMM its tokens. It copies whole boxes, so it can't gather rows.
+    pub fn has_tokens_by_tma(&self, is_packed: bool, card: &Card) -> bool {
+        let is_wide = self.block_tokens == abi::WIDEST_BATCH as usize;
+        self.kernel == Kernel::Batch && card.has_wgmma() && (is_packed || is_wide)
+    }
+
     /// The floats in which a block of a batch kernel gathers its sums.
     pub fn sums_len(&self) -> usize {
         self.teams * self.block_tokens * (self.block_rows + abi::SUMS_PADDING as usize)

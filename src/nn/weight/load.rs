@@ -1,6 +1,6 @@
 //! Brings a tensor from a file to its device in parts, on every core, without holding it whole.
 
-use super::pack::{self, Order, RowBlock};
+use super::pack::{self, Order, RowBlock, nibbles::BAND_ROWS};
 use super::slice::{self, Target};
 use super::{Weight, check_size};
 use crate::kernel::abi::encoding::{Encoding, TILE_ROWS};
@@ -100,10 +100,10 @@ fn build<T: WithDType + Pod>(
     device: &Device,
     fill: impl Fn(usize, &mut [u8], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<Tensor> {
-    // A part has a multiple of eight runs. A packed weight's run is a tile, and an AWQ checkpoint has the rows of eight
-    // tiles in one cache line, which two parts would otherwise both fetch.
+    // A packed weight's run is a tile, and two parts that shared a band would both fetch it.
     let run_bytes = run * size_of::<T>();
-    let runs = part_bytes(count * run_bytes).div_ceil(run_bytes).next_multiple_of(8);
+    let runs =
+        part_bytes(count * run_bytes).div_ceil(run_bytes).next_multiple_of(BAND_ROWS / TILE_ROWS);
     let fill = |part: usize, out: &mut [T], buffer: &mut Vec<u8>| {
         fill(part * runs, bytemuck::cast_slice_mut(out), buffer)
     };
@@ -201,21 +201,33 @@ fn packed_whole(
     device: &Device,
     read: impl Fn(usize, &[u8], usize, &mut RowBlock) + Sync,
 ) -> Result<Matrix> {
-    check_size(rows, columns)?;
     let (tile_bytes, order) = (encoding.tile_bytes(columns), Order::of(device));
-    let size = [rows.div_ceil(TILE_ROWS), tile_bytes / 4];
-    let data = build::<u32>(size, device, |first_tile, out, buffer| {
-        let first = first_tile * TILE_ROWS;
-        let end = rows.min(first + out.len() / tile_bytes * TILE_ROWS);
-        let source = bytes.get(first * row_bytes..end * row_bytes, buffer)?;
-        for (top, tile) in (first..).step_by(TILE_ROWS).zip(out.chunks_mut(tile_bytes)) {
+    tiled(encoding, [rows, columns], device, |own, out, buffer| {
+        let source = bytes.get(own.start * row_bytes..own.end * row_bytes, buffer)?;
+        for (top, tile) in own.clone().step_by(TILE_ROWS).zip(out.chunks_mut(tile_bytes)) {
             let shape = [TILE_ROWS.min(rows - top), columns];
             pack::tile(encoding, order, shape, tile, |row, block, out| {
-                let own = &source[(top + row - first) * row_bytes..][..row_bytes];
-                read(top + row, own, block, out);
+                let bytes = &source[(top + row - own.start) * row_bytes..][..row_bytes];
+                read(top + row, bytes, block, out);
             });
         }
         Ok(())
+    })
+}
+
+/// `fill(rows, out, buffer)` writes the tiles of some rows.
+pub fn tiled(
+    encoding: Encoding,
+    [rows, columns]: [usize; 2],
+    device: &Device,
+    fill: impl Fn(Range<usize>, &mut [u8], &mut Vec<u8>) -> Result<()> + Sync,
+) -> Result<Matrix> {
+    check_size(rows, columns)?;
+    let tile_bytes = encoding.tile_bytes(columns);
+    let size = [rows.div_ceil(TILE_ROWS), tile_bytes / 4];
+    let data = build::<u32>(size, device, |first_tile, out, buffer| {
+        let first = first_tile * TILE_ROWS;
+        fill(first..rows.min(first + out.len() / tile_bytes * TILE_ROWS), out, buffer)
     })?;
     Ok(Matrix::new(data, Some(encoding), [rows, columns]))
 }

@@ -325,7 +325,7 @@ fn read_values(simd: impl Simd, encoding: Encoding, bias: u8, bytes: &[u8], out:
     }
 }
 
-/// Looks up a record's entries. `nn/weight/pack.rs` has the order of their indices.
+/// Looks up a record's entries. `nn/weight/pack/mod.rs` has the order of their indices.
 #[inline(always)]
 fn read_grid(encoding: Encoding, bytes: &[u8], out: &mut Values) {
     let (book, bits) = (&CODEBOOKS[encoding.lookup.codebook()], encoding.lookup.high_bits());

@@ -9,7 +9,8 @@ use crate::kernel::cuda::launch::{Grid, Launcher, Queue};
 use crate::kernel::cuda::linear::mapped::{MapOfRows, MappedProduct};
 use crate::kernel::cuda::views::{self, Packing};
 use crate::kernel::dispatch::run_on_cuda;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, IndexOp, Result, Tensor};
+use std::ops::Range;
 
 /// Each block of the sort reads every pair, so more blocks would gain nothing.
 const MAX_SORT_BLOCKS: usize = 32;
@@ -21,9 +22,15 @@ struct Map {
     pairs: usize,
 }
 
+/// The words that hold each field of a [`Sorted`].
+fn fields(tiles: usize, pairs: usize) -> [Range<usize>; 3] {
+    let (sources, rows) = (4 * tiles, 4 * tiles + 2 * pairs);
+    [0..sources, sources..rows, rows..rows + pairs]
+}
+
 fn sorted_at(start: Ptr, tiles: usize, pairs: usize) -> Sorted {
-    let sources = start + 16 * tiles as u64;
-    Sorted { tiles: start, sources, rows: sources + 8 * pairs as u64 }
+    let [tiles, sources, rows] = fields(tiles, pairs).map(|words| start + 4 * words.start as u64);
+    Sorted { tiles, sources, rows }
 }
 
 impl Map {
@@ -32,7 +39,7 @@ impl Map {
         let (pairs, experts) = (tokens * choices, call.bank.matrices[0].count);
         // Each expert's last tile may be short.
         let tiles = pairs.min(pairs / tile_rows + experts);
-        let len = 4 * tiles + 3 * pairs;
+        let [.., Range { end: len, .. }] = fields(tiles, pairs);
         let words = run_on_cuda(&[chosen], len, |inputs| {
             let queue = Queue::new(inputs, chosen)?;
             let mut result = queue.allocate(DType::U32, len)?;
@@ -88,7 +95,8 @@ impl Map {
 
     /// `x` has a row for each token, or is sorted already. It is copied only if the product can't read it as it lies.
     fn multiply(&self, product: &MappedProduct, x: &Tensor, by_token: bool) -> Result<Tensor> {
-        let tiles = &self.words.narrow(0, 0, 4 * self.tiles)?;
+        let [tiles, sources, _] = fields(self.tiles, self.pairs);
+        let (tiles, sources) = (&self.words.i(tiles)?, &self.words.i(sources)?);
         let (columns, dtype) = (x.dim(1)?, product.input_dtype());
         let orders = product.matrices.orders.as_ref().map(|orders| &orders.table);
         let mut packing = Packing::new(dtype);
@@ -96,7 +104,6 @@ impl Map {
         packing.tensors([x]);
         packing.wide &= x.dtype() == dtype && orders.is_none();
         if packing.wide && (!by_token || product.gathers) {
-            let sources = &self.words.narrow(0, 4 * self.tiles, 2 * self.pairs)?;
             return product.run(x, MapOfRows { tiles, sources: by_token.then_some(sources) });
         }
         let choices = (self.pairs / x.dim(0)?) as i32;

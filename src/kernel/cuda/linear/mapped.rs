@@ -2,7 +2,7 @@
 
 use super::{aligned, int8, launch};
 use crate::kernel::abi::Divisor;
-use crate::kernel::abi::linear::{LinearParams, RowMap, WIDEST_BATCH};
+use crate::kernel::abi::linear::{LinearParams, RowMap};
 use crate::kernel::call::activation::Activation;
 use crate::kernel::call::experts::{Bank, ExpertMatrices};
 use crate::kernel::call::linear::{Part, Rounding};
@@ -57,8 +57,8 @@ impl<'a> MappedProduct<'a> {
         };
         let may_round = all.rounding == Rounding::Coarse && !is_invariant;
         let plan = choose_mapped(&product, may_round, card);
-        let is_narrow_and_dense = all.packed.is_none() && plan.block_tokens < WIDEST_BATCH as usize;
-        let gathers = plan.kernel != Kernel::General && (!card.has_wgmma() || is_narrow_and_dense);
+        let gathers =
+            plan.kernel != Kernel::General && !plan.has_tokens_by_tma(all.packed.is_some(), card);
         Self { matrices, gated, plan, dtype, gathers }
     }
 

@@ -235,7 +235,7 @@ fn launch(launcher: &mut Launcher, part: &Part, plan: &Plan, common: LinearParam
         }
         (Kernel::General, None) => (kernels::DENSE_GENERAL, matrix.data.dtype().as_str().into()),
         (Kernel::General, _) => (kernels::PACKED_GENERAL, codes + mapped),
-        (Kernel::Batch, None) if is_wide && launcher.gpu.has_wgmma() => {
+        (Kernel::Batch, None) if plan.has_tokens_by_tma(false, launcher.gpu) => {
             return launch_hopper_batch(
                 launcher,
                 part,
@@ -325,7 +325,7 @@ fn launch_packed_batch(
 ) -> Result<()> {
     let (gpu, matrix) = (launcher.gpu, part.matrix);
     let mut batch = BatchParams { linear: params, ..BatchParams::default() };
-    if gpu.has_wgmma() {
+    if plan.has_tokens_by_tma(true, gpu) {
         let shape = [part.tokens(), matrix.columns];
         batch.x_map = in_boxes(params.x, shape, params.x_stride, plan.block_tokens)?;
     }

@@ -5,6 +5,7 @@ pub mod ggml;
 pub mod ggml_iq;
 pub mod integers;
 pub mod lowbit;
+pub mod words;
 
 use super::load::{self, Bytes};
 use super::{pack::RowBlock, slice::Target};
@@ -58,6 +59,7 @@ impl ScaleGrid {
         Self::GROUPS.into_iter().find(|group| span >= columns || span.is_multiple_of(*group))
     }
 
+    #[inline]
     fn bits(&self, row: usize, column: usize) -> u32 {
         let index = row / self.span[0] * self.strides[0] + column / self.span[1] * self.strides[1];
         match self.number {

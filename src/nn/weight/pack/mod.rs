@@ -1,5 +1,7 @@
 //! Writes tiles, as [`Encoding`] lays them out, from what a format's reader gives.
 
+pub mod nibbles;
+
 use crate::kernel::abi::encoding::{
     BLOCK_COLUMNS, Encoding, Number, PLANE_BYTES, RECORD_COLUMNS, TILE_ROWS,
 };
@@ -36,8 +38,8 @@ impl Order {
     }
 }
 
-/// A block of each of a tile's rows, as pairs of rows `g` and `g + 8`.
-type Rows = [[RowBlock; 2]; TILE_ROWS / 2];
+/// Something of each of a tile's rows, as pairs of rows `g` and `g + 8`.
+type Rows<T = RowBlock> = [[T; 2]; TILE_ROWS / 2];
 
 /// Fills a tile of up to 16 `rows`, for which `read(row, block, out)` gives the blocks.
 pub fn tile(
@@ -92,7 +94,7 @@ fn write_block(encoding: Encoding, order: Order, rows: &Rows, records: usize, ou
 }
 
 #[inline]
-fn write_numbers(number: Number, rows: &Rows, out: &mut [u8], value: impl Fn(&RowBlock) -> u32) {
+fn write_numbers<T>(number: Number, rows: &Rows<T>, out: &mut [u8], value: impl Fn(&T) -> u32) {
     let values = rows.each_ref().map(|pair| pair.each_ref().map(&value));
     let (out, each) = (&mut out[..number.bytes()], values.as_flattened());
     match number.bits() {
