@@ -1,14 +1,13 @@
 //! The thread that runs the model. It fills each batch from all jobs in turn, up to a budget of tokens, so that
 //! one query doesn't wait for a thousand documents.
 
-use crate::engine::{EngineError, shortage::Shortage};
+use crate::engine::{EngineError, lasting, shortage::Shortage};
 use crate::kernel::call::without_backtrace;
 use crate::models::encoders::Sequence;
 use candle_core::{Device, Result};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub type Outcome = std::result::Result<Vec<f32>, EngineError>;
@@ -60,8 +59,8 @@ impl Job {
 }
 
 pub struct Batcher {
-    /// `Drop` takes these, to close the channel and then join the thread.
-    running: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
+    /// `Drop` takes these, to close the channel and then wait for the thread to drop the model.
+    running: Option<(mpsc::Sender<Job>, lasting::Running<()>)>,
     report: Arc<Report>,
 }
 
@@ -77,7 +76,7 @@ impl Batcher {
         // A thread has its own CUDA stream, which doesn't wait for what this one has queued.
         device.synchronize()?;
         let device = device.clone();
-        let thread = std::thread::Builder::new().name("embedder".into()).spawn(move || {
+        let thread = lasting::spawn("embedder", move || {
             let mut worker = Worker { jobs: VecDeque::new(), shortage, budget, report: own_report };
             // Synchronising binds the CUDA context to this thread. Freeing a tensor fails without that.
             let serve = || device.synchronize().and_then(|()| worker.serve(&inbox, run));

@@ -1,11 +1,13 @@
 //! From a request's images to the embeddings and positions of its prompt.
 //!
-//! A tower runs on the thread that submits, one image at a time, so the engine's steps go on beside it.
+//! A tower runs while the thread that submits waits, one image at a time, so the engine's steps go on beside it.
 
+use super::lasting;
 use crate::cache::origin::{Arrangement, Embeddings};
 use crate::text::{Fit, Image, ImageLayout, Views};
 use candle_core::{Result, bail};
 use std::collections::VecDeque;
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -140,7 +142,11 @@ impl Gallery {
         if let Some(encoded) = self.find(digest) {
             return Ok(encoded);
         }
-        let encoded = self.vision.tower.encode(image, views)?;
+        // The caller's thread may soon end, as tokio's blocking ones do, so it is kept off the GPU.
+        let (tower, image, own_views) =
+            (self.vision.tower.clone(), (*image).clone(), views.clone());
+        let encoding = lasting::spawn("tower", move || tower.encode(&image, &own_views))?;
+        let encoded = encoding.join().unwrap_or_else(|panic| resume_unwind(panic))?;
         self.encoded.fetch_add(1, Ordering::Relaxed);
         let mut kept = lock(&self.kept);
         kept.push_back((digest, encoded.clone(), views.count() * views.tokens_each()));

@@ -37,6 +37,7 @@ mod generation;
 mod guide;
 #[cfg(feature = "models")]
 mod images;
+pub(crate) mod lasting;
 mod model;
 #[cfg(feature = "cuda")]
 mod profile;
@@ -70,7 +71,6 @@ use crate::scheduler::RequestId;
 use admission::Admission;
 use stats::Report;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::thread::JoinHandle;
 use worker::{Command, Handover};
 
 /// Why a request was refused, or didn't finish.
@@ -118,8 +118,8 @@ impl From<EngineError> for candle_core::Error {
 
 /// A handle on a model that runs on a thread of its own. Clones share it, from any thread.
 ///
-/// The thread ends, and the model and its cache are freed, when the last handle and the last
-/// [`Generation`] have been dropped.
+/// The model and its cache are freed when the last handle and the last [`Generation`] have been
+/// dropped. The thread then sleeps until another engine needs one.
 #[derive(Clone, Debug)]
 pub struct Engine(Arc<Shared>);
 
@@ -130,7 +130,7 @@ struct Shared {
     report: Arc<Report>,
     /// The next request's id. It stays locked until that is sent, so that ids reach the scheduler in order.
     submitted: Mutex<u64>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<lasting::Running<()>>,
 }
 
 impl Engine {
@@ -201,8 +201,7 @@ impl Engine {
             report: report.clone(),
             commands: commands.clone(),
         };
-        let thread = std::thread::Builder::new().name("engine".into());
-        let thread = Some(thread.spawn(move || worker::run(handover, inbox))?);
+        let thread = Some(lasting::spawn("engine", move || worker::run(handover, inbox))?);
         Ok(Self(Arc::new(Shared { commands, admission, report, submitted: 0.into(), thread })))
     }
 
@@ -297,7 +296,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         self.commands.send(Command::Stop).ok();
         // The model itself may have held the last handle.
-        let other = self.thread.take().filter(|t| t.thread().id() != std::thread::current().id());
-        other.map(JoinHandle::join);
+        let other = self.thread.take().filter(|thread| !thread.is_on_this_thread());
+        other.map(lasting::Running::join);
     }
 }

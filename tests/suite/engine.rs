@@ -276,6 +276,26 @@ on_each_device! {
         assert!(launched[0] >= 20 && launched[1] == 0, "{launched:?}");
     }
 
+    // A driver can deadlock as threads that have used CUDA end together, so engines hand theirs on.
+    fn engines_may_stop_at_one_instant(device) {
+        let (model, all) = (load("tiny-llama3", device)?, &std::sync::Barrier::new(6));
+        let config = EngineConfig::new().num_blocks(4).graphs(false);
+        let mut first = None;
+        for _ in 0..20 {
+            let engines = (0..6).map(|_| Engine::new(model.clone(), config.clone())).collect::<Result<Vec<_>, _>>()?;
+            for engine in &engines {
+                let answer = tokens(engine.submit(counting(7, 2)))?;
+                assert_eq!(first.get_or_insert_with(|| answer.clone()), &answer);
+            }
+            std::thread::scope(|scope| {
+                for engine in engines {
+                    scope.spawn(move || { all.wait(); drop(engine) });
+                }
+            });
+            assert_eq!(Arc::strong_count(&model), 1);
+        }
+    }
+
     fn a_prompt_scores_as_it_would_have_been_generated(device) {
         let model = load("tiny-llama3", device)?;
         let roomy = Engine::new(model.clone(), EngineConfig::new())?;

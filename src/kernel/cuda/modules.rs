@@ -1,7 +1,7 @@
 //! The compiled kernels, and their loading onto a GPU.
 //!
-//! What is loaded is kept for the life of the process. That and a cuBLASLt handle are the library's
-//! only process-wide state, and neither changes once it is there.
+//! What is loaded is kept for the life of the process. So is a cuBLASLt handle, and neither changes
+//! once it is there.
 
 use crate::kernel::abi::kernels::Kernels;
 use crate::kernel::plan::Card;
