@@ -98,3 +98,35 @@ impl Fields {
 fn copy(stored: &[[u8; 4]], line: &mut [u32]) {
     line.iter_mut().zip(stored).for_each(|(to, &from)| *to = u32::from_le_bytes(from));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    /// A rank's share of a matrix may begin and end anywhere in a word or a band.
+    #[test]
+    fn any_run_of_rows_has_its_own_fields() {
+        let (mut random, [rows, columns]) = (StdRng::seed_from_u64(2), [296, 88]);
+        for (sharing, bits, strides) in [
+            (Sharing::AwqRows, 4, [1, rows / 8]),
+            (Sharing::Columns, 4, [1, rows]),
+            (Sharing::Columns, 8, [1, rows]),
+        ] {
+            let row_bytes = columns * bits / 8;
+            let bytes = Vec::from_iter((0..rows * row_bytes).map(|_| random.random()));
+            let stored = Fields { bytes, bits, sharing, strides, plus: 0 };
+            for _ in 0..20 {
+                let first = random.random_range(0..rows);
+                let run = first..random.random_range(first + 1..=rows);
+                let mut bytes = vec![0; run.len() * row_bytes];
+                stored.write_rows(first, row_bytes / 4, bytes.as_chunks_mut().0);
+                let (sharing, strides) = (Sharing::Columns, [row_bytes / 4, 1]);
+                let written = Fields { bytes, bits, sharing, strides, plus: 0 };
+                for (row, column) in run.flat_map(|row| (0..columns).map(move |at| (row, at))) {
+                    assert_eq!(written.get(row - first, column), stored.get(row, column));
+                }
+            }
+        }
+    }
+}
