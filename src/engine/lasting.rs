@@ -1,6 +1,7 @@
 //! Threads that wait for another job when theirs is done, and so never end.
 //!
-//! NVIDIA's driver 580.178 can deadlock as threads that have used CUDA end, and then blocks the whole process's CUDA calls. So
+//! NVIDIA's driver 580.178 can deadlock in its clean-up of a thread that has used CUDA, and then blocks the whole process's CUDA
+//! calls. What sets that off is not known, but it has been seen only while several models were being loaded and dropped. So
 //! every thread that this crate starts for a model is one of these. There are as many as were ever busy at once.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -276,7 +276,7 @@ on_each_device! {
         assert!(launched[0] >= 20 && launched[1] == 0, "{launched:?}");
     }
 
-    // A driver can deadlock as threads that have used CUDA end together, so engines hand theirs on.
+    // Engines hand their threads on, so each must let go of its model without its thread ending.
     fn engines_may_stop_at_one_instant(device) {
         let (model, all) = (load("tiny-llama3", device)?, &std::sync::Barrier::new(6));
         let config = EngineConfig::new().num_blocks(4).graphs(false);
