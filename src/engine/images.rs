@@ -142,7 +142,8 @@ impl Gallery {
         if let Some(encoded) = self.find(digest) {
             return Ok(encoded);
         }
-        // The caller's thread may soon end, as tokio's blocking ones do, so it is kept off the GPU.
+        // The caller's thread may soon end, as tokio's blocking ones do, and the driver can deadlock when a thread that
+        // has used CUDA ends.
         let (tower, image, own_views) =
             (self.vision.tower.clone(), (*image).clone(), views.clone());
         let encoding = lasting::spawn("tower", move || tower.encode(&image, &own_views))?;

@@ -2,7 +2,7 @@
 //!
 //! NVIDIA's driver 580.178 can deadlock in its clean-up of a thread that has used CUDA, and then blocks the whole process's CUDA
 //! calls. What sets that off is not known, but it has been seen only while several models were being loaded and dropped. So
-//! every thread that this crate starts for a model is one of these. There are as many as were ever busy at once.
+//! engines, embedders and vision towers run on these. There are as many as were ever busy at once.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};

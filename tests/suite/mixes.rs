@@ -428,7 +428,7 @@ on_each_device! {
         }
     }
 
-    // Nor need a step be full. These prompts fill the first, on both sides of each size at which a packed product changes its kernel.
+    // A random mix may never fill a step. These prompts fill the first, on both sides of three sizes at which a packed product changes its kernel.
     fn steps_of_just_so_many_tokens(device) {
         for stored in [goldens::quantized(), vec![Stored::named("experts/gpt-oss")]].concat() {
             let mut subject = Subject::load(&stored, *dtypes(device).last().unwrap(), device)?;

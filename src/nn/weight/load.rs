@@ -100,7 +100,8 @@ fn build<T: WithDType + Pod>(
     device: &Device,
     fill: impl Fn(usize, &mut [u8], &mut Vec<u8>) -> Result<()> + Sync,
 ) -> Result<Tensor> {
-    // A packed weight's run is a tile, and two parts that shared a band would both fetch it.
+    // A packed weight's run is a tile. AWQ has `BAND_ROWS` rows in one cache line, so a part has a multiple of those rows,
+    // or two parts would fetch the same line.
     let run_bytes = run * size_of::<T>();
     let runs =
         part_bytes(count * run_bytes).div_ceil(run_bytes).next_multiple_of(BAND_ROWS / TILE_ROWS);
@@ -201,8 +202,8 @@ fn packed_whole(
     device: &Device,
     read: impl Fn(usize, &[u8], usize, &mut RowBlock) + Sync,
 ) -> Result<Matrix> {
-    let (tile_bytes, order) = (encoding.tile_bytes(columns), Order::of(device));
     tiled(encoding, [rows, columns], device, |own, out, buffer| {
+        let (tile_bytes, order) = (encoding.tile_bytes(columns), Order::of(device));
         let source = bytes.get(own.start * row_bytes..own.end * row_bytes, buffer)?;
         for (top, tile) in own.clone().step_by(TILE_ROWS).zip(out.chunks_mut(tile_bytes)) {
             let shape = [TILE_ROWS.min(rows - top), columns];

@@ -37,6 +37,7 @@ impl Integers {
             let zero = self.zeros.as_ref().map_or(0, |zeros| zeros.get(row, column / span));
             [self.scales.bits(row, column), zero.into()]
         };
+        // Whole words of 4-bit codes can be packed as they are. All else is widened to bytes first.
         if codes == Codes::Int4
             && columns.is_multiple_of(8)
             && order.is_none()

@@ -59,13 +59,13 @@ impl Fields {
         let (stored, len) = (&stored[rows.start / 8..], rows.len().div_ceil(8));
         let lines = band.as_flattened_mut().iter_mut().zip(8 * words.start..8 * words.end);
         let lines = lines.map(|(line, n)| (line, (n / 8 * 8 + AWQ_PLACES[n % 8]) * column_stride));
-        // A copy of a fixed length is a few instructions, so the cache misses of many overlap.
+        // Whole lines have a loop of their own: a copy of a known length is a few instructions, so many cache misses overlap.
         if len == BAND_ROWS / 8 {
             lines.for_each(|(line, at)| copy(&stored[at..at + BAND_ROWS / 8], line));
         } else {
             lines.for_each(|(line, at)| copy(&stored[at..at + len], line));
         }
-        // A transposition that also undoes `AWQ_PLACES`.
+        // So far a word has eight rows of a column. This gives it eight columns of a row, and undoes `AWQ_PLACES`.
         exchange::<2, 1>(band);
         exchange::<0, 2>(band);
         exchange::<1, 4>(band);

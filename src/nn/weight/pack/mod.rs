@@ -72,9 +72,7 @@ fn write_block(encoding: Encoding, order: Order, rows: &Rows, records: usize, ou
         let first = record * RECORD_COLUMNS;
         for k in (0..encoding.groups_together()).filter(|_| first.is_multiple_of(group)) {
             let (out, index) = (&mut out[encoding.scales_at(record)..], first / group + k);
-            write_numbers(scale, rows, &mut out[k * scale.bytes()..], |row| row.scales[index]);
-            let out = &mut out[encoding.offsets_after() + k * offset.bytes()..];
-            write_numbers(offset, rows, out, |row| row.offsets[index]);
+            write_group(encoding, k, rows, out, |row| [row.scales[index], row.offsets[index]]);
         }
         let (out, [low, high]) = (&mut out[encoding.codes_at(record)..], codes.planes());
         for (bits, below) in [(low, 0), (high, low)] {
@@ -91,6 +89,20 @@ fn write_block(encoding: Encoding, order: Order, rows: &Rows, records: usize, ou
             write_indices(encoding, rows, record, out);
         }
     }
+}
+
+/// The scales and offsets of group `k` of those that lie together from `out` on. `numbers` gives a row's two.
+#[inline]
+fn write_group<T>(
+    encoding @ Encoding { scale, offset, .. }: Encoding,
+    k: usize,
+    rows: &Rows<T>,
+    out: &mut [u8],
+    numbers: impl Fn(&T) -> [u32; 2],
+) {
+    write_numbers(scale, rows, &mut out[k * scale.bytes()..], |row| numbers(row)[0]);
+    let out = &mut out[encoding.offsets_after() + k * offset.bytes()..];
+    write_numbers(offset, rows, out, |row| numbers(row)[1]);
 }
 
 #[inline]

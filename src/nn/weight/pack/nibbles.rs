@@ -1,16 +1,17 @@
 //! Writes tiles of 4-bit codes from words of eight, without widening them to bytes.
 
-use super::{Order, write_numbers};
+use super::{Order, write_group};
 use crate::kernel::abi::encoding::{BLOCK_RECORDS, Encoding, RECORD_COLUMNS, TILE_ROWS};
 use std::ops::Range;
 
 /// An AWQ checkpoint has a column's codes for so many rows in one cache line.
 pub const BAND_ROWS: usize = 128;
 
-/// Eight words of each of [`BAND_ROWS`] rows, in 64 lines. `[w][g][n]` is word `w` of row `8n + g`.
+/// Eight words of each of [`BAND_ROWS`] rows. `[w][g][n]` is word `w` of row `8n + g`, and `[w][g]` is called line `8w + g`.
 pub type Band = [[[u32; BAND_ROWS / 8]; 8]; 8];
 
-/// Swaps two bits of each nibble's address: bit `BIT` of its place in a word, and the bit of its line's number that is worth `LINES`.
+/// One step of a transposition. Of two lines that are `LINES` apart, the first trades the nibbles whose place in their word
+/// has bit `BIT` set for those of the second that have it clear.
 pub fn exchange<const BIT: usize, const LINES: usize>(band: &mut Band) {
     let (shift, low_fields) = (4 << BIT, [0x0f0f_0f0f, 0x00ff_00ff, 0x0000_ffff][BIT]);
     for run in band.as_flattened_mut().chunks_exact_mut(2 * LINES) {
@@ -31,8 +32,7 @@ pub fn tiles(
     read: impl Fn(Range<usize>, Range<usize>, &mut Band),
     numbers: impl Fn(usize, usize) -> [u32; 2],
 ) {
-    let (Encoding { scale, offset, group, .. }, tile_bytes) =
-        (encoding, encoding.tile_bytes(columns));
+    let (group, tile_bytes) = (encoding.group, encoding.tile_bytes(columns));
     let mut band = Band::default();
     // Bands that are below each other may be stored side by side, so they are read together.
     for (index, first) in (0..columns).step_by(RECORD_COLUMNS).enumerate() {
@@ -54,25 +54,23 @@ pub fn tiles(
                     for row in (0..TILE_ROWS.min(rows.end - top)).filter(|_| column < columns) {
                         pairs[row % 8][row / 8] = numbers(top + row, column);
                     }
-                    let out = &mut tile[scales_at..];
-                    write_numbers(scale, &pairs, &mut out[k * scale.bytes()..], |of| of[0]);
-                    let out = &mut out[encoding.offsets_after() + k * offset.bytes()..];
-                    write_numbers(offset, &pairs, out, |of| of[1]);
+                    write_group(encoding, k, &pairs, &mut tile[scales_at..], |&both| both);
                 }
             }
         }
     }
 }
 
-/// Gives each word the columns that a plane's has. Before, a column's bits 0 to 2 are its place and bits 3 to 5 its word.
+/// Regroups each row's 64 codes into the words that `order` calls for. At first, bits 0 to 2 of a column's number are its
+/// nibble's place in a word, and bits 3 to 5 choose the word.
 fn arrange(order: Order, band: &mut Band) {
     if order == Order::Fragments {
-        // The place becomes its bits 4, 0 and 3, and the word its bits 2, 1 and 5.
+        // Afterwards bits 4, 0 and 3 are the place, and bits 2, 1 and 5 choose the word.
         exchange::<2, 8>(band);
         exchange::<0, 16>(band);
         exchange::<1, 16>(band);
     } else {
-        // The place becomes its bits 5, 0 and 1, and the word its bits 3, 4 and 2.
+        // Afterwards bits 5, 0 and 1 are the place, and bits 3, 4 and 2 choose the word.
         exchange::<0, 32>(band);
         exchange::<1, 32>(band);
         exchange::<2, 32>(band);
