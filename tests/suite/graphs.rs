@@ -84,6 +84,20 @@ on_each_device! {
         }
     }
 
+    fn a_result_may_be_a_strided_view_of_one_of_candles(device) {
+        let model = Tiny::new(device)?;
+        let mut whole = DecodeGraphs::new(|step| model.forward(step));
+        let mut part = DecodeGraphs::new(|step| model.forward(step)?.narrow(1, 3, 90));
+        let mut caches = [model.cache(2)?, model.cache(2)?];
+        let seqs = caches.each_mut().map(|cache| [(); 2].map(|()| cache.add_sequence()));
+        for (count, tokens) in [(2, [5, 6]), (1, [7, 8]), (2, [9, 10])] {
+            let batches = seqs.map(|seqs| Vec::from_iter(seqs.into_iter().zip(tokens.chunks(1)).take(count)));
+            let wanted = whole.step(&mut caches[0], &batches[0])?.narrow(1, 3, 90)?;
+            assert_eq!(values(&part.step(&mut caches[1], &batches[1])?)?, values(&wanted)?);
+        }
+        assert_eq!((part.warning(), part.captures()), (None, if device.is_cuda() { 2 } else { 0 }));
+    }
+
     fn a_failed_step_rolls_back(device) {
         let model = Tiny::new(device)?;
         let mut cache = model.cache(2)?;

@@ -4,7 +4,8 @@
 //! starting early. So our small results get slots of ordinary memory instead. Large ones stay with
 //! the driver, which shares their memory by itself, except for a graph's own result.
 
-use crate::kernel::cuda::launch::{Queue, address_of};
+use super::operands::Allocation;
+use crate::kernel::cuda::launch::{Queue, storage_address};
 use candle_core::{CudaDevice, DType, Result, Storage, Tensor, op::BackpropOp};
 use std::collections::HashMap;
 
@@ -101,25 +102,28 @@ impl Arena {
         self.slot(device, (Slot::Input, DType::U32), words, self.room(words, usize::MAX))
     }
 
-    /// Moves a step's result into the arena, unless it was made there. The driver would keep one for
-    /// each graph.
+    /// Moves a step's result into the arena, if the graph has allocated it. The driver would keep that
+    /// memory for each graph, and memcheck goes on seeing it after it is freed.
     pub fn output(device: &CudaDevice, output: Tensor) -> Result<Tensor> {
+        if !super::is_recording() {
+            // A strided copy uploads its dimensions, which a capture can only repeat.
+            return output.contiguous();
+        }
         let (dtype, len) = (output.dtype(), output.elem_count());
-        let large = len * dtype.size_in_bytes() > MAX_RESULT_BYTES;
-        if !large || !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+        let is_float = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
+        if !is_float || Allocation::at(storage_address(&output)?)?.is_some() {
             return Ok(output);
         }
-        let take =
-            |recording: &mut super::Recording| recording.arena.output_slot(device, dtype, len);
-        let Some(slot) = super::with_recording(device, take).transpose()? else {
+        let is_large = len * dtype.size_in_bytes() > MAX_RESULT_BYTES;
+        let take = |super::Recording { arena, .. }: &mut super::Recording| match is_large {
+            true => arena.output_slot(device, dtype, len).map(Some),
+            false => arena.next_result(device, dtype, len),
+        };
+        let Some(slot) = super::with_recording(device, take).unwrap_or(Ok(None))? else {
             return Ok(output);
         };
-        if address_of(&slot)? == address_of(&output)? {
-            return Ok(output);
-        }
-        let slot = slot.reshape(output.shape())?;
-        slot.slice_set(&output.contiguous()?, 0, 0)?;
-        Ok(slot)
+        slot.slice_set(&output.contiguous()?.flatten_all()?, 0, 0)?;
+        slot.reshape(output.shape())
     }
 
     fn output_slot(&mut self, device: &CudaDevice, dtype: DType, len: usize) -> Result<Tensor> {

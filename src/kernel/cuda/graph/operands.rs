@@ -24,7 +24,7 @@ pub struct Allocation {
 impl Allocation {
     /// `None` also for what a graph allocates by itself, until that has been launched. The driver
     /// answers with zero for an address that it doesn't know, so an error is a real one.
-    fn at(inside: Ptr) -> Result<Option<Self>> {
+    pub fn at(inside: Ptr) -> Result<Option<Self>> {
         let (mut attribute, mut id) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, 0u64);
         let mut to = (&raw mut id).cast();
         // SAFETY: the id has that type, and the address is only looked up.
