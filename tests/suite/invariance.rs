@@ -118,6 +118,54 @@ fn ensure_invariant(layer: &impl Module, x: &Tensor, counts: &[usize]) -> Result
     Ok(())
 }
 
+/// Each of `chunkings` is a list of sizes, which repeats.
+fn ensure_chunks_change_no_bit(chunkings: &[&[usize]], device: &Device) -> Result<()> {
+    let (mut random, len) = (Random::new(5), if device.is_cpu() { 150 } else { 2300 });
+    let plain = AttentionOptions::new(0.4);
+    let sinks = random.tensor(&[4], 2., DType::F32)?.to_device(device)?;
+    // What comes before attention has a say in its kernel.
+    let x = random.tensor(&[1, 64], 1., DType::BF16)?.to_device(device)?;
+    let before = Linear::new(x.clone(), None);
+    // On a GPU the keys have three segments, and a window may lie in two.
+    for (dim, dtype, options) in [
+        (128, DType::BF16, plain.clone()),
+        (32, DType::BF16, plain.clone().sinks(sinks)),
+        (128, DType::F16, plain.clone().sliding_window(1100)),
+        (64, DType::F16, plain.clone().sliding_window(70)),
+        (256, DType::BF16, plain.clone().sliding_window(140).soft_cap(30.)),
+        (40, DType::F32, plain.sliding_window(45)),
+    ] {
+        let [q, k, v] = [4, 2, 2].map(|heads| {
+            random.tensor(&[len, heads, dim], 2., dtype).unwrap().to_device(device).unwrap()
+        });
+        let in_chunks = |sizes: &[usize]| {
+            let mut cache =
+                PagedKvCache::new(CacheConfig::gqa(1, 2, dim).num_blocks(150), dtype, device)?;
+            let (seq, mut results, mut first) = (cache.add_sequence(), Vec::new(), 0);
+            for &size in sizes.iter().cycle() {
+                let count = size.min(len - first);
+                if count == 0 {
+                    break;
+                }
+                let ([q, k, v], step) = (
+                    [&q, &k, &v].map(|all| all.narrow(0, first, count).unwrap()),
+                    cache.begin_step(&[(seq, count)])?,
+                );
+                (first % 3 > 0).then(|| before.forward(&x)).transpose()?;
+                results.extend(bits(&batch_invariant(|| step.attend(0, &q, &k, &v, &options))?)?);
+                step.commit();
+                first += count;
+            }
+            anyhow::Ok(results)
+        };
+        let whole = in_chunks(&[len])?;
+        for sizes in chunkings {
+            assert!(in_chunks(sizes)? == whole, "heads of {dim} in chunks of {sizes:?}");
+        }
+    }
+    Ok(())
+}
+
 on_each_device! {
     fn every_kind_of_weight_gives_a_token_the_same_bits(device) {
         let (mut random, dtype) = (Random::new(3), if device.is_cpu() { DType::F32 } else { DType::BF16 });
@@ -176,39 +224,12 @@ on_each_device! {
     }
 
     fn attention_gives_a_token_the_same_bits_in_any_chunks(device) {
-        let (mut random, len) = (Random::new(5), if device.is_cpu() { 150 } else { 2300 });
-        let plain = AttentionOptions::new(0.4);
-        let sinks = random.tensor(&[4], 2., DType::F32)?.to_device(device)?;
-        // What comes before attention has a say in its kernel.
-        let x = random.tensor(&[1, 64], 1., DType::BF16)?.to_device(device)?;
-        let before = Linear::new(x.clone(), None);
-        // On a GPU the keys have three segments, and a window may lie in two.
-        for (dim, dtype, options) in [
-            (128, DType::BF16, plain.clone()),
-            (32, DType::BF16, plain.clone().sinks(sinks)),
-            (128, DType::F16, plain.clone().sliding_window(1100)),
-            (64, DType::F16, plain.clone().sliding_window(70)),
-            (256, DType::BF16, plain.clone().sliding_window(140).soft_cap(30.)),
-            (40, DType::F32, plain.sliding_window(45)),
-        ] {
-            let [q, k, v] = [4, 2, 2].map(|heads| random.tensor(&[len, heads, dim], 2., dtype).unwrap().to_device(device).unwrap());
-            let in_chunks = |size: usize| {
-                let mut cache = PagedKvCache::new(CacheConfig::gqa(1, 2, dim).num_blocks(150), dtype, device)?;
-                let (seq, mut results) = (cache.add_sequence(), Vec::new());
-                for first in (0..len).step_by(size) {
-                    let count = size.min(len - first);
-                    let ([q, k, v], step) = ([&q, &k, &v].map(|all| all.narrow(0, first, count).unwrap()), cache.begin_step(&[(seq, count)])?);
-                    (first % 3 > 0).then(|| before.forward(&x)).transpose()?;
-                    results.extend(bits(&batch_invariant(|| step.attend(0, &q, &k, &v, &options))?)?);
-                    step.commit();
-                }
-                anyhow::Ok(results)
-            };
-            let whole = in_chunks(len)?;
-            for size in [1, 7, 20, 100] {
-                assert!(in_chunks(size)? == whole, "heads of {dim} in chunks of {size}");
-            }
-        }
+        ensure_chunks_change_no_bit(&[&[1], &[7], &[20], &[100]], device)?;
+    }
+
+    // This has few enough launches for racecheck.
+    fn a_few_tokens_keep_their_bits_at_each_segments_edge(device) {
+        ensure_chunks_change_no_bit(&[&[1, 7, 20, 990, 1, 1, 1, 1, 1, 1, 1, 1]], device)?;
     }
 }
 
