@@ -84,18 +84,23 @@ on_each_device! {
         }
     }
 
-    fn a_result_may_be_a_strided_view_of_one_of_candles(device) {
+    fn a_result_of_candles_ops_may_be_strided_or_large(device) {
         let model = Tiny::new(device)?;
-        let mut whole = DecodeGraphs::new(|step| model.forward(step));
-        let mut part = DecodeGraphs::new(|step| model.forward(step)?.narrow(1, 3, 90));
-        let mut caches = [model.cache(2)?, model.cache(2)?];
-        let seqs = caches.each_mut().map(|cache| [(); 2].map(|()| cache.add_sequence()));
-        for (count, tokens) in [(2, [5, 6]), (1, [7, 8]), (2, [9, 10])] {
-            let batches = seqs.map(|seqs| Vec::from_iter(seqs.into_iter().zip(tokens.chunks(1)).take(count)));
-            let wanted = whole.step(&mut caches[0], &batches[0])?.narrow(1, 3, 90)?;
-            assert_eq!(values(&part.step(&mut caches[1], &batches[1])?)?, values(&wanted)?);
+        let strided = |logits: Tensor| logits.narrow(1, 3, 90);
+        // A row has 3 MiB, and the graphs' arena treats results of over 4 MiB differently.
+        let large = |logits: Tensor| logits.unsqueeze(1)?.broadcast_as((logits.dim(0)?, 1 << 14, VOCAB as usize))?.flatten_from(1);
+        for end in [strided, large] {
+            let mut plain = DecodeGraphs::new(|step| model.forward(step)).max_batch(2);
+            let mut ended = DecodeGraphs::new(|step| end(model.forward(step)?)).max_batch(2);
+            let mut caches = [model.cache(2)?, model.cache(2)?];
+            let seqs = caches.each_mut().map(|cache| [(); 2].map(|()| cache.add_sequence()));
+            for (count, tokens) in [(2, [5, 6]), (1, [7, 8]), (2, [9, 10])] {
+                let batches = seqs.map(|seqs| Vec::from_iter(seqs.into_iter().zip(tokens.chunks(1)).take(count)));
+                let wanted = end(plain.step(&mut caches[0], &batches[0])?)?;
+                assert!(values(&ended.step(&mut caches[1], &batches[1])?)? == values(&wanted)?, "{wanted:?}");
+            }
+            assert_eq!((ended.warning(), ended.captures()), (None, if device.is_cuda() { 2 } else { 0 }));
         }
-        assert_eq!((part.warning(), part.captures()), (None, if device.is_cuda() { 2 } else { 0 }));
     }
 
     fn a_failed_step_rolls_back(device) {

@@ -227,7 +227,7 @@ on_each_device! {
         ensure_chunks_change_no_bit(&[&[1], &[7], &[20], &[100]], device)?;
     }
 
-    // This has few enough launches for racecheck.
+    // The test above, in few enough launches for racecheck. Single tokens cross positions 1024 and 2048, where a GPU's segments of keys end.
     fn a_few_tokens_keep_their_bits_at_each_segments_edge(device) {
         ensure_chunks_change_no_bit(&[&[1, 7, 20, 990, 1, 1, 1, 1, 1, 1, 1, 1]], device)?;
     }

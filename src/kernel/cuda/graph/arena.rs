@@ -102,11 +102,12 @@ impl Arena {
         self.slot(device, (Slot::Input, DType::U32), words, self.room(words, usize::MAX))
     }
 
-    /// Moves a step's result into the arena, if the graph has allocated it. The driver would keep that
-    /// memory for each graph, and memcheck goes on seeing it after it is freed.
+    /// Moves a step's result into the arena, if the graph has allocated it and there is a slot for it.
+    /// Otherwise the driver keeps one for each graph, and memcheck reports later graphs that get its memory.
     pub fn output(device: &CudaDevice, output: Tensor) -> Result<Tensor> {
         if !super::is_recording() {
-            // A strided copy uploads its dimensions, which a capture can only repeat.
+            // This is the warm-up run. The copy below may upload the result's strides, and a capture can
+            // only reuse an upload that was made before it.
             return output.contiguous();
         }
         let (dtype, len) = (output.dtype(), output.elem_count());
