@@ -1,14 +1,17 @@
 """Compares candle-fused's and llama.cpp's log-probabilities on a GGUF file with `transformers`'.
 
 `generate` has candle-fused answer some questions greedily, and llama.cpp score the same tokens one
-at a time. `compare` scores them in f32 on the file's dequantised weights, which needs no GPU.
+at a time. `prefill` has both score some texts, all tokens at once. `compare` takes the output of
+either, and scores it in f32 on the file's dequantised weights, which needs no GPU.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from models import output
+from perplexity import score_texts
 
 QUESTIONS = [
     "Explain why the sky is blue.",
@@ -23,15 +26,36 @@ QUESTIONS = [
 TOKENS = 128
 
 
-def generate(args: argparse.Namespace) -> None:
-    ours = [args.llama_paged, "--model", args.file, "--max-tokens", TOKENS]
-    ours += ["--dtype", args.dtype] if args.dtype else []
-    # Each alone, so that both programs decode one token at a time.
-    rows = [json.loads(output(*ours, "--json", "--prompt", text)[0]) for text in QUESTIONS]
+def our_program(args: argparse.Namespace) -> list[object]:
+    return [
+        args.llama_paged,
+        "--model",
+        args.file,
+        *(["--dtype", args.dtype] if args.dtype else []),
+    ]
+
+
+def print_with_llama_cpp(args: argparse.Namespace, mode: str, rows: list[dict[str, Any]]) -> None:
     lines = ([len(row["prompt_tokens"]), *row["prompt_tokens"], *row["tokens"]] for row in rows)
     given = "".join(" ".join(map(str, line)) + "\n" for line in lines)
-    for row, scores in zip(rows, output(args.llama_cpp, args.file, "-", given=given), strict=True):
+    for row, scores in zip(rows, output(args.llama_cpp, args.file, mode, given=given), strict=True):
         print(json.dumps(row | {"llama.cpp": [float(score) for score in scores.split()]}))
+
+
+def generate(args: argparse.Namespace) -> None:
+    ours = [*our_program(args), "--max-tokens", TOKENS, "--json"]
+    # Each alone, so that both programs decode one token at a time.
+    rows = [json.loads(output(*ours, "--prompt", text)[0]) for text in QUESTIONS]
+    print_with_llama_cpp(args, "decode", rows)
+
+
+def prefill(args: argparse.Namespace) -> None:
+    rows = []
+    for row in score_texts(our_program(args), args.texts, args.tokens):
+        # The first token has no score, so it stands for the prompt and the rest for an answer.
+        first, *rest = row["prompt_tokens"]
+        rows.append({"prompt_tokens": [first], "tokens": rest, "logprobs": row["prompt_logprobs"]})
+    print_with_llama_cpp(args, "prefill", rows)
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -58,13 +82,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="the model")
     steps = parser.add_subparsers(required=True)
-    first, second = steps.add_parser("generate"), steps.add_parser("compare")
-    first.add_argument("llama_paged", help="the example's program")
-    first.add_argument("llama_cpp", help="what llama_cpp/build made")
-    first.add_argument("--dtype", help="[default: the program's own]")
-    first.set_defaults(run=generate)
-    second.add_argument("answers", nargs="+", type=Path, help="output of generate")
-    second.set_defaults(run=compare)
+    programs = argparse.ArgumentParser(add_help=False)
+    programs.add_argument("llama_paged", help="the example's program")
+    programs.add_argument("llama_cpp", help="what llama_cpp/build made")
+    programs.add_argument("--dtype", help="[default: the program's own]")
+    steps.add_parser("generate", parents=[programs]).set_defaults(run=generate)
+    of_texts = steps.add_parser("prefill", parents=[programs])
+    of_texts.add_argument("texts", nargs="+", type=Path, help="in UTF-8")
+    of_texts.add_argument("--tokens", type=int, default=256, help="from the start of each text")
+    of_texts.set_defaults(run=prefill)
+    last = steps.add_parser("compare")
+    last.add_argument("answers", nargs="+", type=Path, help="output of generate or prefill")
+    last.set_defaults(run=compare)
     args = parser.parse_args()
     args.run(args)
 

@@ -4,8 +4,19 @@ import argparse
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 from models import output
+
+
+def score_texts(program: list[object], texts: list[Path], tokens: int) -> list[dict[str, Any]]:
+    """Returns `llama_paged`'s rows for the start of each text, with each token's score."""
+    program = [*program, "--raw", "--prompts", "-"]
+    whole = json.dumps([{"prompt": path.read_text(encoding="utf-8")} for path in texts])
+    rows = map(json.loads, output(*program, "--tokenize", given=whole))
+    starts = [row["prompt_tokens"][:tokens] for row in rows]
+    prompts = json.dumps([{"prompt_tokens": ids, "prompt_logprobs": True} for ids in starts])
+    return list(map(json.loads, output(*program, "--max-tokens", 1, "--json", given=prompts)))
 
 
 def main() -> None:
@@ -16,15 +27,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024, help="from the start of each text")
     parser.add_argument("--kv-dtype", action="append", help="[default: bf16 and fp8]")
     args = parser.parse_args()
-    program = [args.llama_paged, "--model", args.model, "--raw", "--prompts", "-"]
-
-    texts = json.dumps([{"prompt": path.read_text(encoding="utf-8")} for path in args.texts])
-    rows = map(json.loads, output(*program, "--tokenize", given=texts))
-    starts = [row["prompt_tokens"][: args.tokens] for row in rows]
-    prompts = json.dumps([{"prompt_tokens": ids, "prompt_logprobs": True} for ids in starts])
     for dtype in args.kv_dtype or ["bf16", "fp8"]:
-        lines = output(*program, "--kv-dtype", dtype, "--max-tokens", 1, "--json", given=prompts)
-        scores = [score for line in lines for score in json.loads(line)["prompt_logprobs"]]
+        program = [args.llama_paged, "--model", args.model, "--kv-dtype", dtype]
+        rows = score_texts(program, args.texts, args.tokens)
+        scores = [score for row in rows for score in row["prompt_logprobs"]]
         print(f"{dtype}: {math.exp(-sum(scores) / len(scores)):.4f} over {len(scores)} tokens")
 
 

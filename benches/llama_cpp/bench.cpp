@@ -2,11 +2,13 @@
 //
 //   llama_cpp_bench MODEL                    loads it, and runs one token
 //   llama_cpp_bench MODEL BATCH CONTEXT ...  prints tokens/s in prefill and in decode for each pair
-//   llama_cpp_bench MODEL -                  for each line "N TOKEN..." of stdin, prints the
-//                                            log-probability of each token after the first N
+//   llama_cpp_bench MODEL decode             for each line "N TOKEN..." of stdin, prints the
+//                                            log-probability of each token after the first N,
+//                                            which go in one at a time, as in generation
+//   llama_cpp_bench MODEL prefill            the same, with each line in one batch
 //
-// In a timing, tokens are random and nothing is sampled. Of two rounds, the second counts. On the CPU
-// it takes every core, or as many as the variable THREADS says.
+// In a timing, tokens are random and nothing is sampled. Of two rounds, the second counts. On the
+// CPU it takes every core, or as many as the variable THREADS says.
 #include "llama.h"
 
 #include <algorithm>
@@ -15,8 +17,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
+#include <iterator>
 #include <sstream>
 #include <thread>
+#include <vector>
 
 constexpr int CHUNK = 2048, GENERATED = 128;
 
@@ -77,26 +81,31 @@ static void time_job(llama_model *model, int sequences, int length) {
   printf("%f %f\n", prefill, decode);
 }
 
-// The prompt goes in whole and the rest a token at a time, as in generation.
-static void score_lines(llama_model *model) {
+static double log_probability(const float *logits, int vocab, int token) {
+  const double largest = *std::max_element(logits, logits + vocab);
+  double sum = 0;
+  for (int i = 0; i < vocab; i++) sum += std::exp(logits[i] - largest);
+  return logits[token] - largest - std::log(sum);
+}
+
+static void score_lines(llama_model *model, bool in_one_batch) {
   Session session(model, 1, CHUNK);
   const int vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
   for (std::string line; std::getline(std::cin, line); printf("\n"), session.clear()) {
     std::istringstream numbers(line);
-    int prompt, token;
+    int prompt;
     numbers >> prompt;
-    for (int position = 0; numbers >> token; position++) {
-      if (position >= prompt) {
-        session.run();
-        const float *logits = llama_get_logits_ith(session.context, -1);
-        const double largest = *std::max_element(logits, logits + vocab);
-        double sum = 0;
-        for (int i = 0; i < vocab; i++) sum += std::exp(logits[i] - largest);
-        printf("%f ", logits[token] - largest - std::log(sum));
+    const std::vector<int> tokens(std::istream_iterator<int>(numbers), {});
+    const int inputs = tokens.size() - 1;
+    for (int first = 0, end; first < inputs; first = end) {
+      end = std::min(first + CHUNK, in_one_batch ? inputs : std::max(prompt, first + 1));
+      for (int i = first; i < end; i++) session.add(tokens[i], i, 0, i >= prompt - 1);
+      session.run();
+      for (int i = std::max(first, prompt - 1); i < end; i++) {
+        const float *logits = llama_get_logits_ith(session.context, i - first);
+        printf("%f ", log_probability(logits, vocab, tokens[i + 1]));
       }
-      session.add(token, position, 0, position >= prompt - 1);
     }
-    session.run();
   }
 }
 
@@ -117,6 +126,6 @@ int main(int argc, char **argv) {
     session.add(1, 0, 0, true);
     session.run();
   }
-  if (argc == 3) score_lines(model);
+  if (argc == 3) score_lines(model, std::string(argv[2]) == "prefill");
   for (int i = 2; i + 1 < argc; i += 2) time_job(model, atoi(argv[i]), atoi(argv[i + 1]));
 }

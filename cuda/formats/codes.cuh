@@ -130,14 +130,20 @@ using Int8 = Integers<8, 0, 32, true>;
 // A code's bits go into the same fields of T, which leaves only the exponent's bias to correct.
 struct Fp8 : CodesBase<64> {
   static constexpr float UNIT = 256.f;
+  // What a code's bits, read as bf16, must be multiplied by to give its value.
+  static constexpr float BF16_FACTOR = 0x1p112f;
   Plane<8> codes;
 
   DEVICE explicit Fp8(RecordPlace place) : codes(place.at) {}
-  template <class T> DEVICE uint32_t pair(int quad, int which) const {
+  template <class T> DEVICE Pair<T> fields(int quad, int which) const {
     const uint32_t extended = select_bytes(codes.word(quad), 0, which ? 0xb3a2 : 0x9180);
-    if constexpr (IS_F16<T>) return extended << 7 & 0xbf80bf80u;
-    constexpr uint32_t TWO_TO_THE_112 = 0x77807780u;
-    return as_bits(__hmul2(as_pair<T>(extended << 4 & 0x87f087f0u), as_pair<T>(TWO_TO_THE_112)));
+    return as_pair<T>(IS_F16<T> ? extended << 7 & 0xbf80bf80u : extended << 4 & 0x87f087f0u);
+  }
+  template <class T> DEVICE uint32_t pair(int quad, int which) const {
+    if constexpr (IS_F16<T>)
+      return as_bits(fields<T>(quad, which));
+    else
+      return as_bits(__hmul2(fields<T>(quad, which), __float2bfloat162_rn(BF16_FACTOR)));
   }
 };
 

@@ -146,14 +146,33 @@ template <class Value> DEVICE Value from_owner(Value own, int record) {
   return __shfl_sync(ALL_LANES, own, record, 4);
 }
 
+// The power of two nearest to a scale, with the scale's sign. It is never zero, and never so large
+// that its product with BF16_FACTOR overflows.
+DEVICE float nearest_power(float scale) {
+  const float power = __uint_as_float(__float_as_uint(scale) + (1u << 22) & 0x7f800000u);
+  return copysignf(fminf(fmaxf(power, FLT_MIN), 0x1p127f / Fp8::BF16_FACTOR), scale);
+}
+
 // The scales rounded to T, to make left operands with.
 template <class T, class Codes> struct HalfScales {
   static constexpr bool IS_FP4 = std::is_same_v<Codes, Fp4>;
-  uint32_t scales[Codes::GROUPS], intercepts[Codes::GROUPS];
+  // A whole FP8 tensor may have one scale, and rounding that to bf16 would bias every result by up
+  // to 0.4%. So it is kept as power * (1 + fraction), which is within 0.08% of a stored scale of up
+  // to 128. A weight takes no more instructions, as the power joins the codes' own BF16_FACTOR.
+  static constexpr bool SPLITS_SCALE = std::is_same_v<Codes, Fp8> && !IS_F16<T>;
+  uint32_t scales[Codes::GROUPS], intercepts[Codes::GROUPS], fractions[Codes::GROUPS];
 
   DEVICE explicit HalfScales(const Scales<Codes> &exact) {
     UNROLL for (int k = 0; k < Codes::GROUPS; ++k) {
-      scales[k] = pack_pair<T>(exact.scale[k].x, exact.scale[k].y);
+      const float2 scale = exact.scale[k];
+      if constexpr (SPLITS_SCALE) {
+        const float2 power = {nearest_power(scale.x), nearest_power(scale.y)};
+        scales[k] = pack_pair<T>(power.x * Fp8::BF16_FACTOR, power.y * Fp8::BF16_FACTOR);
+        fractions[k] =
+            pack_pair<T>(__fdividef(scale.x, power.x) - 1.f, __fdividef(scale.y, power.y) - 1.f);
+      } else {
+        scales[k] = pack_pair<T>(scale.x, scale.y);
+      }
       if constexpr (Codes::OFFSETS)
         intercepts[k] = pack_pair<T>(exact.offset[k].x, exact.offset[k].y);
     }
@@ -162,12 +181,13 @@ template <class T, class Codes> struct HalfScales {
   // The weights of STEPS times 16 columns of a record, from step `first` on.
   template <int STEPS>
   DEVICE void decode(uint32_t (&a)[STEPS][4], const Codes &codes, int record, int first) const {
-    Pair<T> scale, intercept;
+    Pair<T> scale, intercept, fraction;
     UNROLL for (int s = 0; s < STEPS; ++s) {
       const int step = first + s, k = 16 * step / Codes::GROUP;
       if (s == 0 || 16 * step % Codes::GROUP == 0) {
         scale = as_pair<T>(from_owner(scales[k], record));
         if constexpr (Codes::OFFSETS) intercept = as_pair<T>(from_owner(intercepts[k], record));
+        if constexpr (SPLITS_SCALE) fraction = as_pair<T>(from_owner(fractions[k], record));
         if constexpr (IS_FP4) intercept = __hmul2(scale, __float2bfloat162_rn(-Fp4::RAISED_BY));
       }
       UNROLL for (int i = 0; i < 4; ++i) {
@@ -176,12 +196,16 @@ template <class T, class Codes> struct HalfScales {
           return half ? Pair<T>{both.y, both.y} : Pair<T>{both.x, both.x};
         };
         const Pair<T> values = as_pair<T>(codes.template pair<T>(quad, pair));
-        if constexpr (std::is_same_v<Codes, Binary>)
+        if constexpr (std::is_same_v<Codes, Binary>) {
           a[s][i] = codes.signs.signed_pair(quad, pair, as_bits(of_row(scale)));
-        else if constexpr (Codes::OFFSETS || IS_FP4)
+        } else if constexpr (Codes::OFFSETS || IS_FP4) {
           a[s][i] = as_bits(__hfma2(values, of_row(scale), of_row(intercept)));
-        else
+        } else if constexpr (SPLITS_SCALE) {
+          const Pair<T> raised = __hmul2(codes.template fields<T>(quad, pair), of_row(scale));
+          a[s][i] = as_bits(__hfma2(raised, of_row(fraction), raised));
+        } else {
           a[s][i] = as_bits(__hmul2(values, of_row(scale)));
+        }
       }
     }
   }

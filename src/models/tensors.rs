@@ -236,7 +236,8 @@ impl<'a> Tensors<'a> {
             device.synchronize().map(|()| weight)
         };
         let each = names.par_iter().map(load).collect::<Vec<_>>();
-        Ok(self.with_rounding(Weight::stack(&each.into_iter().collect::<Result<Vec<_>>>()?)?))
+        let stack = Weight::stack(&each.into_iter().collect::<Result<Vec<_>>>()?)?;
+        Ok(self.with_rounding(&modules[0], stack))
     }
 
     /// The same of a matrix for each expert, by the tensor's whole name.
@@ -267,13 +268,15 @@ impl<'a> Tensors<'a> {
         module: &str,
         load: impl FnOnce(&mut Self, DType, &Device) -> Result<Weight>,
     ) -> Result<Weight> {
-        self.quantized(module, load).map(|weight| self.with_rounding(weight))
+        self.quantized(module, load).map(|weight| self.with_rounding(module, weight))
     }
 
-    /// On a GPU only GGUF weights get int8 activations, as they do in llama.cpp.
-    fn with_rounding(&self, weight: Weight) -> Weight {
-        let is_usual = self.device.is_cpu() || self.naming == Naming::Gguf;
-        if self.rounds_activations && is_usual { weight.round_activations() } else { weight }
+    /// On a GPU only GGUF weights get int8 activations, as they do in llama.cpp. The head doesn't: its
+    /// error would go straight into the logits, and a prefill runs it for one token of each prompt.
+    fn with_rounding(&self, module: &str, weight: Weight) -> Weight {
+        let may_be_head = matches!(module, "lm_head" | "model.embed_tokens");
+        let suits = self.device.is_cpu() || self.naming == Naming::Gguf && !may_be_head;
+        if self.rounds_activations && suits { weight.round_activations() } else { weight }
     }
 
     fn quantized(

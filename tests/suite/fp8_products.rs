@@ -46,15 +46,36 @@ on_each_device! {
         }
     }
 
+    // Up to 32 tokens stay in 16 bits on every GPU. The scale lies halfway between two numbers of bf16, so rounding it would cost 0.4%.
+    fn a_tensors_one_scale_biases_no_result(device) {
+        let (mut files, _) = BY_TENSOR.draw([256, 512], &mut Random::new(1))?;
+        files.put("w.weight_scale", &Tensor::new((1. + 1f32 / 256.) / 1024., CPU)?)?;
+        let folder = files.write()?;
+        let weight = Safetensors::open(&folder)?.weight("w.weight", DType::F32, device)?;
+        let (dequantized, layer) = (exact(&weight.dequantize(DType::F32)?)?, Linear::new(weight, None));
+        for tokens in [1, 8, 9, 32] {
+            let x = Random::new(2).tensor(&[tokens, 512], 1., DType::BF16)?;
+            let (wanted, x) = (product(&exact(&x)?, &dequantized)?, x.to_device(device)?);
+            for got in [layer.forward(&x)?, candle_fused::batch_invariant(|| layer.forward(&x))?] {
+                let gain = values(&((exact(&got)? * &wanted)?.sum_all()? / wanted.sqr()?.sum_all()?)?)?[0];
+                assert!((gain - 1.).abs() < 1. / 512., "{tokens} tokens: {gain}");
+            }
+        }
+    }
+
     fn blocks_may_have_scales_of_any_size(device) {
         let (mut files, _) = FP8_BLOCKS.draw([128, 1024], &mut Random::new(1))?;
         for scales in [[0., 1e-3, 0., 0., -2e-3, 1e-30, 0., 1e-3], [1e-20, 1e8, 1e-3, 1e8, 0., 0., 0., 0.]] {
             files.put("w.weight_scale_inv", &Tensor::from_iter(scales.map(|scale: f32| scale), CPU)?.reshape((1, 8))?)?;
             let folder = files.write()?;
             let weight = Safetensors::open(&folder)?.weight("w.weight", DType::F32, device)?;
-            let x = exact_tokens([70, 1024], DType::BF16)?;
-            let wanted = product(&exact(&x)?, &exact(&weight.dequantize(DType::F32)?)?)?;
-            assert!(error(&Linear::new(weight, None).forward(&x.to_device(device)?)?, &wanted)? < 1. / 256.);
+            // Hopper multiplies 20 tokens in 16 bits, and 70 in FP8.
+            for tokens in [20, 70] {
+                let x = exact_tokens([tokens, 1024], DType::BF16)?;
+                let wanted = product(&exact(&x)?, &exact(&weight.dequantize(DType::F32)?)?)?;
+                let error = error(&Linear::new(weight.clone(), None).forward(&x.to_device(device)?)?, &wanted)?;
+                assert!(error < 1. / 256., "{tokens} tokens, {scales:?}: {error}");
+            }
         }
     }
 

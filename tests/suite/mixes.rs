@@ -232,9 +232,8 @@ impl<'a> Subject<'a> {
         })
     }
 
-    fn rounding_activations(self) -> Result<Self> {
-        let model =
-            Pretrained::open(&self.stored.model)?.round_activations(true).load(self.dtype, CPU)?;
+    fn rounding_activations(self, device: &Device) -> Result<Self> {
+        let model = self.stored.open()?.round_activations(true).load(self.dtype, device)?;
         Ok(Self { model: model.into(), rounds_activations: true, ..self })
     }
 
@@ -370,22 +369,6 @@ fn lengthened(name: &str, dtype: DType, device: &Device) -> Result<Arc<Decoder>>
     Ok(Pretrained::from_checkpoint(&config.to_string(), weights)?.load(dtype, device)?.into())
 }
 
-#[test]
-fn with_rounded_activations() -> Result<()> {
-    let random = &mut Random::new(5).0;
-    for stored in
-        [goldens::low_bit(), goldens::quantized(), goldens::mixtures(), goldens::dense_families()]
-            .concat()
-    {
-        let mut subject = Subject::load(&stored, DType::F32, CPU)?.rounding_activations()?;
-        for count in [1, 9, 65] {
-            let step_tokens = *STEP_TOKENS.choose(random).unwrap();
-            subject.run(Mix::random(count, step_tokens, random, CPU))?;
-        }
-    }
-    Ok(())
-}
-
 on_each_device! {
     own_gpu:
 
@@ -403,6 +386,21 @@ on_each_device! {
 
     fn of_every_format(device) {
         run_mixes(&[goldens::low_bit(), goldens::quantized()].concat(), 5, device)?;
+    }
+
+    // A GPU rounds only in a build for a GeForce card, and only in a step of more than 64 tokens. The int8 kernel's tiles have 128 tokens.
+    fn with_rounded_activations(device) {
+        let random = &mut Random::new(5).0;
+        for stored in [goldens::low_bit(), goldens::quantized(), goldens::mixtures(), goldens::dense_families()].concat() {
+            let mut subject = Subject::load(&stored, *dtypes(device).last().unwrap(), device)?.rounding_activations(device)?;
+            for count in [1, 9, 65] {
+                let step_tokens = *STEP_TOKENS.choose(random).unwrap();
+                subject.run(Mix::random(count, step_tokens, random, device))?;
+            }
+            for step_tokens in [64, 65, 128, 129] {
+                subject.run(Mix { step_tokens, is_unshared: true, ..Mix::plain(16) })?;
+            }
+        }
     }
 
     // With a context no longer than its period, Ministral 3 leaves the scaling of its queries out.

@@ -138,7 +138,9 @@ on_each_device! {
     fn many_tokens_in_16_bits_lose_nothing_else(device) {
         for (i, kind) in every_kind().into_iter().enumerate() {
             // The wide one's columns are shared among blocks.
-            let (rows, columns, tokens) = [(136, 544usize, 130), (24, 2080, 65), (72, 256, 300)][i % 3];
+            let (rows, columns, tokens) = [(136, 544usize, 130usize), (24, 2080, 65), (72, 256, 300)][i % 3];
+            // An FP8 weight has no int8 kernel. Past 256 tokens it may go to cuBLAS, which initcheck and racecheck can't follow.
+            let tokens = if matches!(kind, Kind::Checkpoint(format) if format.is_float()) { tokens.min(256) } else { tokens };
             let shape = [rows, columns.next_multiple_of(kind.width_unit().unwrap_or(8))];
             let stored = kind.store(&Random::new(1).tensor(&shape, 0.05, DType::F32)?, 2)?;
             let is_permuted = matches!(kind, Kind::Checkpoint(format) if format.act_order);
@@ -169,4 +171,36 @@ on_each_device! {
             }
         }
     }
+}
+
+#[cfg(all(feature = "cuda", feature = "models"))]
+#[test]
+fn cuda_leaves_the_heads_activations_unrounded() -> Result<()> {
+    use candle_fused::engine::{Engine, EngineConfig, HiddenStates, Request};
+
+    let (_gpu, device) = (share_gpu(), Device::new_cuda(0)?);
+    // The first has a head of its own, and the second uses its embedding.
+    for (name, head) in [
+        ("quantized/k-quants.gguf", "output.weight"),
+        ("gguf/qwen3-q2_0-g64.gguf", "token_embd.weight"),
+    ] {
+        let stored = goldens::Stored::named(name);
+        let model = stored.open()?.round_activations(true).load(DType::F16, &device)?;
+        let engine = Engine::new(model, EngineConfig::new().room_for(vec![101]))?;
+        let request = Request::new(Vec::from_iter(1..=100)).max_tokens(1).prompt_logprobs(true);
+        let event =
+            &crate::engine::events(&engine, [request.hidden_states(HiddenStates::All)])?[0][0];
+
+        let weight =
+            candle_fused::gguf::Gguf::open(&stored.model)?.tensor(head, DType::F32, CPU)?;
+        let logits = product(&Tensor::new(event.hidden_states[..99].to_vec(), CPU)?, &weight)?;
+        let next = Tensor::arange(2u32, 101, CPU)?.unsqueeze(1)?;
+        let wanted = candle_nn::ops::log_softmax(&logits, 1)?.gather(&next, 1)?.squeeze(1)?;
+        let root_mean_square = |y: Tensor| anyhow::Ok(values(&y.sqr()?.mean_all()?.sqrt()?)?[0]);
+        let error = root_mean_square((Tensor::new(&event.prompt_logprobs[..], CPU)? - wanted)?)?;
+        // Rounding to int8 would leave about 0.5% of a logit, and f16 leaves a tenth of that.
+        let share = error / root_mean_square(logits)?;
+        assert!(share < 0.002, "{name}: {share}");
+    }
+    Ok(())
 }

@@ -92,7 +92,7 @@ pub fn fp8_value(code: u8) -> f32 {
 }
 
 impl Checkpoint {
-    fn is_float(self) -> bool {
+    pub fn is_float(self) -> bool {
         matches!(self.method, Method::Fp8 | Method::CompressedFp8)
     }
 

@@ -115,14 +115,13 @@ impl Arena {
         if !is_float || Allocation::at(storage_address(&output)?)?.is_some() {
             return Ok(output);
         }
-        let is_large = len * dtype.size_in_bytes() > MAX_RESULT_BYTES;
-        let take = |super::Recording { arena, .. }: &mut super::Recording| match is_large {
-            true => arena.output_slot(device, dtype, len).map(Some),
-            false => arena.next_result(device, dtype, len),
+        let slot = if len * dtype.size_in_bytes() > MAX_RESULT_BYTES {
+            super::with_recording(device, |own| own.arena.output_slot(device, dtype, len))
+                .transpose()?
+        } else {
+            super::arena_slot(device, dtype, len)?
         };
-        let Some(slot) = super::with_recording(device, take).unwrap_or(Ok(None))? else {
-            return Ok(output);
-        };
+        let Some(slot) = slot else { return Ok(output) };
         slot.slice_set(&output.contiguous()?.flatten_all()?, 0, 0)?;
         slot.reshape(output.shape())
     }
