@@ -27,12 +27,8 @@ TOKENS = 128
 
 
 def our_program(args: argparse.Namespace) -> list[object]:
-    return [
-        args.llama_paged,
-        "--model",
-        args.file,
-        *(["--dtype", args.dtype] if args.dtype else []),
-    ]
+    dtype = ["--dtype", args.dtype] if args.dtype else []
+    return [args.llama_paged, "--model", args.file, *dtype]
 
 
 def print_with_llama_cpp(args: argparse.Namespace, mode: str, rows: list[dict[str, Any]]) -> None:

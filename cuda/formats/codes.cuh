@@ -130,7 +130,7 @@ using Int8 = Integers<8, 0, 32, true>;
 // A code's bits go into the same fields of T, which leaves only the exponent's bias to correct.
 struct Fp8 : CodesBase<64> {
   static constexpr float UNIT = 256.f;
-  // What a code's bits, read as bf16, must be multiplied by to give its value.
+  // A code's bits, read as bf16 and multiplied by this, give its value divided by UNIT.
   static constexpr float BF16_FACTOR = 0x1p112f;
   Plane<8> codes;
 

@@ -157,8 +157,9 @@ DEVICE float nearest_power(float scale) {
 template <class T, class Codes> struct HalfScales {
   static constexpr bool IS_FP4 = std::is_same_v<Codes, Fp4>;
   // A whole FP8 tensor may have one scale, and rounding that to bf16 would bias every result by up
-  // to 0.4%. So it is kept as power * (1 + fraction), which is within 0.08% of a stored scale of up
-  // to 128. A weight takes no more instructions, as the power joins the codes' own BF16_FACTOR.
+  // to 0.4%. So it is kept as two numbers, power * (1 + fraction). That is off by at most 0.08% if
+  // the stored scale is at most 128. It adds no instruction for each weight, because the power of
+  // two is folded into BF16_FACTOR, by which the codes must be multiplied anyway.
   static constexpr bool SPLITS_SCALE = std::is_same_v<Codes, Fp8> && !IS_F16<T>;
   uint32_t scales[Codes::GROUPS], intercepts[Codes::GROUPS], fractions[Codes::GROUPS];
 

@@ -272,7 +272,8 @@ impl<'a> Tensors<'a> {
     }
 
     /// On a GPU only GGUF weights get int8 activations, as they do in llama.cpp. The head doesn't: its
-    /// error would go straight into the logits, and a prefill runs it for one token of each prompt.
+    /// error would go straight into the logits, and a prefill would gain little, as it runs the head for
+    /// only the last token of each prompt. A tied head is the embedding's weight.
     fn with_rounding(&self, module: &str, weight: Weight) -> Weight {
         let may_be_head = matches!(module, "lm_head" | "model.embed_tokens");
         let suits = self.device.is_cpu() || self.naming == Naming::Gguf && !may_be_head;

@@ -256,8 +256,8 @@ impl Pretrained {
     }
 
     /// Whether products may [round their activations](crate::Weight::round_activations), which makes
-    /// them several times as fast. By default they don't. On a GPU this holds only for a GGUF file, and
-    /// never for the head.
+    /// them several times as fast. By default they don't. On a GPU only a GGUF file's products do so,
+    /// and never the head's.
     #[must_use]
     pub fn round_activations(self, rounds_activations: bool) -> Self {
         Self { rounds_activations, ..self }
